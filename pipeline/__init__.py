@@ -1,0 +1,1 @@
+"""What programs call: the configuration, the engine and batch jobs."""

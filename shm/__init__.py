@@ -1,0 +1,1 @@
+"""Memory that processes share. It knows bytes, not formats."""

@@ -1,0 +1,1 @@
+"""One module per process, and the messages between them."""

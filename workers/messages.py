@@ -1,0 +1,217 @@
+"""Every message that travels over ZeroMQ, grouped by its receiver."""
+
+from typing import Any, Literal
+
+from msgspec import Struct
+
+
+class Message(Struct, tag=True, kw_only=True):
+    pass
+
+
+class Lookups(Struct, frozen=True):
+    """Expert lookups, by the tier that computed them."""
+
+    primary: int = 0
+    other_gpu: int = 0
+    pcie: int = 0
+    cpu: int = 0
+
+    def __add__(self, other: "Lookups") -> "Lookups":
+        return Lookups(
+            self.primary + other.primary,
+            self.other_gpu + other.other_gpu,
+            self.pcie + other.pcie,
+            self.cpu + other.cpu,
+        )
+
+    @property
+    def total(self) -> int:
+        return self.primary + self.other_gpu + self.pcie + self.cpu
+
+
+# To any worker, from the supervisor.
+
+
+class Stop(Message):
+    """Save what is to be saved, and exit with 0."""
+
+
+# To the router, from the supervisor.
+
+
+class Generate(Message):
+    request: int
+    prompt: str | list[int] | None = None
+    messages: list[dict[str, Any]] | None = None
+    raw: bool = False
+    temperature: float = 0.0
+    seed: int = 0
+    max_tokens: int = 256
+    stop: list[str] = []
+    ignore_eos: bool = False
+    state_hash: bool = False
+
+
+class Cancel(Message):
+    request: int
+
+
+# To the primary, from the router.
+
+
+class Start(Message):
+    """The primary answers with Token messages. After `max_tokens` or a stop id it waits for End."""
+
+    request: int
+    tokens: list[int]  # at least one, and len(tokens) + max_tokens <= context
+    max_tokens: int  # at least 1
+    temperature: float
+    seed: int
+    stop_ids: list[int]
+
+
+class End(Message):
+    """The router ends every started request, since only it sees stop strings. The answer is Ended."""
+
+    request: int
+    kept_tokens: int  # generated tokens that count, the last one included; the primary may be further on
+    state_hash: bool
+
+
+class Score(Message):
+    """Goes from the supervisor to the primary, through the router. The answer is Scored."""
+
+    request: int
+    tokens: list[int]  # at most a context
+    logits: bool = False
+
+
+# To the primary, from the supervisor.
+
+
+class AskStatistics(Message):
+    request: int
+    detailed: bool = False  # fills in `by_expert` and `other_sizes`, which takes up to a second
+
+
+# To the primary, from the CPU worker and the planner; and to the planner, from the primary.
+
+
+class ExpertsLoaded(Message):
+    pass
+
+
+class CacheOffer(Message):
+    cache_bytes: int
+    can_fetch: bool  # false if the experts' memory could not be pinned
+
+
+class Placement(Message):
+    offsets: list[int]  # [layer * experts + expert], in the primary's cache; -1 if absent
+
+
+# To the router, from the primary.
+
+
+class Token(Message):
+    request: int
+    token: int
+    lookups: Lookups  # of the rows computed since this request's previous token
+
+
+class Ended(Message):
+    request: int
+    state_hash: dict[str, str] | None
+
+
+# To the supervisor.
+
+
+class Progress(Message):
+    task: str
+    done: int
+    total: int  # bytes
+
+
+class Notice(Message):
+    """A warning for the user."""
+
+    text: str
+
+
+class Ready(Message):
+    worker: str
+    description: str = ""  # such as the device and its cache, for the start-up line
+
+
+class Failed(Message):
+    """The worker cannot go on."""
+
+    worker: str
+    reason: str
+    bad_input: bool = False
+
+
+class Text(Message):
+    request: int
+    text: str
+
+
+class Done(Message):
+    request: int
+    text: str
+    tokens: list[int]
+    finish_reason: Literal["stop", "length", "cancelled"]
+    prompt_tokens: int
+    cached_tokens: int
+    lookups: Lookups
+    state_hash: dict[str, str] | None
+
+
+class Refused(Message):
+    """One request failed, and the engine goes on. From the primary it passes through the router, and needs no End."""
+
+    request: int
+    code: str
+    message: str
+
+
+class Scored(Message):
+    """From the primary, through the router."""
+
+    request: int
+    logprobs: list[float]  # of tokens[1:]
+    logits: bytes | None = None  # float32 [tokens, vocabulary]
+
+
+class Phase(Struct, kw_only=True):
+    """Totals over the rounds (steps) of one kind. A round with a prompt row counts as a prompt round."""
+
+    rounds: int = 0
+    rows: int = 0
+    seconds: float = 0.0
+    # Totals in ms: plan, quantize, jobs, run (all the CPU's expert work), fetch, gpu_wait.
+    milliseconds: dict[str, float] = {}
+    lookups: Lookups = Lookups()
+
+
+class CacheSize(Struct, kw_only=True):
+    fraction: float  # of all experts' bytes
+    bytes: int
+    hit_rate: float  # over all replayed lookups
+
+
+class Statistics(Message):
+    request: int
+    device: str
+    layers: int
+    experts: int
+    top_k: int
+    expert_bytes: int  # all of them
+    cache_bytes: int
+    device_bytes: int  # all that the primary holds on its device
+    prompt: Phase
+    decode: Phase
+    by_expert: list[list[list[int]]] | None = None  # [layer][expert][tier], tiers in the order of Lookups
+    other_sizes: list[CacheSize] | None = None  # this run's routing, replayed through the planner

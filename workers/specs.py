@@ -1,0 +1,42 @@
+"""What a worker is told at its start: the configuration, resolved to plain values."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+ROUTER, PLANNER, CPU_EXPERTS, PRIMARY, SUPERVISOR = "router", "planner", "cpu", "primary", "supervisor"
+
+
+class DeviceSpec(Struct, frozen=True, kw_only=True):
+    backend: Literal["cuda", "cpu"]
+    index: int = 0  # CUDA's ordinal
+    threads: int = 1  # of a `cpu` backend
+    # The expert cache. With neither size, it takes the memory that is free.
+    cache_bytes: int | None = None
+    cache_fraction: float | None = None  # of all experts' bytes
+
+
+class RunSpec(Struct, frozen=True, kw_only=True):
+    model_path: str  # a GGUF file, or any shard of one
+    context: int
+    chunk: int  # the most rows in a window
+    slots: int  # the most requests in flight
+    threads: int  # of the CPU worker
+    spin: bool  # whether every polling thread has a core of its own
+    isa: str = "auto"
+    device: DeviceSpec | None = None  # without one, the CPU worker is the primary and there is no planner
+    pcie_share: float | None = None  # None: by measured speeds
+    profile: str | None = None  # read at the start if it exists, written at the end
+    patience_s: float = 60.0  # the longest that one worker waits for another inside a step
+
+    @property
+    def workers(self) -> tuple[str, ...]:
+        return (ROUTER, PRIMARY, PLANNER, CPU_EXPERTS) if self.device else (ROUTER, PRIMARY)
+
+
+class WorkerSpec(Struct, frozen=True, kw_only=True):
+    name: str
+    run: RunSpec
+    run_id: str  # names this run's sockets
+    supervisor_pid: int
+    segments: dict[str, int]  # inherited descriptors, one for each of MemoryPlan.segments
