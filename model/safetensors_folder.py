@@ -1,0 +1,100 @@
+"""Reads a Hugging Face checkpoint folder without PyTorch. The safetensors package needs it for BF16."""
+
+import json
+import math
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+
+from strata.model.weight_file import WeightFile, bad_file
+from strata.shm.errors import InputError
+
+INDEX_FILE, SINGLE_FILE = "model.safetensors.index.json", "model.safetensors"
+_ITEM_BYTES = {"F32": 4, "F16": 2, "BF16": 2}
+_MOST_HEADER_BYTES = 100_000_000  # the format's own limit
+
+
+class _Entry(msgspec.Struct):
+    dtype: str
+    shape: tuple[int, ...]
+    data_offsets: tuple[int, int]
+
+
+@dataclass(frozen=True)
+class StoredTensor:
+    file: WeightFile
+    dtype: str
+    shape: tuple[int, ...]
+    offset: int
+
+    def rows(self, first: int, count: int) -> NDArray[np.float32]:
+        """Rows run along the last axis, and are numbered through all the others."""
+        row_bytes = self.shape[-1] * _ITEM_BYTES[self.dtype]
+        data = self.file.read(self.offset + first * row_bytes, count * row_bytes).reshape(count, row_bytes)
+        if self.dtype == "BF16":
+            return np.left_shift(data.view(np.uint16), 16, dtype=np.uint32).view(np.float32)
+        return data.view(np.float16).astype(np.float32) if self.dtype == "F16" else data.view(np.float32)
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    file = WeightFile(path)
+    try:
+        content = json.loads(file.read(0, file.size).tobytes())
+    except ValueError as error:
+        raise bad_file(path, f"is not valid JSON: {error}") from None
+    if not isinstance(content, dict):
+        raise bad_file(path, "does not hold a JSON object")
+    return content
+
+
+def weight_file_names(folder: Path) -> list[str]:
+    if not (folder / INDEX_FILE).exists():
+        return [SINGLE_FILE]
+    try:
+        files = msgspec.convert(read_json(folder / INDEX_FILE).get("weight_map"), dict[str, str])
+    except msgspec.ValidationError as error:
+        raise bad_file(folder / INDEX_FILE, f"has no valid weight_map: {error}") from None
+    return sorted(set(files.values()))
+
+
+def stored_tensors(folder: Path) -> dict[str, StoredTensor]:
+    tensors = {}
+    for file_name in weight_file_names(folder):
+        tensors |= _tensors_in(WeightFile(folder / file_name))
+    return tensors
+
+
+def _tensors_in(file: WeightFile) -> dict[str, StoredTensor]:
+    file.require(8, "its header")
+    header_bytes = int.from_bytes(file.read(0, 8).tobytes(), "little")
+    if header_bytes > _MOST_HEADER_BYTES:
+        raise bad_file(file.path, f"is not a safetensors file: its header claims {header_bytes:,} bytes")
+    file.require(8 + header_bytes, "its header")
+    try:
+        header = msgspec.json.decode(file.read(8, header_bytes).tobytes(), type=dict[str, Any])
+        header.pop("__metadata__", None)
+        entries = msgspec.convert(header, dict[str, _Entry])
+    except msgspec.DecodeError as error:
+        raise bad_file(file.path, f"is not a safetensors file: {error}") from None
+
+    data_offset = 8 + header_bytes
+    for name, entry in entries.items():
+        if entry.dtype not in _ITEM_BYTES:
+            raise InputError(
+                f"{file.path} holds {name} as {entry.dtype}; "
+                f"only unquantized checkpoints ({', '.join(_ITEM_BYTES)}) can be converted",
+                code="unsupported_model",
+            )
+        start, end = entry.data_offsets
+        if start < 0 or end - start != math.prod(entry.shape) * _ITEM_BYTES[entry.dtype]:
+            raise bad_file(file.path, f"is damaged: {name} has {end - start:,} bytes for {entry.shape}")
+    last_byte = max((entry.data_offsets[1] for entry in entries.values()), default=0)
+    file.require(data_offset + last_byte, "its last tensor")
+    return {
+        name: StoredTensor(file, entry.dtype, entry.shape, data_offset + entry.data_offsets[0])
+        for name, entry in entries.items()
+    }
