@@ -51,10 +51,18 @@ class Generate(Message):
     stop: list[str] = []
     ignore_eos: bool = False
     state_hash: bool = False
+    stream: bool = False  # whether Text messages come before Done
 
 
 class Cancel(Message):
     request: int
+
+
+class Tokenize(Message):
+    """The answer is Tokenized."""
+
+    request: int
+    text: str
 
 
 # To the primary, from the router.
@@ -145,12 +153,23 @@ class Ready(Message):
     description: str = ""  # such as the device and its cache, for the start-up line
 
 
+class Alive(Message):
+    """The heartbeat."""
+
+    worker: str
+
+
 class Failed(Message):
     """The worker cannot go on."""
 
     worker: str
     reason: str
     bad_input: bool = False
+
+
+class Tokenized(Message):
+    request: int
+    tokens: list[int]
 
 
 class Text(Message):
@@ -167,6 +186,9 @@ class Done(Message):
     cached_tokens: int
     lookups: Lookups
     state_hash: dict[str, str] | None
+    # From the request's arrival at the router to that of its first and its last token.
+    first_token_s: float = 0.0
+    last_token_s: float = 0.0
 
 
 class Refused(Message):
@@ -175,6 +197,7 @@ class Refused(Message):
     request: int
     code: str
     message: str
+    bad_input: bool = False
 
 
 class Scored(Message):

@@ -1,0 +1,89 @@
+"""The entry of every worker process: `python -P -m strata.workers.main NAME`, with a WorkerSpec on stdin."""
+
+import contextlib
+import ctypes
+import importlib
+import os
+import signal
+import sys
+import threading
+import time
+import traceback
+from typing import NoReturn
+
+import msgspec
+
+from strata.shm.errors import InputError, StrataError
+from strata.workers.messages import Alive, Failed
+from strata.workers.post import Post
+from strata.workers.specs import CPU_EXPERTS, PLANNER, PRIMARY, ROUTER, SUPERVISOR, WorkerSpec
+
+_MODULES = {ROUTER: "router", PRIMARY: "primary", PLANNER: "planner", CPU_EXPERTS: "cpu_experts"}
+_PR_SET_PDEATHSIG = 1
+# Libraries size their pools by the host's cores, and those threads would compete with the engine's own.
+_NO_THREAD_POOLS = {
+    "OPENBLAS_NUM_THREADS": "1",
+    "OMP_NUM_THREADS": "1",
+    "MKL_NUM_THREADS": "1",
+    "TOKENIZERS_PARALLELISM": "false",
+}
+
+
+def main() -> NoReturn:
+    encoded_spec = sys.stdin.buffer.read()
+    if not encoded_spec:  # the supervisor died before it could write
+        sys.exit(1)
+    spec = msgspec.json.decode(encoded_spec, type=WorkerSpec)
+    _die_with_supervisor(spec)
+    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # standard output is for answers
+    os.environ.update(_NO_THREAD_POOLS)
+
+    post = Post(spec.run_id, spec.name)
+    threading.Thread(target=_beat, args=(spec, post), name="heartbeat", daemon=True).start()
+    failure = _run(spec, post)
+    if failure:
+        post.send(SUPERVISOR, failure)
+    post.close()
+    sys.stdout.flush()
+    os._exit(1 if failure else 0)  # the interpreter's own teardown could wait for native threads or the GPU
+
+
+def _run(spec: WorkerSpec, post: Post) -> Failed | None:
+    try:
+        importlib.import_module(f"strata.workers.{_MODULES[spec.name]}").run(spec, post)
+    except StrataError as error:
+        return Failed(worker=spec.name, reason=str(error), bad_input=isinstance(error, InputError))
+    except Exception:
+        return Failed(worker=spec.name, reason=traceback.format_exc().rstrip())
+    return None
+
+
+def _die_with_supervisor(spec: WorkerSpec) -> None:
+    """The kernel ends the worker, even inside a GPU call. The router, which makes none, first says why."""
+
+    def report_and_exit(*_: object) -> NoReturn:
+        signal.signal(signal.SIGUSR1, signal.SIG_IGN)  # it comes again for each of the supervisor's threads
+        line = f"strata: the supervisor (pid {spec.supervisor_pid}) died, so its workers end\n"
+        with contextlib.suppress(OSError):
+            os.write(sys.stderr.fileno(), line.encode())
+        os._exit(1)
+
+    death_signal = signal.SIGKILL
+    if spec.name == ROUTER:
+        death_signal = signal.SIGUSR1
+        signal.signal(death_signal, report_and_exit)
+    if ctypes.CDLL(None, use_errno=True).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(death_signal)):
+        raise OSError(ctypes.get_errno(), "prctl(PR_SET_PDEATHSIG) failed")
+    if os.getppid() != spec.supervisor_pid:  # it died before the line above
+        signal.raise_signal(death_signal)
+
+
+def _beat(spec: WorkerSpec, post: Post) -> None:
+    """Native calls release the interpreter, so a busy worker beats on; a frozen one does not."""
+    while True:
+        post.send(SUPERVISOR, Alive(worker=spec.name))
+        time.sleep(min(1.0, spec.run.patience_s / 4))
+
+
+if __name__ == "__main__":
+    main()
