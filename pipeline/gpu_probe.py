@@ -1,0 +1,45 @@
+"""Prints the CUDA devices as JSON. It runs as a script, so that no CUDA context outlives the question."""
+
+import ctypes
+import json
+
+_COMPUTE_MAJOR, _COMPUTE_MINOR = 75, 76
+
+
+def describe_devices() -> list[dict[str, object]]:
+    try:
+        driver = ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        return []
+    count = ctypes.c_int()
+    if driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count)):
+        return []
+    return [_describe(driver, index) for index in range(count.value)]
+
+
+def _describe(driver: ctypes.CDLL, index: int) -> dict[str, object]:
+    device, major, minor, version = (ctypes.c_int() for _ in range(4))
+    free, total = ctypes.c_size_t(), ctypes.c_size_t()
+    name, context = ctypes.create_string_buffer(256), ctypes.c_void_p()
+    driver.cuDriverGetVersion(ctypes.byref(version))
+    driver.cuDeviceGet(ctypes.byref(device), index)
+    driver.cuDeviceGetName(name, len(name), device)
+    driver.cuDeviceGetAttribute(ctypes.byref(major), _COMPUTE_MAJOR, device)
+    driver.cuDeviceGetAttribute(ctypes.byref(minor), _COMPUTE_MINOR, device)
+    driver.cuDeviceTotalMem_v2(ctypes.byref(total), device)
+    if not driver.cuDevicePrimaryCtxRetain(ctypes.byref(context), device):  # a full device has no room for it
+        driver.cuCtxSetCurrent(context)
+        driver.cuMemGetInfo_v2(ctypes.byref(free), ctypes.byref(total))
+        driver.cuDevicePrimaryCtxRelease_v2(device)
+    return {
+        "index": index,
+        "name": name.value.decode(errors="replace"),
+        "capability": major.value * 10 + minor.value,
+        "cuda_major": version.value // 1000,
+        "free_bytes": free.value,
+        "total_bytes": total.value,
+    }
+
+
+if __name__ == "__main__":
+    print(json.dumps(describe_devices()))

@@ -1,0 +1,111 @@
+"""From a config and a machine to the plain values that workers get. It refuses what cannot run."""
+
+import importlib.util
+import os
+from collections.abc import Mapping
+from pathlib import Path
+
+from strata.model import source
+from strata.model.gguf_file import GgufFile
+from strata.pipeline import display
+from strata.pipeline.config import Config, Device
+from strata.pipeline.machine import Gpu, Machine, find_gpus
+from strata.shm.errors import InputError
+from strata.workers.specs import DeviceSpec, RunSpec
+
+_OLDEST_GPU = 75
+_AUTO_CONTEXT = 8192
+_AUTO_SLOTS = 8
+_AUTO_CHUNK_CUDA, _AUTO_CHUNK_CPU = 2048, 512
+
+
+def resolve(config: Config, machine: Machine, progress: display.ShowProgress) -> RunSpec:
+    """Downloads and converts the model if need be, after every check that can do without it."""
+    if config.model.source is None:
+        raise InputError("no model is named: set model.source, or write a config with `strata init`")
+    device = choose_device(config)
+    profile = config.planner.profile
+    if profile and (Path(profile).is_dir() or not os.access(Path(profile).parent, os.W_OK)):
+        raise InputError(f"planner.profile: cannot write a file at {profile}")
+    model_path = source.resolve(
+        config.model.source, progress, lambda estimate: check_ram({"weights": estimate}, machine)
+    )
+    context = _longest_context(model_path) if config.model.context == "auto" else config.model.context
+    auto_chunk = _AUTO_CHUNK_CUDA if device and device.backend == "cuda" else _AUTO_CHUNK_CPU
+    threads, spin = choose_threads(config, device, machine)
+    return RunSpec(
+        model_path=str(model_path),
+        context=context,
+        chunk=min(context, auto_chunk if config.prefill.chunk == "auto" else config.prefill.chunk),
+        slots=_AUTO_SLOTS if config.job.slots == "auto" else config.job.slots,
+        threads=threads,
+        spin=spin,
+        isa=config.cpu.isa,
+        device=device,
+        pcie_share=None if config.planner.pcie_share == "auto" else config.planner.pcie_share,
+        profile=profile,
+        patience_s=config.supervisor.patience_s,
+    )
+
+
+def choose_threads(config: Config, device: DeviceSpec | None, machine: Machine) -> tuple[int, bool]:
+    """The CPU worker's threads, and whether waiting threads may spin."""
+    others = 0 if device is None else 1 + device.threads  # the planner, and the primary
+    threads = max(1, machine.usable_cores - others) if config.cpu.threads == "auto" else config.cpu.threads
+    return threads, threads + others <= machine.running_threads
+
+
+def choose_device(config: Config) -> DeviceSpec | None:
+    if config.device == []:
+        return None
+    device = config.device[0] if config.device else Device()
+    cache_bytes, cache_fraction = device.cache_size()
+    if device.backend == "cpu":
+        return DeviceSpec(
+            backend="cpu", threads=device.threads, cache_bytes=cache_bytes, cache_fraction=cache_fraction
+        )
+    gpus = find_gpus()
+    try:
+        gpu = _choose_gpu(device, gpus)
+    except InputError as error:
+        if config.device:
+            raise InputError(f"{error}; to use the CPU alone, --set device=[]") from None
+        if gpus:
+            display.say(f"{error}; using the CPU alone")
+        return None
+    return DeviceSpec(backend="cuda", index=gpu.index, cache_bytes=cache_bytes, cache_fraction=cache_fraction)
+
+
+def check_ram(needs: Mapping[str, int], machine: Machine) -> None:
+    total = sum(needs.values())
+    if total > machine.available_bytes:
+        items = ", ".join(f"{item} {display.size(count)}" for item, count in needs.items())
+        raise InputError(
+            f"the run needs {display.size(total)} of RAM ({items}), but "
+            f"{display.size(machine.available_bytes)} is available; "
+            "use a smaller quantization, model.context or job.slots",
+            "out_of_memory",
+        )
+
+
+def _choose_gpu(device: Device, gpus: list[Gpu]) -> Gpu:
+    if not gpus:
+        raise InputError('the device has backend = "cuda", but the CUDA driver finds no GPU')
+    allowed = [gpu for gpu in gpus if device.index in ("auto", gpu.index)]
+    if not allowed:
+        raise InputError(f"device.0.index is {device.index}, but the GPUs are 0 to {len(gpus) - 1}")
+    gpu = max(allowed, key=lambda gpu: (gpu.capability >= _OLDEST_GPU, gpu.free_bytes))
+    if gpu.capability < _OLDEST_GPU:
+        raise InputError(
+            f"the {gpu.name} is sm_{gpu.capability}, and the kernels need sm_{_OLDEST_GPU} or newer"
+        )
+    if importlib.util.find_spec("cupy") is None:
+        extra = "cuda13" if gpu.cuda_major >= 13 else "cuda12"
+        raise InputError(f"the {gpu.name} needs CuPy, which comes with this package's {extra} extra")
+    return gpu
+
+
+def _longest_context(model_path: Path) -> int:
+    file = GgufFile(model_path)
+    trained = file.metadata.get(f"{file.architecture}.context_length")
+    return min(trained, _AUTO_CONTEXT) if isinstance(trained, int) else _AUTO_CONTEXT

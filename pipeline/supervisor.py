@@ -1,0 +1,194 @@
+"""Spawns the workers, watches them, and carries requests to them and their replies back."""
+
+import secrets
+import threading
+import time
+from collections.abc import Callable, Mapping
+from concurrent.futures import Future
+from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
+
+from strata.pipeline import display
+from strata.pipeline.processes import Processes
+from strata.shm.errors import InputError, StrataError
+from strata.workers import messages as mail
+from strata.workers.post import Post
+from strata.workers.specs import PRIMARY, ROUTER, SUPERVISOR, RunSpec
+
+T = TypeVar("T")
+Question = mail.Generate | mail.Score | mail.Tokenize | mail.AskStatistics
+
+_TICK_S = 0.2  # between looks at the processes
+_LAST_WORDS_S = 0.2  # a worker's Failed may arrive just after its exit
+_STOP_S = 3.0  # for an orderly exit, before the kill
+_CLOSE_S = 30.0
+
+
+class RequestError(StrataError):
+    """One request failed through no fault of its own, and the engine goes on."""
+
+    def __init__(self, message: str, code: str) -> None:
+        super().__init__(message)
+        self.code = code
+
+
+@dataclass
+class _Pending(Generic[T]):
+    future: Future[T]
+    convert: Callable[[Any], T]
+    on_text: Callable[[str], None] | None
+
+
+class Supervisor:
+    """One thread owns the processes and the inbox. Every method may be called from any other thread."""
+
+    def __init__(
+        self, run: RunSpec, segment_sizes: Mapping[str, int], progress: display.ShowProgress
+    ) -> None:
+        self.failure: StrataError | None = None  # why no request can be served, once that is so
+        self.descriptions: dict[str, str] = {}  # of the workers that are ready
+        self.processes = Processes()
+        self._run = run
+        self._run_id = secrets.token_hex(8)
+        self._post = Post(self._run_id, SUPERVISOR)
+        self._progress = progress
+        self._pending: dict[int, _Pending[Any]] = {}
+        self._lock = threading.Lock()  # over `failure` and `_pending`
+        self._silent_ticks = dict.fromkeys(run.workers, 0)
+        self._settled = threading.Event()  # all are ready, or all are gone
+        self._thread = threading.Thread(target=self._live, args=(segment_sizes,), name="strata", daemon=True)
+
+    def start(self) -> None:
+        """Returns when every worker is ready."""
+        try:
+            self._thread.start()
+            self._settled.wait()
+            if self.failure:
+                raise self.failure
+        except BaseException:
+            self.close()
+            raise
+
+    def ask(
+        self, question: Question, convert: Callable[[Any], T], on_text: Callable[[str], None] | None = None
+    ) -> Future[T]:
+        """The future holds `convert(reply)`. Both callbacks run on the supervisor's thread."""
+        future: Future[T] = Future()
+        with self._lock:
+            if self.failure:
+                raise StrataError(str(self.failure))
+            try:
+                self._post.send(PRIMARY if isinstance(question, mail.AskStatistics) else ROUTER, question)
+            except (TypeError, ValueError, OverflowError, RecursionError) as error:
+                raise InputError(f"the request holds a value that cannot be sent: {error}") from None
+            self._pending[question.request] = _Pending(future, convert, on_text)
+        request = question.request
+        future.add_done_callback(lambda done: self.cancel(request) if done.cancelled() else None)
+        return future
+
+    def cancel(self, request: int) -> None:
+        self._post.send(ROUTER, mail.Cancel(request))
+
+    def close(self) -> None:
+        if self._thread.is_alive():
+            self._post.send(SUPERVISOR, mail.Stop())
+            if threading.current_thread() is not self._thread:
+                self._thread.join(_CLOSE_S)
+
+    def _live(self, segment_sizes: Mapping[str, int]) -> None:
+        try:
+            self.processes.spawn(self._run, self._run_id, segment_sizes)
+            self._watch()
+            self._fail(StrataError("the engine is closed"))
+            if self._settled.is_set():
+                self._stop_in_order()
+        except StrataError as error:
+            self._fail(error)
+        except Exception as error:
+            self._fail(StrataError(f"the supervisor failed: {error!r}"))
+        finally:
+            self.processes.kill()
+            self._post.close()
+            self._settled.set()
+
+    def _watch(self) -> None:
+        """Returns on Stop, and raises when the run cannot go on."""
+        next_tick = time.monotonic() + _TICK_S
+        while not isinstance(message := self._post.receive(next_tick - time.monotonic()), mail.Stop):
+            if message:
+                self._handle(message)
+            if time.monotonic() >= next_tick:
+                self._check_workers()
+                next_tick = time.monotonic() + _TICK_S
+
+    def _check_workers(self) -> None:
+        if deaths := self.processes.deaths():
+            deadline = time.monotonic() + _LAST_WORDS_S
+            while (left := deadline - time.monotonic()) > 0 and (message := self._post.receive(left)):
+                self._handle(message)
+            raise StrataError("; ".join(deaths))
+        for name in self._silent_ticks:
+            # Ticks, unlike the clock, stand still while this process is itself suspended.
+            self._silent_ticks[name] += 1
+            if self._silent_ticks[name] * _TICK_S > self._run.patience_s:
+                raise StrataError(
+                    f"the {name} worker (pid {self.processes.pids[name]}) is frozen: "
+                    f"no sign of life for {self._run.patience_s:g} s"
+                )
+
+    def _handle(self, message: mail.Message) -> None:
+        match message:
+            case mail.Text():
+                if (pending := self._pending.get(message.request)) and pending.on_text:
+                    pending.on_text(message.text)
+            case mail.Alive():
+                self._silent_ticks[message.worker] = 0
+            case mail.Done() | mail.Scored() | mail.Tokenized() | mail.Statistics() | mail.Refused():
+                self._deliver(message.request, message)
+            case mail.Progress():
+                self._progress(message.task, message.done, message.total)
+            case mail.Notice():
+                display.say(message.text)
+            case mail.Ready():
+                self.descriptions[message.worker] = message.description
+                if len(self.descriptions) == len(self._run.workers):
+                    self._settled.set()
+            case mail.Failed(bad_input=True):
+                raise InputError(message.reason)
+            case mail.Failed():
+                raise StrataError(_describe_failure(message))
+
+    def _deliver(self, request: int, reply: mail.Message) -> None:
+        with self._lock:
+            pending = self._pending.pop(request, None)
+        if pending is None or not pending.future.set_running_or_notify_cancel():
+            return
+        if isinstance(reply, mail.Refused):
+            kind = InputError if reply.bad_input else RequestError
+            pending.future.set_exception(kind(reply.message, reply.code))
+        else:
+            pending.future.set_result(pending.convert(reply))
+
+    def _fail(self, error: StrataError) -> None:
+        with self._lock:
+            self.failure = self.failure or error
+            waiting, self._pending = self._pending, {}
+        for pending in waiting.values():
+            if pending.future.set_running_or_notify_cancel():
+                pending.future.set_exception(StrataError(str(error)))
+
+    def _stop_in_order(self) -> None:
+        """The primary goes first, since a step that it has begun needs the others."""
+        for names in ([PRIMARY], [name for name in self._run.workers if name != PRIMARY]):
+            for name in names:
+                self._post.send(name, mail.Stop())
+            self.processes.wait(names, _STOP_S)
+        while message := self._post.receive(0):
+            if isinstance(message, mail.Notice):
+                display.say(message.text)
+            elif isinstance(message, mail.Failed):
+                display.say(_describe_failure(message))
+
+
+def _describe_failure(failed: mail.Failed) -> str:
+    return f"the {failed.worker} worker failed: {failed.reason}"

@@ -1,0 +1,50 @@
+"""The JSON file of `--report`."""
+
+import importlib.metadata
+from pathlib import Path
+
+import msgspec
+from msgspec import Struct
+
+from strata.pipeline import Engine, InputError, StrataError
+from strata.pipeline.machine import find_gpus
+from strata.workers.messages import Statistics
+
+VERSION = 1  # rises when a field changes its meaning or goes, not when one is added
+
+
+class _Versioned(Struct):
+    version: int
+
+
+class _Report(_Versioned):
+    statistics: Statistics
+
+
+def write_report(path: Path, engine: Engine, statistics: Statistics) -> None:
+    uses_gpu = engine.spec.device is not None and engine.spec.device.backend == "cuda"
+    report = {
+        "version": VERSION,
+        "strata": importlib.metadata.version("strata-moe"),
+        "config": engine.config,
+        "resolved": engine.spec,
+        "hardware": {**msgspec.structs.asdict(engine.machine), "gpus": find_gpus() if uses_gpu else []},
+        "statistics": statistics,
+    }
+    try:
+        path.write_bytes(msgspec.json.encode(report) + b"\n")
+    except OSError as error:
+        raise StrataError(f"cannot write the report to {path}: {error.strerror}") from None
+
+
+def read_statistics(path: Path) -> Statistics:
+    try:
+        text = path.read_text(encoding="utf-8-sig")
+        version = msgspec.json.decode(text, type=_Versioned).version
+        if version != VERSION:
+            raise InputError(f"{path} is a report of version {version}, and this Strata reads {VERSION}")
+        return msgspec.json.decode(text, type=_Report).statistics
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}") from None
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        raise InputError(f"{path} is not a report from `strata run --report`: {error}") from None
