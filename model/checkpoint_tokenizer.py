@@ -9,6 +9,7 @@ from gguf import TokenType
 
 from strata.model.pre_tokenizers import PRE_TOKENIZERS
 from strata.model.safetensors_folder import read_json
+from strata.model.tokenizer import STOP_IDS_KEY
 from strata.model.weight_file import bad_file
 from strata.shm.errors import InputError
 
@@ -18,7 +19,6 @@ TOKENIZER_FILES = (
     "generation_config.json",
     "chat_template.jinja",
 )
-STOP_IDS_KEY = "strata.stop_token_ids"  # GGUF has room for one end token, and generation_config.json for many
 
 # Text on which the known pre-tokenizers all differ.
 _PROBE = "It'S  12345 cafe\u0301s\u0301, (we'll)\r\n\r\n\t\u4e2d\u6587 camelCase!\n  x "

@@ -16,6 +16,7 @@ from strata.model.checkpoint_tokenizer import tokenizer_metadata
 from strata.model.ggml_types import TYPES_BY_NAME
 from strata.model.gguf_writer import PendingTensor, write_gguf
 from strata.model.progress import Progress
+from strata.model.quantize import quantized
 from strata.model.safetensors_folder import StoredTensor, stored_tensors
 from strata.shm.errors import InputError
 
@@ -172,6 +173,10 @@ class _Checkpoint:
 
 
 def _pieces(runs: list[_Rows], type_name: str) -> Iterator[NDArray[Any]]:
+    return quantized(_read(runs), type_name)
+
+
+def _read(runs: list[_Rows]) -> Iterator[NDArray[np.float32]]:
     for run in runs:
         columns = run.tensor.shape[-1]
         step = run.count if run.interleave else max(1, _PIECE_WEIGHTS // columns)
@@ -179,9 +184,4 @@ def _pieces(runs: list[_Rows], type_name: str) -> Iterator[NDArray[Any]]:
             rows = run.tensor.rows(run.first + done, min(step, run.count - done))
             if run.interleave:
                 rows = rows.reshape(2, -1, columns).swapaxes(0, 1).reshape(-1, columns)
-            yield _encode(rows, type_name)
-
-
-def _encode(rows: NDArray[np.float32], type_name: str) -> NDArray[Any]:
-    # The library works 16 rows at a time, so one long row spares it many small calls.
-    return gguf.quantize(rows.reshape(1, -1), gguf.GGMLQuantizationType[type_name])
+            yield rows

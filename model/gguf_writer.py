@@ -38,8 +38,12 @@ def write_gguf(
     tensors: Sequence[PendingTensor],
     progress: Progress | None = None,
     task: str = "Writing",
+    durable: bool = True,
 ) -> None:
-    """Python's int is stored as uint32, float as float32, and a list of ints as int32."""
+    """Python's int is stored as uint32, float as float32, and a list of ints as int32.
+
+    A `durable` file reaches the disk before it gets its name, so that it survives a power cut.
+    """
     total, done = sum(tensor.nbytes for tensor in tensors), 0
     try:
         with _atomically(target) as partial:
@@ -51,8 +55,9 @@ def write_gguf(
                         done += size
                         if progress:
                             progress(task, done, total)
-                file.flush()
-                os.fsync(file.fileno())
+                if durable:
+                    file.flush()
+                    os.fsync(file.fileno())
     except OSError as error:
         reason = error.strerror or error
         raise InputError(f"cannot write {total:,} bytes to {target}: {reason}", code="cannot_write") from None

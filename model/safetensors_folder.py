@@ -62,7 +62,7 @@ def weight_file_names(folder: Path) -> list[str]:
 
 
 def stored_tensors(folder: Path) -> dict[str, StoredTensor]:
-    tensors = {}
+    tensors: dict[str, StoredTensor] = {}
     for file_name in weight_file_names(folder):
         tensors |= _tensors_in(WeightFile(folder / file_name))
     return tensors

@@ -148,7 +148,7 @@ def rewrite(gguf_in, gguf_out, metadata=None, change_tensor=lambda tensor: tenso
         change_tensor(PendingTensor(t.name, t.shape, t.type_name, lambda t=t: [file.read(t)]))
         for t in file.tensors.values()
     ]
-    write_gguf(Path(gguf_out), values, [tensor for tensor in tensors if tensor is not None])
+    write_gguf(Path(gguf_out), values, [tensor for tensor in tensors if tensor is not None], durable=False)
     return Path(gguf_out)
 
 
