@@ -1,0 +1,1 @@
+"""Benchmarks: Strata beside llama.cpp, and the model to run them on."""

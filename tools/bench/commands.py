@@ -1,0 +1,88 @@
+"""`strata bench`. Each command imports what it needs, so that `--help` is quick."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+app = typer.Typer(help="Measure Strata, beside llama.cpp.", no_args_is_help=True)
+
+
+@app.command("stand-in")
+def stand_in(
+    path: Annotated[Path, typer.Argument(dir_okay=False, help="The GGUF file to write.")],
+    layers: Annotated[int, typer.Option(min=1, help="48 layers take 18.8 GB.")] = 48,
+    vocab: Annotated[int, typer.Option(min=2048, help="Tokens in the vocabulary.")] = 151936,
+) -> None:
+    """Write a model with the shapes of Qwen3-30B-A3B Q4_K_M, random weights and realistic routing."""
+    from strata.pipeline.display import progress_bars
+    from strata.tools.bench.stand_in import write_stand_in
+
+    with progress_bars() as progress:
+        write_stand_in(path, layers, vocab, progress)
+
+
+@app.command()
+def compare(
+    model: Annotated[str, typer.Argument(help="A .gguf file, a folder or a hub id.")],
+    prompt: Annotated[
+        list[int] | None,
+        typer.Option(
+            min=1, show_default="150 and 512; on a GPU also 4096", help="A prompt size to time; repeatable."
+        ),
+    ] = None,
+    decode: Annotated[int, typer.Option(min=0, help="Tokens to decode; 0 times prompts alone.")] = 256,
+    depth: Annotated[int, typer.Option(min=1, help="Prompt tokens before the decode.")] = 512,
+    repeats: Annotated[int, typer.Option(min=3, help="Timed rounds, after one to warm up.")] = 3,
+    vram_share: Annotated[
+        float, typer.Option(min=0, max=1, help="The share of the experts that each side keeps on the GPU.")
+    ] = 0.25,
+    cores: Annotated[
+        int | None, typer.Option(min=1, show_default="all", help="Confine both sides to the same cores.")
+    ] = None,
+    text: Annotated[
+        Path | None,
+        typer.Option(exists=True, dir_okay=False, show_default="Python's manual", help="Text for prompts."),
+    ] = None,
+    peer: Annotated[bool, typer.Option(help="Time llama.cpp too.")] = True,
+    peer_threads: Annotated[
+        int | None, typer.Option(min=1, show_default="by cores", help="llama.cpp's threads.")
+    ] = None,
+    overrides: Annotated[
+        list[str] | None,
+        typer.Option("--set", metavar="KEY=VALUE", help="Change Strata's config; device=[] uses no GPU."),
+    ] = None,
+    json: Annotated[Path | None, typer.Option(dir_okay=False, help="Write every run's figures here.")] = None,
+) -> None:
+    """Time Strata and llama.cpp in turns, on the same file, token ids, cores and share of VRAM."""
+    from strata.pipeline.config import parse_override
+    from strata.tools.bench.compare import Options, run
+    from strata.tools.bench.report import check_writable, print_report, write_json
+
+    if json:
+        check_writable(json)
+    options = Options(
+        model=model,
+        prompts=prompt,
+        decode=decode,
+        depth=depth,
+        repeats=repeats,
+        vram_share=vram_share,
+        cores=cores,
+        text=text,
+        peer=peer,
+        peer_threads=peer_threads,
+        overrides=dict(map(parse_override, overrides or [])),
+    )
+    report = run(options)
+    print_report(report)
+    if json:
+        write_json(report, json)
+
+
+@app.command()
+def plan() -> None:
+    """Time the planner on windows of several sizes."""
+    from strata.tools.bench.plan import run
+
+    run()

@@ -1,0 +1,121 @@
+"""llama.cpp as the peer: the settings that it may choose from, and the processes that run them."""
+
+import contextlib
+import importlib.util
+import itertools
+import os
+import select
+import subprocess
+import sys
+import tempfile
+from collections import Counter
+
+import msgspec
+
+from strata.model.gguf_file import GgufFile
+from strata.shm.errors import InputError, StrataError
+from strata.tools.bench.peer_messages import Load, Reply, Request, Setting
+
+_PATIENCE_S = 1800
+_CPU_SHARES = (0.0, 0.3)  # of its cache's misses
+_LOG_LINES = 8
+
+
+def require_peer() -> None:
+    if importlib.util.find_spec("llama_cpp") is None:
+        raise InputError(
+            "llama-cpp-python is not installed: add this package's bench extra, or use --no-peer"
+        )
+
+
+def cpu_settings(longest_prompt: int) -> list[Setting]:
+    large = min(max(longest_prompt, 512), 2048)
+    return [
+        Setting(
+            name=f"ubatch {ubatch}, flash attention {'on' if flash else 'off'}",
+            ubatch=ubatch,
+            flash_attention=flash,
+            decodes=ubatch == large,
+        )
+        for ubatch in (large, 128)
+        for flash in (True, False)
+    ]
+
+
+def gpu_settings(file: GgufFile, vram_share: float, longest_prompt: int) -> list[Setting]:
+    """Its two ways to spend the VRAM: on an expert cache, or on all the experts of the last layers."""
+    ubatch = min(max(longest_prompt, 512), 4096)
+    layer_bytes = Counter[int]()
+    for tensor in file.tensors.values():
+        if "_exps." in tensor.name:
+            layer_bytes[int(tensor.name.split(".")[1])] += tensor.nbytes
+    layers, budget = max(layer_bytes, default=-1) + 1, int(vram_share * layer_bytes.total())
+    from_the_end = itertools.accumulate(layer_bytes[layer] for layer in reversed(range(layers)))
+    whole = sum(size <= budget for size in from_the_end)
+    settings = [
+        Setting(name=f"{whole} of {layers} layers on the GPU", cpu_layers=layers - whole, ubatch=ubatch)
+    ]
+    if budget and whole < layers:
+        settings += [
+            Setting(
+                name=f"expert cache, CPU share {share:g}",
+                cpu_layers=layers,
+                ubatch=ubatch,
+                cache_bytes=budget,
+                cpu_share=share,
+            )
+            for share in _CPU_SHARES
+        ]
+    return settings
+
+
+class Peer:
+    """One loaded model, which serves every setting with the same `cpu_layers`. It loads in the background."""
+
+    def __init__(self, load: Load, settings: list[Setting]) -> None:
+        self.settings = settings
+        self._log = tempfile.TemporaryFile()  # noqa: SIM115 (closed in `close`)
+        # Even with no layers there, a CUDA build would send prompts to any GPU that it can see.
+        hidden = {"CUDA_VISIBLE_DEVICES": ""} if load.gpu is None else {}
+        self._process = subprocess.Popen(
+            [sys.executable, "-P", "-m", "strata.tools.bench.peer_process"],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=self._log,
+            env=os.environ | hidden,
+        )
+        self._send(load)
+
+    def finish_loading(self) -> str:
+        """Returns the peer's version."""
+        version = self._receive().version
+        for setting in self.settings:
+            self.ask(setting)
+        return version
+
+    def ask(self, request: Request) -> Reply:
+        self._send(request)
+        return self._receive()
+
+    def close(self) -> None:
+        self._process.kill()
+        with contextlib.suppress(BrokenPipeError):
+            self._process.__exit__(None, None, None)  # closes the pipes, and waits
+        self._log.close()
+
+    def _send(self, request: Request) -> None:
+        assert self._process.stdin is not None
+        with contextlib.suppress(BrokenPipeError):  # `_receive` reports it
+            self._process.stdin.write(msgspec.json.encode(request) + b"\n")
+            self._process.stdin.flush()
+
+    def _receive(self) -> Reply:
+        assert self._process.stdout is not None
+        if not select.select([self._process.stdout], [], [], _PATIENCE_S)[0]:
+            raise StrataError(f"llama.cpp has not answered for {_PATIENCE_S} s")
+        if line := self._process.stdout.readline():
+            return msgspec.json.decode(line, type=Reply)
+        status = self._process.wait()
+        self._log.seek(0)
+        last_lines = self._log.read().decode(errors="replace").splitlines()[-_LOG_LINES:]
+        raise StrataError("\n  ".join([f"llama.cpp ended with status {status}:", *last_lines]))

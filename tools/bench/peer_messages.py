@@ -1,0 +1,43 @@
+"""What a comparison and its llama.cpp processes say to each other, as lines of JSON."""
+
+from msgspec import Struct
+
+
+class Load(Struct, frozen=True, tag=True, kw_only=True):
+    path: str
+    gpu: int | None
+    cpu_layers: int  # with a GPU, the leading layers whose experts stay in RAM
+    threads: int
+    context: int
+
+
+class Setting(Struct, frozen=True, tag=True, kw_only=True):
+    """Opens a llama.cpp context, which keeps its own expert cache between runs."""
+
+    name: str
+    cpu_layers: int = 0
+    ubatch: int
+    flash_attention: bool | None = None  # None: llama.cpp chooses
+    cache_bytes: int = 0
+    cpu_share: float = 0.0
+    decodes: bool = True  # false if another setting decodes in the same way
+
+
+class Time(Struct, frozen=True, tag=True):
+    """Times the steps that read `continuation` one token at a time, or without one, the prompt."""
+
+    setting: str
+    prompt: list[int]
+    continuation: list[int]
+
+
+class Close(Struct, frozen=True, tag=True):
+    setting: str
+
+
+Request = Load | Setting | Time | Close
+
+
+class Reply(Struct, frozen=True):
+    seconds: float = 0.0
+    version: str = ""

@@ -1,0 +1,115 @@
+"""The outcome of a comparison, as tables and as JSON."""
+
+import os
+import statistics
+from pathlib import Path
+
+import msgspec
+from msgspec import Struct
+
+from strata.pipeline.display import size
+from strata.shm.errors import InputError
+from strata.tools.tables import TIERS, percent, print_table
+from strata.workers.messages import Statistics
+
+
+class Side(Struct, kw_only=True):
+    """Strata, or the peer with one setting."""
+
+    name: str
+    rates: dict[str, list[float]] = {}  # by figure, each round's tokens per second
+    vram_bytes: int | None = None
+
+    def median(self, figure: str) -> float:
+        return statistics.median(self.rates[figure])
+
+
+class Verdict(Struct, kw_only=True):
+    strata: float
+    peer: float | None = None
+    ratio: float | None = None
+    peer_setting: str | None = None
+
+
+class Report(Struct, kw_only=True):
+    model: str
+    file_bytes: int
+    hardware: str
+    cores: int
+    vram_share: float | None
+    decode_tokens: int
+    decode_depth: int
+    strata: Side
+    strata_setup: str
+    strata_ram_bytes: dict[str, int]  # PSS, by process
+    strata_decode_lookups: list[int]  # by tier, in the timed rounds
+    strata_statistics: Statistics  # with the warm-up
+    peer_setup: str | None
+    peers: list[Side]
+
+    def verdicts(self) -> dict[str, Verdict]:
+        """Each figure's medians, where the peer has its best setting for that figure."""
+        verdicts = {}
+        for figure in self.strata.rates:
+            verdict = verdicts[figure] = Verdict(strata=self.strata.median(figure))
+            if medians := [(side.median(figure), side.name) for side in self.peers if figure in side.rates]:
+                verdict.peer, verdict.peer_setting = max(medians)
+                verdict.ratio = verdict.strata / verdict.peer
+        return verdicts
+
+
+def print_report(report: Report) -> None:
+    for label, text in _circumstances(report).items():
+        print(f"{label + ':':<11}{text}")
+    print()
+
+    verdicts = report.verdicts()
+    rows = [_row(side, list(verdicts)) for side in (report.strata, *report.peers)]
+    if report.peers:
+        rows.append(["llama.cpp at its best", *(f"{v.peer:,.1f}" for v in verdicts.values()), ""])
+        rows.append(["Strata / llama.cpp", *(f"{v.ratio:.2f}x" for v in verdicts.values()), ""])
+    rounds = len(next(iter(report.strata.rates.values())))
+    title = f"Tokens per second: the median of {rounds} runs, and their range"
+    print_table(["", *verdicts, "VRAM"], rows, title)
+
+
+def check_writable(path: Path) -> None:
+    if not os.access(path if path.exists() else path.absolute().parent, os.W_OK):
+        raise InputError(f"cannot write to {path}")
+
+
+def write_json(report: Report, path: Path) -> None:
+    content = {"figures": report.verdicts(), **msgspec.structs.asdict(report)}
+    path.write_bytes(msgspec.json.format(msgspec.json.encode(content)) + b"\n")
+
+
+def _circumstances(report: Report) -> dict[str, str]:
+    lines = {
+        "Model": f"{report.model}, {size(report.file_bytes)}",
+        "Hardware": f"{report.hardware}; {report.cores} cores",
+        "Strata": report.strata_setup,
+    }
+    if report.peer_setup:
+        lines["llama.cpp"] = report.peer_setup
+    if report.vram_share is not None:
+        lines["Experts"] = f"{100 * report.vram_share:g}% on the device"
+    if report.decode_tokens:
+        lookups = report.strata_decode_lookups
+        tiers = ", ".join(
+            f"{percent(n, sum(lookups))} {tier}" for tier, n in zip(TIERS, lookups, strict=True) if n
+        )
+        lines["Decode"] = (
+            f"{report.decode_tokens} tokens after {report.decode_depth}; Strata's lookups: {tiers}"
+        )
+    ram = report.strata_ram_bytes
+    lines["RAM"] = f"{size(sum(ram.values()))} in Strata's {len(ram)} processes (PSS)"
+    lines["RAM"] += f", for a file of {size(report.file_bytes)}"
+    return lines
+
+
+def _row(side: Side, figures: list[str]) -> list[str]:
+    def cell(figure: str) -> str:
+        rates = side.rates.get(figure)
+        return f"{side.median(figure):,.1f} ({min(rates):,.0f}-{max(rates):,.0f})" if rates else "-"
+
+    return [side.name, *map(cell, figures), "-" if side.vram_bytes is None else size(side.vram_bytes)]
