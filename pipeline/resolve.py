@@ -1,8 +1,8 @@
 """From a config and a machine to the plain values that workers get. It refuses what cannot run."""
 
-import importlib.util
 import os
 from collections.abc import Mapping
+from importlib.util import find_spec
 from pathlib import Path
 
 from strata.model import source
@@ -99,7 +99,7 @@ def _choose_gpu(device: Device, gpus: list[Gpu]) -> Gpu:
         raise InputError(
             f"the {gpu.name} is sm_{gpu.capability}, and the kernels need sm_{_OLDEST_GPU} or newer"
         )
-    if importlib.util.find_spec("cupy") is None:
+    if find_spec("cupy") is None:
         extra = "cuda13" if gpu.cuda_major >= 13 else "cuda12"
         raise InputError(f"the {gpu.name} needs CuPy, which comes with this package's {extra} extra")
     return gpu

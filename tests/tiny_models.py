@@ -15,6 +15,7 @@ from strata.model.pre_tokenizers import PRE_TOKENIZERS
 ARCHITECTURES = ("granitemoe", "qwen3moe")
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 
+FEW_EXPERTS = {"num_experts": 4, "moe_intermediate_size": 32}  # qwen3moe in 3 MB, for tests that copy it
 VOCABULARY = 300  # the last four ids are padding that no text produces
 END_OF_TEXT, TURN_START, TURN_END = 0, 1, 2
 CHAT_TEMPLATE = (

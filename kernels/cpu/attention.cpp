@@ -1,0 +1,192 @@
+// Attention over paged fp16 K and V. Each page gives a partial result, and those are folded in ascending
+// order, so a row's bits do not depend on the window or on which thread took a page.
+// In a page K is [head_dim][PAGE] and V is [PAGE][head_dim]: both products then run along the lanes.
+#include <cmath>
+
+#include "kernels/cpu/machine.h"
+#include "kernels/op_args.h"
+
+namespace {
+
+constexpr int MAX_PARTIAL = MAX_HEAD_DIM + PARTIAL_TAIL;
+
+u16* page_of(const AttentionArgs& args, const Row& row, int page, int kv_head) {
+  const i64 number = args.page_table[row.slot * args.slot_pages + page];
+  return args.cache + (number * args.kv_heads + kv_head) * 2 * PAGE * args.head_dim;
+}
+
+void norm_and_rotate(const AttentionArgs& args, float* head, const float* gain, int position) {
+  if (gain) rms_normalize(head, gain, args.head_dim, args.epsilon, head);
+  const int pairs = args.head_dim / 2;
+  const float* cosines = args.rotations + i64(position) * args.head_dim;
+  const float* sines = cosines + pairs;
+  const auto rotate = [&](int pair, float& first, float& second) {
+    const float x = first, y = second;
+    first = x * cosines[pair] - y * sines[pair];
+    second = y * cosines[pair] + x * sines[pair];
+  };
+  if (args.adjacent_pairs) {
+    for (int pair = 0; pair < pairs; pair++) rotate(pair, head[2 * pair], head[2 * pair + 1]);
+  } else {
+    for (int pair = 0; pair < pairs; pair++) rotate(pair, head[pair], head[pair + pairs]);
+  }
+}
+
+void prepare(const AttentionArgs& args, const Row& row, i64 index, int kv_head) {
+  const int dim = args.head_dim, group = args.heads / args.kv_heads;
+  for (int head = kv_head * group; head < (kv_head + 1) * group; head++) {
+    norm_and_rotate(args, args.queries + (index * args.heads + head) * dim, args.query_gain, row.position);
+  }
+  const i64 source = (index * args.kv_heads + kv_head) * dim;
+  float key[MAX_HEAD_DIM];
+  std::copy_n(args.keys + source, dim, key);
+  norm_and_rotate(args, key, args.key_gain, row.position);
+  u16* page = page_of(args, row, row.position / PAGE, kv_head);
+  const int cell = row.position % PAGE;
+  for (int i = 0; i < dim; i++) {
+    page[i * PAGE + cell] = to_half(key[i]);
+    page[(PAGE + cell) * dim + i] = to_half(args.new_values[source + i]);
+  }
+}
+
+struct Strided {
+  float* start;
+  int stride;
+};
+
+// out[query][0:32] = sum over i < count of factors[query][i] * matrix[i][0:32]
+template <int Queries>
+INLINE void combine_rows(Strided factors, const u16* matrix, int matrix_stride, int count, Strided out) {
+  constexpr int vectors = 32 / LANES;
+  Floats sums[Queries][vectors] = {};
+  for (int i = 0; i < count; i++) {
+#pragma GCC unroll 8
+    for (int v = 0; v < vectors; v++) {
+      const Floats values = load_halves(matrix + i * matrix_stride + v * LANES);
+#pragma GCC unroll 8
+      for (int query = 0; query < Queries; query++) {
+        sums[query][v] = fused(splat<Floats>(factors.start[query * factors.stride + i]), values, sums[query][v]);
+      }
+    }
+  }
+#pragma GCC unroll 8
+  for (int query = 0; query < Queries; query++) {
+#pragma GCC unroll 8
+    for (int v = 0; v < vectors; v++) store(out.start + query * out.stride + v * LANES, sums[query][v]);
+  }
+}
+
+// Turns scores into weights, and writes the largest score and the sum.
+void weigh(float* scores, int visible, float scale, float* statistics) {
+  Floats largest = splat<Floats>(-INFINITY);
+  for (int cell = 0; cell < PAGE; cell += LANES) {
+    const Floats score = lane_numbers() + cell < visible ? load<Floats>(scores + cell) * scale : splat<Floats>(-INFINITY);
+    largest = score > largest ? score : largest;
+    store(scores + cell, score);
+  }
+  const float peak = largest_lane(largest);
+  statistics[0] = peak;
+  statistics[1] = sum_of(PAGE, [&](int cell, Floats sum) {
+    const Floats weights = exponential(load<Floats>(scores + cell) - peak);
+    store(scores + cell, weights);
+    return sum + weights;
+  });
+}
+
+// Takes `count` query heads, as many at a time as the registers hold.
+template <int Queries>
+void attend_page(const AttentionArgs& args, float* queries, int count, const u16* page, int visible, Strided out) {
+  const int dim = args.head_dim;
+  for (; count >= Queries; count -= Queries, queries += Queries * dim, out.start += Queries * out.stride) {
+    float scores[Queries][PAGE];
+    for (int cell = 0; cell < PAGE; cell += 32) {
+      combine_rows<Queries>({queries, dim}, page + cell, PAGE, cell < visible ? dim : 0, {scores[0] + cell, PAGE});
+    }
+    for (int query = 0; query < Queries; query++) {
+      weigh(scores[query], visible, args.scale, out.start + query * out.stride + dim);
+    }
+    for (int i = 0; i < dim; i += 32) {
+      combine_rows<Queries>({scores[0], PAGE}, page + PAGE * dim + i, dim, visible, {out.start + i, out.stride});
+    }
+  }
+  if constexpr (Queries > 1) attend_page<Queries / 2>(args, queries, count, page, visible, out);
+}
+
+void attend_page(const AttentionArgs& args, const Row& row, i64 index, int kv_head, int page, Strided out) {
+  const int group = args.heads / args.kv_heads;
+  float* queries = args.queries + (index * args.heads + kv_head * group) * args.head_dim;
+  const int visible = std::min(PAGE, row.position + 1 - page * PAGE);
+  attend_page<LANES == 16 ? 8 : 2>(args, queries, group, page_of(args, row, page, kv_head), visible, out);
+}
+
+void fold(float* total, const float* partial, int dim) {
+  const bool rises = partial[dim] > total[dim];
+  const float shrink = exponential(rises ? total[dim] - partial[dim] : partial[dim] - total[dim]);
+  const float keep = rises ? shrink : 1.0f, add = rises ? 1.0f : shrink;
+  for (int i = 0; i < dim; i += LANES) {
+    store(total + i, fused(load<Floats>(partial + i), splat<Floats>(add), load<Floats>(total + i) * keep));
+  }
+  total[dim] = rises ? partial[dim] : total[dim];
+  total[dim + 1] = fused(partial[dim + 1], add, total[dim + 1] * keep);
+}
+
+void finish(const AttentionArgs& args, const float* total, i64 index, int head) {
+  const int dim = args.head_dim;
+  const i64 start = (index * args.heads + head) * dim;
+  for (int i = 0; i < dim; i += LANES) store(args.values + start + i, load<Floats>(total + i) / total[dim + 1]);
+  quantize(args.values + start, dim, args.blocks + start / 32);
+}
+
+void attend_whole_row(const AttentionArgs& args, const Row& row, int index, int kv_head) {
+  const int group = args.heads / args.kv_heads;
+  float totals[MAX_HEAD_GROUP][MAX_PARTIAL], partials[MAX_HEAD_GROUP][MAX_PARTIAL];
+  attend_page(args, row, index, kv_head, 0, {totals[0], MAX_PARTIAL});
+  for (int page = 1; page <= row.position / PAGE; page++) {
+    attend_page(args, row, index, kv_head, page, {partials[0], MAX_PARTIAL});
+    for (int head = 0; head < group; head++) fold(totals[head], partials[head], args.head_dim);
+  }
+  for (int head = 0; head < group; head++) finish(args, totals[head], index, kv_head * group + head);
+}
+
+// For windows with fewer (row, KV head) pairs than threads.
+void attend_by_pages(Machine& machine, const AttentionArgs& args) {
+  const Window& window = *machine.window;
+  const int group = args.heads / args.kv_heads, size = args.head_dim + PARTIAL_TAIL, head_stride = args.slot_pages * size;
+  int pages = 0;
+  for (int index = 0; index < window.rows; index++) pages = std::max(pages, window.row[index].position / PAGE + 1);
+  machine.pool.run(window.rows * args.kv_heads * pages, [&](int task, int) {
+    const int page = task % pages, kv_head = task / pages % args.kv_heads, index = task / pages / args.kv_heads;
+    if (page > window.row[index].position / PAGE) return;
+    float* partials = args.partials + i64(index * args.heads + kv_head * group) * head_stride + page * size;
+    attend_page(args, window.row[index], index, kv_head, page, {partials, head_stride});
+  });
+  machine.each_row(window.rows * args.heads, [&](int task) {
+    float* total = args.partials + i64(task) * head_stride;
+    const int index = task / args.heads;
+    for (int page = 1; page <= window.row[index].position / PAGE; page++) fold(total, total + page * size, args.head_dim);
+    finish(args, total, index, task % args.heads);
+  });
+}
+
+void attention(Machine& machine, const AttentionArgs& args) {
+  const Window& window = *machine.window;
+  const auto in_batches = [&](int batch, auto action) {
+    const int batches = divide_up(window.rows, batch);
+    machine.pool.run(batches * args.kv_heads, [&](int task, int) {
+      const int first = (batches - 1 - task % batches) * batch;  // the longest rows first
+      for (int index = first; index < std::min(window.rows, first + batch); index++) {
+        action(args, window.row[index], index, task / batches);
+      }
+    });
+  };
+  in_batches(PAGE, prepare);
+  if (window.rows <= NARROW_ROWS && window.rows * args.kv_heads < 4 * machine.pool.threads()) {
+    attend_by_pages(machine, args);
+  } else {
+    in_batches(window.rows <= PAGE ? 1 : 8, attend_whole_row);
+  }
+}
+
+}  // namespace
+
+EXPORT void record_attention(Machine* machine, const AttentionArgs* args) { machine->record(attention, *args); }

@@ -1,0 +1,163 @@
+#include "kernels/cpu/matmul.h"
+
+#include <algorithm>
+
+namespace {
+
+// Hardware prefetchers stop at page ends and keep too few lines in flight to fill a core's share of the bus.
+constexpr int PREFETCH_DISTANCE = 3072;
+
+template <int Bytes>
+INLINE void prefetch_ahead(const u8* start) {
+#pragma GCC unroll 16
+  for (int offset = 0; offset < Bytes; offset += 64) __builtin_prefetch(start + PREFETCH_DISTANCE + offset, 0, 2);
+}
+
+// Adds one block of quantized weights to sums[row][part]. Each group is unpacked once for all rows.
+template <class Format>
+INLINE void add_block(const u8* weights, const u8* const* inputs, int rows, int column, Floats (*sums)[PARTS]) {
+  constexpr int words = Format::group_weights / 4, groups = Format::block_weights / Format::group_weights;
+  constexpr int group_bytes = Format::block_bytes * TILE_ROWS / groups;
+  unrolled<groups>([&](auto group) __attribute__((always_inline)) {
+    constexpr int first_run = group * Format::group_weights / 16;
+    const i64 input_offset = i64(column / 32 + first_run / 2) * sizeof(ActivationBlock);
+    prefetch_ahead<group_bytes>(weights + group * group_bytes);
+#pragma GCC unroll 4
+    for (int part = 0; part < PARTS; part++) {
+      const BlockLanes block = {weights, part * LANES};
+      Words codes[words];
+#pragma GCC unroll 8
+      for (int word = 0; word < words; word++) codes[word] = Format::codes(block, first_run + word / 4, word % 4);
+      const Floats scale = Format::scale(block, group);
+      Floats minimum = {};
+      if constexpr (Format::has_minimum) minimum = Format::minimum(block, group);
+      for (int row = 0; row < rows; row++) {
+        const auto& input = *reinterpret_cast<const ActivationBlock*>(inputs[row] + input_offset);
+        const Ints products = dot<Format>(codes, input, first_run % 2);
+        Floats sum = fused(to_float(products), scale * input.scale, sums[row][part]);
+        if constexpr (Format::has_minimum) sum = fused(-minimum, splat<Floats>(input.scaled_sum), sum);
+        sums[row][part] = sum;
+      }
+    }
+  });
+}
+
+constexpr int FLOAT_STEP = 8;  // columns of float weights that are widened at a time
+
+template <class Format>
+INLINE void add_floats(const u8* weights, const u8* const* inputs, int rows, int column, Floats (*sums)[PARTS]) {
+  constexpr int column_bytes = Format::block_bytes * TILE_ROWS;
+  prefetch_ahead<FLOAT_STEP * column_bytes>(weights);
+#pragma GCC unroll 4
+  for (int part = 0; part < PARTS; part++) {
+    Floats values[FLOAT_STEP];
+#pragma GCC unroll 8
+    for (int i = 0; i < FLOAT_STEP; i++) values[i] = Format::value(BlockLanes{weights + i * column_bytes, part * LANES});
+    for (int row = 0; row < rows; row++) {
+      const float* input = reinterpret_cast<const float*>(inputs[row]) + column;
+      Floats sum = sums[row][part];
+#pragma GCC unroll 8
+      for (int i = 0; i < FLOAT_STEP; i++) sum = fused(values[i], splat<Floats>(input[i]), sum);
+      sums[row][part] = sum;
+    }
+  }
+}
+
+template <class Format, int MaxRows>
+void tile_product(const u8* tile, int columns, const u8* const* inputs, int row_count, float (*out)[TILE_ROWS]) {
+  constexpr int step = Format::quantized ? Format::block_weights : FLOAT_STEP;
+  const int rows = MaxRows == 1 ? 1 : row_count;  // a constant keeps a single row's sums in registers
+  Floats totals[MaxRows][PARTS], sums[MaxRows][PARTS];
+  for (int row = 0; row < rows; row++) {
+    for (int part = 0; part < PARTS; part++) totals[row][part] = sums[row][part] = Floats{};
+  }
+  for (int span = 0; span < columns; span += SPAN) {
+    for (int column = span; column < std::min(span + SPAN, columns); column += step) {
+      if constexpr (Format::quantized) {
+        add_block<Format>(tile, inputs, rows, column, sums);
+      } else {
+        add_floats<Format>(tile, inputs, rows, column, sums);
+      }
+      tile += tile_bytes<Format>(step);
+    }
+    for (int row = 0; row < rows; row++) {
+#pragma GCC unroll 4
+      for (int part = 0; part < PARTS; part++) {
+        totals[row][part] += sums[row][part];
+        sums[row][part] = Floats{};
+      }
+    }
+  }
+  for (int row = 0; row < rows; row++) {
+    for (int part = 0; part < PARTS; part++) store(out[row] + part * LANES, totals[row][part]);
+  }
+}
+
+template <class Format>
+void any_tile_product(const u8* tile, int columns, const u8* const* inputs, int rows, float (*out)[TILE_ROWS]) {
+  if (rows == 1) return tile_product<Format, 1>(tile, columns, inputs, rows, out);
+  tile_product<Format, BATCH_ROWS>(tile, columns, inputs, rows, out);
+}
+
+void quantize_block(const float* values, ActivationBlock& block) {
+  // Comparing bit patterns lets NaN and infinity win, so that they reach the logits through the scale.
+  Ints largest = {};
+  for (int i = 0; i < 32; i += LANES) {
+    const Ints magnitude = load<Ints>(values + i) & 0x7FFFFFFF;
+    largest = magnitude > largest ? magnitude : largest;
+  }
+  const float amax = from_bits(u32(largest_lane(largest)));
+  block = {};
+  if (amax < SMALLEST_AMAX) return;
+  block.scale = amax / 127.0f;
+  if (bits_of(amax) < 0x7F800000u) {
+    const float inverse = 127.0f / amax;
+    int codes[32];
+    for (int i = 0; i < 32; i += LANES) {
+      store(codes + i, bits_of(load<Floats>(values + i) * inverse + ROUNDER) - bits_of(ROUNDER));
+    }
+    for (int i = 0; i < 32; i++) block.codes[i] = codes[i];
+    for (int half = 0; half < 2; half++) {
+      int sum = 0;
+      for (int i = 0; i < 16; i++) sum += codes[16 * half + i];
+      block.half_sums[half] = sum;
+    }
+  }
+  block.scaled_sum = block.scale * float(block.half_sums[0] + block.half_sums[1]);
+}
+
+}  // namespace
+
+void quantize(const float* values, int count, ActivationBlock* blocks) {
+  for (int block = 0; block < count / 32; block++) quantize_block(values + 32 * block, blocks[block]);
+}
+
+MatrixKernel::MatrixKernel(int type, int columns) {
+  with_format(type, [&](auto format) {
+    using Format = decltype(format);
+    product = any_tile_product<Format>;
+    tile_bytes = ::tile_bytes<Format>(columns);
+    operand_bytes = ::operand_bytes<Format>(columns);
+    quantized = Format::quantized;
+  });
+}
+
+void dequantize_row(int type, const u8* matrix, int columns, int row, float scale, float* out) {
+  with_format(type, [&](auto format) {
+    using Format = decltype(format);
+    const u8* tile = matrix + row / TILE_ROWS * tile_bytes<Format>(columns);
+    const int lane = row % LANES;
+    for (int column = 0; column < columns; column++) {
+      const BlockLanes block = {tile + tile_bytes<Format>(column), row % TILE_ROWS - lane};
+      if constexpr (Format::quantized) {
+        const int index = column % Format::block_weights, group = index / Format::group_weights;
+        const int code = Format::codes(block, index / 16, index / 4 % 4)[lane] >> (8 * (index % 4)) & 255;
+        float value = Format::scale(block, group)[lane] * float(code - Format::bias);
+        if constexpr (Format::has_minimum) value -= Format::minimum(block, group)[lane];
+        out[column] = value * scale;
+      } else {
+        out[column] = Format::value(block)[lane] * scale;
+      }
+    }
+  });
+}

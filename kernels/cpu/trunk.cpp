@@ -1,0 +1,157 @@
+// The machine, and its ops other than attention and experts.
+#include <cmath>
+
+#include "kernels/cpu/machine.h"
+#include "kernels/op_args.h"
+
+namespace {
+
+void embed(Machine& machine, const EmbedArgs& args) {
+  machine.each_row(machine.window->rows, [&](int row) {
+    const int token = machine.window->row[row].token;
+    dequantize_row(args.type, args.table, args.width, token, args.scale, args.out + i64(row) * args.width);
+  });
+}
+
+void norm(Machine& machine, const NormArgs& args) {
+  const Window& window = *machine.window;
+  machine.each_row(args.outputs_only ? window.outputs : window.rows, [&](int row) {
+    const i64 source = args.outputs_only ? window.output[row].row : row;
+    float* values = args.values + i64(row) * args.width;
+    rms_normalize(args.x + source * args.width, args.gain, args.width, args.epsilon, values);
+    quantize(values, args.width, args.blocks + row * (args.width / 32));
+  });
+}
+
+void multiply_tiles(const MatmulArgs& args, const Matrix& matrix, int first_tile, int end_tile, int first_row,
+                    int rows) {
+  const MatrixKernel kernel(matrix.type, args.columns);
+  const u8* inputs[BATCH_ROWS];
+  for (int i = 0; i < rows; i++) inputs[i] = matrix.operand + i64(first_row + i) * kernel.operand_bytes;
+  for (int tile = first_tile; tile < end_tile; tile++) {
+    float products[BATCH_ROWS][TILE_ROWS];
+    kernel.product(matrix.tiles + tile * kernel.tile_bytes, args.columns, inputs, rows, products);
+    const int present = std::min(TILE_ROWS, matrix.rows - tile * TILE_ROWS);
+    for (int i = 0; i < rows; i++) {
+      float* __restrict out = matrix.out + i64(first_row + i) * matrix.rows + tile * TILE_ROWS;
+      for (int lane = 0; lane < present; lane++) {
+        out[lane] = fused(products[i][lane], args.scale, args.accumulate ? out[lane] : 0.0f);
+      }
+    }
+  }
+}
+
+void matmul(Machine& machine, const MatmulArgs& args) {
+  const int rows = args.outputs_only ? machine.window->outputs : machine.window->rows;
+  int tiles[3], all_tiles = 0;
+  for (int m = 0; m < args.matrices; m++) all_tiles += tiles[m] = divide_up(args.matrix[m].rows, TILE_ROWS);
+
+  // A strip of tiles is long enough to stream, short enough to share out, and stays in L2 for the next batch.
+  const int batches = divide_up(rows, BATCH_ROWS);
+  const int strip = std::clamp(all_tiles * batches / (8 * machine.pool.threads()), 1, 16);
+  int strips = 0;
+  for (int m = 0; m < args.matrices; m++) strips += divide_up(tiles[m], strip);
+  machine.pool.run(strips * batches, [&](int task, int) {
+    int m = 0, index = task / batches;
+    while (index >= divide_up(tiles[m], strip)) index -= divide_up(tiles[m++], strip);
+    const int first_row = task % batches * BATCH_ROWS;
+    multiply_tiles(args, args.matrix[m], index * strip, std::min(tiles[m], (index + 1) * strip), first_row,
+                   std::min(BATCH_ROWS, rows - first_row));
+  });
+}
+
+void choose_experts(const GateArgs& args, int row) {
+  const float* logits = args.logits + row * args.experts;
+  short* ids = args.ids + row * args.top_k;
+  float* weights = args.weights + row * args.top_k;
+  // An insertion sort. It gives distinct valid ids even among NaNs, which then spoil the weights.
+  for (int expert = 0, kept = 0; expert < args.experts; expert++) {
+    int rank = kept;
+    for (; rank > 0 && !(logits[expert] <= logits[ids[rank - 1]]); rank--) {
+      if (rank < args.top_k) ids[rank] = ids[rank - 1];
+    }
+    if (rank < args.top_k) ids[rank] = expert;
+    kept = std::min(kept + 1, args.top_k);
+  }
+  float total = 0;
+  for (int rank = 0; rank < args.top_k; rank++) {
+    total += weights[rank] = exponential(logits[ids[rank]] - logits[ids[0]]);
+  }
+  for (int rank = 0; rank < args.top_k; rank++) weights[rank] /= total;
+}
+
+void gate(Machine& machine, const GateArgs& args) {
+  constexpr int task_experts = 4;
+  const int rows = machine.window->rows, strips = divide_up(args.experts, task_experts);
+  machine.pool.run(strips * divide_up(rows, BATCH_ROWS), [&](int task, int) {
+    const int first_expert = task % strips * task_experts, first_row = task / strips * BATCH_ROWS;
+    for (int row = first_row; row < std::min(rows, first_row + BATCH_ROWS); row++) {
+      for (int expert = first_expert; expert < std::min(args.experts, first_expert + task_experts); expert++) {
+        args.logits[row * args.experts + expert] =
+            dot_product(args.x + i64(row) * args.width, args.matrix + expert * args.width, args.width);
+      }
+    }
+  });
+  machine.each_row(rows, [&](int row) { choose_experts(args, row); });
+}
+
+// Lanes past the end hold `padding`.
+INLINE Floats load_logits(const float* logits, int start, int vocabulary, float padding) {
+  if (start + LANES <= vocabulary) return load<Floats>(logits + start);
+  Floats values = splat<Floats>(padding);
+  for (int token = start; token < vocabulary; token++) values[token - start] = logits[token];
+  return values;
+}
+
+Pick pick_token(const float* logits, int vocabulary, const Output& output) {
+  constexpr float lowest = -3e38f;
+  Floats best = splat<Floats>(-INFINITY), largest = best, spoiled = {};
+  Ints best_token = {};
+  for (int start = 0; start < vocabulary; start += LANES) {
+    const Floats values = load_logits(logits, start, vocabulary, lowest);
+    const Ints tokens = lane_numbers() + start;
+    const Floats scores = sampling_score(values, (Words)tokens, output);
+    const Ints better = (scores > best) & (tokens < vocabulary);
+    best_token = better ? tokens : best_token;
+    best = better ? scores : best;
+    largest = values > largest ? values : largest;
+    spoiled += values * 0.0f;
+  }
+  const float top_score = largest_lane(best);
+  int token = vocabulary;
+  for (int lane = 0; lane < LANES; lane++) {
+    if (spoiled[lane] != 0) return {-1, NAN};
+    if (best[lane] == top_score) token = std::min(token, best_token[lane]);
+  }
+  if (output.target < 0) return {token, 0};
+  const float peak = largest_lane(largest);
+  const float total = sum_of(divide_up(vocabulary, 16) * 16, [&](int start, Floats sum) {
+    return sum + exponential(load_logits(logits, start, vocabulary, lowest) - peak);
+  });
+  return {token, logits[output.target] - peak - logarithm(total)};
+}
+
+void pick(Machine& machine, const PickArgs& args) {
+  machine.pool.run(machine.window->outputs, [&](int index, int) {
+    const float* logits = args.logits + i64(index) * args.vocabulary;
+    args.picks[index] = pick_token(logits, args.vocabulary, machine.window->output[index]);
+  });
+}
+
+}  // namespace
+
+EXPORT Machine* machine_create(int threads, i64 spin_ns, const Window* window) {
+  return new Machine(threads, spin_ns, window);
+}
+
+EXPORT void machine_destroy(Machine* machine) { delete machine; }
+
+EXPORT void machine_run(Machine* machine) {
+  for (const auto& op : machine->ops) op();
+}
+
+EXPORT void record_embed(Machine* machine, const EmbedArgs* args) { machine->record(embed, *args); }
+EXPORT void record_norm(Machine* machine, const NormArgs* args) { machine->record(norm, *args); }
+EXPORT void record_matmul(Machine* machine, const MatmulArgs* args) { machine->record(matmul, *args); }
+EXPORT void record_gate(Machine* machine, const GateArgs* args) { machine->record(gate, *args); }
+EXPORT void record_pick(Machine* machine, const PickArgs* args) { machine->record(pick, *args); }

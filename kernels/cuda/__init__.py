@@ -1,0 +1,1 @@
+"""The CUDA back end. Only GPU workers import it, since it imports CuPy."""

@@ -1,0 +1,105 @@
+// What every CUDA module needs: scalar helpers, warp reductions and the activation quantizer.
+#pragma once
+
+#include "kernels/op_args.h"
+
+#define KERNEL(threads) extern "C" __global__ void __launch_bounds__(threads)
+
+constexpr u32 WHOLE_WARP = 0xFFFFFFFFu;
+
+INLINE float fused(float a, float b, float c) { return __fmaf_rn(a, b, c); }
+INLINE u32 bits_of(float value) { return __float_as_uint(value); }
+INLINE float from_bits(u32 bits) { return __uint_as_float(bits); }
+INLINE float to_float(u32 value) { return float(value); }
+INLINE float minus_infinity() { return from_bits(0xFF800000u); }
+
+#include "kernels/elementary.h"
+
+INLINE int lane_index() { return threadIdx.x % 32; }
+INLINE int warp_index() { return threadIdx.x / 32; }
+INLINE int divide_up(int amount, int size) { return (amount + size - 1) / size; }
+
+INLINE float from_half(u16 half) {
+  float value;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(half));
+  return value;
+}
+
+INLINE u16 to_half(float value) {
+  u16 half;
+  asm("cvt.rn.f16.f32 %0, %1;" : "=h"(half) : "f"(value));
+  return half;
+}
+
+INLINE float4 load4(const float* source) { return *reinterpret_cast<const float4*>(source); }
+INLINE void store4(float* target, float4 values) { *reinterpret_cast<float4*>(target) = values; }
+
+INLINE float4 fused(float4 a, float b, float4 c) {
+  return {fused(a.x, b, c.x), fused(a.y, b, c.y), fused(a.z, b, c.z), fused(a.w, b, c.w)};
+}
+
+INLINE float add_products(float4 a, float4 b, float sum) {
+  return fused(a.w, b.w, fused(a.z, b.z, fused(a.y, b.y, fused(a.x, b.x, sum))));
+}
+
+INLINE float warp_sum(float value) {
+  for (int distance = 16; distance > 0; distance /= 2) value += __shfl_xor_sync(WHOLE_WARP, value, distance);
+  return value;
+}
+
+INLINE u32 warp_max(u32 value) {
+#if __CUDA_ARCH__ >= 800
+  return __reduce_max_sync(WHOLE_WARP, value);
+#else
+  for (int distance = 16; distance > 0; distance /= 2) value = max(value, __shfl_xor_sync(WHOLE_WARP, value, distance));
+  return value;
+#endif
+}
+
+// Every thread gets the sum. `scratch` has a float per warp.
+INLINE float block_sum(float value, float* scratch) {
+  value = warp_sum(value);
+  if (lane_index() == 0) scratch[warp_index()] = value;
+  __syncthreads();
+  return warp_sum(lane_index() < blockDim.x / 32 ? scratch[lane_index()] : 0.0f);
+}
+
+// Unsigned keys in the order of their floats, none of them 0. NaN comes last.
+INLINE u32 ordered_key(float value) {
+  const u32 bits = bits_of(value + 0.0f);
+  return max(bits >> 31 ? ~bits : bits | 0x80000000u, 1u);
+}
+
+// Eight adjacent lanes, from a multiple of eight, make one block from four values each.
+INLINE void quantize_quarters(float4 values, ActivationBlock* block) {
+  const u32 lanes = 0xFFu << (lane_index() & 24);
+  const float parts[4] = {values.x, values.y, values.z, values.w};
+  // Comparing bit patterns lets NaN and infinity win, so that they reach the logits through the scale.
+  u32 largest = 0;
+  for (int i = 0; i < 4; i++) largest = max(largest, bits_of(parts[i]) & 0x7FFFFFFFu);
+  for (int distance = 4; distance > 0; distance /= 2) largest = max(largest, __shfl_xor_sync(lanes, largest, distance));
+  const float amax = from_bits(largest), inverse = 127.0f / amax;
+  const bool has_codes = amax >= SMALLEST_AMAX && largest < 0x7F800000u;
+  u32 word = 0;
+  int sum = 0;
+  for (int i = 0; i < 4; i++) {
+    const int code = has_codes ? __float2int_rn(parts[i] * inverse) : 0;
+    word |= u32(code & 255) << (8 * i);
+    sum += code;
+  }
+  sum += __shfl_xor_sync(lanes, sum, 1);
+  sum += __shfl_xor_sync(lanes, sum, 2);
+  const int other_half = __shfl_xor_sync(lanes, sum, 4);
+  reinterpret_cast<u32*>(block->codes)[lane_index() % 8] = word;
+  if (lane_index() % 8 == 0) {
+    const float scale = amax < SMALLEST_AMAX ? 0.0f : amax / 127.0f;
+    const u32 half_sums = u32(sum & 0xFFFF) | u32(other_half) << 16;
+    *reinterpret_cast<uint4*>(&block->scale) = {bits_of(scale), bits_of(scale * float(sum + other_half)), half_sums, 0};
+  }
+}
+
+// Writes values[index .. index + 3] in both forms.
+INLINE void store_both(float4 quarter, i64 index, float* values, ActivationBlock* blocks) {
+  store4(values + index, quarter);
+  quantize_quarters(quarter, blocks + index / 32);
+}

@@ -1,0 +1,55 @@
+// Work on single rows that more than one kernel does.
+#pragma once
+
+#include "kernels/cuda/common.cuh"
+
+constexpr int ROW_THREADS = 512;  // fixed, since the order of a row's sum depends on it
+
+// The whole block norms x[source] into row `row` of the outputs.
+INLINE void normalize_row(const NormArgs& args, i64 source, i64 row) {
+  __shared__ float scratch[ROW_THREADS / 32];
+  const float* x = args.x + source * args.width;
+  const int first = 4 * threadIdx.x;
+  const float4 first_gain = first < args.width ? load4(args.gain + first) : float4{};  // on its way during the sum
+  float squares = 0;
+  for (int i = first; i < args.width; i += 4 * ROW_THREADS) squares = add_products(load4(x + i), load4(x + i), squares);
+  const float factor = 1.0f / sqrtf(block_sum(squares, scratch) / args.width + args.epsilon);
+  for (int i = first; i < args.width; i += 4 * ROW_THREADS) {
+    const float4 in = load4(x + i), gain = i == first ? first_gain : load4(args.gain + i);
+    const float4 out = {in.x * factor * gain.x, in.y * factor * gain.y, in.z * factor * gain.z, in.w * factor * gain.w};
+    store_both(out, row * args.width + i, args.values, args.blocks);
+  }
+}
+
+// One warp picks a row's experts. EXPERTS is set at compile time.
+INLINE void choose_experts(const GateArgs& args, i64 row) {
+  constexpr int per_lane = (EXPERTS + 31) / 32;
+  const float* logits = args.logits + row * EXPERTS;
+  u32 keys[per_lane];
+#pragma unroll
+  for (int i = 0; i < per_lane; i++) {
+    keys[i] = 32 * i + lane_index() < EXPERTS ? ordered_key(logits[32 * i + lane_index()]) : 0;
+  }
+  int chosen = 0;  // lane r keeps rank r
+  for (int rank = 0; rank < args.top_k; rank++) {
+    u32 best = 0;
+    int expert = 0;
+#pragma unroll
+    for (int i = 0; i < per_lane; i++) {
+      expert = keys[i] > best ? 32 * i + lane_index() : expert;
+      best = max(best, keys[i]);
+    }
+    const bool is_best = best == warp_max(best);
+    expert = MAX_EXPERTS - warp_max(is_best ? MAX_EXPERTS - expert : 0);
+#pragma unroll
+    for (int i = 0; i < per_lane; i++) keys[i] = 32 * i + lane_index() == expert ? 0 : keys[i];
+    chosen = lane_index() == rank ? expert : chosen;
+  }
+  const float logit = logits[chosen];
+  const float relative = exponential(logit - __shfl_sync(WHOLE_WARP, logit, 0));
+  const float total = warp_sum(lane_index() < args.top_k ? relative : 0.0f);
+  if (lane_index() < args.top_k) {
+    args.ids[row * args.top_k + lane_index()] = chosen;
+    args.weights[row * args.top_k + lane_index()] = relative / total;
+  }
+}

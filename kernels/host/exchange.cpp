@@ -1,0 +1,38 @@
+// What the primary's host thread does at either end of a step.
+#include "kernels/exchange.h"
+
+#include <cstring>
+
+EXPORT i64 exchange_header_bytes() { return sizeof(ExchangeHeader); }
+
+EXPORT i64 exchange_mailbox_bytes(int entries) { return sizeof(Mailbox) + entries * sizeof(short); }
+
+EXPORT u32 exchange_fault(const Exchange* exchange) { return exchange->header->fault; }
+
+EXPORT void exchange_start_step(const Exchange* exchange, u32 step, int advance) {
+  exchange->header->advance = advance;
+  ring(exchange->header->started, step);
+}
+
+// Returns once the planner has read every mailbox, so that the next step may overwrite them.
+EXPORT void exchange_drain(const Exchange* exchange, u32 step) {
+  exchange->await(exchange->header->drained, step, PLANNER_SILENT);
+}
+
+// Counts the last step's lookups. by_row: [rows][TIERS], overwritten. by_expert: [layers][experts][TIERS],
+// added to. trace: [layers][rows * top_k] or null.
+EXPORT void exchange_tally(const Exchange* exchange, int rows, i64* by_row, i64* by_expert, short* trace) {
+  const int top_k = exchange->top_k;
+  std::memset(by_row, 0, rows * TIERS * sizeof(i64));
+  for (int layer = 0; layer < exchange->layers; layer++) {
+    const short* ids = exchange->mailbox(layer).ids;
+    if (trace) std::memcpy(trace + layer * rows * top_k, ids, rows * top_k * sizeof(short));
+    for (int row = 0; row < rows; row++) {
+      for (int rank = 0; rank < top_k; rank++) {
+        const int key = layer * exchange->experts + ids[row * top_k + rank];
+        by_row[row * TIERS + exchange->tiers[key]]++;
+        by_expert[key * TIERS + exchange->tiers[key]]++;
+      }
+    }
+  }
+}

@@ -1,0 +1,73 @@
+// Plain data that the CPU and CUDA kernels share. window.py mirrors what Python fills in.
+#pragma once
+
+#ifdef __CUDACC__
+#define INLINE __device__ __forceinline__
+#else
+#define INLINE inline __attribute__((always_inline))
+#define EXPORT extern "C" __attribute__((visibility("default")))
+#endif
+
+using u8 = unsigned char;
+using u16 = unsigned short;
+using u32 = unsigned;
+using i64 = long long;
+
+constexpr int TILE_ROWS = 16;     // weights are interleaved over this many rows
+constexpr int SPAN = 256;         // a row's sum restarts after this many weights
+constexpr int PAGE = 64;          // positions in a KV page, and in one split of attention
+constexpr int NARROW_ROWS = 8;    // a window up to this size is bound by latency, not by arithmetic
+constexpr int MAX_OUTPUTS = 64;   // rows of a window that get logits
+constexpr int MAX_EXPERTS = 1024;
+constexpr int MAX_TOP_K = 16;
+constexpr int MAX_HEAD_DIM = 256;
+constexpr int MAX_HEAD_GROUP = 16;  // query heads per KV head
+
+// 32 quantized activations: x = scale * code.
+struct alignas(16) ActivationBlock {
+  signed char codes[32];
+  float scale;
+  float scaled_sum;     // scale * sum(codes), for weights with minimums
+  short half_sums[2];   // of codes[0:16] and codes[16:32], to take a bias off unsigned weight codes
+  int unused;
+};
+
+struct Row {
+  int token;
+  int position;
+  int slot;  // the sequence's line in the page table
+  int unused;
+};
+
+struct Output {
+  int row;
+  int target;  // the token whose log-probability is wanted, or -1
+  float temperature;
+  u32 noise[2];  // a hash of (seed, position)
+  int unused[3];
+};
+
+// The rows of one step. The rows of a sequence are adjacent and ascending.
+struct alignas(16) Window {
+  int rows;
+  int outputs;
+  u32 step;
+  int unused;
+  Output output[MAX_OUTPUTS];
+  Row row[1];  // [rows]
+};
+
+struct Pick {
+  int token;  // -1 if the logits are not finite
+  float logprob;
+};
+
+// One layer's experts. A blob is [gate and up, alternating every 32 rows][down], all in tiles.
+struct ExpertLayer {
+  i64 offset;  // of expert 0 in the arena
+  i64 blob_bytes;
+  int gate_up_type;
+  int down_type;
+  int hidden;
+  int width;
+};

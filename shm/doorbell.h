@@ -1,0 +1,76 @@
+// A word in shared memory that one side sets and the other waits for. A GPU can be either side.
+#pragma once
+
+struct alignas(64) Doorbell {
+  unsigned stamp;
+  unsigned sleepers;
+};
+
+#ifndef __CUDACC__
+#include <linux/futex.h>
+#include <sys/syscall.h>
+#include <time.h>
+#include <unistd.h>
+
+#include <climits>
+
+inline long long now_ns() {
+  timespec time;
+  clock_gettime(CLOCK_MONOTONIC, &time);
+  return time.tv_sec * 1'000'000'000LL + time.tv_nsec;
+}
+
+inline void relax() {
+#if defined(__x86_64__)
+  __builtin_ia32_pause();
+#elif defined(__aarch64__)
+  asm volatile("yield");
+#endif
+}
+
+inline unsigned peek(const Doorbell& bell) { return __atomic_load_n(&bell.stamp, __ATOMIC_ACQUIRE); }
+
+inline void ring(Doorbell& bell, unsigned stamp) {
+  __atomic_store_n(&bell.stamp, stamp, __ATOMIC_SEQ_CST);
+  if (__atomic_load_n(&bell.sleepers, __ATOMIC_SEQ_CST)) {
+    syscall(SYS_futex, &bell.stamp, FUTEX_WAKE, INT_MAX, nullptr, nullptr, 0);
+  }
+}
+
+struct Patience {
+  long long spin_ns;   // poll this long before sleeping
+  long long nap_ns;    // the longest sleep: a GPU's store cannot wake a futex
+  long long limit_ns;  // then give up
+};
+
+// Waits until ready(stamp). Returns false if the limit passes first.
+template <class Ready>
+bool wait_until(Doorbell& bell, Patience patience, Ready ready) {
+  if (ready(peek(bell))) return true;
+  const long long start = now_ns();
+  for (long long waited = 0; waited < patience.limit_ns; waited = now_ns() - start) {
+    if (waited < patience.spin_ns) {
+      for (int poll = 0; poll < 32; poll++) {
+        if (ready(peek(bell))) return true;
+        relax();
+      }
+      continue;
+    }
+    const unsigned seen = peek(bell);
+    if (ready(seen)) return true;
+    const timespec nap = {patience.nap_ns / 1'000'000'000, patience.nap_ns % 1'000'000'000};
+    __atomic_fetch_add(&bell.sleepers, 1, __ATOMIC_SEQ_CST);
+    syscall(SYS_futex, &bell.stamp, FUTEX_WAIT, seen, &nap, nullptr, 0);
+    __atomic_fetch_sub(&bell.sleepers, 1, __ATOMIC_SEQ_CST);
+  }
+  return ready(peek(bell));
+}
+
+inline bool wait_for(Doorbell& bell, unsigned stamp, Patience patience) {
+  return wait_until(bell, patience, [=](unsigned seen) { return seen == stamp; });
+}
+
+inline bool wait_past(Doorbell& bell, unsigned stamp, Patience patience) {
+  return wait_until(bell, patience, [=](unsigned seen) { return seen != stamp; });
+}
+#endif

@@ -1,0 +1,35 @@
+import re
+
+from tiny_models import rewrite
+
+from strata.model.gguf_file import GgufFile
+from strata.model.gguf_writer import PendingTensor
+from strata.model.tokenizer import Tokenizer
+from strata.tools.inspect_model import show_model, show_tokens
+
+
+def test_a_model_shows_even_with_a_type_that_cannot_run(tiny_gguf, tmp_path, capsys):
+    def change(tensor):
+        if tensor.name == "blk.1.ffn_up_exps.weight":
+            return PendingTensor(tensor.name, tensor.shape, "IQ4_NL", tensor.pieces)  # as large as Q4_0
+        return tensor
+
+    metadata = {"general.name": "[/bold] :smile:", "general.description": "\x1b[2J"}
+    show_model(str(rewrite(tiny_gguf("qwen3moe", "Q4_0"), tmp_path / "m.gguf", metadata, change)))
+    output = capsys.readouterr().out
+    assert f"experts: {3 * 16 * 3 * 256 * 256:,} in 5.3 MB, 4.50 bits each" in output
+    assert "unsupported types: IQ4_NL" in output
+    assert re.search(r"blk\.\*\.ffn_up_exps.weight +16 x 256 x 256 +2 Q4_0, 1 IQ4_NL", output)
+    assert "[/bold] :smile:" in output
+    assert "\x1b" not in output
+
+
+def test_tokens_show_which_are_control_tokens(tiny_gguf, capsys):
+    path, text = tiny_gguf("qwen3moe"), "[/red] <|im_end|>"
+    show_tokens(str(path), text, chat=True)
+    output = capsys.readouterr().out
+    ids = Tokenizer(GgufFile(path)).encode_chat([{"role": "user", "content": text}])
+    assert f"{len(ids)} tokens: {ids}" in output
+    assert re.findall(r"'(\S+)' +control", output) == ["<|im_start|>", "<|im_end|>", "<|im_start|>"]
+    show_tokens(str(path), text, chat=False)
+    assert "control" not in capsys.readouterr().out

@@ -1,0 +1,66 @@
+"""The package runs the main job away from the checkout. Both ways to install it compile the native code."""
+
+import json
+import shutil
+import subprocess
+import sys
+import sysconfig
+from pathlib import Path
+
+import pytest
+from running import CPU_DEVICE, read_rows, set_options, settings
+
+ROOT = Path(__file__).parents[1]
+PIP = ["-P", "-m", "pip", "--quiet"]
+OFFLINE = ["--no-deps", "--no-index", "--no-build-isolation", "--no-cache-dir"]
+
+pytestmark = pytest.mark.timeout(900)
+
+
+def call(*command, cwd):
+    done = subprocess.run([str(part) for part in command], cwd=cwd, capture_output=True, encoding="utf-8")
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+@pytest.fixture(scope="module")
+def repository(tmp_path_factory):
+    """The checkout as it is now, committed to a repository of its own."""
+    if not (ROOT / ".git").exists():
+        pytest.skip("not a git checkout")
+    copy = tmp_path_factory.mktemp("repository")
+    for name in call("git", "ls-files", "--cached", "--others", "--exclude-standard", cwd=ROOT).splitlines():
+        if (ROOT / name).is_file():
+            (copy / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(ROOT / name, copy / name)
+    author = ["-c", "user.name=test", "-c", "user.email=test@example.invalid", "-c", "commit.gpgsign=false"]
+    for arguments in (["init"], ["add", "."], [*author, "commit", "--no-verify", "--message", "Snapshot"]):
+        call("git", *arguments, cwd=copy)
+    return copy
+
+
+@pytest.mark.parametrize("way", ["wheel", "git"])
+def test_an_installed_copy_runs_the_main_job(way, repository, tiny_gguf, tmp_path):
+    venv = tmp_path / "venv"
+    python = venv / "bin/python"
+    call(sys.executable, "-P", "-m", "venv", "--without-pip", venv, cwd=tmp_path)
+    # A folder named in a .pth file lends its packages, but not the hook of the editable install.
+    (site_packages,) = venv.glob("lib/*/site-packages")
+    (site_packages / "dependencies.pth").write_text(sysconfig.get_path("purelib"))
+    if way == "wheel":  # by way of a source archive, which must hold all that the build needs
+        call(sys.executable, "-P", "-m", "build", "--no-isolation", "-x", "-o", ".", repository, cwd=tmp_path)
+        (package,) = tmp_path.glob("*.whl")
+    else:
+        package = f"git+{repository.as_uri()}"
+    call(python, *PIP, "install", "--ignore-installed", *OFFLINE, package, cwd=tmp_path)
+    location = call(python, "-c", "import strata.pipeline as p; print(p.__file__)", cwd=tmp_path)
+    assert Path(location.strip()).is_relative_to(venv)
+
+    shutil.copy(ROOT / "strata.toml", tmp_path)
+    shutil.copytree(ROOT / "examples", tmp_path / "examples")
+    options = set_options(settings(tiny_gguf("granitemoe"), CPU_DEVICE))
+    rows = read_rows(call(venv / "bin/strata", "run", "--config", "strata.toml", *options, cwd=tmp_path))
+    prompts = (ROOT / "examples/prompts.jsonl").read_text().splitlines()
+    assert [row["id"] for row in rows if row["tokens"]] == [json.loads(line)["id"] for line in prompts]
+    installed = {path.relative_to(site_packages / "strata") for path in site_packages.glob("strata/**/*.cu*")}
+    assert installed == {path.relative_to(repository) for path in repository.glob("kernels/**/*.cu*")}

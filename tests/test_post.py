@@ -1,0 +1,36 @@
+import secrets
+
+import pytest
+
+from strata.workers.messages import Cancel, Stop
+from strata.workers.post import Post
+
+
+@pytest.fixture
+def open_post():
+    posts = []
+
+    def open_post(run_id, name):
+        posts.append(Post(run_id, name))
+        return posts[-1]
+
+    yield open_post
+    for post in posts:
+        post.close()
+
+
+def test_mail_waits_in_order_for_a_late_receiver(open_post):
+    run_id = secrets.token_hex(8)
+    sender = open_post(run_id, "early")
+    for request in range(5000):  # far above ZeroMQ's default limit
+        sender.send("late", Cancel(request))
+    receiver = open_post(run_id, "late")
+    assert [receiver.receive(10) for _ in range(5000)] == [Cancel(request) for request in range(5000)]
+    assert receiver.receive(0) is None
+
+
+def test_runs_do_not_share_mail(open_post):
+    ours, theirs = (open_post(secrets.token_hex(8), "router") for _ in range(2))
+    ours.send("router", Stop())
+    assert ours.receive(10) == Stop()
+    assert theirs.receive(0.1) is None
