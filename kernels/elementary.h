@@ -1,4 +1,4 @@
-// exp, log and sampling noise from IEEE operations alone, so that every device gets the same bits.
+// exp and log from IEEE operations alone, so that every device gets the same bits.
 // F is a float or a vector of floats, U the matching unsigned type. The back end supplies
 // fused(a, b, c), bits_of(F), from_bits(U) and to_float(U) before it includes this file.
 #pragma once
@@ -49,20 +49,4 @@ INLINE F logarithm(F x) {
 template <class F>
 INLINE F swiglu(F gate, F up) {
   return gate / (exponential(-gate) + 1.0f) * up;
-}
-
-template <class U>
-INLINE U scramble(U word) {
-  word = (word ^ (word >> 16)) * 0x85EBCA6Bu;
-  word = (word ^ (word >> 13)) * 0xC2B2AE35u;
-  return word ^ (word >> 16);
-}
-
-// The token with the largest score is a sample of softmax(logits / temperature): the Gumbel-max rule.
-template <class F, class U>
-INLINE F sampling_score(F logit, U token, const Output& output) {
-  if (output.temperature == 0.0f) return logit;
-  const U random = scramble(scramble(token + output.noise[0]) ^ output.noise[1]);
-  const F uniform = (to_float(random >> 9) + 0.5f) * 0x1p-23f;
-  return fused(logarithm(-logarithm(uniform)), splat<F>(-output.temperature), logit);
 }

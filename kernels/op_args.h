@@ -1,4 +1,4 @@
-// The arguments of each op, for the CPU and CUDA alike. op_args.py mirrors them field by field.
+// The arguments of each op, for the CPU and CUDA alike. abi.py mirrors them field by field.
 // Row counts are read from the window when the op runs. An optional pointer may be null.
 #pragma once
 
@@ -51,10 +51,11 @@ struct AttentionArgs {
   const float* key_gain;    // likewise
   const float* rotations;   // [context][cos, sin][head_dim / 2]
   const int* page_table;    // [slots][slot_pages]
-  u16* cache;               // [pages][kv_heads][K, V][PAGE * head_dim], fp16
+  u16* cache;               // this layer's part of page 0: [kv_heads][K, V][PAGE * head_dim], fp16
   float* partials;          // [NARROW_ROWS][heads][slot_pages][head_dim + PARTIAL_TAIL]
   float* values;            // [rows][heads * head_dim]
   ActivationBlock* blocks;  // the same, quantized
+  i64 page_stride;          // in halves. A page holds every layer, so that it moves in one copy.
   int heads;
   int kv_heads;
   int head_dim;
@@ -99,6 +100,9 @@ struct ExpertsArgs {
 
 struct PickArgs {
   const float* logits;  // [outputs][vocabulary]
+  const float* bias;    // likewise, in host memory
+  const u8* seen;       // likewise: whether the repetition penalty applies
+  u64* candidates;      // likewise, scratch
   Pick* picks;          // [outputs]
   int vocabulary;
 };

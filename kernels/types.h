@@ -12,12 +12,15 @@ using u8 = unsigned char;
 using u16 = unsigned short;
 using u32 = unsigned;
 using i64 = long long;
+using u64 = unsigned long long;
 
 constexpr int TILE_ROWS = 16;     // weights are interleaved over this many rows
 constexpr int SPAN = 256;         // a row's sum restarts after this many weights
 constexpr int PAGE = 64;          // positions in a KV page, and in one split of attention
 constexpr int NARROW_ROWS = 8;    // a window up to this size is bound by latency, not by arithmetic
 constexpr int MAX_OUTPUTS = 64;   // rows of a window that get logits
+constexpr int MAX_ALTERNATIVES = 20;
+constexpr int MAX_VOCABULARY = 1 << 20;  // exclusive
 constexpr int MAX_EXPERTS = 1024;
 constexpr int MAX_TOP_K = 16;
 constexpr int MAX_HEAD_DIM = 256;
@@ -40,11 +43,17 @@ struct Row {
 };
 
 struct Output {
-  int row;
-  int target;  // the token whose log-probability is wanted, or -1
-  float temperature;
   u32 noise[2];  // a hash of (seed, position)
-  int unused[3];
+  int row;
+  int target;  // the token whose log-probability is wanted, or -1 for the picked one
+  float temperature;
+  int top_k;  // 0: all
+  float top_p;
+  float min_p;
+  float repetition_penalty;
+  int adjusted;      // whether its lines of PickArgs::bias and seen apply
+  int alternatives;  // the likeliest tokens to report; -1: no log-probability at all
+  int unused;
 };
 
 // The rows of one step. The rows of a sequence are adjacent and ascending.
@@ -60,6 +69,10 @@ struct alignas(16) Window {
 struct Pick {
   int token;  // -1 if the logits are not finite
   float logprob;
+  struct {
+    int token;
+    float logprob;
+  } alternative[MAX_ALTERNATIVES];
 };
 
 // One layer's experts. A blob is [gate and up, alternating every 32 rows][down], all in tiles.

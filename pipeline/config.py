@@ -10,6 +10,7 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta, Struct
 
+from strata.kernels.abi import MAX_ALTERNATIVES, MAX_OUTPUTS
 from strata.pipeline.checking import convert
 from strata.shm.errors import InputError
 
@@ -18,6 +19,8 @@ Name = Annotated[str, Meta(min_length=1)]
 Share = Annotated[float, Meta(ge=0, le=1)]
 Threads = Annotated[int, Meta(ge=1, le=1024)]
 Tokens = Annotated[int, Meta(ge=1, le=2**31 - 1)]
+TokenId = Annotated[int, Meta(ge=0, le=2**31 - 1)]
+Bias = Annotated[float, Meta(ge=-100, le=100)]
 
 _SIZE = re.compile(r"\s*(\d+(?:\.\d+)?)\s*(%|b|[kmgt]i?b)\s*", re.IGNORECASE)
 _PATH_KEYS = (("planner", "profile"), ("job", "prompts"), ("job", "output"))
@@ -46,22 +49,7 @@ class Device(Table, frozen=True):
     threads: Threads = 1
 
     def cache_size(self) -> tuple[int | None, float | None]:
-        """Bytes, or else a fraction of all experts; neither for "auto"."""
-        if self.expert_cache == "auto":
-            return None, None
-        if self.expert_cache in (0, "0"):
-            return 0, None
-        if match := _SIZE.fullmatch(str(self.expert_cache)):
-            number, unit = float(match[1]), match[2].lower()
-            if unit == "%" and number <= 100:
-                return None, number / 100
-            if unit != "%" and number < 2**63:
-                size = int(number * (1024 if "i" in unit else 1000) ** "bkmgt".index(unit[0]))
-                return min(size, 2**62), None
-        raise InputError(
-            f'device.expert_cache must be "auto", a size such as "4GiB" or a share from "0%" to "100%", '
-            f'not "{self.expert_cache}"'
-        )
+        return _parse_size("device.expert_cache", self.expert_cache)
 
 
 class Planner(Table, frozen=True):
@@ -72,11 +60,15 @@ class Planner(Table, frozen=True):
 
 class Prefill(Table, frozen=True):
     chunk: Tokens | Auto = "auto"
+    parked: str | Literal[0] = "auto"
+
+    def parked_size(self) -> tuple[int | None, float | None]:
+        return _parse_size("prefill.parked", self.parked)
 
 
 class Speculation(Table, frozen=True):
     drafter: Literal["auto", "none", "suffix", "mtp"] = "auto"
-    window: Annotated[int, Meta(ge=1)] = 4
+    window: Annotated[int, Meta(ge=1, le=MAX_OUTPUTS)] = 4
     min_p: Share = 0.5
 
 
@@ -85,7 +77,16 @@ class Sampling(Table, frozen=True):
     max_tokens: Tokens = 256
     seed: Annotated[int, Meta(ge=0, le=2**63 - 1)] | None = None
     stop: Name | list[Name] = []
+    stop_ids: list[TokenId] = []
     ignore_eos: bool = False
+    top_k: Annotated[int, Meta(ge=0, le=2**31 - 1)] = 0
+    top_p: Share = 1.0
+    min_p: Share = 0.0
+    repetition_penalty: Annotated[float, Meta(ge=0.01, le=100)] = 1.0
+    presence_penalty: Bias = 0.0
+    frequency_penalty: Bias = 0.0
+    logit_bias: dict[Annotated[str, Meta(pattern=r"^[0-9]{1,9}$")], Bias] = {}  # by token id
+    logprobs: Annotated[int, Meta(ge=0, le=MAX_ALTERNATIVES)] | None = None
 
 
 class Job(Table, frozen=True):
@@ -140,6 +141,24 @@ def parse_override(assignment: str) -> tuple[str, object]:
         return key.strip(), tomllib.loads(f"value = {text}")["value"]
     except tomllib.TOMLDecodeError:
         return key.strip(), text
+
+
+def _parse_size(key: str, value: str | int) -> tuple[int | None, float | None]:
+    """Bytes, or else a fraction; neither for "auto"."""
+    if value == "auto":
+        return None, None
+    if value in (0, "0"):
+        return 0, None
+    if match := _SIZE.fullmatch(str(value)):
+        number, unit = float(match[1]), match[2].lower()
+        if unit == "%" and number <= 100:
+            return None, number / 100
+        if unit != "%" and number < 2**63:
+            size = int(number * (1024 if "i" in unit else 1000) ** "bkmgt".index(unit[0]))
+            return min(size, 2**62), None
+    raise InputError(
+        f'{key} must be "auto", a size such as "4GiB" or a share from "0%" to "100%", not "{value}"'
+    )
 
 
 def _read(path: Path) -> dict[str, Any]:
@@ -199,7 +218,8 @@ def _refuse_unsupported(config: Config) -> None:
     devices = config.device or []
     _require("model.kv", config.model.kv, "f16")
     _require("planner.route_prior", config.planner.route_prior, 0.0)
-    _require("speculation.drafter", config.speculation.drafter, "auto", "none")
+    _require("speculation.drafter", config.speculation.drafter, "auto", "none", "suffix")
+    config.prefill.parked_size()
     if len(devices) > 1:
         raise InputError(f"{len(devices)} devices are listed, but this version runs one [[device]] at most")
     for device in devices:

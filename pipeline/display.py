@@ -7,18 +7,13 @@ from collections.abc import Callable, Iterator
 from rich.console import Console
 from rich.progress import BarColumn, DownloadColumn, Progress, TaskID, TextColumn, TimeRemainingColumn
 
+from strata.shm.sizes import size
+
 ShowProgress = Callable[[str, int, int], None]
 
 
 def say(text: str) -> None:
     print(f"strata: {text}", file=sys.stderr, flush=True)
-
-
-def size(count: int) -> str:
-    for unit, scale in (("GiB", 2**30), ("MiB", 2**20), ("KiB", 2**10)):
-        if count >= scale:
-            return f"{count / scale:.1f} {unit}"
-    return f"{count} B"
 
 
 @contextlib.contextmanager

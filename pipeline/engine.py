@@ -17,12 +17,11 @@ from numpy.typing import NDArray
 from strata.pipeline import display, machine
 from strata.pipeline.checking import convert
 from strata.pipeline.config import Config, Sampling
-from strata.pipeline.resolve import check_ram, resolve
+from strata.pipeline.resolve import resolve
 from strata.pipeline.results import Health, Result, Score, Stream, Usage
 from strata.pipeline.supervisor import Supervisor
 from strata.shm.errors import InputError
 from strata.workers import messages as mail
-from strata.workers.budget import plan_memory
 
 Prompt = str | list[int] | list[dict[str, Any]]
 
@@ -37,10 +36,8 @@ class Engine:
         self.machine = machine.probe()
         self._requests = itertools.count()
         with display.progress_bars() as progress:
-            self.spec = resolve(self.config, self.machine, progress)
-            memory = plan_memory(self.spec)
-            check_ram(memory.ram, self.machine)
-            self._supervisor = Supervisor(self.spec, memory.segments, progress)
+            self.spec, segments = resolve(self.config, self.machine, progress)
+            self._supervisor = Supervisor(self.spec, segments, progress)
             self._supervisor.start()
         self._close = weakref.finalize(self, self._supervisor.close)  # also runs at the interpreter's exit
 
@@ -118,14 +115,20 @@ class Engine:
     def _request(
         self, prompt: Prompt, raw: bool, state_hash: bool | None, options: Mapping[str, Any]
     ) -> mail.Generate:
-        sampling = convert({**msgspec.structs.asdict(self.config.sampling), **options}, Sampling)
+        values = {**msgspec.structs.asdict(self.config.sampling), **options}
+        if isinstance(bias := values["logit_bias"], dict):  # JSON and TOML have only strings for keys
+            values["logit_bias"] = {str(token): amount for token, amount in bias.items()}
+        sampling = convert(values, Sampling)
+        draw = {name: getattr(sampling, name) for name in mail.Draw.__struct_fields__}
+        draw["seed"] = secrets.randbits(32) if sampling.seed is None else sampling.seed
+        draw["logit_bias"] = {int(token): amount for token, amount in sampling.logit_bias.items()}
         request = mail.Generate(
             request=next(self._requests),
             raw=bool(raw),
-            temperature=sampling.temperature,
-            seed=secrets.randbits(32) if sampling.seed is None else sampling.seed,
+            draw=mail.Draw(**draw),
             max_tokens=sampling.max_tokens,
             stop=[sampling.stop] if isinstance(sampling.stop, str) else sampling.stop,
+            stop_ids=sampling.stop_ids,
             ignore_eos=sampling.ignore_eos,
             state_hash=self.config.job.state_hash if state_hash is None else bool(state_hash),
         )
@@ -155,7 +158,8 @@ class Engine:
             finish_reason=done.finish_reason,
             usage=usage,
             lookups=done.lookups,
-            seed=request.seed if request.temperature else None,
+            seed=request.draw.seed if request.draw.temperature else None,
+            logprobs=done.logprobs,
             state_hash=done.state_hash,
             first_token_s=done.first_token_s,
             last_token_s=done.last_token_s,

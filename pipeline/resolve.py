@@ -5,22 +5,29 @@ from collections.abc import Mapping
 from importlib.util import find_spec
 from pathlib import Path
 
+import msgspec
+
 from strata.model import source
 from strata.model.gguf_file import GgufFile
 from strata.pipeline import display
 from strata.pipeline.config import Config, Device
 from strata.pipeline.machine import Gpu, Machine, find_gpus
 from strata.shm.errors import InputError
+from strata.shm.sizes import size
+from strata.workers.budget import plan_memory
 from strata.workers.specs import DeviceSpec, RunSpec
 
 _OLDEST_GPU = 75
 _AUTO_CONTEXT = 8192
-_AUTO_SLOTS = 8
+_AUTO_SLOTS = 16
+_AUTO_PARKED = 8 << 30
 _AUTO_CHUNK_CUDA, _AUTO_CHUNK_CPU = 2048, 512
 
 
-def resolve(config: Config, machine: Machine, progress: display.ShowProgress) -> RunSpec:
-    """Downloads and converts the model if need be, after every check that can do without it."""
+def resolve(
+    config: Config, machine: Machine, progress: display.ShowProgress
+) -> tuple[RunSpec, dict[str, int]]:
+    """The run and its segments' sizes. Fetches the model, after every check that can do without it."""
     if config.model.source is None:
         raise InputError("no model is named: set model.source, or write a config with `strata init`")
     device = choose_device(config)
@@ -33,7 +40,7 @@ def resolve(config: Config, machine: Machine, progress: display.ShowProgress) ->
     context = _longest_context(model_path) if config.model.context == "auto" else config.model.context
     auto_chunk = _AUTO_CHUNK_CUDA if device and device.backend == "cuda" else _AUTO_CHUNK_CPU
     threads, spin = choose_threads(config, device, machine)
-    return RunSpec(
+    run = RunSpec(
         model_path=str(model_path),
         context=context,
         chunk=min(context, auto_chunk if config.prefill.chunk == "auto" else config.prefill.chunk),
@@ -44,8 +51,17 @@ def resolve(config: Config, machine: Machine, progress: display.ShowProgress) ->
         device=device,
         pcie_share=None if config.planner.pcie_share == "auto" else config.planner.pcie_share,
         profile=profile,
+        window=1 if config.speculation.drafter == "none" else config.speculation.window,
+        min_p=config.speculation.min_p,
         patience_s=config.supervisor.patience_s,
     )
+    memory = plan_memory(run)
+    parked_bytes, parked_share = config.prefill.parked_size()
+    if parked_bytes is None:
+        spare = max(0, machine.available_bytes - sum(memory.ram.values()))
+        parked_bytes = min(spare // 4, _AUTO_PARKED) if parked_share is None else int(parked_share * spare)
+    check_ram(memory.ram | ({"parked KV": parked_bytes} if parked_bytes else {}), machine)
+    return msgspec.structs.replace(run, parked_bytes=parked_bytes), memory.segments
 
 
 def choose_threads(config: Config, device: DeviceSpec | None, machine: Machine) -> tuple[int, bool]:
@@ -79,10 +95,10 @@ def choose_device(config: Config) -> DeviceSpec | None:
 def check_ram(needs: Mapping[str, int], machine: Machine) -> None:
     total = sum(needs.values())
     if total > machine.available_bytes:
-        items = ", ".join(f"{item} {display.size(count)}" for item, count in needs.items())
+        items = ", ".join(f"{item} {size(count)}" for item, count in needs.items())
         raise InputError(
-            f"the run needs {display.size(total)} of RAM ({items}), but "
-            f"{display.size(machine.available_bytes)} is available; "
+            f"the run needs {size(total)} of RAM ({items}), but "
+            f"{size(machine.available_bytes)} is available; "
             "use a smaller quantization, model.context or job.slots",
             "out_of_memory",
         )

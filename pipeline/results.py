@@ -7,7 +7,7 @@ from typing import Literal, Self
 
 from msgspec import Struct
 
-from strata.workers.messages import Lookups
+from strata.workers.messages import Lookups, TokenLogprobs
 
 
 class Usage(Struct, frozen=True, kw_only=True):
@@ -23,6 +23,7 @@ class Result(Struct, frozen=True, kw_only=True):
     usage: Usage
     lookups: Lookups
     seed: int | None  # None for a greedy request
+    logprobs: list[TokenLogprobs] | None  # one for each token, on request
     state_hash: dict[str, str] | None
     # From the request's arrival to that of its first and its last token.
     first_token_s: float

@@ -1,4 +1,4 @@
-"""The errors that Strata raises on purpose. They live in the lowest layer so that every layer can use them."""
+"""The errors that Strata raises on purpose. They live in the lowest layer, where all can use them."""
 
 
 class StrataError(Exception):

@@ -5,8 +5,9 @@ from pathlib import Path
 import tomli_w
 
 from strata.pipeline import Config, InputError, machine
-from strata.pipeline.display import say, size
+from strata.pipeline.display import say
 from strata.pipeline.resolve import choose_device, choose_threads
+from strata.shm.sizes import size
 
 
 def write_config(path: Path, model: str, force: bool) -> None:

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from strata.pipeline import InputError
-from strata.pipeline.display import size
+from strata.shm.sizes import size
 from strata.tools.report import read_statistics
 from strata.tools.tables import TIERS, percent, print_table
 from strata.workers.messages import Statistics

@@ -1,10 +1,12 @@
 """The table of `--stats`."""
 
+from collections import Counter
+
 from msgspec.structs import astuple
 
-from strata.pipeline.display import size
+from strata.shm.sizes import size
 from strata.tools.tables import TIERS, percent, print_table
-from strata.workers.messages import Phase, Statistics
+from strata.workers.messages import Drafts, Phase, Statistics
 
 _TIMINGS = {
     "plan": "plan",
@@ -25,7 +27,22 @@ def show_statistics(statistics: Statistics) -> None:
         f"over all {lookups.total:,} lookups"
     )
     rows = [(name, prompt[name], decode[name]) for name in prompt]
+    drafts = statistics.drafts
+    rows += [
+        ("drafts offered", "", f"{drafts.offered:,}"),
+        ("drafts accepted", "", f"{drafts.accepted:,}"),
+        *((f"windows of {label} rows", "", f"{count:,}") for label, count in _windows(drafts).items()),
+    ]
     print_table(("", "prompt", "decode"), rows, title, stderr=True)
+
+
+def _windows(drafts: Drafts) -> Counter[str]:
+    """Decode rounds by size, in ranges that double."""
+    rounds = Counter[str]()
+    for rows, count in sorted(drafts.windows.items()):
+        top = 1 << (rows - 1).bit_length()
+        rounds[str(rows) if rows <= 4 else f"{top // 2 + 1}-{top}"] += count
+    return rounds
 
 
 def _column(phase: Phase) -> dict[str, str]:
@@ -34,9 +51,10 @@ def _column(phase: Phase) -> dict[str, str]:
 
     lookups = phase.lookups
     return {
-        "tokens/s": f"{phase.rows / phase.seconds:,.1f}" if phase.seconds else "-",
-        "tokens": f"{phase.rows:,}",
+        "tokens/s": f"{phase.tokens / phase.seconds:,.1f}" if phase.seconds else "-",
+        "tokens": f"{phase.tokens:,}",
         "rounds": f"{phase.rounds:,}",
+        "tokens per round": f"{phase.tokens / phase.rounds:.2f}" if phase.rounds else "-",
         "ms per round": per_round(phase.seconds * 1000),
         **{f"  {label}": per_round(phase.milliseconds.get(name, 0.0)) for name, label in _TIMINGS.items()},
         "lookups": f"{lookups.total:,}",

@@ -2,7 +2,7 @@
 
 from typing import Any, Literal
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 
 class Message(Struct, tag=True, kw_only=True):
@@ -30,6 +30,27 @@ class Lookups(Struct, frozen=True):
         return self.primary + self.other_gpu + self.pcie + self.cpu
 
 
+class Draw(Struct, frozen=True, kw_only=True):
+    """How each token of an answer is drawn."""
+
+    temperature: float = 0.0
+    seed: int = 0
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    logit_bias: dict[int, float] = {}
+    logprobs: int | None = None  # how many alternatives to report beside each token's own
+
+
+class TokenLogprobs(Struct, frozen=True):
+    token: int
+    logprob: float
+    top: list[tuple[int, float]]  # the likeliest tokens, each with its log-probability
+
+
 # To any worker, from the supervisor.
 
 
@@ -45,10 +66,10 @@ class Generate(Message):
     prompt: str | list[int] | None = None
     messages: list[dict[str, Any]] | None = None
     raw: bool = False
-    temperature: float = 0.0
-    seed: int = 0
+    draw: Draw = field(default_factory=Draw)
     max_tokens: int = 256
     stop: list[str] = []
+    stop_ids: list[int] = []
     ignore_eos: bool = False
     state_hash: bool = False
     stream: bool = False  # whether Text messages come before Done
@@ -74,8 +95,7 @@ class Start(Message):
     request: int
     tokens: list[int]  # at least one, and len(tokens) + max_tokens <= context
     max_tokens: int  # at least 1
-    temperature: float
-    seed: int
+    draw: Draw
     stop_ids: list[int]
 
 
@@ -126,11 +146,13 @@ class Token(Message):
     request: int
     token: int
     lookups: Lookups  # of the rows computed since this request's previous token
+    logprobs: TokenLogprobs | None = None
 
 
 class Ended(Message):
     request: int
     state_hash: dict[str, str] | None
+    cached_tokens: int = 0
 
 
 # To the supervisor.
@@ -186,13 +208,14 @@ class Done(Message):
     cached_tokens: int
     lookups: Lookups
     state_hash: dict[str, str] | None
+    logprobs: list[TokenLogprobs] | None = None
     # From the request's arrival at the router to that of its first and its last token.
     first_token_s: float = 0.0
     last_token_s: float = 0.0
 
 
 class Refused(Message):
-    """One request failed, and the engine goes on. From the primary it passes through the router, and needs no End."""
+    """One request failed, and the engine goes on. From the primary it goes by the router, with no End."""
 
     request: int
     code: str
@@ -212,7 +235,8 @@ class Phase(Struct, kw_only=True):
     """Totals over the rounds (steps) of one kind. A round with a prompt row counts as a prompt round."""
 
     rounds: int = 0
-    rows: int = 0
+    rows: int = 0  # computed, drafts included
+    tokens: int = 0  # committed
     seconds: float = 0.0
     # Totals in ms: plan, quantize, jobs, run (all the CPU's expert work), fetch, gpu_wait.
     milliseconds: dict[str, float] = {}
@@ -223,6 +247,12 @@ class CacheSize(Struct, kw_only=True):
     fraction: float  # of all experts' bytes
     bytes: int
     hit_rate: float  # over all replayed lookups
+
+
+class Drafts(Struct, kw_only=True):
+    offered: int = 0
+    accepted: int = 0
+    windows: dict[int, int] = {}  # decode rounds, by their number of rows
 
 
 class Statistics(Message):
@@ -236,5 +266,9 @@ class Statistics(Message):
     device_bytes: int  # all that the primary holds on its device
     prompt: Phase
     decode: Phase
+    drafts: Drafts
+    running: int  # requests that hold a slot
+    waiting: int
+    used_pages: int  # of KV, by the running requests
     by_expert: list[list[list[int]]] | None = None  # [layer][expert][tier], tiers in the order of Lookups
     other_sizes: list[CacheSize] | None = None  # this run's routing, replayed through the planner

@@ -37,6 +37,7 @@ class _Answer:
     tokens: list[int] = field(default_factory=list)
     pieces: list[str] = field(default_factory=list)
     lookups: mail.Lookups = field(default_factory=mail.Lookups)
+    logprobs: list[mail.TokenLogprobs] = field(default_factory=list)
     first_token_s: float = 0.0
     last_token_s: float = 0.0
     finish_reason: FinishReason | None = None  # set once End is sent
@@ -89,13 +90,13 @@ class Router:
         arrived_at = time.perf_counter()
         tokens = self._encode(asked)
         self._check(tokens, room=1)
+        self._check_ids([*asked.draw.logit_bias, *asked.stop_ids])
         start = mail.Start(
             request=asked.request,
             tokens=tokens,
             max_tokens=min(asked.max_tokens, self._context - len(tokens)),
-            temperature=asked.temperature,
-            seed=asked.seed,
-            stop_ids=[] if asked.ignore_eos else sorted(self._tokenizer.stop_ids),
+            draw=asked.draw,
+            stop_ids=asked.stop_ids + ([] if asked.ignore_eos else sorted(self._tokenizer.stop_ids)),
         )
         self._answers[asked.request] = _Answer(asked, start, TextStream(asked.stop), arrived_at)
         self._post.send(PRIMARY, start)
@@ -126,6 +127,9 @@ class Router:
             raise InputError("the prompt is empty", "empty_prompt")
         if len(tokens) + room > self._context:
             raise self._too_long(str(len(tokens)))
+        self._check_ids(tokens)
+
+    def _check_ids(self, tokens: list[int]) -> None:
         size = self._tokenizer.size
         if (stray := next((token for token in tokens if not 0 <= token < size), None)) is not None:
             raise InputError(f"token id {stray} is outside the vocabulary, 0 to {size - 1}", "invalid_token")
@@ -142,6 +146,8 @@ class Router:
             answer.first_token_s = answer.last_token_s
         answer.tokens.append(message.token)
         answer.lookups += message.lookups
+        if message.logprobs:
+            answer.logprobs.append(message.logprobs)
         is_stop_id = message.token in answer.start.stop_ids
         if not is_stop_id:
             self._emit(answer, answer.text.push(self._tokenizer.token_bytes(message.token)))
@@ -172,9 +178,10 @@ class Router:
             tokens=answer.tokens,
             finish_reason=answer.finish_reason,
             prompt_tokens=len(answer.start.tokens),
-            cached_tokens=0,  # every prompt is read from its start
+            cached_tokens=ended.cached_tokens,
             lookups=answer.lookups,
             state_hash=ended.state_hash,
+            logprobs=None if answer.asked.draw.logprobs is None else answer.logprobs,
             first_token_s=answer.first_token_s,
             last_token_s=answer.last_token_s,
         )

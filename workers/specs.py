@@ -27,6 +27,9 @@ class RunSpec(Struct, frozen=True, kw_only=True):
     device: DeviceSpec | None = None  # without one, the CPU worker is the primary and there is no planner
     pcie_share: float | None = None  # None: by measured speeds
     profile: str | None = None  # read at the start if it exists, written at the end
+    parked_bytes: int = 0  # of KV pages in RAM
+    window: int = 1  # a request's next token and its drafts; 1 turns speculation off
+    min_p: float = 0.5  # the least chance of acceptance for which a draft is tried
     patience_s: float = 60.0  # the longest that one worker waits for another inside a step
 
     @property

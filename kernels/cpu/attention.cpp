@@ -12,7 +12,7 @@ constexpr int MAX_PARTIAL = MAX_HEAD_DIM + PARTIAL_TAIL;
 
 u16* page_of(const AttentionArgs& args, const Row& row, int page, int kv_head) {
   const i64 number = args.page_table[row.slot * args.slot_pages + page];
-  return args.cache + (number * args.kv_heads + kv_head) * 2 * PAGE * args.head_dim;
+  return args.cache + number * args.page_stride + kv_head * 2 * PAGE * args.head_dim;
 }
 
 void norm_and_rotate(const AttentionArgs& args, float* head, const float* gain, int position) {

@@ -3,6 +3,7 @@
 
 #include "kernels/cpu/machine.h"
 #include "kernels/op_args.h"
+#include "kernels/sampling.h"
 
 namespace {
 
@@ -95,46 +96,23 @@ void gate(Machine& machine, const GateArgs& args) {
   machine.each_row(rows, [&](int row) { choose_experts(args, row); });
 }
 
-// Lanes past the end hold `padding`.
-INLINE Floats load_logits(const float* logits, int start, int vocabulary, float padding) {
-  if (start + LANES <= vocabulary) return load<Floats>(logits + start);
-  Floats values = splat<Floats>(padding);
-  for (int token = start; token < vocabulary; token++) values[token - start] = logits[token];
-  return values;
-}
+struct LoneThread {
+  template <class Action>
+  INLINE void each(int count, Action action) const {
+    for (int i = 0; i < count; i++) action(i);
+  }
+  INLINE u64 largest(u64 value) const { return value; }
+  INLINE u64 total(u64 value) const { return value; }
+  INLINE int next_index() { return indices++; }
+  INLINE bool leads() const { return true; }
 
-Pick pick_token(const float* logits, int vocabulary, const Output& output) {
-  constexpr float lowest = -3e38f;
-  Floats best = splat<Floats>(-INFINITY), largest = best, spoiled = {};
-  Ints best_token = {};
-  for (int start = 0; start < vocabulary; start += LANES) {
-    const Floats values = load_logits(logits, start, vocabulary, lowest);
-    const Ints tokens = lane_numbers() + start;
-    const Floats scores = sampling_score(values, (Words)tokens, output);
-    const Ints better = (scores > best) & (tokens < vocabulary);
-    best_token = better ? tokens : best_token;
-    best = better ? scores : best;
-    largest = values > largest ? values : largest;
-    spoiled += values * 0.0f;
-  }
-  const float top_score = largest_lane(best);
-  int token = vocabulary;
-  for (int lane = 0; lane < LANES; lane++) {
-    if (spoiled[lane] != 0) return {-1, NAN};
-    if (best[lane] == top_score) token = std::min(token, best_token[lane]);
-  }
-  if (output.target < 0) return {token, 0};
-  const float peak = largest_lane(largest);
-  const float total = sum_of(divide_up(vocabulary, 16) * 16, [&](int start, Floats sum) {
-    return sum + exponential(load_logits(logits, start, vocabulary, lowest) - peak);
-  });
-  return {token, logits[output.target] - peak - logarithm(total)};
-}
+  int indices = 0;
+};
 
 void pick(Machine& machine, const PickArgs& args) {
   machine.pool.run(machine.window->outputs, [&](int index, int) {
-    const float* logits = args.logits + i64(index) * args.vocabulary;
-    args.picks[index] = pick_token(logits, args.vocabulary, machine.window->output[index]);
+    LoneThread team;
+    Picker(team, args, machine.window->output[index], index).run();
   });
 }
 

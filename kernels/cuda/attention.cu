@@ -9,7 +9,7 @@ constexpr int TILE_POSITIONS = 16 / GROUP;  // a warp's 16 queries are these row
 
 INLINE u16* page_of(const AttentionArgs& args, int slot, int page, int kv_head) {
   const i64 number = args.page_table[slot * args.slot_pages + page];
-  return args.cache + (number * args.kv_heads + kv_head) * 2 * PAGE * HEAD_DIM;
+  return args.cache + number * args.page_stride + kv_head * 2 * PAGE * HEAD_DIM;
 }
 
 // Norms and rotates queries and keys, and fills the cache. Grid: [rows][heads + kv_heads, a warp each].

@@ -1,5 +1,6 @@
 // The small kernels of the trunk: the window, norms, the gate and sampling.
 #include "kernels/cuda/rows.cuh"
+#include "kernels/sampling.h"
 
 // Brings the window from host memory, for at most `rows` rows.
 KERNEL(256) load_window(const uint4* host, uint4* device, int rows) {
@@ -58,49 +59,39 @@ KERNEL(128) gate_choose(const GateArgs args, const Window* window) {
 
 constexpr int PICK_THREADS = 1024;
 
-INLINE u32 block_max(u32 value, u32* scratch) {
-  value = warp_max(value);
-  __syncthreads();
-  if (lane_index() == 0) scratch[warp_index()] = value;
-  __syncthreads();
-  return warp_max(scratch[lane_index()]);
-}
+struct WholeBlock {
+  template <class Action>
+  INLINE void each(int count, Action action) const {
+#pragma unroll 8
+    for (int i = threadIdx.x; i < count; i += PICK_THREADS) action(i);
+  }
+
+  template <class Merge>
+  INLINE u64 reduce(u64 value, Merge merge) const {
+    __shared__ u64 by_warp[PICK_THREADS / 32];
+    const auto across_warp = [&](u64 own) {
+      for (int distance = 16; distance > 0; distance /= 2) own = merge(own, __shfl_xor_sync(WHOLE_WARP, own, distance));
+      return own;
+    };
+    value = across_warp(value);
+    __syncthreads();
+    if (lane_index() == 0) by_warp[warp_index()] = value;
+    __syncthreads();
+    return across_warp(by_warp[lane_index()]);
+  }
+  INLINE u64 largest(u64 value) const { return reduce(value, [](u64 a, u64 b) { return larger(a, b); }); }
+  INLINE u64 total(u64 value) const { return reduce(value, [](u64 a, u64 b) { return a + b; }); }
+  INLINE int next_index() const { return atomicAdd(indices, 1); }
+  INLINE bool leads() const { return threadIdx.x == 0; }
+
+  int* indices;
+};
 
 // Grid: [outputs].
 KERNEL(PICK_THREADS) pick_tokens(const PickArgs args, const Window* window) {
-  __shared__ u32 scratch[PICK_THREADS / 32];
+  __shared__ int indices;
   if (blockIdx.x >= window->outputs) return;
-  const Output output = window->output[blockIdx.x];
-  const float* logits = args.logits + i64(blockIdx.x) * args.vocabulary;
-
-  constexpr int in_flight = 16;
-  float best = minus_infinity(), largest = best, spoiled = 0;
-  int best_token = 0;
-  for (int first = threadIdx.x; first < args.vocabulary; first += in_flight * PICK_THREADS) {
-    float values[in_flight];
-#pragma unroll
-    for (int i = 0; i < in_flight; i++) values[i] = logits[min(first + i * PICK_THREADS, args.vocabulary - 1)];
-#pragma unroll
-    for (int i = 0; i < in_flight; i++) {
-      const int token = min(first + i * PICK_THREADS, args.vocabulary - 1);
-      const float score = sampling_score(values[i], u32(token), output);
-      best_token = score > best ? token : best_token;
-      best = fmaxf(best, score);
-      largest = fmaxf(largest, values[i]);
-      spoiled += values[i] * 0.0f;
-    }
-  }
-  const bool is_best = ordered_key(best) == block_max(ordered_key(best), scratch);
-  Pick pick = {args.vocabulary - int(block_max(is_best ? args.vocabulary - best_token : 0, scratch)), 0};
-  if (__syncthreads_or(spoiled != 0)) pick.token = -1;
-
-  if (output.target >= 0) {
-    const u32 key = block_max(ordered_key(largest), scratch);
-    const float peak = from_bits(key >> 31 ? key & 0x7FFFFFFFu : ~key);
-    float sum = 0;
-    for (int token = threadIdx.x; token < args.vocabulary; token += PICK_THREADS) sum += exponential(logits[token] - peak);
-    __syncthreads();
-    pick.logprob = logits[output.target] - peak - logarithm(block_sum(sum, reinterpret_cast<float*>(scratch)));
-  }
-  if (threadIdx.x == 0) args.picks[blockIdx.x] = pick;
+  if (threadIdx.x == 0) indices = 0;  // the picker reduces before it counts
+  WholeBlock team = {&indices};
+  Picker<WholeBlock>(team, args, window->output[blockIdx.x], blockIdx.x).run();
 }

@@ -7,8 +7,8 @@ from pathlib import Path
 import msgspec
 from msgspec import Struct
 
-from strata.pipeline.display import size
 from strata.shm.errors import InputError
+from strata.shm.sizes import size
 from strata.tools.tables import TIERS, percent, print_table
 from strata.workers.messages import Statistics
 

@@ -1,0 +1,80 @@
+"""The structs of types.h, exchange.h and op_args.h, field by field."""
+
+from ctypes import Structure, c_float, c_int, c_int64, c_void_p
+from typing import Any
+
+PAGE = 64
+SPAN = 256
+NARROW_ROWS = 8
+MAX_OUTPUTS = 64
+MAX_ALTERNATIVES = 20
+MAX_VOCABULARY = 1 << 20
+MAX_EXPERTS = 1024
+MAX_TOP_K = 16
+MAX_HEAD_DIM = 256
+MAX_HEAD_GROUP = 16
+PARTIAL_TAIL = 4
+ACTIVATION_BLOCK_BYTES = 48  # for 32 values
+PRIMARY, OTHER_GPU, PCIE, CPU, TIERS = range(5)
+
+
+def fields(*groups: tuple[Any, str]) -> list[tuple[str, Any]]:
+    return [(name, kind) for kind, names in groups for name in names.split()]
+
+
+class ExpertLayer(Structure):
+    _fields_ = fields((c_int64, "offset blob_bytes"), (c_int, "gate_up_type down_type hidden width"))
+
+
+class ExchangeView(Structure):
+    _fields_ = fields(
+        (c_void_p, "header mailboxes tiers entries operands results"),
+        (c_int64, "mailbox_bytes spin_ns patience_ns"),
+        (c_int, "layers experts top_k unused"),
+    )
+
+
+class EmbedArgs(Structure):
+    _fields_ = fields((c_void_p, "table out"), (c_int, "type width"), (c_float, "scale"))
+
+
+class NormArgs(Structure):
+    _fields_ = fields((c_void_p, "x gain values blocks"), (c_int, "width outputs_only"), (c_float, "epsilon"))
+
+
+class MatrixArgs(Structure):
+    _fields_ = fields((c_void_p, "tiles operand out"), (c_int, "type rows"))
+
+
+class MatmulArgs(Structure):
+    _fields_ = fields(
+        (MatrixArgs * 3, "matrix"), (c_int, "matrices columns outputs_only accumulate"), (c_float, "scale")
+    )
+
+
+class AttentionArgs(Structure):
+    _fields_ = fields(
+        (c_void_p, "queries keys new_values query_gain key_gain rotations page_table cache"),
+        (c_void_p, "partials values blocks"),
+        (c_int64, "page_stride"),
+        (c_int, "heads kv_heads head_dim slot_pages adjacent_pairs"),
+        (c_float, "epsilon scale"),
+    )
+
+
+class GateArgs(Structure):
+    _fields_ = fields((c_void_p, "x matrix logits ids weights"), (c_int, "width experts top_k"))
+
+
+class ExpertsArgs(Structure):
+    _fields_ = fields(
+        (ExchangeView, "exchange"),
+        (ExpertLayer, "shape"),
+        (c_void_p, "arena cache offsets operand ids weights work gate_up activated products x"),
+        (c_int, "max_entries layer alone"),
+        (c_float, "scale"),
+    )
+
+
+class PickArgs(Structure):
+    _fields_ = fields((c_void_p, "logits bias seen candidates picks"), (c_int, "vocabulary"))

@@ -1,0 +1,69 @@
+"""The CPU as a device: the step is a native list of ops, run on a thread pool."""
+
+import ctypes
+import weakref
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from strata.kernels import native
+from strata.kernels.backend import Backend
+from strata.kernels.exchange import SPIN_NS, Exchange
+from strata.kernels.program import Program, Region
+from strata.kernels.window import Window
+from strata.shm import segment
+from strata.shm.segment import Bytes
+
+
+def describe(isa: str, threads: int) -> str:
+    return f"CPU ({native.choose_isa(isa)}, {threads} thread{'s' * (threads > 1)})"
+
+
+class CpuBackend(Backend):
+    swaps_kv_axes = True
+
+    def __init__(self, program: Program, isa: str, threads: int, spin: bool) -> None:
+        super().__init__(program)
+        self.description = describe(isa, threads)
+        self.window = Window(program.limits.rows, program.vocabulary, segment.private)
+        self._memory: list[Bytes] = []
+        self._library = native.cpu_kernels(isa)
+        self._machine = self._library.machine_create(
+            threads, SPIN_NS * spin, native.address(self.window.memory)
+        )
+        weakref.finalize(self, self._library.machine_destroy, self._machine)
+
+    def free_bytes(self) -> None:
+        return None
+
+    def share(self, exchange: Exchange, arena: Bytes) -> None:
+        self._memory += [exchange.memory, arena]
+
+    def prepare(self, rows: int) -> None:
+        """One list of ops serves every size."""
+
+    def run(self, rows: int) -> None:
+        self._library.machine_run(self._machine)
+
+    def write(self, address: int, data: NDArray[Any]) -> None:
+        self.copy(address, native.address(data), data.nbytes)
+
+    def read(self, address: int, size: int) -> Bytes:
+        data = np.empty(size, np.uint8)
+        self.copy(native.address(data), address, size)
+        return data
+
+    def copy(self, target: int, source: int, size: int) -> None:
+        ctypes.memmove(target, source, size)
+
+    def _allocate(self, size: int, region: Region | None = None) -> int:
+        self._memory.append(segment.private(size))
+        return native.address(self._memory[-1])
+
+    def _mapped(self, memory: NDArray[Any]) -> int:
+        return native.address(memory)
+
+    def _record(self, ops: list[tuple[str, Any]]) -> None:
+        for name, args in ops:
+            getattr(self._library, f"record_{name}")(self._machine, ctypes.byref(args))

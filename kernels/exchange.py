@@ -1,0 +1,112 @@
+"""The segment of exchange.h: its layout, its counters and its faults."""
+
+import ctypes
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from strata.kernels import native
+from strata.kernels.abi import ExchangeView
+from strata.kernels.experts import ExpertLayout
+from strata.shm.errors import StrataError
+from strata.shm.segment import Bytes
+
+SPIN_NS = 20_000_000  # outlasts the gap between two steps, and no idle engine notices it
+
+# Where each counter lies in the header, in 8-byte words. Each writer has a cache line of its own.
+PLAN_NS = 0
+QUANTIZE_NS, JOBS_NS, THIN_NS, THIN_BYTES, THICK_NS, THICK_BYTES, THICK_ROW_BYTES = range(8, 15)
+FETCH_NS, FETCH_BYTES, WAIT_NS = range(16, 19)
+COUNTER_WORDS = 24
+
+_FAULTS = {
+    1: "the planner worker did not answer within {patience:g} s",
+    2: "the cpu worker did not answer within {patience:g} s",
+    3: "the primary worker did not go on with its step within {patience:g} s",
+    4: "the gate chose an expert that does not exist",
+    5: "the planner and the primary disagree on what the expert cache holds",
+}
+
+
+@dataclass(frozen=True)
+class ExchangeLayout:
+    experts: ExpertLayout
+    max_rows: int
+    alone: bool  # no other process takes part, so no rows travel
+
+    @property
+    def mailbox_bytes(self) -> int:
+        return _aligned(native.host().exchange_mailbox_bytes(self.max_rows * self.experts.top_k))
+
+    @property
+    def parts(self) -> dict[str, int]:
+        shapes, rows = self.experts.shapes, 0 if self.alone else self.max_rows
+        sizes = {
+            "header": native.host().exchange_header_bytes(),
+            "mailboxes": self.experts.layers * self.mailbox_bytes,
+            "tiers": self.experts.layers * self.experts.experts,
+            "entries": 4 * rows * self.experts.top_k,
+            "operands": rows * max(shape.operand_bytes for shape in shapes),
+            "results": 4 * rows * self.experts.top_k * max(shape.hidden for shape in shapes),
+        }
+        return {name: _aligned(size) for name, size in sizes.items()}
+
+    @property
+    def total_bytes(self) -> int:
+        return sum(self.parts.values())
+
+    @property
+    def activated_bytes(self) -> int:
+        """What the CPU tier needs beside the segment, between its two matmuls."""
+        widest = max(shape.activated_bytes for shape in self.experts.shapes)
+        return self.max_rows * self.experts.top_k * widest
+
+
+class Exchange:
+    def __init__(self, layout: ExchangeLayout, memory: Bytes, spin: bool, patience_s: float) -> None:
+        self.layout = layout
+        self.memory = memory
+        self.spin_ns = SPIN_NS if spin else 0
+        self.counters = memory[: 8 * COUNTER_WORDS].view(np.int64)
+        self._patience_s = patience_s
+        self._host = native.host()
+        self.pointer = ctypes.pointer(self.view_at(native.address(memory)))
+
+    def view_at(self, start: int) -> ExchangeView:
+        """The segment as an address space sees it that maps it at `start`."""
+        view = ExchangeView(
+            mailbox_bytes=self.layout.mailbox_bytes,
+            spin_ns=self.spin_ns,
+            patience_ns=int(self._patience_s * 1e9),
+            layers=self.layout.experts.layers,
+            experts=self.layout.experts.experts,
+            top_k=self.layout.experts.top_k,
+        )
+        for name, size in self.layout.parts.items():
+            setattr(view, name, start)
+            start += size
+        return view
+
+    def start_step(self, step: int, advance: int) -> None:
+        self._host.exchange_start_step(self.pointer, step, advance)
+
+    def finish_step(self, step: int) -> None:
+        if not self.layout.alone:
+            self._host.exchange_drain(self.pointer, step)
+        self.check()
+
+    def check(self) -> None:
+        if fault := self._host.exchange_fault(self.pointer):
+            raise StrataError(_FAULTS[fault].format(patience=self._patience_s))
+
+    def tally(
+        self, by_row: NDArray[np.int64], by_expert: NDArray[np.int64], trace: NDArray[np.int16] | None
+    ) -> None:
+        """Counts the last step's lookups; exchange.cpp has the shapes."""
+        arrays = (None if array is None else native.address(array) for array in (by_row, by_expert, trace))
+        self._host.exchange_tally(self.pointer, len(by_row), *arrays)
+
+
+def _aligned(size: int) -> int:
+    return -(-size // 256) * 256

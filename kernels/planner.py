@@ -1,0 +1,103 @@
+"""The native planner of host/planner.h."""
+
+import ctypes
+import weakref
+from ctypes import Structure, c_double, c_int, c_int64, c_void_p
+
+import numpy as np
+from numpy.typing import NDArray
+
+from strata.kernels import native
+from strata.kernels.abi import MAX_EXPERTS, TIERS, fields
+from strata.kernels.exchange import Exchange
+from strata.kernels.experts import ExpertLayout
+
+
+class Policy(Structure):
+    _fields_ = fields(
+        (c_double, "pcie_share link_ns_per_byte cpu_ns_per_byte cpu_row_ns_per_byte half_life fill_margin")
+    )
+
+
+class Group(Structure):
+    _fields_ = fields((c_int, "expert tier first count"))
+
+
+class Fetch(Structure):
+    _fields_ = fields((c_int64, "source target"), (c_int, "expert victim computes unused"))
+
+
+class Plan(Structure):
+    _fields_ = fields(
+        (c_int, "fetches cpu_groups groups layer"),
+        (c_int * 4, "padding"),
+        (Fetch * MAX_EXPERTS, "fetch"),
+        (Group * MAX_EXPERTS, "group"),
+    )
+
+
+class Replay(Structure):
+    _fields_ = fields((c_int64 * TIERS, "lookups"), (c_int64, "fetches plan_ns settle_ns"))
+
+
+class _Tables(Structure):
+    _fields_ = fields(
+        (c_void_p, "layer offset elsewhere heat uses"),
+        (c_int64, "staging_offset staging_stride"),
+        (c_int, "staging_slots layers experts top_k"),
+    )
+
+
+class Planner:
+    """Its arrays are indexed by key. `policy` may be changed between steps."""
+
+    def __init__(
+        self,
+        layout: ExpertLayout,
+        cache_bytes: int,
+        offsets: NDArray[np.int64],
+        heat: NDArray[np.float64],
+        policy: Policy,
+    ) -> None:
+        self.policy = policy
+        self.offsets = offsets.copy()
+        self.heat = heat.copy()
+        self.elsewhere = np.zeros(len(offsets), np.uint8)
+        self.uses = np.zeros(len(offsets))
+        self._layers = layout.native_layers()
+        self._top_k = layout.top_k
+        tables = _Tables(
+            ctypes.addressof(self._layers),
+            *map(native.address, (self.offsets, self.elsewhere, self.heat, self.uses)),
+            staging_offset=cache_bytes,
+            staging_stride=layout.largest_blob,
+            staging_slots=layout.staging_bytes // layout.largest_blob,
+            layers=layout.layers,
+            experts=layout.experts,
+            top_k=layout.top_k,
+        )
+        self._host = native.host()
+        self._handle = self._host.planner_create(ctypes.byref(tables), ctypes.byref(policy))
+        weakref.finalize(self, self._host.planner_destroy, self._handle)
+
+    def serve(self, exchange: Exchange, spin_ns: int, idle_ns: int) -> bool:
+        """Plans every layer of the next step, if one starts in time."""
+        return bool(self._host.planner_serve(self._handle, exchange.pointer, spin_ns, idle_ns))
+
+    def plan(self, layer: int, ids: NDArray[np.int16]) -> tuple[Plan, list[int]] | None:
+        """The plan and its entries for ids of [rows][top_k], or None if an id is out of range."""
+        memory = np.zeros(ctypes.sizeof(Plan) + 32, np.uint8)
+        plan = Plan.from_buffer(memory, -native.address(memory) % 32)  # type: ignore[arg-type]
+        entries = np.empty(ids.size, np.int32)
+        lacking = self._host.planner_plan(
+            self._handle, layer, native.address(ids), len(ids), ctypes.byref(plan), native.address(entries)
+        )
+        return None if lacking < 0 else (plan, entries.tolist())
+
+    def replay(self, ids: NDArray[np.int16], rows: list[int], advances: list[int]) -> Replay:
+        """Plans recorded steps. ids: [step][layer][rows[step] * top_k], flat."""
+        totals, steps = Replay(), np.array([rows, advances], np.int32)
+        self._host.planner_replay(
+            self._handle, native.address(ids), *map(native.address, steps), len(rows), ctypes.byref(totals)
+        )
+        return totals

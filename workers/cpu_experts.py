@@ -1,0 +1,32 @@
+"""The CPU worker: it loads every expert into the arena, and then computes the primary's misses."""
+
+from strata.kernels.cpu.backend import describe
+from strata.kernels.cpu.miss_server import MissServer
+from strata.shm import segment
+from strata.shm.segment import Bytes
+from strata.workers import messages as mail
+from strata.workers.budget import ARENA, MemoryPlan, plan_memory
+from strata.workers.post import Post
+from strata.workers.specs import CPU_EXPERTS, PRIMARY, SUPERVISOR, WorkerSpec
+
+
+def run(spec: WorkerSpec, post: Post) -> None:
+    memory = plan_memory(spec.run)
+    arena = segment.attach(spec.segments[ARENA])
+    load_arena(memory, arena, post)
+    server = MissServer(memory.open_exchange(spec), arena, spec.run.isa, spec.run.threads)
+    post.send(PRIMARY, mail.ExpertsLoaded())
+    post.send(
+        SUPERVISOR, mail.Ready(CPU_EXPERTS, f"misses on the {describe(spec.run.isa, spec.run.threads)}")
+    )
+    while not isinstance(post.receive(0), mail.Stop):
+        server.serve()
+
+
+def load_arena(memory: MemoryPlan, arena: Bytes, post: Post) -> None:
+    layout = memory.program.experts
+
+    def report(done: int) -> None:
+        post.send(SUPERVISOR, mail.Progress("Loading experts", done, layout.total_bytes))
+
+    memory.weights.load_experts(layout, arena, memory.run.threads + 1, report)

@@ -1,0 +1,77 @@
+"""The planner's policy: what the cache starts with, and what the tiers are taken to cost."""
+
+import math
+
+import numpy as np
+from numpy.typing import NDArray
+
+from strata.kernels import exchange
+from strata.kernels.experts import ExpertLayout
+from strata.kernels.planner import Planner, Policy
+
+_HALF_LIFE = 32.0  # positions
+_FILL_MARGIN = 1.0
+_RARE = 2.0**-20  # the recent uses of an expert that has had none
+_MEMORY_BYTES = 2e9  # measured speeds follow about the last so many bytes
+
+
+def start_planner(
+    layout: ExpertLayout, cache_bytes: int, pcie_share: float | None, uses: NDArray[np.float64] | None = None
+) -> Planner:
+    """A planner whose cache is full, of the most used experts if `uses` says which those are."""
+    if uses is None:
+        uses = np.zeros(layout.layers * layout.experts)
+    positions = max(uses.sum() / (layout.layers * layout.top_k), 1.0)
+    heat = np.log2(np.maximum(uses / positions * _HALF_LIFE / math.log(2), _RARE))
+    policy = Policy(
+        pcie_share=-1 if pcie_share is None else pcie_share,
+        link_ns_per_byte=1 / 25,
+        cpu_ns_per_byte=1 / 40,
+        cpu_row_ns_per_byte=1 / 200,
+        half_life=_HALF_LIFE,
+        fill_margin=_FILL_MARGIN,
+    )
+    return Planner(layout, cache_bytes, _fill(layout, cache_bytes, uses), heat, policy)
+
+
+def _fill(layout: ExpertLayout, cache_bytes: int, uses: NDArray[np.float64]) -> NDArray[np.int64]:
+    keys = np.arange(len(uses))
+    offsets, end = np.full(len(uses), -1, np.int64), 0
+    sizes = [shape.blob_bytes for shape in layout.shapes]
+    for key in np.lexsort((keys % layout.experts, -uses)).tolist():  # ties are spread over the layers
+        if end + (size := sizes[key // layout.experts]) <= cache_bytes:
+            offsets[key], end = end, end + size
+    return offsets
+
+
+class Speedometer:
+    """Keeps the policy's costs at what the tiers have lately measured."""
+
+    def __init__(self, policy: Policy, counters: NDArray[np.int64]) -> None:
+        self._policy = policy
+        self._counters = counters
+        self._last: list[int] = counters.tolist()
+
+    def update(self) -> None:
+        now, policy = self._counters.tolist(), self._policy
+        new = [total - before for total, before in zip(now, self._last, strict=True)]
+        self._last = now
+        policy.link_ns_per_byte = _blend(
+            policy.link_ns_per_byte, new[exchange.FETCH_NS], new[exchange.FETCH_BYTES]
+        )
+        policy.cpu_ns_per_byte = _blend(
+            policy.cpu_ns_per_byte, new[exchange.THIN_NS], new[exchange.THIN_BYTES]
+        )
+        first_rows = new[exchange.THICK_BYTES]
+        further_ns = max(
+            new[exchange.THICK_NS] - first_rows * policy.cpu_ns_per_byte, 0.1 * new[exchange.THICK_NS]
+        )
+        further_rows = new[exchange.THICK_ROW_BYTES] - first_rows
+        policy.cpu_row_ns_per_byte = _blend(policy.cpu_row_ns_per_byte, further_ns, further_rows)
+
+
+def _blend(cost: float, nanoseconds: float, size: int) -> float:
+    if size <= 0:
+        return cost
+    # One stall, such as waking from sleep, must not starve a tier of the work that would correct it.
+    return cost + (min(nanoseconds / size, 4 * cost) - cost) * size / (size + _MEMORY_BYTES)

@@ -1,0 +1,85 @@
+"""Brings the primary's device up: its memory, its weights, and the expert cache that the planner chose."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from strata.kernels.backend import Backend
+from strata.kernels.cpu.backend import CpuBackend
+from strata.kernels.exchange import Exchange
+from strata.shm import segment
+from strata.shm.errors import InputError
+from strata.shm.sizes import size
+from strata.workers import messages as mail
+from strata.workers.budget import ARENA, MemoryPlan
+from strata.workers.cpu_experts import load_arena
+from strata.workers.post import Post
+from strata.workers.specs import PLANNER, SUPERVISOR, WorkerSpec
+
+
+@dataclass(frozen=True)
+class Device:
+    backend: Backend
+    exchange: Exchange
+    cache_bytes: int
+    held_bytes: int  # the cache and all else
+
+    @property
+    def description(self) -> str:
+        if self.exchange.layout.alone:
+            return self.backend.description
+        total = self.backend.program.experts.total_bytes
+        return f"{self.backend.description} with {size(self.cache_bytes)} of {size(total)} of experts"
+
+
+def open_device(memory: MemoryPlan, spec: WorkerSpec, post: Post) -> Device | None:
+    """None if the run is stopped first."""
+    backend, exchange = _open_backend(memory), memory.open_exchange(spec)
+    cache_bytes = _size_cache(memory, backend)
+    backend.load()
+    if spec.run.device is None:
+        cache_bytes = memory.program.experts.total_bytes
+        arena, offsets = segment.private(cache_bytes), None
+        load_arena(memory, arena, post)
+        backend.share(exchange, arena)
+    else:
+        if not isinstance(post.receive(None), mail.ExpertsLoaded):
+            return None
+        arena = segment.attach(spec.segments[ARENA])
+        if problem := backend.share(exchange, arena):
+            text = (
+                f"cannot pin {size(arena.nbytes)} of RAM for the GPU ({problem}), so the CPU takes every miss "
+                "and the cache stays as it starts; free some RAM, or raise `ulimit -l`"
+            )
+            post.send(SUPERVISOR, mail.Notice(text))
+        post.send(PLANNER, mail.CacheOffer(cache_bytes, can_fetch=problem is None))
+        if not isinstance(placement := post.receive(None), mail.Placement):
+            return None
+        offsets = np.array(placement.offsets, np.int64)
+    backend.start(exchange, arena, cache_bytes, offsets)
+    return Device(backend, exchange, cache_bytes, cache_bytes + sum(memory.device_needs.values()))
+
+
+def _open_backend(memory: MemoryPlan) -> Backend:
+    run, device = memory.run, memory.run.device
+    if device and device.backend == "cuda":
+        from strata.kernels.cuda.backend import CudaBackend  # no other process may import CuPy
+
+        return CudaBackend(memory.program, device.index)
+    return CpuBackend(memory.program, run.isa, device.threads if device else run.threads, run.spin)
+
+
+def _size_cache(memory: MemoryPlan, backend: Backend) -> int:
+    asked, free = memory.asked_cache_bytes, backend.free_bytes()
+    if free is None:  # the supervisor has checked the RAM
+        return asked or 0
+    needs = memory.device_needs | ({"expert cache": asked} if asked else {})
+    spare = free - sum(needs.values())
+    if spare < 0:
+        items = ", ".join(f"{item} {size(count)}" for item, count in needs.items())
+        raise InputError(
+            f"the run needs {size(sum(needs.values()))} on the {backend.description} ({items}), but "
+            f"{size(max(free, 0))} is free; use a smaller expert_cache, model.context or prefill.chunk",
+            "out_of_memory",
+        )
+    return min(spare, memory.program.experts.total_bytes) if asked is None else asked

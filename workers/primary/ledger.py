@@ -1,0 +1,101 @@
+"""Counts what the steps did: time, lookups, drafts, and the routing for replays."""
+
+from collections import deque
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+
+from strata.kernels import exchange
+from strata.kernels.abi import PRIMARY, TIERS
+from strata.workers import messages as mail
+from strata.workers.placement import start_planner
+from strata.workers.primary.device import Device
+
+_TRACE_LOOKUPS = 4_000_000  # the latest so many are replayed for other cache sizes
+_OTHER_SIZES = (0.0625, 0.125, 0.25, 0.375, 0.5, 0.75, 1.0)
+_TIMERS = {
+    "plan": [exchange.PLAN_NS],
+    "quantize": [exchange.QUANTIZE_NS],
+    "jobs": [exchange.JOBS_NS],
+    "run": [exchange.THIN_NS, exchange.THICK_NS],
+    "fetch": [exchange.FETCH_NS],
+    "gpu_wait": [exchange.WAIT_NS],
+}
+
+
+class _Totals:
+    def __init__(self) -> None:
+        self.phase = mail.Phase()
+        self.counters = np.zeros(exchange.COUNTER_WORDS, np.int64)
+
+    def summary(self) -> mail.Phase:
+        milliseconds = {name: int(self.counters[words].sum()) / 1e6 for name, words in _TIMERS.items()}
+        return msgspec.structs.replace(self.phase, milliseconds=milliseconds)
+
+
+class Ledger:
+    def __init__(self, device: Device, pcie_share: float | None) -> None:
+        self.drafts = mail.Drafts()
+        self._device = device
+        self._pcie_share = pcie_share
+        self._layout = device.backend.program.experts
+        self._prompt, self._decode = _Totals(), _Totals()
+        self._counters = device.exchange.counters.copy()
+        self._by_expert = np.zeros((self._layout.layers, self._layout.experts, TIERS), np.int64)
+        self._trace: deque[tuple[NDArray[np.int16], int, int]] = deque()  # ids, rows, advance
+        self._traced = 0
+
+    def tally(self, rows: int, advance: int) -> NDArray[np.int64]:
+        """The last step's lookups, [rows][tier]."""
+        by_row = np.empty((rows, TIERS), np.int64)
+        ids = np.empty(self._layout.layers * rows * self._layout.top_k, np.int16)
+        self._device.exchange.tally(by_row, self._by_expert, ids)
+        self._trace.append((ids, rows, advance))
+        self._traced += len(ids)
+        while self._traced > _TRACE_LOOKUPS and len(self._trace) > 1:
+            self._traced -= len(self._trace.popleft()[0])
+        return by_row
+
+    def add_round(self, decodes: bool, rows: int, tokens: int, lookups: mail.Lookups, seconds: float) -> None:
+        totals, counters = self._decode if decodes else self._prompt, self._device.exchange.counters.copy()
+        totals.counters += counters - self._counters
+        self._counters = counters
+        phase = totals.phase
+        phase.rounds += 1
+        phase.rows += rows
+        phase.tokens += tokens
+        phase.seconds += seconds
+        phase.lookups += lookups
+        if decodes:
+            self.drafts.windows[rows] = self.drafts.windows.get(rows, 0) + 1
+
+    def statistics(self, asked: mail.AskStatistics, counts: tuple[int, int, int]) -> mail.Statistics:
+        running, waiting, used_pages = counts
+        return mail.Statistics(
+            request=asked.request,
+            device=self._device.backend.description,
+            layers=self._layout.layers,
+            experts=self._layout.experts,
+            top_k=self._layout.top_k,
+            expert_bytes=self._layout.total_bytes,
+            cache_bytes=self._device.cache_bytes,
+            device_bytes=self._device.held_bytes,
+            prompt=self._prompt.summary(),
+            decode=self._decode.summary(),
+            drafts=self.drafts,
+            running=running,
+            waiting=waiting,
+            used_pages=used_pages,
+            by_expert=self._by_expert.tolist() if asked.detailed else None,
+            other_sizes=[self._replay(size) for size in _OTHER_SIZES if self._trace]
+            if asked.detailed
+            else None,
+        )
+
+    def _replay(self, fraction: float) -> mail.CacheSize:
+        cache_bytes = int(fraction * self._layout.total_bytes)
+        ids, rows, advances = zip(*self._trace, strict=True)
+        planner = start_planner(self._layout, cache_bytes, self._pcie_share)
+        lookups = planner.replay(np.concatenate(ids), list(rows), list(advances)).lookups
+        return mail.CacheSize(fraction=fraction, bytes=cache_bytes, hit_rate=lookups[PRIMARY] / sum(lookups))

@@ -1,0 +1,172 @@
+"""The KV pages, which are also the prefix cache.
+
+Pages form a tree: a page's state depends on its own tokens and on those of its ancestors, and on nothing
+else. A page that no request uses stays on the device until its place is needed, is then parked in RAM,
+and is forgotten when the RAM budget is spent.
+"""
+
+from dataclasses import dataclass, field
+
+from strata.kernels.abi import PAGE
+from strata.kernels.backend import Backend
+from strata.shm.segment import Bytes
+
+
+@dataclass(eq=False)
+class Page:
+    place: int | None  # on the device
+    parked: Bytes | None = None
+    users: int = 0
+    tokens: tuple[int, ...] = ()  # those whose state is final; a page is in the tree once it has any
+    parent: "Page | None" = None
+    children: dict[tuple[int, ...], "Page"] = field(default_factory=dict)  # full or unused ones, by tokens
+
+
+class PageStore:
+    def __init__(self, backend: Backend, parked_bytes: int) -> None:
+        self._backend = backend
+        self._page_bytes = backend.program.page_bytes
+        self._park_limit = parked_bytes // self._page_bytes
+        self._root = Page(None)
+        self._free = list(reversed(range(backend.program.limits.pages)))
+        # Unused pages, the least recently used first.
+        self._idle: dict[Page, None] = {}
+        self._parked: dict[Page, None] = {}
+
+    @property
+    def available(self) -> int:
+        return len(self._free) + len(self._idle)
+
+    def open(self, tokens: list[int], reusable: int) -> tuple[list[Page], int] | None:
+        """Pages for all the tokens, and how many of the first `reusable` they hold. None if too few are free."""
+        pages = self._full_matches(tokens, reusable)
+        if -(-len(tokens) // PAGE) - sum(page.users > 0 for page in pages) > self.available:
+            return None
+        for page in pages:
+            self._use(page)
+        for page in pages:
+            self._restore(page)
+        held = len(pages) * PAGE
+        source, shared = _longest_match(pages[-1] if pages else self._root, tokens[held:reusable][:PAGE])
+        if source:
+            pages.append(self._copy_of(source))
+            pages[-1].tokens = tuple(tokens[held : held + shared])
+        while len(pages) * PAGE < len(tokens):
+            pages.append(self.take())
+        return pages, held + shared
+
+    def take(self) -> Page:
+        """An empty page. One must be available."""
+        return Page(self._take_place(), users=1)
+
+    def commit(self, pages: list[Page], tokens: list[int], start: int, end: int) -> bool:
+        """Marks positions start to end as final. Returns whether a page gave way to its twin in the tree."""
+        replaced = False
+        for index in range(start // PAGE, -(-end // PAGE)):
+            page = pages[index]
+            page.tokens = tuple(tokens[index * PAGE : min(end, (index + 1) * PAGE)])
+            if len(page.tokens) == PAGE:
+                pages[index] = self._publish(page, pages[index - 1] if index else self._root)
+                replaced |= pages[index] is not page
+        return replaced
+
+    def close(self, pages: list[Page]) -> None:
+        for index in reversed(range(len(pages))):  # so that a conversation loses its end first
+            page, parent = pages[index], pages[index - 1] if index else self._root
+            assert page.place is not None
+            if page.parent is None and (
+                not page.tokens or _longest_match(parent, page.tokens)[1] == len(page.tokens)
+            ):
+                self._free.append(page.place)
+                continue
+            if page.parent is None:
+                self._publish(page, parent)
+            page.users -= 1
+            if page.users == 0:
+                self._idle[page] = None
+
+    def _full_matches(self, tokens: list[int], reusable: int) -> list[Page]:
+        pages = [self._root]
+        for start in range(0, reusable - PAGE + 1, PAGE):
+            if (page := pages[-1].children.get(tuple(tokens[start : start + PAGE]))) is None:
+                break
+            pages.append(page)
+        return pages[1:]
+
+    def _publish(self, page: Page, parent: Page) -> Page:
+        twin = parent.children.setdefault(page.tokens, page)
+        if twin is page:
+            page.parent = parent
+            return page
+        assert page.place is not None
+        self._use(twin)
+        if twin.place is None:
+            twin.place, twin.parked = page.place, None
+        else:
+            self._free.append(page.place)
+        return twin
+
+    def _use(self, page: Page) -> None:
+        page.users += 1
+        self._idle.pop(page, None)
+        self._parked.pop(page, None)
+
+    def _restore(self, page: Page) -> None:
+        if page.parked is not None:
+            page.place = self._take_place()
+            self._backend.write(self._backend.page_address(page.place), page.parked)
+            page.parked = None
+
+    def _copy_of(self, source: Page) -> Page:
+        place, parked = (
+            source.place,
+            source.parked,
+        )  # taking a page may evict the source, but leaves its bytes
+        page = self.take()
+        assert page.place is not None
+        target = self._backend.page_address(page.place)
+        if parked is not None:
+            self._backend.write(target, parked)
+        elif place is not None and place != page.place:
+            self._backend.copy(target, self._backend.page_address(place), self._page_bytes)
+        return page
+
+    def _take_place(self) -> int:
+        while not self._free:
+            self._evict(next(iter(self._idle)))
+        return self._free.pop()
+
+    def _evict(self, page: Page) -> None:
+        assert page.place is not None
+        if self._park_limit == 0:
+            self._forget(page)
+            return
+        page.parked = self._backend.read(self._backend.page_address(page.place), self._page_bytes)
+        self._free.append(page.place)
+        page.place = None
+        self._parked[page] = self._idle.pop(page)
+        if len(self._parked) > self._park_limit:
+            self._forget(next(iter(self._parked)))
+
+    def _forget(self, page: Page) -> None:
+        """Its descendants go with it. No request uses them, as a request uses all of a page's ancestors."""
+        assert page.parent is not None
+        del page.parent.children[page.tokens]
+        doomed = [page]
+        for each in doomed:
+            doomed += each.children.values()
+            each.children = {}
+            self._idle.pop(each, None)
+            self._parked.pop(each, None)
+            if each.place is not None:
+                self._free.append(each.place)
+
+
+def _longest_match(parent: Page, tokens: list[int] | tuple[int, ...]) -> tuple[Page | None, int]:
+    best, longest = None, 0
+    for key, page in parent.children.items():
+        pairs = enumerate(zip(key, tokens, strict=False))
+        shared = next((i for i, (held, wanted) in pairs if held != wanted), min(len(key), len(tokens)))
+        if shared > longest:
+            best, longest = page, shared
+    return best, longest

@@ -1,0 +1,79 @@
+"""A request, as the primary keeps it."""
+
+from dataclasses import dataclass, field
+
+from strata.workers import messages as mail
+from strata.workers.primary.drafters import Drafter
+from strata.workers.primary.pages import Page
+from strata.workers.primary.sampler import Sampler
+
+
+@dataclass(eq=False)
+class Sequence:
+    request: int
+    tokens: list[int]
+    computed: int = 0  # tokens whose state is in its pages
+    slot: int | None = None  # None while it waits for pages
+    pages: list[Page] = field(default_factory=list)
+
+    @property
+    def pending(self) -> int:
+        """Rows to compute."""
+        return len(self.tokens) - self.computed
+
+    @property
+    def reusable(self) -> int:
+        """How many of its first tokens may come from the prefix cache."""
+        return 0
+
+    def forget_state(self) -> None:
+        self.slot, self.pages, self.computed = None, [], 0
+
+    @property
+    def places(self) -> list[int]:
+        return [page.place for page in self.pages if page.place is not None]
+
+
+@dataclass(eq=False, kw_only=True)
+class Generation(Sequence):
+    start: mail.Start
+    sampler: Sampler
+    drafter: Drafter | None
+    cached_tokens: int | None = None
+    lookups: mail.Lookups = field(default_factory=mail.Lookups)  # since its last token
+    finished: bool = False  # it takes no more tokens, and `tokens` is cut to those that need state
+
+    @property
+    def reusable(self) -> int:
+        return len(self.tokens) - (not self.finished)  # the last row gives the logits
+
+    @property
+    def generated(self) -> int:
+        return len(self.tokens) - len(self.start.tokens)
+
+    def finish(self, kept_tokens: int) -> None:
+        self.finished = True
+        del self.tokens[len(self.start.tokens) + kept_tokens - 1 :]
+        self.computed = min(self.computed, len(self.tokens))
+
+
+@dataclass(eq=False, kw_only=True)
+class Scoring(Sequence):
+    logprobs: list[float] = field(default_factory=list)
+    logits: bytearray | None = None
+
+    def forget_state(self) -> None:
+        super().forget_state()
+        self.logprobs.clear()
+        if self.logits:
+            self.logits.clear()
+
+
+@dataclass(slots=True)
+class Part:
+    """One sequence's rows in a window. Its outputs are those of its last rows."""
+
+    sequence: Sequence
+    rows: int  # without the drafts
+    outputs: int
+    drafts: list[int] = field(default_factory=list)
