@@ -25,6 +25,7 @@ class Backend(abc.ABC):
 
     def __init__(self, program: Program) -> None:
         self.program = program
+        self.can_miss = True
         self._starts: dict[Region, int] = {}
 
     def load(self) -> None:
@@ -59,6 +60,7 @@ class Backend(abc.ABC):
                 blob = arena[sources[key] :][: layers[key // experts.experts].blob_bytes]
                 self.write(cache + int(offsets[key]), blob)
         assert offsets is not None
+        self.can_miss = bool((offsets < 0).any())
         provided = {
             "exchange": exchange.view_at(self._mapped(exchange.memory)),
             "arena": self._mapped(arena),

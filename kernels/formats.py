@@ -34,3 +34,4 @@ Q5_K = Format("Q5_K", 13, 256, 176)
 Q6_K = Format("Q6_K", 14, 256, 210)
 
 FORMATS = {kind.name: kind for kind in (F32, F16, BF16, Q8_0, Q4_0, Q4_K, Q5_K, Q6_K)}
+FORMATS_BY_ID = {kind.id: kind for kind in FORMATS.values()}

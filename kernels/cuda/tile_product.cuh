@@ -41,7 +41,7 @@ struct BlockPair {
   INLINE Floats bfloat(int offset) const { return from_bits(Words{halves(offset) << 16, halves(offset) & 0xFFFF0000u}); }
 };
 
-// A stage is the columns that pass through shared memory at a time. backend.py sizes the same.
+// A stage is the columns that pass through shared memory at a time. launches.py sizes the same.
 constexpr int INPUT_STRIDE = 400;  // a stage of one input row, padded so that eight rows share no bank
 
 template <class Format>

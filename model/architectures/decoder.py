@@ -19,7 +19,7 @@ class Decoder:
             raise weights.refusal(f"the hidden size is {self._hidden}, not a multiple of 32")
         if self._experts > MAX_EXPERTS or top_k > min(MAX_TOP_K, self._experts):
             raise weights.refusal(
-                f"it routes to {top_k} of {self._experts} experts; the limits are {MAX_TOP_K} of {MAX_EXPERTS}"
+                f"it routes to {top_k} of {self._experts} experts; the limit is {MAX_TOP_K} of {MAX_EXPERTS}"
             )
         self._ops = Trace(limits, self._experts, top_k, weights.number("attention.layer_norm_rms_epsilon"))
         self._vocabulary = (weights.shape("token_embd") or (0,))[0]
@@ -40,7 +40,7 @@ class Decoder:
             )
         if heads % kv_heads or heads > MAX_HEAD_GROUP * kv_heads:
             raise weights.refusal(
-                f"{heads} query heads do not share {kv_heads} KV heads in equal groups of up to {MAX_HEAD_GROUP}"
+                f"{heads} heads do not share {kv_heads} KV heads in equal groups of up to {MAX_HEAD_GROUP}"
             )
         if (rotated := weights.count("rope.dimension_count", head_dim)) != head_dim:
             raise weights.refusal(f"it rotates {rotated} of a head's {head_dim} dimensions, not all")

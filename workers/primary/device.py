@@ -48,8 +48,8 @@ def open_device(memory: MemoryPlan, spec: WorkerSpec, post: Post) -> Device | No
         arena = segment.attach(spec.segments[ARENA])
         if problem := backend.share(exchange, arena):
             text = (
-                f"cannot pin {size(arena.nbytes)} of RAM for the GPU ({problem}), so the CPU takes every miss "
-                "and the cache stays as it starts; free some RAM, or raise `ulimit -l`"
+                f"cannot pin {size(arena.nbytes)} of RAM for the GPU ({problem}), so the CPU takes every "
+                "miss and the cache stays as it starts; free some RAM, or raise `ulimit -l`"
             )
             post.send(SUPERVISOR, mail.Notice(text))
         post.send(PLANNER, mail.CacheOffer(cache_bytes, can_fetch=problem is None))

@@ -38,7 +38,7 @@ class PageStore:
         return len(self._free) + len(self._idle)
 
     def open(self, tokens: list[int], reusable: int) -> tuple[list[Page], int] | None:
-        """Pages for all the tokens, and how many of the first `reusable` they hold. None if too few are free."""
+        """Pages for the tokens, and how many of the first `reusable` they hold. None if too few are free."""
         pages = self._full_matches(tokens, reusable)
         if -(-len(tokens) // PAGE) - sum(page.users > 0 for page in pages) > self.available:
             return None

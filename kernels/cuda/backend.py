@@ -1,0 +1,126 @@
+"""An NVIDIA GPU as a device: a step is one replay of a CUDA graph."""
+
+from ctypes import c_void_p
+from typing import Any
+
+import numpy as np
+from cupy.cuda import runtime
+from numpy.typing import NDArray
+
+from strata.kernels import native
+from strata.kernels.backend import Backend
+from strata.kernels.cuda.launches import Launches
+from strata.kernels.cuda.modules import compile_modules
+from strata.kernels.cuda.queue import Kernels, Queue
+from strata.kernels.exchange import Exchange
+from strata.kernels.program import Program, Region
+from strata.kernels.window import Window, window_bytes
+from strata.shm import segment
+from strata.shm.errors import StrataError
+from strata.shm.segment import Bytes
+from strata.shm.sizes import size
+
+_RESERVE_BYTES = 384 << 20  # for graphs, the rounding of allocations, and a desktop's changing needs
+_MAPPED = 2  # cudaHostRegisterMapped
+
+
+class CudaBackend(Backend):
+    swaps_kv_axes = False
+
+    def __init__(self, program: Program, index: int) -> None:
+        super().__init__(program)
+        runtime.setDevice(index)
+        properties = runtime.getDeviceProperties(index)
+        self.description = properties["name"].decode()
+        self._index = index
+        self._processors = properties["multiProcessorCount"]
+        kernels = Kernels(compile_modules(program, 10 * properties["major"] + properties["minor"]))
+        self._queues = [Queue(kernels), Queue(kernels)]
+        self._stream = self._queues[0].stream
+        self._pinned: list[Bytes] = []
+        self._graphs: dict[int, int] = {}
+        self._ops: list[tuple[str, Any]] = []
+        self.window = Window(program.limits.rows, program.vocabulary, self._pinned_memory)
+        self._device_window = self._allocate(window_bytes(program.limits.rows))
+
+    def free_bytes(self) -> int:
+        return int(runtime.memGetInfo()[0]) - _RESERVE_BYTES
+
+    def share(self, exchange: Exchange, arena: Bytes) -> str | None:
+        self._pin_or_fail(exchange.memory)
+        try:
+            self._pin(arena)
+        except runtime.CUDARuntimeError as error:
+            return str(error)
+        return None
+
+    def prepare(self, rows: int) -> None:
+        capacity = self._capacity(rows)
+        if capacity in self._graphs:
+            return
+        main, words = self._queues[0], window_bytes(capacity) // 16
+        host, device = c_void_p(self._mapped(self.window.memory)), c_void_p(self._device_window)
+        runtime.streamBeginCapture(main.stream)
+        main.launch("trunk.load_window", -(-words // 256), 256, host, device, capacity)
+        layout = self.program.experts
+        Launches(self._queues, layout, self._device_window, capacity, self.can_miss, self._processors).step(
+            self._ops
+        )
+        graph = runtime.streamEndCapture(main.stream)
+        self._graphs[capacity] = runtime.graphInstantiate(graph)
+        runtime.graphDestroy(graph)
+        runtime.graphUpload(self._graphs[capacity], main.stream)
+        runtime.streamSynchronize(main.stream)
+
+    def run(self, rows: int) -> None:
+        runtime.graphLaunch(self._graphs[self._capacity(rows)], self._stream)
+        runtime.streamSynchronize(self._stream)
+
+    def write(self, address: int, data: NDArray[Any]) -> None:
+        self.copy(address, native.address(data), data.nbytes)
+
+    def read(self, address: int, size: int) -> Bytes:
+        data = np.empty(size, np.uint8)
+        self.copy(native.address(data), address, size)
+        return data
+
+    def copy(self, target: int, source: int, size: int) -> None:
+        runtime.setDevice(self._index)  # each loading thread has its own
+        runtime.memcpyAsync(target, source, size, runtime.memcpyDefault, self._stream)
+        runtime.streamSynchronize(self._stream)
+
+    def _capacity(self, rows: int) -> int:
+        return min(1 << (rows - 1).bit_length(), self.program.limits.rows)
+
+    def _allocate(self, size: int, region: Region | None = None) -> int:
+        size = max(size, 1)
+        if region is Region.HOST_WEIGHTS:
+            return self._mapped(self._pinned_memory(size))
+        address: int = runtime.malloc(size)
+        runtime.memsetAsync(address, 0, size, self._stream)
+        return address
+
+    def _pinned_memory(self, size: int) -> Bytes:
+        memory = segment.private(size)
+        self._pin_or_fail(memory)
+        return memory
+
+    def _pin(self, memory: Bytes) -> None:
+        runtime.hostRegister(native.address(memory), memory.nbytes, _MAPPED)
+        self._pinned.append(memory)
+
+    def _pin_or_fail(self, memory: Bytes) -> None:
+        try:
+            self._pin(memory)
+        except runtime.CUDARuntimeError as error:
+            raise StrataError(
+                f"cannot pin {size(memory.nbytes)} of RAM, without which the GPU cannot work ({error}); "
+                "free some RAM, raise `ulimit -l`, or use the CPU alone with --set device=[]"
+            ) from None
+
+    def _mapped(self, memory: NDArray[Any]) -> int:
+        return int(runtime.pointerGetAttributes(native.address(memory)).devicePointer or 0)
+
+    def _record(self, ops: list[tuple[str, Any]]) -> None:
+        self._ops = ops
+        self.prepare(1)

@@ -1,0 +1,30 @@
+"""The CUDA modules of one model, each narrowed to that model's shapes and formats."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+from strata.kernels.cuda.compiler import compile_module
+from strata.kernels.formats import FORMATS_BY_ID
+from strata.kernels.program import Program
+
+
+def compile_modules(program: Program, architecture: int) -> dict[str, bytes]:
+    types = {kind.id for shape in program.experts.shapes for kind in (shape.gate_up, shape.down)}
+    attention = {}
+    for op in program.ops:
+        values = op.values
+        if op.name == "embed":
+            types.add(values["type"])
+        elif op.name == "matmul":
+            types.update(matrix["type"] for matrix in values["matrix"])
+        elif op.name == "attention":
+            attention = {"HEAD_DIM": values["head_dim"], "GROUP": values["heads"] // values["kv_heads"]}
+    experts = {"EXPERTS": program.experts.experts}
+    defines: dict[str, dict[str, object]] = {
+        "matmul": {"EACH_FORMAT(X)": " ".join(f"X({FORMATS_BY_ID[kind].name})" for kind in sorted(types))},
+        "attention": attention,
+        "trunk": {**experts},
+        "experts": {**experts},
+    }
+    with ThreadPoolExecutor() as pool:
+        cubins = pool.map(lambda name: compile_module(name, architecture, defines[name]), defines)
+        return dict(zip(defines, cubins, strict=True))

@@ -1,0 +1,20 @@
+"""Every CUDA kernel compiles, with every format, for the oldest cards and for those with newer instructions."""
+
+import pytest
+
+pytest.importorskip("cupy_backends.cuda.libs.nvrtc", reason="needs the cuda12 or cuda13 extra")
+
+from strata.kernels.cuda.compiler import compile_module
+
+MODULES = {
+    "matmul": {},
+    "attention": {"HEAD_DIM": 128, "GROUP": 8},
+    "trunk": {"EXPERTS": 512},
+    "experts": {"EXPERTS": 512},
+}
+
+
+@pytest.mark.parametrize("architecture", [75, 120])
+@pytest.mark.parametrize("name", MODULES)
+def test_the_module_compiles(name, architecture):
+    assert compile_module(name, architecture, MODULES[name]).startswith(b"\x7fELF")
