@@ -14,11 +14,15 @@ class TextStream:
         self._stops = [stop for stop in stops if stop]
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._held = ""
-        self.stopped = False
+        self.stop: str | None = None  # the one that was found
 
-    def push(self, data: bytes) -> str:
+    def push(self, data: bytes, may_stop: bool = True) -> str:
         """The text that is safe to emit now. It ends before the first stop string."""
-        return self._release(self._decoder.decode(data))
+        text = self._decoder.decode(data)
+        if may_stop:
+            return self._release(text)
+        text, self._held = self._held + text, ""
+        return text
 
     def finish(self) -> str:
         """Whatever was held back. An unfinished character becomes U+FFFD."""
@@ -27,13 +31,13 @@ class TextStream:
         return text
 
     def _release(self, new_text: str) -> str:
-        if self.stopped:
+        if self.stop:
             return ""
         text = self._held + new_text
         matches = [(start + len(stop), start) for stop in self._stops if (start := text.find(stop)) >= 0]
         if matches:
-            self.stopped, self._held = True, ""
-            _, start = min(matches)  # the one that ends first, as it would byte by byte
+            end, start = min(matches)  # the one that ends first, as it would byte by byte
+            self.stop, self._held = text[start:end], ""
             return text[:start]
         safe = min((_start_of_partial(text, stop) for stop in self._stops), default=len(text))
         self._held = text[safe:]

@@ -1,21 +1,39 @@
 """The tokenizer that a GGUF file describes."""
 
+import threading
+from collections.abc import Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from datetime import date
 from functools import cached_property
-from typing import Any
+from types import SimpleNamespace
+from typing import TYPE_CHECKING, Any
 
 import tokenizers
 
-from strata.model.chat_template import ChatTemplate, checked_messages
+from strata.model import chat_template
+from strata.model.chat_template import ChatTemplate, Thought, checked_messages
 from strata.model.control_tokens import ControlTokens
 from strata.model.gguf_file import GgufFile
 from strata.model.pre_tokenizers import PRE_TOKENIZERS, PreTokenizer
 from strata.model.weight_file import bad_file
 from strata.shm.errors import InputError
 
+if TYPE_CHECKING:
+    from llguidance import LLMatcher, LLTokenizer
+
 STOP_IDS_KEY = "strata.stop_token_ids"  # GGUF has room for one end token, and generation_config.json for many
 
+# llguidance follows a schema's references by recursion, and a few thousand overflow an ordinary stack.
+_COMPILER_STACK_BYTES = 512 << 20
 _NORMAL, _CONTROL, _USER_DEFINED = 1, 3, 4  # GGUF's token types
 _END_TOKENS = ("<|im_end|>", "<|endoftext|>", "<|end_of_text|>")  # files name only one of these as the end
+# An answer's structure is read from its text, so these must show there, even if a file calls them controls.
+_MARKERS = {
+    chat_template.CALL_START,
+    chat_template.CALL_END,
+    chat_template.THOUGHT_START,
+    chat_template.THOUGHT_END,
+}
 
 
 def _byte_alphabet() -> dict[str, bytes]:
@@ -27,6 +45,19 @@ def _byte_alphabet() -> dict[str, bytes]:
 
 
 _BYTE_OF = _byte_alphabet()
+_LETTER_OF = {byte: letter for letter, byte in _BYTE_OF.items()}
+
+
+class _Vocabulary(SimpleNamespace):
+    """What llguidance's TokenizerWrapper wraps: attributes, and a call that encodes."""
+
+    def __call__(self, text: str) -> Any:
+        return self.encode(text)
+
+
+def grammar_error(matcher: "LLMatcher") -> InputError:
+    cause = matcher.get_error().partition("\n")[0][:300]  # the rest quotes the grammar
+    return InputError(f"the schema cannot be enforced: {cause}", code="invalid_schema")
 
 
 class Tokenizer:
@@ -34,13 +65,18 @@ class Tokenizer:
         self._path, self._metadata = file.paths[0], file.metadata
         rule = self._pre_tokenizer()
         self._tokens: list[str] = self._array("tokens")
-        self._types: list[int] = self._array("token_type")
+        self._types: list[int] = list(self._array("token_type"))
         self.size = len(self._tokens)
         if len(self._types) != self.size:
             raise bad_file(self._path, f"has {self.size} tokens, but {len(self._types)} token types")
+        for text, token in self._tokens_of_type(_CONTROL).items():
+            if text in _MARKERS:
+                self._types[token] = _USER_DEFINED
+        self._compiler = ThreadPoolExecutor(1, "grammar")
         self._bpe = self._build_bpe(rule)
         controls = self._tokens_of_type(_CONTROL)
         self._controls = ControlTokens(controls)
+        self.call_list_id = controls.get(chat_template.CALL_LIST)
 
         self._bos, self._eos = self._special("bos"), self._special("eos")
         wants_bos = self._metadata.get("tokenizer.ggml.add_bos_token", False)
@@ -55,14 +91,33 @@ class Tokenizer:
 
     def encode_chat(self, messages: list[dict[str, Any]]) -> list[int]:
         """The prompt for the assistant's next turn. Only the template makes control tokens."""
+        return self.encode_turn(messages)[0]
+
+    def encode_turn(
+        self,
+        messages: list[dict[str, Any]],
+        tools: Sequence[dict[str, Any]] = (),
+        variables: Mapping[str, Any] | None = None,
+        today: date | None = None,
+        prefill: str = "",
+    ) -> tuple[list[int], Thought]:
+        """`encode_chat` with all that a template can take, and where the prompt leaves the thought."""
         try:
-            disguised = self._controls.disguise(checked_messages(messages))
+            given = [checked_messages(messages), tools, variables or {}, prefill]
+            messages, tools, variables, prefill = self._controls.disguise(given)
         except RecursionError:
             raise InputError("the messages are nested too deeply", code="invalid_messages") from None
+        prompt, thought = self._template.render(
+            messages, list(tools), variables, today or date.today(), prefill
+        )
         ids: list[int] = []
-        for part in self._controls.split(self._template.render(disguised)):
+        for part in self._controls.split(prompt):
             ids += [part] if isinstance(part, int) else self._encode_text(part)
-        return ids if ids[:1] == self._start else self._start + ids
+        return (ids if ids[:1] == self._start else self._start + ids), thought
+
+    def token_named(self, text: str) -> int | None:
+        token: int | None = self._bpe.token_to_id(text)
+        return token
 
     def token_bytes(self, token: int) -> bytes:
         """What a generated token adds to the text: nothing for control tokens and padding."""
@@ -79,6 +134,57 @@ class Tokenizer:
 
     def is_control(self, token: int) -> bool:
         return 0 <= token < self.size and self._types[token] == _CONTROL
+
+    def matcher(self, grammar: str) -> "Future[LLMatcher]":
+        """Compiles an llguidance grammar in the background. The future may hold an InputError."""
+        usual = threading.stack_size(_COMPILER_STACK_BYTES)
+        try:
+            return self._compiler.submit(self._compile, grammar)
+        finally:
+            threading.stack_size(usual)
+
+    def _compile(self, grammar: str) -> "LLMatcher":
+        vocabulary = self._for_grammars
+        from llguidance import LLMatcher, LLParserLimits
+
+        matcher = LLMatcher(vocabulary, grammar, log_level=0, limits=LLParserLimits(verbose_errors=False))
+        matcher.compute_bitmask()  # shows a schema that nothing satisfies
+        if matcher.is_error():
+            raise grammar_error(matcher)
+        return matcher
+
+    @cached_property
+    def _for_grammars(self) -> "LLTokenizer":
+        """This vocabulary, as llguidance sees it. No text in a grammar matches a control token."""
+        try:
+            from llguidance import LLTokenizer, TokenizerWrapper
+        except ImportError:
+            problem = "JSON output and forced tool calls need llguidance, from this package's serve extra"
+            raise InputError(problem, code="unsupported_parameter") from None
+        if not self.stop_ids:
+            raise InputError(
+                f"{self._path.name} names no end token, and a grammar needs one", "bad_model_file"
+            )
+        spellings = list(map(self.token_bytes, range(self.size)))
+        special = sorted({*self.stop_ids, *(token for token, text in enumerate(spellings) if not text)})
+        for token in special:
+            spellings[token] = self._tokens[token].encode()
+        vocabulary = _Vocabulary(
+            tokens=spellings,
+            special_token_ids=special,
+            eos_token_id=self.stop_ids[0],
+            bos_token_id=None,
+            encode=self._encode_exactly,
+        )
+        return LLTokenizer(TokenizerWrapper(vocabulary), eos_token=self.stop_ids)
+
+    def _encode_exactly(self, text: str) -> list[int]:
+        """Tokens that spell the text, even where the normalizer would change it."""
+        ids = self._encode_text(text)
+        if b"".join(map(self.token_bytes, ids)) == text.encode():
+            return ids
+        letters = (self.token_named(_LETTER_OF[bytes([byte])]) for byte in text.encode())
+        return [token for token in letters if token is not None]
 
     def _encode_text(self, text: str) -> list[int]:
         try:

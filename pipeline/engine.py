@@ -1,5 +1,6 @@
 """The Python API. The `strata` command uses nothing else to run a model."""
 
+import functools
 import itertools
 import math
 import queue
@@ -7,6 +8,7 @@ import secrets
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
+from datetime import date
 from pathlib import Path
 from typing import Any, Self
 
@@ -14,11 +16,13 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
+from strata.model import chat_template
+from strata.model.gguf_file import GgufFile
 from strata.pipeline import display, machine
 from strata.pipeline.checking import convert
 from strata.pipeline.config import Config, Sampling
 from strata.pipeline.resolve import resolve
-from strata.pipeline.results import Health, Result, Score, Stream, Usage
+from strata.pipeline.results import ChatResult, Health, Result, Score, Stream, Usage
 from strata.pipeline.supervisor import Supervisor
 from strata.shm.errors import InputError
 from strata.workers import messages as mail
@@ -42,31 +46,52 @@ class Engine:
         self._close = weakref.finalize(self, self._supervisor.close)  # also runs at the interpreter's exit
 
     def generate(
-        self, prompt: Prompt, *, raw: bool = False, state_hash: bool | None = None, **sampling: Any
+        self,
+        prompt: Prompt,
+        *,
+        raw: bool = False,
+        state_hash: bool | None = None,
+        today: date | None = None,
+        **sampling: Any,
     ) -> Result:
         """Answers a user message, a list of messages or a list of token ids. With `raw`, continues a text."""
-        future = self.submit(prompt, raw=raw, state_hash=state_hash, **sampling)
+        future = self.submit(prompt, raw=raw, state_hash=state_hash, today=today, **sampling)
         try:
             return future.result()
         finally:
             future.cancel()  # after Ctrl-C, nobody waits for it
 
     def submit(
-        self, prompt: Prompt, *, raw: bool = False, state_hash: bool | None = None, **sampling: Any
+        self,
+        prompt: Prompt,
+        *,
+        raw: bool = False,
+        state_hash: bool | None = None,
+        today: date | None = None,
+        **sampling: Any,
     ) -> Future[Result]:
         """`generate` without the wait. Cancelling the future cancels the request."""
-        return self._ask(self._request(prompt, raw, state_hash, sampling))
+        return self._ask(self._request(prompt, raw, state_hash, today, sampling))
 
     def stream(
-        self, prompt: Prompt, *, raw: bool = False, state_hash: bool | None = None, **sampling: Any
+        self,
+        prompt: Prompt,
+        *,
+        raw: bool = False,
+        state_hash: bool | None = None,
+        today: date | None = None,
+        **sampling: Any,
     ) -> Stream:
         """`generate`, piece by piece."""
-        request = self._request(prompt, raw, state_hash, sampling)
+        request = self._request(prompt, raw, state_hash, today, sampling)
         request.stream = True
         pieces: queue.SimpleQueue[str | None] = queue.SimpleQueue()
-        return Stream(
-            self._ask(request, pieces.put), pieces, lambda: self._supervisor.cancel(request.request)
-        )
+
+        def on_text(message: mail.Text) -> None:
+            if message.text:
+                pieces.put(message.text)
+
+        return Stream(self._ask(request, on_text), pieces, lambda: self._supervisor.cancel(request.request))
 
     def score(self, text: str | Sequence[int]) -> Score:
         """The perplexity of a text or of token ids, read in separate pieces of model.context tokens."""
@@ -112,9 +137,48 @@ class Engine:
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    # The next three serve pipeline/protocols, and are no part of the public API.
+
+    @functools.cached_property
+    def call_format(self) -> chat_template.CallFormat | None:
+        source = GgufFile(Path(self.spec.model_path)).metadata.get("tokenizer.chat_template")
+        return chat_template.call_format(source) if isinstance(source, str) else None
+
+    def submit_chat(
+        self,
+        prompt: Prompt,
+        chat: mail.Chat,
+        today: date | None,
+        sampling: Mapping[str, Any],
+        on_text: Callable[[mail.Text], None] | None,
+    ) -> Future[ChatResult]:
+        """A string is a text to continue. `on_text` runs on the supervisor's thread."""
+        request = self._request(prompt, isinstance(prompt, str), None, today, sampling)
+        request.chat, request.stream = chat, on_text is not None
+        if chat.grammar and request.ignore_eos:
+            raise InputError("ignore_eos cannot go with JSON output or a forced or strict tool call")
+
+        def finish(done: mail.Done) -> ChatResult:
+            result = msgspec.structs.asdict(self._result(request, done))
+            return ChatResult(**result, spellings=done.spellings, stop=done.stop, thought=done.thought)
+
+        return self._supervisor.ask(request, finish, on_text)
+
+    def count_chat(self, prompt: Prompt, chat: mail.Chat) -> Future[int]:
+        request = self._request(prompt, False, None, None, {})
+        request.chat, request.count_only = chat, True
+        return self._supervisor.ask(request, lambda reply: len(reply.tokens))
+
     def _request(
-        self, prompt: Prompt, raw: bool, state_hash: bool | None, options: Mapping[str, Any]
+        self,
+        prompt: Prompt,
+        raw: bool,
+        state_hash: bool | None,
+        today: date | None,
+        options: Mapping[str, Any],
     ) -> mail.Generate:
+        if today is not None and not isinstance(today, date):
+            raise InputError(f"today must be a datetime.date, not {today!r}")
         values = {**msgspec.structs.asdict(self.config.sampling), **options}
         if isinstance(bias := values["logit_bias"], dict):  # JSON and TOML have only strings for keys
             values["logit_bias"] = {str(token): amount for token, amount in bias.items()}
@@ -131,6 +195,7 @@ class Engine:
             stop_ids=sampling.stop_ids,
             ignore_eos=sampling.ignore_eos,
             state_hash=self.config.job.state_hash if state_hash is None else bool(state_hash),
+            today=today and date(today.year, today.month, today.day),  # a datetime is a date too
         )
         if isinstance(prompt, str):
             request.prompt = prompt
@@ -142,7 +207,9 @@ class Engine:
             request.prompt = _token_ids(prompt)
         return request
 
-    def _ask(self, request: mail.Generate, on_text: Callable[[str], None] | None = None) -> Future[Result]:
+    def _ask(
+        self, request: mail.Generate, on_text: Callable[[mail.Text], None] | None = None
+    ) -> Future[Result]:
         # The bound method keeps this engine from being collected, and so closed, while the request runs.
         return self._supervisor.ask(request, lambda done: self._result(request, done), on_text)
 

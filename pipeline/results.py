@@ -7,7 +7,7 @@ from typing import Literal, Self
 
 from msgspec import Struct
 
-from strata.workers.messages import Lookups, TokenLogprobs
+from strata.workers.messages import Lookups, Thought, TokenLogprobs
 
 
 class Usage(Struct, frozen=True, kw_only=True):
@@ -28,6 +28,14 @@ class Result(Struct, frozen=True, kw_only=True):
     # From the request's arrival to that of its first and its last token.
     first_token_s: float
     last_token_s: float
+
+
+class ChatResult(Result, frozen=True, kw_only=True):
+    """With what the HTTP protocols need besides."""
+
+    spellings: dict[int, bytes]  # of the tokens that `logprobs` names
+    stop: str | int | None  # the stop string or id that ended it
+    thought: Thought
 
 
 class Score(Struct, frozen=True, kw_only=True):

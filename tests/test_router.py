@@ -1,12 +1,13 @@
 """Text in and out, through a real engine whose model recites scripts."""
 
+import datetime
 import itertools
 
 import numpy as np
 import pytest
 from gguf.vocab import bytes_to_unicode
 from running import settings
-from tiny_models import END_OF_TEXT, TURN_END, VOCABULARY, rewrite
+from tiny_models import CHAT_TEMPLATE, END_OF_TEXT, TURN_END, VOCABULARY, rewrite
 
 from strata.model.gguf_file import GgufFile
 from strata.model.gguf_writer import PendingTensor
@@ -54,6 +55,7 @@ def reciter(tiny_gguf, tmp_path_factory):
         "tokenizer.ggml.token_type": [3] * 3 + [1] * (VOCABULARY - 3),
         "tokenizer.ggml.merges": file.metadata["tokenizer.ggml.merges"][:1],
         "tokenizer.ggml.add_bos_token": True,
+        "tokenizer.chat_template": "{{ strftime_now('%d') }}" + CHAT_TEMPLATE,
     }
     return rewrite(file.paths[0], tmp_path_factory.mktemp("reciter") / "reciter.gguf", metadata, change)
 
@@ -128,6 +130,14 @@ def test_only_the_template_makes_control_tokens(engine, reciter):
     assert state_after(engine, question) == state_after(engine, messages) == state_after(engine, ids)
 
 
+def test_today_fixes_the_date_that_the_template_prints(engine, reciter):
+    day, tokenizer = datetime.date(2001, 2, 3), Tokenizer(GgufFile(reciter))
+    ids, _ = tokenizer.encode_turn([{"role": "user", "content": "hi"}], today=day)
+    assert ids[:3] == tokenizer.encode("03")
+    assert state_after(engine, "hi", today=day) == state_after(engine, ids)
+    assert state_after(engine, "hi", today=day.replace(day=4)) != state_after(engine, ids)
+
+
 @pytest.mark.parametrize("length", [CONTEXT, 100])
 def test_a_long_prompt_is_refused_with_both_numbers(engine, length):
     with pytest.raises(InputError, match=rf"{length} tokens.*{CONTEXT}") as refusal:
@@ -158,6 +168,7 @@ def test_a_full_context_ends_the_answer(engine):
         ("\ud800", {}, "invalid_input"),
         ([{"role": "user"}], {}, "invalid_messages"),
         ([{"role": "user", "content": object()}], {}, "invalid_input"),
+        ("hi", {"today": "2001-02-03"}, "invalid_input"),
         ("hi", {"temprature": 1}, "invalid_input"),
         ("hi", {"temperature": -1}, "invalid_input"),
     ],

@@ -7,7 +7,7 @@ from strata.model.text_stream import TextStream
 
 def chunks(stops, tokens):
     stream = TextStream(stops)
-    return [*map(stream.push, tokens), stream.finish()], stream.stopped
+    return [*map(stream.push, tokens), stream.finish()], stream.stop is not None
 
 
 @pytest.mark.parametrize(

@@ -1,8 +1,11 @@
 """Every message that travels over ZeroMQ, grouped by its receiver."""
 
+from datetime import date
 from typing import Any, Literal
 
 from msgspec import Struct, field
+
+Thought = Literal["off", "optional", "open"]  # see model/chat_template.py, which is slow to import
 
 
 class Message(Struct, tag=True, kw_only=True):
@@ -51,6 +54,25 @@ class TokenLogprobs(Struct, frozen=True):
     top: list[tuple[int, float]]  # the likeliest tokens, each with its log-probability
 
 
+class Chat(Struct, kw_only=True):
+    """What the HTTP protocols add to a request."""
+
+    tools: list[dict[str, Any]] = []  # in OpenAI's form, which templates expect
+    variables: dict[str, Any] = {}  # for the template
+    prefill: str = ""  # the answer's beginning
+    grammar: str | None = None  # llguidance's Lark, with a rule named `answer`
+    thought_budget: int | None = None  # in tokens
+    explain_cache: bool = False  # whether a Notice says where the prompt leaves earlier ones
+
+
+class ThoughtLimit(Struct, frozen=True):
+    """After so many tokens, a thought that is still open is closed."""
+
+    tokens: int
+    opener: int | None  # None if the prompt has opened the thought
+    closer: int
+
+
 # To any worker, from the supervisor.
 
 
@@ -73,6 +95,9 @@ class Generate(Message):
     ignore_eos: bool = False
     state_hash: bool = False
     stream: bool = False  # whether Text messages come before Done
+    today: date | None = None  # as the chat template prints it
+    chat: Chat | None = None
+    count_only: bool = False  # the answer is Tokenized
 
 
 class Cancel(Message):
@@ -86,6 +111,15 @@ class Tokenize(Message):
     text: str
 
 
+# To the router, from its own thread for grammars.
+
+
+class Checked(Message):
+    """The request's grammar compiles. Otherwise the thread sends Refused."""
+
+    request: int
+
+
 # To the primary, from the router.
 
 
@@ -97,6 +131,8 @@ class Start(Message):
     max_tokens: int  # at least 1
     draw: Draw
     stop_ids: list[int]
+    grammar: str | None = None  # for llguidance, which has accepted it
+    thought_limit: ThoughtLimit | None = None
 
 
 class End(Message):
@@ -195,8 +231,14 @@ class Tokenized(Message):
 
 
 class Text(Message):
+    """The first has no text, and says that the request was admitted."""
+
     request: int
     text: str
+    prompt_tokens: int = 0  # in the first
+    thought: Thought = "off"  # in the first
+    logprobs: list[TokenLogprobs] = []  # of the token that made this text, unless that is a stop id
+    spellings: dict[int, bytes] = {}  # of the tokens that those name
 
 
 class Done(Message):
@@ -209,6 +251,9 @@ class Done(Message):
     lookups: Lookups
     state_hash: dict[str, str] | None
     logprobs: list[TokenLogprobs] | None = None
+    spellings: dict[int, bytes] = {}  # of the tokens that those name
+    stop: str | int | None = None  # the stop string or id that ended it
+    thought: Thought = "off"
     # From the request's arrival at the router to that of its first and its last token.
     first_token_s: float = 0.0
     last_token_s: float = 0.0

@@ -1,11 +1,17 @@
 """The router: templates, tokens and admission on the way in; text and stops on the way out."""
 
 import time
+from collections import deque
 from collections.abc import Iterator
+from concurrent.futures import Future
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
+import numpy as np
+from numpy.typing import NDArray
+
+from strata.model.chat_template import THOUGHT_END, THOUGHT_START, Thought
 from strata.model.gguf_file import GgufFile
 from strata.model.text_stream import TextStream
 from strata.model.tokenizer import Tokenizer
@@ -17,6 +23,13 @@ from strata.workers.specs import PRIMARY, ROUTER, SUPERVISOR, WorkerSpec
 FinishReason = Literal["stop", "length", "cancelled"]
 
 _SLICE_CHARACTERS = 1 << 16
+_REMEMBERED_PROMPTS, _EXCERPT_TOKENS = 16, 12
+# With thinking, only the answer is constrained.
+_GRAMMAR_STARTS = {
+    "off": "start: answer",
+    "open": "start: thought /\\n{1,2}/? answer\nthought[lazy]: /(?s:.*)<\\/think>/",
+    "optional": "start: (thought /\\n{1,2}/?)? answer\nthought[lazy]: /<think>(?s:.*)<\\/think>/",
+}
 
 
 def run(spec: WorkerSpec, post: Post) -> None:
@@ -28,12 +41,16 @@ def run(spec: WorkerSpec, post: Post) -> None:
 
 @dataclass
 class _Answer:
-    """A request between its Start and its Ended."""
+    """A request between its admission and its Ended."""
 
     asked: mail.Generate
     start: mail.Start
     text: TextStream
     arrived_at: float
+    thought: Thought
+    phase: Literal["thought", "gap", "answer"]  # stop strings count only in the answer
+    started: bool = False  # whether the primary has it
+    stop: str | int | None = None
     tokens: list[int] = field(default_factory=list)
     pieces: list[str] = field(default_factory=list)
     lookups: mail.Lookups = field(default_factory=mail.Lookups)
@@ -49,6 +66,7 @@ class Router:
         self._context = context
         self._post = post
         self._answers: dict[int, _Answer] = {}
+        self._recent_prompts: deque[NDArray[np.int32]] = deque(maxlen=_REMEMBERED_PROMPTS)
 
     def handle(self, message: mail.Message | None) -> None:
         match message:
@@ -60,6 +78,9 @@ class Router:
             case mail.Cancel():
                 if answer := self._running(message.request):
                     self._end(answer, "cancelled")
+            case mail.Checked():
+                if answer := self._running(message.request):
+                    self._send_start(answer)
             case mail.Ended():
                 self._finish(message)
             case mail.Refused() | mail.Scored():
@@ -88,29 +109,90 @@ class Router:
 
     def _start(self, asked: mail.Generate) -> None:
         arrived_at = time.perf_counter()
-        tokens = self._encode(asked)
+        tokens, thought = self._encode(asked)
+        if asked.count_only:
+            self._post.send(SUPERVISOR, mail.Tokenized(asked.request, tokens))
+            return
         self._check(tokens, room=1)
         self._check_ids([*asked.draw.logit_bias, *asked.stop_ids])
+        chat = asked.chat or mail.Chat()
         start = mail.Start(
             request=asked.request,
             tokens=tokens,
             max_tokens=min(asked.max_tokens, self._context - len(tokens)),
             draw=asked.draw,
             stop_ids=asked.stop_ids + ([] if asked.ignore_eos else sorted(self._tokenizer.stop_ids)),
+            grammar=chat.grammar and f"{_GRAMMAR_STARTS[thought]}\n{chat.grammar}",
+            thought_limit=self._thought_limit(chat.thought_budget, thought),
         )
-        self._answers[asked.request] = _Answer(asked, start, TextStream(asked.stop), arrived_at)
-        self._post.send(PRIMARY, start)
+        if chat.explain_cache:
+            self._explain_cache(tokens)
+        answer = self._answers[asked.request] = _Answer(
+            asked,
+            start,
+            TextStream(asked.stop),
+            arrived_at,
+            thought,
+            "thought" if thought == "open" else "answer",
+        )
+        if start.grammar:
+            self._tokenizer.matcher(start.grammar).add_done_callback(lambda done: self._checked(start, done))
+        else:
+            self._send_start(answer)
 
-    def _encode(self, asked: mail.Generate) -> list[int]:
+    def _checked(self, start: mail.Start, compiled: Future[Any]) -> None:
+        if error := compiled.exception():
+            code = error.code if isinstance(error, InputError) else "invalid_schema"
+            self._post.send(ROUTER, mail.Refused(start.request, code, str(error), bad_input=True))
+        else:
+            self._post.send(ROUTER, mail.Checked(start.request))
+
+    def _send_start(self, answer: _Answer) -> None:
+        answer.started = True
+        self._post.send(PRIMARY, answer.start)
+        if answer.asked.stream:
+            self._post.send(
+                SUPERVISOR, mail.Text(answer.asked.request, "", len(answer.start.tokens), answer.thought)
+            )
+
+    def _encode(self, asked: mail.Generate) -> tuple[list[int], Thought]:
         if isinstance(asked.prompt, list):
-            return asked.prompt
+            return asked.prompt, "off"
         if not asked.prompt and not asked.messages:
-            return []
+            return [], "off"
         messages = asked.messages or [{"role": "user", "content": asked.prompt}]
-        self._refuse_if_huge("".join(_strings_in(messages)))
+        chat = asked.chat or mail.Chat()
+        self._refuse_if_huge("".join(_text_in([messages, chat.tools, chat.variables, chat.prefill])))
         if asked.raw and asked.prompt:
-            return self._tokenizer.encode(asked.prompt)
-        return self._tokenizer.encode_chat(messages)
+            return self._tokenizer.encode(asked.prompt), "off"
+        tokens, thought = self._tokenizer.encode_turn(
+            messages, chat.tools, chat.variables, asked.today, chat.prefill
+        )
+        return tokens, thought if asked.chat else "off"
+
+    def _thought_limit(self, budget: int | None, thought: Thought) -> mail.ThoughtLimit | None:
+        if budget is None or thought == "off":
+            return None
+        opener, closer = map(self._tokenizer.token_named, (THOUGHT_START, THOUGHT_END))
+        if opener is None or closer is None:
+            raise InputError("this model's thoughts cannot be given a budget", "unsupported_parameter")
+        return mail.ThoughtLimit(budget, None if thought == "open" else opener, closer)
+
+    def _explain_cache(self, tokens: list[int]) -> None:
+        prompt = np.array(tokens, np.int32)
+        if self._recent_prompts:
+            nearest = max(reversed(self._recent_prompts), key=lambda other: _shared_length(prompt, other))
+            shared = _shared_length(prompt, nearest)
+            text = f"a prompt of {len(prompt)} tokens shares {shared} with a recent one of {len(nearest)}"
+            if shared < min(len(prompt), len(nearest)):
+                before = self._excerpt(prompt[max(0, shared - _EXCERPT_TOKENS) : shared])
+                new, old = self._excerpt(prompt[shared:]), self._excerpt(nearest[shared:])
+                text += f": after {before} it has {new}, not {old}"
+            self._post.send(SUPERVISOR, mail.Notice(text))
+        self._recent_prompts.append(prompt)
+
+    def _excerpt(self, tokens: NDArray[np.int32]) -> str:
+        return repr("".join(map(self._tokenizer.piece, tokens[:_EXCERPT_TOKENS].tolist())))
 
     def _refuse_if_huge(self, text: str) -> None:
         """Tokenizing megabytes would stall every other request, so a long text is first counted in slices."""
@@ -148,22 +230,46 @@ class Router:
         answer.lookups += message.lookups
         if message.logprobs:
             answer.logprobs.append(message.logprobs)
-        is_stop_id = message.token in answer.start.stop_ids
-        if not is_stop_id:
-            self._emit(answer, answer.text.push(self._tokenizer.token_bytes(message.token)))
-        if is_stop_id or answer.text.stopped:
+        if message.token in answer.start.stop_ids:
+            answer.stop = message.token
+        else:
+            self._emit(answer, self._text_of(answer, message.token), message.logprobs)
+            answer.stop = answer.text.stop
+        if answer.stop is not None:
             self._end(answer, "stop")
         elif len(answer.tokens) == answer.start.max_tokens:
             self._end(answer, "length")
 
-    def _emit(self, answer: _Answer, piece: str) -> None:
-        if piece:
-            answer.pieces.append(piece)
-            if answer.asked.stream:
-                self._post.send(SUPERVISOR, mail.Text(answer.asked.request, piece))
+    def _text_of(self, answer: _Answer, token: int) -> str:
+        opens_calls = token == self._tokenizer.call_list_id and answer.asked.chat and answer.asked.chat.tools
+        data = self._spelling(token) if opens_calls else self._tokenizer.token_bytes(token)
+        if answer.thought == "optional" and len(answer.tokens) == 1 and data == THOUGHT_START.encode():
+            answer.phase = "thought"
+        elif answer.phase == "thought" and data == THOUGHT_END.encode():
+            answer.phase = "gap"
+        elif answer.phase == "gap" and data.strip():
+            answer.phase = "answer"
+        return answer.text.push(data, may_stop=answer.phase == "answer")
+
+    def _spelling(self, token: int) -> bytes:
+        return self._tokenizer.token_bytes(token) or self._tokenizer.piece(token).encode()
+
+    def _spellings(self, logprobs: list[mail.TokenLogprobs]) -> dict[int, bytes]:
+        named = {token for each in logprobs for token in (each.token, *dict(each.top))}
+        return {token: self._spelling(token) for token in named}
+
+    def _emit(self, answer: _Answer, piece: str, logprobs: mail.TokenLogprobs | None = None) -> None:
+        answer.pieces.append(piece)
+        if answer.asked.stream and (piece or logprobs):
+            listed = [logprobs] if logprobs else []
+            text = mail.Text(answer.asked.request, piece, logprobs=listed, spellings=self._spellings(listed))
+            self._post.send(SUPERVISOR, text)
 
     def _end(self, answer: _Answer, reason: FinishReason) -> None:
         answer.finish_reason = reason
+        if not answer.started:
+            self._finish(mail.Ended(answer.asked.request, None))
+            return
         wants_hash = answer.asked.state_hash and reason != "cancelled"
         self._post.send(PRIMARY, mail.End(answer.asked.request, len(answer.tokens), wants_hash))
         self._emit(answer, answer.text.finish())
@@ -182,13 +288,22 @@ class Router:
             lookups=answer.lookups,
             state_hash=ended.state_hash,
             logprobs=None if answer.asked.draw.logprobs is None else answer.logprobs,
+            spellings=self._spellings(answer.logprobs) if answer.asked.chat else {},
+            stop=answer.stop,
+            thought=answer.thought,
             first_token_s=answer.first_token_s,
             last_token_s=answer.last_token_s,
         )
         self._post.send(SUPERVISOR, done)
 
 
-def _strings_in(value: object) -> Iterator[str]:
+def _shared_length(first: NDArray[np.int32], second: NDArray[np.int32]) -> int:
+    length = min(len(first), len(second))
+    return int(np.append(first[:length] != second[:length], True).argmax())
+
+
+def _text_in(value: object) -> Iterator[str]:
+    """About what a template would print of a JSON value."""
     pending = [value]
     while pending:
         match item := pending.pop():
@@ -197,4 +312,6 @@ def _strings_in(value: object) -> Iterator[str]:
             case list():
                 pending.extend(item)
             case dict():
-                pending.extend(item.values())
+                pending.extend((*item, *item.values()))
+            case _:
+                yield f" {item}"

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from strata.kernels.window import Window
 from strata.workers.messages import Start
+from strata.workers.primary.grammar import Grammar
 
 
 class Sampler:
@@ -15,32 +16,62 @@ class Sampler:
         self._draw = draw = start.draw
         penalized = draw.repetition_penalty != 1 or draw.presence_penalty or draw.frequency_penalty
         self._adjusted = bool(penalized or draw.logit_bias)
+        self._grammar = Grammar(start.grammar, model_path) if start.grammar else None
+        self._thought_limit = start.thought_limit
         self._prompt = start.tokens
         self._answer: list[int] = []
         alternatives = -1 if draw.logprobs is None else min(draw.logprobs, vocabulary)
-        filters = (draw.temperature, draw.top_k, draw.top_p, draw.min_p, draw.repetition_penalty)
-        self._settings = (-1, *filters, self._adjusted, alternatives, 0)
+        self._filters = (draw.temperature, draw.top_k, draw.top_p, draw.min_p, draw.repetition_penalty)
+        self._alternatives = alternatives
 
     def describe(self, window: Window, output: int, row: int, drafts: list[int]) -> None:
         """Fills in the output for the token that follows the answer so far and these drafts."""
         position = len(self._prompt) + len(self._answer) + len(drafts)
         noise = xxhash.xxh3_64_intdigest(position.to_bytes(8, "little"), self._draw.seed)
-        window.outputs[output] = (noise, row, *self._settings)
-        if self._adjusted:
-            self._adjust(window, output, self._answer + drafts)
+        closer = self._overdue_closer(drafts)
+        adjusted = self._adjusted or self._grammar is not None or closer is not None
+        window.outputs[output] = (noise, row, -1, *self._filters, adjusted, self._alternatives, 0)
+        if not adjusted:
+            return
+        self._adjust(window, output, drafts)
+        bias = window.bias[output]
+        if self._grammar:
+            self._grammar.mask(bias, drafts)
+        if closer is not None and bias[closer] > -np.inf:  # a grammar first completes a character
+            bias.fill(-np.inf)
+            bias[closer] = 0
 
     def accept(self, token: int) -> None:
         self._answer.append(token)
+        if self._grammar:
+            self._grammar.accept(token)
+        if self._thought_limit and token == self._thought_limit.closer:
+            self._thought_limit = None
 
-    def _adjust(self, window: Window, output: int, answer: list[int]) -> None:
+    def _overdue_closer(self, drafts: list[int]) -> int | None:
+        limit = self._thought_limit
+        if limit is None or len(self._answer) + len(drafts) < limit.tokens or limit.closer in drafts:
+            return None
+        is_open = limit.opener is None or limit.opener in (self._answer or drafts)[:1]
+        return limit.closer if is_open else None
+
+    def _adjust(self, window: Window, output: int, drafts: list[int]) -> None:
         draw, bias, seen = self._draw, window.bias[output], window.seen[output]
         bias.fill(0)
         seen.fill(0)
-        bias[np.array(list(draw.logit_bias), np.int32)] = list(draw.logit_bias.values())
-        tokens, counts = np.unique(np.array(answer, np.int32), return_counts=True)
+        if not self._adjusted:
+            return
+        biased, amounts = self._logit_bias
+        bias[biased] = amounts
+        tokens, counts = np.unique(np.array(self._answer + drafts, np.int32), return_counts=True)
         bias[tokens] -= draw.presence_penalty + draw.frequency_penalty * counts
         if draw.repetition_penalty != 1:
             seen[self._distinct_prompt] = seen[tokens] = 1
+
+    @functools.cached_property
+    def _logit_bias(self) -> tuple[NDArray[np.int32], NDArray[np.float32]]:
+        bias = self._draw.logit_bias
+        return np.array(list(bias), np.int32), np.array(list(bias.values()), np.float32)
 
     @functools.cached_property
     def _distinct_prompt(self) -> NDArray[np.int32]:
