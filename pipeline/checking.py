@@ -31,7 +31,8 @@ def _explain(value: object, kind: inspect.Type, key: str) -> None:
             for index, item in enumerate(value):
                 _explain(item, part.item_type, f"{key}.{index}")
             return
-    words = [str(word) for part in parts if isinstance(part, inspect.LiteralType) for word in part.values]
+    choices = [choice for part in parts if isinstance(part, inspect.LiteralType) for choice in part.values]
+    words = [choice for choice in choices if isinstance(choice, str)]
     nearest = _nearest(value, words) if isinstance(value, str) else None
     hint = f'; did you mean "{nearest}"?' if nearest else ""
     raise InputError(f"{key} must be {_describe(kind)}, not {_show(value)}{hint}")

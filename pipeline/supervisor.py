@@ -36,7 +36,7 @@ class RequestError(StrataError):
 class _Pending(Generic[T]):
     future: Future[T]
     convert: Callable[[Any], T]
-    on_text: Callable[[str], None] | None
+    on_text: Callable[[mail.Text], None] | None
 
 
 class Supervisor:
@@ -70,7 +70,10 @@ class Supervisor:
             raise
 
     def ask(
-        self, question: Question, convert: Callable[[Any], T], on_text: Callable[[str], None] | None = None
+        self,
+        question: Question,
+        convert: Callable[[Any], T],
+        on_text: Callable[[mail.Text], None] | None = None,
     ) -> Future[T]:
         """The future holds `convert(reply)`. Both callbacks run on the supervisor's thread."""
         future: Future[T] = Future()
@@ -140,7 +143,7 @@ class Supervisor:
         match message:
             case mail.Text():
                 if (pending := self._pending.get(message.request)) and pending.on_text:
-                    pending.on_text(message.text)
+                    pending.on_text(message)
             case mail.Alive():
                 self._silent_ticks[message.worker] = 0
             case mail.Done() | mail.Scored() | mail.Tokenized() | mail.Statistics() | mail.Refused():

@@ -52,6 +52,12 @@ def read_rows(text):
     return [json.loads(line) for line in text.split("\n") if line]
 
 
+def bits(path):
+    """By id, all of each result row that may not depend on how the job ran."""
+    rows = read_rows(path.read_text())
+    return {row["id"]: {key: row[key] for key in row if key not in ("usage", "lookups")} for row in rows}
+
+
 def workers_of(pid):
     found = {}
     for child in psutil.Process(pid).children():

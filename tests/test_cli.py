@@ -51,10 +51,10 @@ def test_help_imports_no_engine():
     assert subprocess.check_output([sys.executable, "-P", "-c", code], text=True) == "set()\n"
 
 
-def test_a_job_writes_each_kind_of_row_in_order(job, engine):
-    rows = read_rows((job[0] / "out.jsonl").read_text())
-    assert [row["id"] for row in rows] == ["[bold]long", 2, 3, 4]
-    assert list(rows[0]) == ["id", "text", "tokens", "finish_reason", "usage", "lookups", "state_hash"]
+def test_a_job_writes_each_kind_of_row(job, engine):
+    by_id = {row["id"]: row for row in read_rows((job[0] / "out.jsonl").read_text())}
+    rows = [by_id[row_id] for row_id in ("[bold]long", 2, 3, 4)]
+    assert " ".join(rows[0]) == "id text tokens finish_reason usage lookups state_hash row_hash"
     assert rows[1]["text"] == engine.generate(MESSAGES).text
     assert rows[2]["tokens"] == engine.generate("one two", raw=True, temperature=1, seed=7).tokens
     assert (rows[2]["seed"], rows[3]["usage"]["prompt_tokens"]) == (7, 3)
@@ -89,7 +89,7 @@ def test_stats_and_the_report_count_the_same_lookups(job):
 
 def test_inspect_hashes_finds_the_first_difference(job, tmp_path):
     original = job[0] / "out.jsonl"
-    rows = read_rows(original.read_text())
+    rows = sorted(read_rows(original.read_text()), key=lambda row: (row["id"] != "[bold]long", row["id"]))
     part, digest = next(iter(rows[0]["state_hash"].items()))
     listing = strata("inspect", "hashes", original, cwd=tmp_path).stdout
     assert "[bold]long" in listing and digest in listing
@@ -184,6 +184,11 @@ def test_the_model_inspectors_are_mounted(model, tmp_path):
         ("run --prompts in --output absent/out", "absent/out"),
         ("run --prompts in --report absent/report", "absent/report"),
         ("run --prompts in --report in", "would replace"),
+        ("run --prompts . --output out", "inside the folder"),
+        ("run --prompts in --output .", "Is a directory"),
+        ("run --prompts in --output new", "model.source"),
+        ("run --prompts - --output new", "holds no prompts"),
+        ("run --prompts in --actors 2", "--actors needs --ray"),
         ("run --output out", "--output needs"),
         ("run --prompt hi --set model.source=[red].gguf", "[red].gguf"),
         ("score absent", "absent"),

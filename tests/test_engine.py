@@ -3,6 +3,7 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
+import gguf
 import msgspec
 import numpy as np
 import psutil
@@ -39,6 +40,14 @@ def test_a_result_adds_up(engine):
     assert result.lookups.total == (3 + 8 - 1) * 4 * 3  # rows, top-k, layers
     assert 0 < result.first_token_s <= result.last_token_s
     assert (result.seed, result.state_hash) == (None, None)
+
+
+def test_a_prompt_is_never_truncated_and_a_full_context_ends_the_answer(engine):
+    with pytest.raises(InputError, match=r"2,?100.*2,?048") as refusal:
+        engine.generate([5] * 2100)
+    assert refusal.value.code == "context_length_exceeded"
+    result = engine.generate([6] * (CONTEXT - 3), **ENDLESS)
+    assert (result.finish_reason, len(result.tokens)) == ("length", 3)
 
 
 def test_threads_get_their_own_answers(engine):
@@ -146,6 +155,18 @@ class TestRefusedBeforeLoading:
         (tmp_path / "cut.gguf").write_bytes(model.read_bytes()[:100_000])
         with pytest.raises(InputError, match=r"cut\.gguf.*100,?000"):
             Engine(overrides=settings(tmp_path / "cut.gguf"))
+
+    def test_an_unknown_architecture(self, model, tmp_path):
+        (tmp_path / "other.gguf").write_bytes(model.read_bytes().replace(b"granitemoe", b"marble_moe"))
+        with pytest.raises(InputError, match=r"marble_moe.*granitemoe"):
+            Engine(overrides=settings(tmp_path / "other.gguf"))
+
+    def test_an_unsupported_type(self, model, tmp_path):
+        data, name = bytearray(model.read_bytes()), b"blk.1.ffn_up_exps.weight"
+        data[data.index(name) + len(name) + 4 + 3 * 8] = gguf.GGMLQuantizationType.TQ1_0  # after its shape
+        (tmp_path / "other.gguf").write_bytes(data)
+        with pytest.raises(InputError, match=r"blk\.1\.ffn_up_exps\.weight has the type TQ1_0.*Q4_K"):
+            Engine(overrides=settings(tmp_path / "other.gguf"))
 
     def test_a_context_beyond_the_models(self, model):
         with pytest.raises(InputError, match=r"8,?192"):

@@ -1,5 +1,6 @@
 """The `strata` command. Each command imports its work late, so that --help is quick."""
 
+import io
 import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -51,12 +52,29 @@ def init(
 def run(
     config: ConfigOption = None,
     prompt: Annotated[str | None, typer.Option(metavar="TEXT", help="Answer this one message.")] = None,
-    prompts: Annotated[Path | None, typer.Option(metavar="FILE", help="Answer these JSONL rows.")] = None,
+    prompts: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="FILE", help="Answer this JSONL, JSON, CSV or text file, or folder; - is standard input."
+        ),
+    ] = None,
     chat: Annotated[bool, typer.Option("--chat", help="Chat, even if the config has a job.")] = False,
-    output: Annotated[Path | None, typer.Option(metavar="FILE", help="Write result rows here.")] = None,
+    output: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Append result rows here, resuming the job.")
+    ] = None,
     overrides: SetOption = None,
     stats: Annotated[bool, typer.Option("--stats", help="Show speeds, timings and lookups.")] = False,
     report: Annotated[Path | None, typer.Option(metavar="FILE", help="Write a JSON report here.")] = None,
+    ray: Annotated[
+        str | None,
+        typer.Option(metavar="ADDRESS", help="Run the job on a Ray cluster: auto, local or HOST:PORT."),
+    ] = None,
+    actors: Annotated[
+        int | None,
+        typer.Option(
+            min=1, metavar="N", help="Engines on that cluster. Default: one a GPU, else one a node."
+        ),
+    ] = None,
 ) -> None:
     """Run the config's [job], or one prompt. With neither, chat in the terminal."""
     from strata.tools import run_model
@@ -65,11 +83,19 @@ def run(
         raise InputError("give only one of --prompt, --prompts and --chat")
     loaded = _load_config(config, overrides)
     extras = run_model.Extras(stats, report)
+    rows = None if chat or prompt is not None else prompts or loaded.job.prompts
+    if actors and ray is None:
+        raise InputError("--actors needs --ray")
+    if ray is not None and not (ray and rows):
+        raise InputError("--ray needs an address, and --prompts or job.prompts")
     if prompt is not None:
         failed_rows = run_model.answer_prompt(loaded, prompt, output, extras)
-    elif not chat and (rows := prompts or loaded.job.prompts):
+    elif rows:
         results = output or loaded.job.output
-        failed_rows = run_model.answer_rows(loaded, Path(rows), Path(results) if results else None, extras)
+        cluster = run_model.Ray(ray, actors) if ray else None
+        failed_rows = run_model.answer_rows(
+            loaded, Path(rows), Path(results) if results else None, extras, cluster
+        )
     elif output:
         raise InputError("--output needs --prompt, --prompts or job.prompts")
     else:
@@ -144,6 +170,8 @@ def _load_config(path: Path | None, assignments: list[str] | None) -> "Config":
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # an answer may hold what the locale lacks
     try:
         app(prog_name="strata")
     except StrataError as error:

@@ -4,17 +4,17 @@ import contextlib
 import os
 import sys
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import BinaryIO
 
 import msgspec
 
 from strata.pipeline import Config, Engine, InputError
+from strata.pipeline.batch import cluster
+from strata.pipeline.batch.job import Job, Runner, open_job
+from strata.pipeline.batch.sources import Source, one_prompt, open_source
 from strata.pipeline.display import say
-from strata.pipeline.jobs import open_output, run_job
-from strata.pipeline.rows import BadRow, Row, open_rows
 from strata.tools.chat import converse, print_answer
 from strata.tools.report import write_report
 from strata.tools.statistics import show_statistics
@@ -36,24 +36,33 @@ class Extras:
             raise InputError(f"the report would replace {self.report}, which this run also uses")
 
 
+@dataclass(frozen=True)
+class Ray:
+    address: str
+    actors: int | None
+
+
 def answer_prompt(config: Config, prompt: str, output: Path | None, extras: Extras) -> int:
     """Returns the number of rows that failed."""
     if not prompt:
         raise InputError("the prompt is empty")
     extras.check(output)
     if output:
-        with open_output(output) as results:
-            return _run_rows(_with_one_slot(config), [Row(id=1, line=1, prompt=prompt)], results, extras)
+        return _run_job(_with_one_slot(config), one_prompt(prompt), output, extras, None)
     with _engine(_with_one_slot(config), extras) as engine:
         print_answer(engine.stream(prompt))
     return 0
 
 
-def answer_rows(config: Config, prompts: Path, output: Path | None, extras: Extras) -> int:
+def answer_rows(config: Config, prompts: Path, output: Path | None, extras: Extras, ray: Ray | None) -> int:
     """Returns the number of rows that failed."""
     extras.check(prompts, output)
-    with open_rows(prompts) as rows, open_output(output, prompts) as results:
-        return _run_rows(config, rows, results, extras)
+    if ray:
+        if extras.stats or extras.report:
+            raise InputError("--stats and --report describe one engine, so they cannot go with --ray")
+        cluster.require_ray()
+    with open_source(prompts) as source:
+        return _run_job(config, source, output, extras, ray)
 
 
 def chat(config: Config, extras: Extras) -> None:
@@ -75,14 +84,44 @@ def score_file(config: Config, path: Path) -> None:
         print(msgspec.json.encode(engine.score(text)).decode())
 
 
-def _run_rows(config: Config, rows: Iterable[Row | BadRow], results: BinaryIO, extras: Extras) -> int:
-    with _engine(config, extras) as engine:
-        started = time.perf_counter()
-        summary = run_job(engine, rows, results)
-        seconds = time.perf_counter() - started
-        rows_text = f"{summary.done} done, {summary.failed} failed"
-        say(f"{rows_text}; {summary.completion_tokens} tokens in {seconds:.1f} s")
-    return summary.failed
+def _run_job(config: Config, source: Source, output: Path | None, extras: Extras, ray: Ray | None) -> int:
+    with open_job(config, source, output) as job:
+        summary = job.summary
+        if not summary.left:
+            say(f"nothing is left to do: {summary.done:,} done, {summary.failed:,} failed")
+            return summary.failed
+        with _runner(config, extras, ray, summary.left) as runner:
+            rows = f"{summary.total:,} {'row' if summary.total == 1 else 'rows'}"
+            resumed = f"; resuming after {summary.earlier:,}" if summary.earlier else ""
+            say(f"{source.name} ({source.format}) has {rows}{resumed}")
+            started = time.perf_counter()
+            try:
+                job.run(runner)
+            finally:
+                _summarize(job, time.perf_counter() - started)
+        return summary.failed
+
+
+@contextlib.contextmanager
+def _runner(config: Config, extras: Extras, ray: Ray | None, rows_left: int) -> Iterator[Runner]:
+    if ray:
+        with cluster.ray_runner(config, ray.address, ray.actors, rows_left) as runner:
+            yield runner
+    else:
+        with _engine(config, extras) as engine:
+            yield Runner.of(engine)
+
+
+def _summarize(job: Job, seconds: float) -> None:
+    summary = job.summary
+    rows = f"{summary.done:,} done, {summary.failed:,} failed"
+    if summary.left:
+        rows += f", {summary.left:,} left" + (", which the same command resumes" if job.can_resume else "")
+    say(
+        f"{rows}; in {seconds:,.1f} s, {summary.prompt_tokens:,} prompt tokens "
+        f"({summary.cached_tokens:,} cached) and {summary.completion_tokens:,} generated "
+        f"({summary.completion_tokens / seconds:,.1f} tokens/s)"
+    )
 
 
 def _with_one_slot(config: Config) -> Config:

@@ -1,0 +1,71 @@
+"""Keeps an engine busy with rows, and hands back each outcome as soon as it is there."""
+
+import queue
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future
+from datetime import datetime
+from typing import Any
+
+from strata.pipeline.batch import result_rows
+from strata.pipeline.batch.result_rows import Outcome
+from strata.pipeline.batch.rows import Row
+from strata.pipeline.engine import Engine
+from strata.pipeline.protocols import openai
+from strata.pipeline.supervisor import RequestError
+from strata.shm.errors import InputError, StrataError
+
+_ROWS_PER_SLOT = 2  # so that a slot that comes free finds the next row tokenized
+
+_Finish = Callable[[], Outcome]
+
+
+def answer_rows(engine: Engine, rows: Iterable[Row], started: datetime) -> Iterator[Outcome]:
+    """A row that fails has an outcome too. If the engine fails, the finished rows come before its error."""
+    finished: queue.SimpleQueue[_Finish] = queue.SimpleQueue()
+    in_flight, limit = 0, _ROWS_PER_SLOT * engine.spec.slots
+    for row in rows:
+        _start(engine, row, started, finished.put)
+        in_flight += 1
+        while in_flight >= limit or not finished.empty():
+            in_flight -= 1
+            yield finished.get()()
+    for _ in range(in_flight):
+        yield finished.get()()
+
+
+def _start(engine: Engine, row: Row, started: datetime, when_done: Callable[[_Finish], None]) -> None:
+    if error := row.error:
+        when_done(lambda: result_rows.failed(row, *error))
+        return
+    request, future = None, Future[Any]()
+    try:
+        if row.url is None:
+            future = engine.submit(row.prompt, today=started.date(), **_seeded(engine, row, row.options))
+        else:
+            request = openai.parse(row.url, row.options)
+            request.call.sampling.update(_seeded(engine, row, request.call.sampling))
+            future = request.call.submit(engine, today=started.date())
+    except StrataError as refusal:
+        future.set_exception(refusal)
+
+    def finish() -> Outcome:
+        try:
+            result = future.result()
+        except (InputError, RequestError) as refusal:
+            if row.url is None:
+                return result_rows.failed(row, refusal.code, str(refusal))
+            return result_rows.responded(row, *openai.error_reply(refusal))
+        if request is None:
+            return result_rows.answered(row, result)
+        model = openai.model_name(engine.config)
+        body = request.reply(result, id=row.hash, created=int(started.timestamp()), model=model)
+        return result_rows.responded(row, 200, body, result)
+
+    future.add_done_callback(lambda _: when_done(finish))
+
+
+def _seeded(engine: Engine, row: Row, options: dict[str, Any]) -> dict[str, Any]:
+    """A row without a seed draws the same tokens whenever and wherever it runs. Its id sets it apart."""
+    if options.get("seed") is None and engine.config.sampling.seed is None:
+        return {**options, "seed": int(row.hash, 16) >> 11}  # 53 bits, which any JSON reader keeps exact
+    return options

@@ -1,0 +1,180 @@
+"""Runs a job's rows on a Ray cluster, with one engine in each actor. This process still writes the output."""
+
+import contextlib
+import importlib.util
+import itertools
+import logging
+import math
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from strata.pipeline import display, machine
+from strata.pipeline.batch.answerer import Batch
+from strata.pipeline.batch.answering import answer_rows
+from strata.pipeline.batch.job import Runner, find_model
+from strata.pipeline.batch.result_rows import Outcome
+from strata.pipeline.batch.rows import Row
+from strata.pipeline.batch.state import hash_model
+from strata.pipeline.config import Config
+from strata.pipeline.engine import Engine
+from strata.shm.errors import InputError, StrataError
+
+_TASK_ROWS = 32  # the most that come back together
+_CALLS_PER_ACTOR = 2  # the second fills the slots while the first waits for its longest answer
+
+
+@dataclass(frozen=True)
+class Share:
+    """How many actors run, and what each of them takes."""
+
+    actors: int
+    cpus: int
+    gpus: int
+
+
+def require_ray() -> None:
+    if not all(map(importlib.util.find_spec, ("ray", "pyarrow"))):
+        raise InputError("--ray needs Ray Data, which comes with this package's ray extra")
+
+
+@contextlib.contextmanager
+def ray_runner(config: Config, address: str, actors: int | None, rows_left: int) -> Iterator[Runner]:
+    import ray
+
+    model_path = find_model(config)
+    try:
+        ray.init(address, include_dashboard=False, logging_level=logging.ERROR, log_to_driver=False)
+    except (ConnectionError, ValueError, RuntimeError) as error:
+        raise StrataError(f"cannot join the Ray cluster at {address}: {error}") from None
+    try:
+        nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+        share = divide(config, nodes, actors)
+        display.say(f"Ray runs {share.actors} actors, each with {share.cpus} CPUs and {share.gpus} GPUs")
+        if not share.gpus and config.device is None:
+            config = Config.load(config, {"device": []})
+        pool = _Pool(config, hash_model(model_path), share, rows_left)
+        yield Runner(model_path, "cuda" if share.gpus else "cpu", pool.answer)
+    finally:
+        ray.shutdown()
+
+
+def divide(config: Config, nodes: list[dict[str, float]], actors: int | None) -> Share:
+    """Refuses what the cluster cannot hold, since Ray would wait for it for ever."""
+    if config.device is None:
+        gpus = int(any(node.get("GPU", 0) >= 1 for node in nodes))
+    else:
+        gpus = sum(device.backend == "cuda" for device in config.device)
+    usable = [node for node in nodes if node.get("CPU", 0) >= 1 and node.get("GPU", 0) >= gpus]
+
+    def places(cpus: int) -> int:
+        return int(
+            sum(min(node["CPU"] // cpus, node["GPU"] // gpus if gpus else math.inf) for node in usable)
+        )
+
+    actors = actors or max(1, places(1) if gpus else len(usable))
+    most_cpus = int(max((node["CPU"] for node in usable), default=0))
+    choices = range(most_cpus, 0, -1) if config.cpu.threads == "auto" else [config.cpu.threads]
+    for cpus in choices:
+        if places(cpus) >= actors:
+            return Share(actors, cpus, gpus)
+    each = f"{1 if config.cpu.threads == 'auto' else config.cpu.threads} CPUs and {gpus} GPUs"
+    totals = " and ".join(f"{sum(node.get(kind, 0) for node in nodes):g} {kind}s" for kind in ("CPU", "GPU"))
+    raise InputError(f"{actors} actors need {each} each, and the cluster has {totals} on {len(nodes)} nodes")
+
+
+@dataclass(frozen=True)
+class _Pool:
+    config: Config
+    model_hash: str
+    share: Share
+    rows_left: int
+
+    def answer(self, rows: Iterable[Row], started: datetime) -> Iterator[Outcome]:
+        import ray
+        import ray.data
+
+        context = ray.data.DataContext.get_current()
+        context.enable_progress_bars = context.print_on_execution_start = False
+        logging.getLogger("ray.data").disabled = True
+        strategy = ray.data.ActorPoolStrategy(
+            size=self.share.actors,
+            max_tasks_in_flight_per_actor=_CALLS_PER_ACTOR,
+            max_concurrent_calls_per_actor=_CALLS_PER_ACTOR,
+            enable_true_multi_threading=True,
+        )
+        try:
+            # Ray restarts an actor that dies, and gives its tasks out again.
+            results = ray.data.from_arrow_refs(list(map(ray.put, self._tasks(rows)))).map_batches(
+                _Actor,
+                fn_constructor_args=(self, started),
+                batch_size=None,
+                compute=strategy,
+                num_cpus=self.share.cpus,
+                num_gpus=self.share.gpus,
+            )
+            for batch in results.iter_batches(batch_size=None, prefetch_batches=0):
+                for reply in batch["reply"]:
+                    outcomes, failure = msgspec.msgpack.decode(reply, type=tuple[list[Outcome], str])
+                    yield from outcomes
+                    if failure:
+                        raise StrataError(failure)
+        except (ray.exceptions.RayError, ConnectionError) as error:
+            raise StrataError(f"the Ray job failed: {error}") from None
+
+    def _tasks(self, rows: Iterable[Row]) -> Iterator[Any]:
+        """One table for each. They wait in Ray's object store, which spills to disk."""
+        import pyarrow
+
+        slots = 0 if self.config.job.slots == "auto" else self.config.job.slots
+        fair = math.ceil(self.rows_left / (self.share.actors * _CALLS_PER_ACTOR))
+        remaining = iter(rows)
+        while task := list(itertools.islice(remaining, min(max(_TASK_ROWS, slots), fair))):
+            yield pyarrow.table({"rows": [msgspec.json.encode(task)]})
+
+
+class _Actor:
+    """Returns a failure as a value, so that it reaches the user in its own words and is not tried again."""
+
+    def __init__(self, pool: _Pool, started: datetime) -> None:
+        import ray
+
+        self._started = started
+        self._place = f"the actor on {ray.util.get_node_ip_address()}"
+        self._failure = ""
+        try:
+            self._engine = Engine(_within(pool.config, pool.share))
+            if hash_model(Path(self._engine.spec.model_path)) != pool.model_hash:
+                raise InputError(f"its {pool.config.model.source} differs from that of the job")
+        except StrataError as error:
+            self._failure = f"{self._place} cannot start: {error}"
+
+    def __call__(self, batch: Batch) -> Batch:
+        outcomes, failure = [], self._failure
+        try:
+            for task in () if failure else batch["rows"]:
+                for outcome in answer_rows(
+                    self._engine, msgspec.json.decode(task, type=list[Row]), self._started
+                ):
+                    outcomes.append(outcome)
+        except StrataError as error:
+            failure = f"{self._place} failed: {error}"
+        return {"reply": np.array([msgspec.msgpack.encode((outcomes, failure))], dtype=object)}
+
+
+def _within(config: Config, share: Share) -> Config:
+    """Ray does not confine an actor to its CPUs, and it counts logical ones where an engine wants cores."""
+    import ray
+
+    if config.cpu.threads != "auto":
+        return config
+    node_id = ray.get_runtime_context().get_node_id()
+    (node,) = (node for node in ray.nodes() if node["NodeID"] == node_id)
+    cores = min(share.cpus, int(machine.probe().usable_cores * share.cpus / node["Resources"]["CPU"]))
+    others = 0 if config.device == [] else 2  # the planner, and the primary
+    return Config.load(config, {"cpu.threads": max(1, cores - others)})
