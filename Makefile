@@ -14,11 +14,11 @@ comma := ,
 run: $(VENV)/installed-run-$(CUDA)
 	$(BIN)/strata run --config strata.toml $(ARGS)
 
-test: $(VENV)/installed-test-$(CUDA)
+test: $(VENV)/installed-test+lint-$(CUDA)
 	$(BIN)/pytest $(ARGS)
 
 # mypy needs to see the folders under their installed name, so it gets a link named strata.
-lint: $(VENV)/installed-lint-$(CUDA)
+lint: $(VENV)/installed-test+lint-$(CUDA)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	mkdir -p $(VENV)/typed && ln -sfn "$(CURDIR)" $(VENV)/typed/strata
@@ -28,9 +28,10 @@ lint: $(VENV)/installed-lint-$(CUDA)
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
-# The install is editable, so it is redone only for new dependencies or native code.
+# The install is editable, so it is redone only for new dependencies or native code. Tests and lint
+# share one, since the types that lint checks come from the same packages.
 $(VENV)/installed-%-$(CUDA): pyproject.toml $(NATIVE) | $(BIN)/python
-	$(BIN)/pip install --quiet --editable ".$(call extras,$(filter-out run,$*) $(CUDA))"
+	$(BIN)/pip install --quiet --editable ".$(call extras,$(filter-out run,$(subst +, ,$*)) $(CUDA))"
 	touch $@
 
 extras = $(if $(strip $1),[$(subst $() ,$(comma),$(strip $1))])

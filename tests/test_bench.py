@@ -2,6 +2,7 @@ import importlib.util
 import json
 import mmap
 import os
+import re
 import statistics
 from contextlib import closing
 
@@ -88,6 +89,20 @@ def test_the_peer_runs_every_setting_and_explains_a_failure(tiny_gguf):
         peer.ask(Close(peer.settings[1].name))
         with pytest.raises(StrataError, match="llama_decode failed"):
             peer.ask(Time(peer.settings[0].name, [10**6], []))
+
+
+@pytest.mark.parametrize("peer", ["--no-peer", pytest.param("--peer", marks=needs_peer)])
+def test_batch_runs_whole_jobs(tiny_gguf, peer):
+    output = bench(
+        "batch", tiny_gguf("qwen3moe", "Q8_0"), "--prompts", 3, "--max-tokens", 1, "--repeats", 2, peer
+    )
+    assert re.search(r"3 prompts of [\d,]+ tokens \([1-9]\d* cached\), and 3 generated", output)
+    assert "median of 2 runs" in output and ("llama.cpp / Strata" in output) == (peer == "--peer")
+
+
+def test_rows_measures_a_job_and_its_resume():
+    output = bench("rows", 5000)
+    assert re.search(r"whole job +5,000 .* MiB\s+checks of a resume +5,000 ", output)
 
 
 def test_cores_are_confined_and_given_back():

@@ -1,10 +1,11 @@
-"""The package runs the main job away from the checkout. Both ways to install it compile the native code."""
+"""The package runs the main job away from the checkout."""
 
 import json
 import shutil
 import subprocess
 import sys
 import sysconfig
+import tarfile
 from pathlib import Path
 
 import pytest
@@ -39,19 +40,35 @@ def repository(tmp_path_factory):
     return copy
 
 
-@pytest.mark.parametrize("way", ["wheel", "git"])
-def test_an_installed_copy_runs_the_main_job(way, repository, tiny_gguf, tmp_path):
+def test_a_source_archive_holds_every_file(repository, tmp_path):
+    call(
+        sys.executable,
+        "-P",
+        "-m",
+        "build",
+        "--sdist",
+        "--no-isolation",
+        "-x",
+        "-o",
+        ".",
+        repository,
+        cwd=tmp_path,
+    )
+    with tarfile.open(next(tmp_path.glob("*.tar.gz"))) as archive:
+        packed = {name.partition("/")[2] for name in archive.getnames()}
+    assert set(call("git", "ls-files", cwd=repository).splitlines()) <= packed
+
+
+def test_a_wheel_from_a_git_url_runs_the_main_job(repository, tiny_gguf, tmp_path):
+    """pip installs a git URL by way of its wheel, so one build covers both ways."""
     venv = tmp_path / "venv"
     python = venv / "bin/python"
     call(sys.executable, "-P", "-m", "venv", "--without-pip", venv, cwd=tmp_path)
     # A folder named in a .pth file lends its packages, but not the hook of the editable install.
     (site_packages,) = venv.glob("lib/*/site-packages")
     (site_packages / "dependencies.pth").write_text(sysconfig.get_path("purelib"))
-    if way == "wheel":  # by way of a source archive, which must hold all that the build needs
-        call(sys.executable, "-P", "-m", "build", "--no-isolation", "-x", "-o", ".", repository, cwd=tmp_path)
-        (package,) = tmp_path.glob("*.whl")
-    else:
-        package = f"git+{repository.as_uri()}"
+    call(python, *PIP, "wheel", *OFFLINE, f"git+{repository.as_uri()}", cwd=tmp_path)
+    (package,) = tmp_path.glob("*.whl")
     call(python, *PIP, "install", "--ignore-installed", *OFFLINE, package, cwd=tmp_path)
     location = call(python, "-c", "import strata.pipeline as p; print(p.__file__)", cwd=tmp_path)
     assert Path(location.strip()).is_relative_to(venv)

@@ -9,6 +9,7 @@ import typer
 
 from strata.shm.errors import InputError, StrataError
 from strata.tools.bench.commands import app as bench_app
+from strata.tools.serve import serve
 
 if TYPE_CHECKING:
     from strata.pipeline import Config
@@ -102,6 +103,9 @@ def run(
         run_model.chat(loaded, extras)
         failed_rows = 0
     raise typer.Exit(1 if failed_rows else 0)
+
+
+app.command()(serve)
 
 
 @app.command()

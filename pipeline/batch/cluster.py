@@ -5,6 +5,9 @@ import importlib.util
 import itertools
 import logging
 import math
+import queue
+import sys
+import threading
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from datetime import datetime
@@ -26,6 +29,7 @@ from strata.pipeline.engine import Engine
 from strata.shm.errors import InputError, StrataError
 
 _TASK_ROWS = 32  # the most that come back together
+_RESTARTS = 5  # of one actor, so that a row or a node that always kills it ends the job
 _CALLS_PER_ACTOR = 2  # the second fills the slots while the first waits for its longest answer
 
 
@@ -36,6 +40,11 @@ class Share:
     actors: int
     cpus: int
     gpus: int
+
+    def places(self, nodes: list[dict[str, float]]) -> int:
+        """For how many such actors the nodes have room."""
+        needs = {kind: count for kind, count in (("CPU", self.cpus), ("GPU", self.gpus)) if count}
+        return sum(min(int(node.get(kind, 0) // count) for kind, count in needs.items()) for node in nodes)
 
 
 def require_ray() -> None:
@@ -48,20 +57,25 @@ def ray_runner(config: Config, address: str, actors: int | None, rows_left: int)
     import ray
 
     model_path = find_model(config)
-    try:
-        ray.init(address, include_dashboard=False, logging_level=logging.ERROR, log_to_driver=False)
-    except (ConnectionError, ValueError, RuntimeError) as error:
-        raise StrataError(f"cannot join the Ray cluster at {address}: {error}") from None
-    try:
-        nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
-        share = divide(config, nodes, actors)
+    with contextlib.ExitStack() as joined:
+        joined.enter_context(contextlib.redirect_stdout(sys.stderr))  # Ray's notices are not result rows
+        joined.callback(ray.shutdown)
+        try:
+            ray.init(address, include_dashboard=False, logging_level=logging.ERROR, log_to_driver=False)
+        except (ConnectionError, ValueError, RuntimeError) as error:
+            raise StrataError(f"cannot join the Ray cluster at {address}: {error}") from None
+        share = divide(config, _living_nodes(), actors)
         display.say(f"Ray runs {share.actors} actors, each with {share.cpus} CPUs and {share.gpus} GPUs")
         if not share.gpus and config.device is None:
             config = Config.load(config, {"device": []})
         pool = _Pool(config, hash_model(model_path), share, rows_left)
         yield Runner(model_path, "cuda" if share.gpus else "cpu", pool.answer)
-    finally:
-        ray.shutdown()
+
+
+def _living_nodes() -> list[dict[str, float]]:
+    import ray
+
+    return [node["Resources"] for node in ray.nodes() if node["Alive"]]
 
 
 def divide(config: Config, nodes: list[dict[str, float]], actors: int | None) -> Share:
@@ -71,18 +85,12 @@ def divide(config: Config, nodes: list[dict[str, float]], actors: int | None) ->
     else:
         gpus = sum(device.backend == "cuda" for device in config.device)
     usable = [node for node in nodes if node.get("CPU", 0) >= 1 and node.get("GPU", 0) >= gpus]
-
-    def places(cpus: int) -> int:
-        return int(
-            sum(min(node["CPU"] // cpus, node["GPU"] // gpus if gpus else math.inf) for node in usable)
-        )
-
-    actors = actors or max(1, places(1) if gpus else len(usable))
+    actors = actors or max(1, Share(1, 1, gpus).places(nodes) if gpus else len(usable))
     most_cpus = int(max((node["CPU"] for node in usable), default=0))
     choices = range(most_cpus, 0, -1) if config.cpu.threads == "auto" else [config.cpu.threads]
     for cpus in choices:
-        if places(cpus) >= actors:
-            return Share(actors, cpus, gpus)
+        if (share := Share(actors, cpus, gpus)).places(nodes) >= actors:
+            return share
     each = f"{1 if config.cpu.threads == 'auto' else config.cpu.threads} CPUs and {gpus} GPUs"
     totals = " and ".join(f"{sum(node.get(kind, 0) for node in nodes):g} {kind}s" for kind in ("CPU", "GPU"))
     raise InputError(f"{actors} actors need {each} each, and the cluster has {totals} on {len(nodes)} nodes")
@@ -117,8 +125,9 @@ class _Pool:
                 compute=strategy,
                 num_cpus=self.share.cpus,
                 num_gpus=self.share.gpus,
+                max_restarts=_RESTARTS,
             )
-            for batch in results.iter_batches(batch_size=None, prefetch_batches=0):
+            for batch in self._watched(results.iter_batches(batch_size=None, prefetch_batches=0)):
                 for reply in batch["reply"]:
                     outcomes, failure = msgspec.msgpack.decode(reply, type=tuple[list[Outcome], str])
                     yield from outcomes
@@ -126,6 +135,33 @@ class _Pool:
                         raise StrataError(failure)
         except (ray.exceptions.RayError, ConnectionError) as error:
             raise StrataError(f"the Ray job failed: {error}") from None
+
+    def _watched(self, batches: Iterable[Batch]) -> Iterator[Batch]:
+        """Ray would wait for ever to restart an actor whose node is gone, and its rows with it."""
+        arrived: queue.Queue[Batch | Exception | None] = queue.Queue(maxsize=1)
+
+        def fetch() -> None:
+            try:
+                for batch in batches:
+                    arrived.put(batch)
+                arrived.put(None)
+            except Exception as error:
+                arrived.put(error)
+
+        threading.Thread(target=fetch, daemon=True).start()
+        while True:
+            try:
+                item = arrived.get(timeout=self.config.supervisor.patience_s)
+            except queue.Empty:
+                if (places := self.share.places(_living_nodes())) < self.share.actors:
+                    room = f"room for {places} of the {self.share.actors} actors"
+                    raise StrataError(f"the Ray cluster lost a node, and now has {room}") from None
+                continue
+            if isinstance(item, Exception):
+                raise item
+            if item is None:
+                return
+            yield item
 
     def _tasks(self, rows: Iterable[Row]) -> Iterator[Any]:
         """One table for each. They wait in Ray's object store, which spills to disk."""

@@ -5,7 +5,10 @@ from typing import Annotated
 
 import typer
 
+from strata.tools.bench.server import server
+
 app = typer.Typer(help="Measure Strata, beside llama.cpp.", no_args_is_help=True)
+app.command()(server)
 
 
 @app.command("stand-in")
@@ -78,6 +81,50 @@ def compare(
     print_report(report)
     if json:
         write_json(report, json)
+
+
+@app.command()
+def batch(
+    model: Annotated[str, typer.Argument(help="A .gguf file, a folder or a hub id.")],
+    prompts: Annotated[int, typer.Option(min=1, help="Passages of Python's manual to explain.")] = 200,
+    max_tokens: Annotated[int, typer.Option(min=1, help="The longest answer.")] = 64,
+    repeats: Annotated[int, typer.Option(min=1, help="Timed rounds, after a short one to warm up.")] = 3,
+    cores: Annotated[
+        int | None, typer.Option(min=1, show_default="all", help="Confine both sides to the same cores.")
+    ] = None,
+    peer: Annotated[bool, typer.Option(help="Time llama.cpp too.")] = True,
+    overrides: Annotated[
+        list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Change Strata's config.")
+    ] = None,
+) -> None:
+    """Time a batch job on the CPU, in turns with llama.cpp's parallel sequences."""
+    from strata.pipeline.config import parse_override
+    from strata.tools.bench.batch import Options, run
+
+    changes = dict(map(parse_override, overrides or []))
+    run(
+        Options(
+            model=model,
+            prompts=prompts,
+            max_tokens=max_tokens,
+            repeats=repeats,
+            cores=cores,
+            peer=peer,
+            overrides=changes,
+        )
+    )
+
+
+@app.command()
+def rows(
+    counts: Annotated[
+        list[int] | None, typer.Argument(min=1, show_default="100000 1000000", help="The sizes of the jobs.")
+    ] = None,
+) -> None:
+    """Measure the time and memory that a batch job needs beside its engine."""
+    from strata.tools.bench.machinery import run
+
+    run(counts or [100_000, 1_000_000])
 
 
 @app.command()

@@ -21,6 +21,8 @@ class Setting(Struct, frozen=True, tag=True, kw_only=True):
     cache_bytes: int = 0
     cpu_share: float = 0.0
     decodes: bool = True  # false if another setting decodes in the same way
+    sequences: int = 1  # each has the whole of `Load.context`
+    unified: bool = False  # whether they share one KV cache
 
 
 class Time(Struct, frozen=True, tag=True):
@@ -31,11 +33,19 @@ class Time(Struct, frozen=True, tag=True):
     continuation: list[int]
 
 
+class TimeBatch(Struct, frozen=True, tag=True):
+    """Times the work of giving each prompt its answer, with the setting's sequences in parallel."""
+
+    setting: str
+    prompts: list[list[int]]
+    answers: list[list[int]]
+
+
 class Close(Struct, frozen=True, tag=True):
     setting: str
 
 
-Request = Load | Setting | Time | Close
+Request = Load | Setting | Time | TimeBatch | Close
 
 
 class Reply(Struct, frozen=True):

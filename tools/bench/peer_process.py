@@ -9,7 +9,8 @@ from typing import Any
 import llama_cpp
 import msgspec
 
-from strata.tools.bench.peer_messages import Close, Load, Reply, Request, Setting, Time
+from strata.tools.bench.peer_batch import time_batch
+from strata.tools.bench.peer_messages import Close, Load, Reply, Request, Setting, Time, TimeBatch
 
 
 class _Override(ctypes.Structure):
@@ -38,7 +39,11 @@ class _Model:
 
     def open(self, setting: Setting) -> None:
         parameters = llama_cpp.llama_context_default_params()
-        parameters.n_ctx = parameters.n_batch = self._load.context
+        parameters.n_ctx = self._load.context * setting.sequences
+        parameters.n_batch = (
+            self._load.context if setting.sequences == 1 else max(self._load.context, parameters.n_batch)
+        )
+        parameters.n_seq_max, parameters.kv_unified = setting.sequences, setting.unified
         parameters.n_ubatch = setting.ubatch
         parameters.n_threads = parameters.n_threads_batch = self._load.threads
         parameters.moe_cache_size, parameters.moe_cache_cpu_share = setting.cache_bytes, setting.cpu_share
@@ -48,8 +53,10 @@ class _Model:
         if not self._contexts[setting.name]:
             sys.exit(f"llama.cpp cannot start with {setting.name}")
 
-    def time(self, request: Time) -> float:
+    def time(self, request: Time | TimeBatch) -> float:
         context = self._contexts[request.setting]
+        if isinstance(request, TimeBatch):
+            return time_batch(context, request)
         llama_cpp.llama_memory_clear(llama_cpp.llama_get_memory(context), False)
         prompt_seconds = _time_steps(context, [request.prompt])
         steps = [[token] for token in request.continuation]
@@ -87,7 +94,7 @@ def main() -> None:
                 reply = Reply(version=f"llama-cpp-python {llama_cpp.__version__}")
             case Setting():
                 model.open(request)
-            case Time():
+            case Time() | TimeBatch():
                 reply = Reply(seconds=model.time(request))
             case Close():
                 model.close(request.setting)

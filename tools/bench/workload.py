@@ -58,6 +58,10 @@ def source_ids(file: GgufFile, text: Path | None) -> Sequence[int]:
 
 
 def _python_manual() -> str:
+    return "\n\n".join(manual_paragraphs())
+
+
+def manual_paragraphs() -> list[str]:
     """Real prose that every installation has: the paragraphs of the topics behind `help()`."""
     try:
         from pydoc_data.topics import topics
@@ -65,4 +69,4 @@ def _python_manual() -> str:
         raise InputError("this Python comes without its manual; name a text with --text") from None
     paragraphs = (" ".join(block.split()) for topic in topics.values() for block in topic.split("\n\n"))
     prose = (text for text in paragraphs if len(text) > 150 and text.endswith(".") and "|" not in text)
-    return "\n\n".join(dict.fromkeys(prose))
+    return list(dict.fromkeys(prose))

@@ -1,0 +1,169 @@
+"""A real Ray cluster, on loopback."""
+
+import contextlib
+import json
+import select
+import socket
+import subprocess
+import sys
+import tempfile
+
+import psutil
+import pytest
+from running import (
+    STRATA,
+    bits,
+    is_gone,
+    read_rows,
+    set_options,
+    settings,
+    started,
+    strata,
+    wait_until,
+    workers_of,
+    write_rows,
+)
+
+from strata.pipeline import Config, InputError
+from strata.pipeline.batch.cluster import Share, divide
+
+ROWS = [{"id": number, "prompt": f"question {number}", "max_tokens": 1 + number % 9} for number in range(200)]
+ROWS[7] = {"id": 7, "prompt": "x" * 999}
+
+HEAD = """
+import ray, sys
+small = {"num_cpus": 2, "num_gpus": 0, "object_store_memory": 200 << 20}
+ray.init("local", **small, include_dashboard=False, _temp_dir=sys.argv[1])
+print(ray.get_runtime_context().gcs_address, flush=True)
+sys.stdin.read()
+"""
+MAP_BATCHES = """
+import json, ray, sys
+from strata.pipeline.batch import Answerer
+address, rows, overrides = map(json.loads, sys.argv[1:])
+ray.init(address, log_to_driver=False)
+pool = ray.data.ActorPoolStrategy(size=1)
+answers = ray.data.from_items(rows).map_batches(
+    Answerer, fn_constructor_kwargs={"overrides": overrides}, batch_size=4, compute=pool
+)
+with open("answers", "w") as file:
+    json.dump(answers.take_all(), file)
+"""
+
+
+@pytest.fixture(scope="module")
+def cluster(tmp_path_factory):
+    """Its address, and its first process. Nothing of Ray may reach beyond this machine."""
+    home = tmp_path_factory.mktemp("home")
+    (home / "ray_bootstrap_config.yaml").write_text(
+        "{}"
+    )  # without one, Ray asks the clouds' metadata services
+    with (
+        pytest.MonkeyPatch.context() as patch,
+        socket.create_server(("127.0.0.1", 0)) as proxy,
+        tempfile.TemporaryDirectory(dir="/tmp") as sockets,  # their paths must be short
+    ):
+        patch.setenv("HOME", str(home))
+        patch.setenv("RAY_USAGE_STATS_ENABLED", "0")
+        patch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")  # binds to loopback, on Linux too
+        for name in ("http_proxy", "https_proxy"):
+            patch.setenv(name, f"http://127.0.0.1:{proxy.getsockname()[1]}")
+        patch.setenv("no_proxy", "127.0.0.1,localhost")
+        command = [sys.executable, "-P", "-c", HEAD, sockets]
+        with subprocess.Popen(
+            command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, cwd=home, text=True
+        ) as head:
+            address = head.stdout.readline().strip()
+            assert address.startswith("127.0.0.1:")
+            yield address, psutil.Process(head.pid)
+        assert not select.select([proxy], [], [], 0)[0]
+
+
+@pytest.fixture(scope="module")
+def overrides(tiny_gguf):
+    return settings(tiny_gguf("granitemoe", "Q8_0"), sampling__temperature=1.5, job__state_hash=True)
+
+
+@pytest.fixture(scope="module")
+def alone(overrides, tmp_path_factory):
+    """The results of one engine, without Ray."""
+    folder = tmp_path_factory.mktemp("alone")
+    write_rows(folder / "in.jsonl", ROWS)
+    done = strata("run", "--prompts", "in.jsonl", "--output", "out", *set_options(overrides), cwd=folder)
+    assert "199 done, 1 failed" in done.stderr
+    return bits(folder / "out")
+
+
+def actors_under(head):
+    found = []
+    for process in head.children(recursive=True):
+        with contextlib.suppress(psutil.Error):
+            if workers_of(process.pid):
+                found.append(process)
+    return found
+
+
+def test_two_actors_give_the_same_bits_though_one_is_killed(cluster, overrides, alone, tmp_path):
+    (address, head), output = cluster, tmp_path / "out"
+    files = ["--prompts", write_rows(tmp_path / "in.jsonl", ROWS), "--output", output]
+    with started(
+        [STRATA, "run", *files, "--ray", address, "--actors", 2, *set_options(overrides)], tmp_path
+    ) as job:
+        assert wait_until(lambda: len(actors_under(head)) == 2 or job.poll() is not None, 120)
+        assert wait_until(lambda: output.stat().st_size, 60)
+        victim, _ = actors_under(head)
+        workers = workers_of(victim.pid).values()
+        victim.kill()
+        assert output.read_bytes().count(b"\n") < len(ROWS)
+        assert wait_until(lambda: all(map(is_gone, workers)), 5)
+        answers, errors = job.communicate(timeout=180)
+    assert (job.returncode, answers) == (1, "") and "199 done, 1 failed" in errors
+    assert len(read_rows(output.read_text())) == len(ROWS) and bits(output) == alone
+    assert wait_until(lambda: not actors_under(head), 30)
+
+
+def test_an_actor_that_cannot_start_says_why(cluster, overrides, tmp_path):
+    files = [
+        "--prompts",
+        write_rows(tmp_path / "in.jsonl", ROWS[:1]),
+        "--set",
+        "planner.profile=absent/profile",
+    ]
+    done = strata("run", *files, "--ray", cluster[0], *set_options(overrides), cwd=tmp_path)
+    assert (done.returncode, done.stdout) == (1, "") and "Traceback" not in done.stderr
+    assert "the actor on 127.0.0.1 cannot start: planner.profile" in done.stderr
+
+
+def test_map_batches_gives_the_same_bits_and_keeps_other_columns(cluster, overrides, alone, tmp_path):
+    rows = [{"max_tokens": None, "topic": f"t{row['id']}"} | row for row in ROWS[:10]]
+    arguments = map(json.dumps, (cluster[0], rows, overrides))
+    subprocess.run(
+        [sys.executable, "-P", "-c", MAP_BATCHES, *arguments], cwd=tmp_path, check=True, timeout=180
+    )
+    answers = sorted(json.loads((tmp_path / "answers").read_text()), key=lambda row: row["id"])
+    assert [row["topic"] for row in answers] == [row["topic"] for row in rows]
+    assert "model.context is 256" in answers.pop(7)["error"]
+    for row in answers:
+        expected = alone[row["id"]]
+        assert (row["generated_text"], row["error"]) == (expected["text"], "")
+        assert json.loads(row["result"])["state_hash"] == expected["state_hash"]
+
+
+@pytest.mark.parametrize(
+    ("nodes", "changes", "actors", "share"),
+    [
+        ([{"CPU": 16}, {"CPU": 8}, {}], {}, None, Share(2, 8, 0)),
+        ([{"CPU": 16}], {}, 3, Share(3, 5, 0)),
+        ([{"CPU": 2}, {"CPU": 32, "GPU": 4}], {}, None, Share(4, 8, 1)),
+        ([{"CPU": 32, "GPU": 4}], {"device": [], "cpu.threads": 6}, 5, Share(5, 6, 0)),
+        ([{"CPU": 2}], {}, 3, None),
+        ([{"CPU": 8}], {"device.0.backend": "cuda"}, None, None),
+    ],
+)
+def test_actors_divide_the_cluster_or_are_refused(nodes, changes, actors, share):
+    config = Config.load(None, changes)
+    if share:
+        assert divide(config, nodes, actors) == share
+    else:
+        with pytest.raises(InputError, match=r"the cluster has \d CPUs and 0 GPUs"):
+            divide(config, nodes, actors)
