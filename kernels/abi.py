@@ -57,20 +57,29 @@ class AttentionArgs(Structure):
         (c_void_p, "queries keys new_values query_gain key_gain rotations page_table cache"),
         (c_void_p, "partials values blocks"),
         (c_int64, "page_stride"),
-        (c_int, "heads kv_heads head_dim slot_pages adjacent_pairs"),
+        (c_int, "heads kv_heads head_dim slot_pages int8 adjacent_pairs"),
         (c_float, "epsilon scale"),
     )
 
 
+class RouterArgs(Structure):
+    _fields_ = fields((c_void_p, "x gain matrix logits ids"))
+
+
 class GateArgs(Structure):
-    _fields_ = fields((c_void_p, "x matrix logits ids weights"), (c_int, "width experts top_k"))
+    _fields_ = fields(
+        (RouterArgs * 2, "router"),
+        (c_void_p, "weights offsets"),
+        (c_int, "routers layer width experts top_k"),
+        (c_float, "route_prior"),
+    )
 
 
 class ExpertsArgs(Structure):
     _fields_ = fields(
         (ExchangeView, "exchange"),
         (ExpertLayer, "shape"),
-        (c_void_p, "arena cache offsets operand ids weights work gate_up activated products x"),
+        (c_void_p, "arena cache offsets operand ids weights guesses work lists gate_up activated products x"),
         (c_int, "max_entries layer alone"),
         (c_float, "scale"),
     )

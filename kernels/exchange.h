@@ -18,28 +18,47 @@ struct Group {
 // A copy from the arena to the primary. Keys are layer * experts + expert.
 struct alignas(32) Fetch {
   i64 source;
-  i64 target;    // in the cache
-  int expert;
-  int victim;    // the key to unmap; -1 if the target is a staging slot, which is not mapped
-  int computes;  // 0 if the CPU has this expert's entries, and the copy only fills the cache
-  int unused;
+  i64 target;  // in the cache
+  int bytes;
+  int key;
+  int victim;  // the key to unmap, or -1
+  int stays;   // 0 if the target is a staging slot, which is not mapped
 };
 
 struct Plan {
-  int fetches;
+  int fetches;        // of experts that the primary computes in this layer
+  int later_fetches;  // these follow in the list, and are copied while the primary goes on
   int cpu_groups;
   int groups;
   int layer;
-  Fetch fetch[MAX_EXPERTS];
+  Fetch fetch[2 * MAX_EXPERTS];
   Group group[MAX_EXPERTS];  // in order of first occurrence
+};
+
+// An expert that the next layer's router would choose for this layer's rows.
+struct Guess {
+  u16 expert;
+  u16 rows;
 };
 
 // Each layer has its own, so the primary need not wait for the planner when it holds every expert.
 struct Mailbox {
   Doorbell posted;  // stamped with the step
   int rows;
-  int misses;    // experts that the primary lacks; the planner checks it against its own table
+  int misses;  // experts that the primary lacks; the planner checks it against its own table
+  int guesses;
+  int waits;       // for a plan, as it lacks an expert or a guess
+  int experts_ns;  // what the primary took for the last layer's experts, once it had them
+  int trunk_ns;    // and from the end of that layer to this post
+  Guess guess[MAX_EXPERTS];
   short ids[1];  // [rows * top_k]
+};
+
+// The first few guesses that are left to the CPU, which pulls them into its caches while it is idle.
+struct alignas(8) Hint {
+  static constexpr int MOST = 3;
+  short layer;
+  short expert[MOST];  // -1 where there is none
 };
 
 // Running totals, each with one writer. exchange.py names them in the same order.
@@ -58,6 +77,8 @@ struct ExchangeHeader {
   Counters counters;
   alignas(64) u32 fault;  // ends every wait
   int advance;            // positions by which the step moves its longest sequence
+  i64 loan_bytes;         // the start of the cache, which the step uses for its buffers
+  alignas(64) u64 hint;   // a Hint, written in one piece
   Doorbell started;       // primary to planner, with the step
   Doorbell drained;       // planner to primary, with the step
   Doorbell planned;       // planner to primary, with the layer's stamp

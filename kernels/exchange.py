@@ -88,8 +88,8 @@ class Exchange:
             start += size
         return view
 
-    def start_step(self, step: int, advance: int) -> None:
-        self._host.exchange_start_step(self.pointer, step, advance)
+    def start_step(self, step: int, advance: int, loan_bytes: int) -> None:
+        self._host.exchange_start_step(self.pointer, step, advance, loan_bytes)
 
     def finish_step(self, step: int) -> None:
         if not self.layout.alone:

@@ -43,6 +43,22 @@ struct MatmulArgs {
 // One page's partial result is [head_dim] unnormalised values, the largest score, the weights' sum, padding.
 constexpr int PARTIAL_TAIL = 4;
 
+// One head's keys or values in a page: [PAGE * head_dim] fp16 numbers, in the back end's own order, or as many
+// int8 codes and then their fp16 scales, [head_dim / 32][PAGE].
+struct HeadCache {
+  u8* start;
+  int head_dim;
+
+  static INLINE int bytes(int head_dim, bool int8) { return int8 ? PAGE * (head_dim + head_dim / 16) : 2 * PAGE * head_dim; }
+  INLINE u16* halves() const { return reinterpret_cast<u16*>(start); }
+  INLINE signed char* codes() const { return reinterpret_cast<signed char*>(start); }
+  INLINE u16* scales(int dimension) const { return reinterpret_cast<u16*>(start + PAGE * head_dim) + dimension / 32 * PAGE; }
+};
+
+struct PageCache {
+  HeadCache keys, values;
+};
+
 struct AttentionArgs {
   float* queries;           // [rows][heads][head_dim], normed and rotated in place
   const float* keys;        // [rows][kv_heads][head_dim]
@@ -51,30 +67,41 @@ struct AttentionArgs {
   const float* key_gain;    // likewise
   const float* rotations;   // [context][cos, sin][head_dim / 2]
   const int* page_table;    // [slots][slot_pages]
-  u16* cache;               // this layer's part of page 0: [kv_heads][K, V][PAGE * head_dim], fp16
+  u8* cache;                // this layer's part of page 0: [kv_heads][K, V], each a HeadCache
   float* partials;          // [NARROW_ROWS][heads][slot_pages][head_dim + PARTIAL_TAIL]
   float* values;            // [rows][heads * head_dim]
   ActivationBlock* blocks;  // the same, quantized
-  i64 page_stride;          // in halves. A page holds every layer, so that it moves in one copy.
+  i64 page_stride;          // A page holds every layer, so that it moves in one copy.
   int heads;
   int kv_heads;
   int head_dim;
   int slot_pages;
+  int int8;
   int adjacent_pairs;  // rotate (2i, 2i + 1) rather than (i, i + head_dim / 2)
   float epsilon;
   float scale;
 };
 
-// The top k logits, ties to the lower id, and the softmax over them.
-struct GateArgs {
+struct Router {
   const float* x;       // [rows][width]
+  const float* gain;    // [width], optional
   const float* matrix;  // [experts][width]
   float* logits;        // [rows][experts]
   short* ids;           // [rows][top_k]
-  float* weights;       // [rows][top_k]
+};
+
+// The top k logits, ties to the lower id, and the softmax over them.
+// A second router is the next layer's, on this layer's residual: a guess that steers only copies.
+struct GateArgs {
+  Router router[2];
+  float* weights;      // [rows][top_k]
+  const i64* offsets;  // of ExpertsArgs
+  int routers;
+  int layer;
   int width;
   int experts;
   int top_k;
+  float route_prior;  // added to the logits of cached experts, for the choice alone
 };
 
 // x += scale * sum over ranks of weight * expert(operand).
@@ -87,7 +114,9 @@ struct ExpertsArgs {
   const u8* operand;
   const short* ids;
   const float* weights;
-  u8* work;         // CUDA only: the lists of cuda/work.cuh
+  const short* guesses;  // like ids, optional
+  u8* work;         // CUDA only: see cuda/work.cuh
+  u8* lists;        // likewise
   float* gate_up;   // CUDA only: [entries][2 * width]
   u8* activated;    // [entries][operand bytes of down]
   float* products;  // [entries][hidden]

@@ -2,6 +2,7 @@
 
 import ctypes
 import weakref
+from collections.abc import Mapping
 from ctypes import Structure, c_double, c_int, c_int64, c_void_p
 
 import numpy as np
@@ -24,14 +25,14 @@ class Group(Structure):
 
 
 class Fetch(Structure):
-    _fields_ = fields((c_int64, "source target"), (c_int, "expert victim computes unused"))
+    _fields_ = fields((c_int64, "source target"), (c_int, "bytes key victim stays"))
 
 
 class Plan(Structure):
     _fields_ = fields(
-        (c_int, "fetches cpu_groups groups layer"),
-        (c_int * 4, "padding"),
-        (Fetch * MAX_EXPERTS, "fetch"),
+        (c_int, "fetches later_fetches cpu_groups groups layer"),
+        (c_int * 3, "padding"),
+        (Fetch * (2 * MAX_EXPERTS), "fetch"),
         (Group * MAX_EXPERTS, "group"),
     )
 
@@ -54,7 +55,7 @@ class Planner:
     def __init__(
         self,
         layout: ExpertLayout,
-        cache_bytes: int,
+        staging_offset: int,
         offsets: NDArray[np.int64],
         heat: NDArray[np.float64],
         policy: Policy,
@@ -69,7 +70,7 @@ class Planner:
         tables = _Tables(
             ctypes.addressof(self._layers),
             *map(native.address, (self.offsets, self.elsewhere, self.heat, self.uses)),
-            staging_offset=cache_bytes,
+            staging_offset=staging_offset,
             staging_stride=layout.largest_blob,
             staging_slots=layout.staging_bytes // layout.largest_blob,
             layers=layout.layers,
@@ -84,13 +85,25 @@ class Planner:
         """Plans every layer of the next step, if one starts in time."""
         return bool(self._host.planner_serve(self._handle, exchange.pointer, spin_ns, idle_ns))
 
-    def plan(self, layer: int, ids: NDArray[np.int16]) -> tuple[Plan, list[int]] | None:
-        """The plan and its entries for ids of [rows][top_k], or None if an id is out of range."""
+    def plan(
+        self,
+        layer: int,
+        ids: NDArray[np.int16],
+        guesses: Mapping[int, int] | None = None,
+        trunk_ns: float = 0.0,
+        loan_bytes: int = 0,
+    ) -> tuple[Plan, list[int]] | None:
+        """The plan and its entries, or None if an id is out of range.
+
+        ids: [rows][top_k]. guesses: rows by expert of the next layer.
+        """
+        guessed = np.array(list((guesses or {}).items()), np.uint16)
         memory = np.zeros(ctypes.sizeof(Plan) + 32, np.uint8)
         plan = Plan.from_buffer(memory, -native.address(memory) % 32)  # type: ignore[arg-type]
         entries = np.empty(ids.size, np.int32)
+        window = (layer, native.address(ids), len(ids), native.address(guessed), len(guessed))
         lacking = self._host.planner_plan(
-            self._handle, layer, native.address(ids), len(ids), ctypes.byref(plan), native.address(entries)
+            self._handle, *window, trunk_ns, loan_bytes, ctypes.byref(plan), native.address(entries)
         )
         return None if lacking < 0 else (plan, entries.tolist())
 

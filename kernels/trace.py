@@ -1,6 +1,7 @@
 """The op interface. An architecture calls it once, over the rows of a window, and gets a Program."""
 
 import ctypes
+import dataclasses
 import functools
 from dataclasses import dataclass
 from typing import Any
@@ -12,9 +13,10 @@ from strata.kernels import abi, native
 from strata.kernels.abi import ACTIVATION_BLOCK_BYTES, MAX_OUTPUTS, NARROW_ROWS, PAGE, PARTIAL_TAIL
 from strata.kernels.experts import ExpertLayout, ExpertShape
 from strata.kernels.formats import Format
+from strata.kernels.kv_layout import KvLayout
 from strata.kernels.program import Buffer, Limits, Op, Program, Region
 
-_WORK_BYTES, _WORK_ENTRY_BYTES = 48 * 1024, 36  # for the lists of cuda/work.cuh
+_WORK_BYTES, _LIST_ENTRY_BYTES = 132 * 1024, 20  # see cuda/work.cuh
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,7 @@ class Operand(Rows):
 
     blocks: Buffer
     outputs_only: bool = False
+    normed: tuple[Buffer, Buffer] | None = None  # if it comes from a norm: its input and its gain
 
     def for_format(self, kind: Format) -> Buffer:
         return self.blocks if kind.quantized else self.values
@@ -67,9 +70,11 @@ class Trace:
         self._ops: list[Op] = []
         self._experts = ExpertLayout(experts, top_k)
         self._slot_pages = -(-limits.context // PAGE)
-        self._page_table = Buffer(Region.PAGE_TABLE, 4 * limits.slots * self._slot_pages)
+        self._page_table = Buffer(Region.TABLES, 4 * limits.slots * self._slot_pages)
+        self._work = Buffer(Region.TABLES, _WORK_BYTES)
+        self._last_gate: tuple[Op, Buffer] | None = None  # with the residual that it normed
         self._rotations: dict[Attention, Buffer] = {}
-        self._kv_shape = (0, 0, 0)
+        self._kv = KvLayout(0, limits.int8_kv)
 
     def embed(self, table: Matrix, scale: float = 1.0) -> Rows:
         out = self._rows(table.columns)
@@ -86,7 +91,7 @@ class Trace:
 
     def norm(self, x: Rows, gain: Buffer, outputs_only: bool = False) -> Operand:
         """RMS norm. With `outputs_only`, of just the rows that get logits."""
-        out = self._operand(x.width, outputs_only)
+        out = dataclasses.replace(self._operand(x.width, outputs_only), normed=(x.values, gain))
         self._add(
             "norm",
             abi.NormArgs,
@@ -124,8 +129,8 @@ class Trace:
             self._rotations[shape] = Buffer(
                 Region.WEIGHTS, 4 * self._limits.context * shape.head_dim, content
             )
-        self._kv_shape = (self._kv_shape[0] + 1, shape.kv_heads, shape.head_dim)
-        partials = NARROW_ROWS * shape.heads * self._slot_pages * (shape.head_dim + PARTIAL_TAIL)
+        self._kv = KvLayout(shape.head_dim, self._limits.int8_kv)
+        partials = shape.heads * self._slot_pages * (shape.head_dim + PARTIAL_TAIL)
         out = self._operand(queries.width)
         self._add(
             "attention",
@@ -137,14 +142,15 @@ class Trace:
             key_gain=key_gain,
             rotations=self._rotations[shape],
             page_table=self._page_table,
-            cache=Buffer(Region.PAGES, 2 * 2 * PAGE * shape.kv_heads * shape.head_dim),
-            partials=Buffer(Region.SCRATCH, 4 * partials),
+            cache=Buffer(Region.PAGES, 2 * shape.kv_heads * self._kv.head_bytes),
+            partials=Buffer(Region.SCRATCH, 4 * partials, most_rows=NARROW_ROWS),
             values=out.values,
             blocks=out.blocks,
             heads=shape.heads,
             kv_heads=shape.kv_heads,
             head_dim=shape.head_dim,
             slot_pages=self._slot_pages,
+            int8=self._kv.int8,
             adjacent_pairs=shape.adjacent_pairs,
             epsilon=self._epsilon,
             scale=shape.scale,
@@ -155,18 +161,26 @@ class Trace:
         """The top k of the router's logits, and the softmax over those."""
         experts, top_k = self._experts.experts, self._experts.top_k
         routing = Routing(self._scratch(2 * top_k), self._scratch(4 * top_k))
+        own = {
+            "x": operand.values,
+            "matrix": matrix,
+            "logits": self._scratch(4 * experts),
+            "ids": routing.ids,
+        }
+        if operand.normed and self._last_gate:
+            self._add_guess(*self._last_gate, operand.normed[1], matrix)
         self._add(
             "gate",
             abi.GateArgs,
-            x=operand.values,
-            matrix=matrix,
-            logits=self._scratch(4 * experts),
-            ids=routing.ids,
+            router=[own],
             weights=routing.weights,
+            routers=1,
+            layer=self._experts.layers,
             width=operand.width,
             experts=experts,
             top_k=top_k,
         )
+        self._last_gate = (self._ops[-1], operand.normed[0]) if operand.normed else None
         return routing
 
     def add_experts(
@@ -174,19 +188,18 @@ class Trace:
     ) -> None:
         """Adds the next layer of experts' weighted rows to x."""
         top_k = self._experts.top_k
-        entries = self._limits.rows * top_k
         self._add(
             "experts",
             abi.ExpertsArgs,
             operand=operand.for_format(shape.gate_up),
             ids=routing.ids,
             weights=routing.weights,
-            work=Buffer(Region.SCRATCH, _WORK_BYTES + entries * _WORK_ENTRY_BYTES),
+            work=self._work,
+            lists=self._scratch(top_k * _LIST_ENTRY_BYTES),
             gate_up=self._scratch(top_k * 4 * 2 * shape.width),
             activated=self._scratch(top_k * shape.activated_bytes),
             products=self._scratch(top_k * 4 * shape.hidden),
             x=x.values,
-            max_entries=entries,
             layer=self._experts.layers,
             scale=scale,
         )
@@ -203,8 +216,17 @@ class Trace:
             self._page_table,
             logits.values,
             logits.width,
-            self._kv_shape,
+            self._kv,
         )
+
+    def _add_guess(self, gate: Op, residual: Buffer, gain: Buffer, matrix: Buffer) -> None:
+        """Has the last layer's gate run this layer's router too. A norm's factor changes no ranking."""
+        logits, ids = self._scratch(4 * self._experts.experts), self._scratch(2 * self._experts.top_k)
+        gate.values["router"].append(
+            {"x": residual, "gain": gain, "matrix": matrix, "logits": logits, "ids": ids}
+        )
+        gate.values["routers"] = 2
+        next(op for op in reversed(self._ops) if op.name == "experts").values["guesses"] = ids
 
     def _multiply(
         self, operand: Operand, products: list[tuple[Matrix, Rows]], scale: float, accumulate: bool
@@ -234,8 +256,7 @@ class Trace:
         self._ops.append(Op(name, args, values))
 
     def _scratch(self, row_bytes: int, outputs_only: bool = False) -> Buffer:
-        rows = min(self._limits.rows, MAX_OUTPUTS) if outputs_only else self._limits.rows
-        return Buffer(Region.SCRATCH, rows * row_bytes)
+        return Buffer(Region.SCRATCH, row_bytes, most_rows=MAX_OUTPUTS if outputs_only else None)
 
     def _rows(self, width: int, outputs_only: bool = False) -> Rows:
         return Rows(self._scratch(4 * width, outputs_only), width)

@@ -54,7 +54,7 @@ class Device(Table, frozen=True):
 
 class Planner(Table, frozen=True):
     pcie_share: Share | Auto = "auto"
-    route_prior: float = 0.0
+    route_prior: Annotated[float, Meta(ge=0, le=100)] = 0.0
     profile: Name | None = None
 
 
@@ -216,8 +216,6 @@ def _is_local(source: str, folder: Path) -> bool:
 
 def _refuse_unsupported(config: Config) -> None:
     devices = config.device or []
-    _require("model.kv", config.model.kv, "f16")
-    _require("planner.route_prior", config.planner.route_prior, 0.0)
     _require("speculation.drafter", config.speculation.drafter, "auto", "none", "suffix")
     config.prefill.parked_size()
     if len(devices) > 1:

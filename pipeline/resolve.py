@@ -21,7 +21,7 @@ _OLDEST_GPU = 75
 _AUTO_CONTEXT = 8192
 _AUTO_SLOTS = 16
 _AUTO_PARKED = 8 << 30
-_AUTO_CHUNK_CUDA, _AUTO_CHUNK_CPU = 2048, 512
+_AUTO_CHUNK_CUDA, _AUTO_CHUNK_CPU = 4096, 512
 
 
 def resolve(
@@ -37,7 +37,7 @@ def resolve(
     model_path = source.resolve(
         config.model.source, progress, lambda estimate: check_ram({"weights": estimate}, machine)
     )
-    context = _longest_context(model_path) if config.model.context == "auto" else config.model.context
+    context = _choose_context(config, model_path)
     auto_chunk = _AUTO_CHUNK_CUDA if device and device.backend == "cuda" else _AUTO_CHUNK_CPU
     threads, spin = choose_threads(config, device, machine)
     run = RunSpec(
@@ -47,15 +47,19 @@ def resolve(
         slots=_AUTO_SLOTS if config.job.slots == "auto" else config.job.slots,
         threads=threads,
         spin=spin,
+        int8_kv=config.model.kv == "int8",
         isa=config.cpu.isa,
         device=device,
         pcie_share=None if config.planner.pcie_share == "auto" else config.planner.pcie_share,
+        route_prior=config.planner.route_prior if device else 0.0,
         profile=profile,
         window=1 if config.speculation.drafter == "none" else config.speculation.window,
         min_p=config.speculation.min_p,
         patience_s=config.supervisor.patience_s,
     )
     memory = plan_memory(run)
+    if run.route_prior:
+        display.say("planner.route_prior is on: answers now depend on what the expert cache holds")
     parked_bytes, parked_share = config.prefill.parked_size()
     if parked_bytes is None:
         spare = max(0, machine.available_bytes - sum(memory.ram.values()))
@@ -121,7 +125,11 @@ def _choose_gpu(device: Device, gpus: list[Gpu]) -> Gpu:
     return gpu
 
 
-def _longest_context(model_path: Path) -> int:
-    file = GgufFile(model_path)
+def _choose_context(config: Config, model_path: Path) -> int:
+    file, asked = GgufFile(model_path), config.model.context
     trained = file.metadata.get(f"{file.architecture}.context_length")
-    return min(trained, _AUTO_CONTEXT) if isinstance(trained, int) else _AUTO_CONTEXT
+    if not isinstance(trained, int) or trained < 2:
+        return _AUTO_CONTEXT if asked == "auto" else asked
+    if asked != "auto" and asked > trained:
+        raise InputError(f"model.context is {asked}, but the model was trained for {trained} tokens at most")
+    return min(trained, _AUTO_CONTEXT) if asked == "auto" else asked

@@ -7,6 +7,7 @@ from strata.kernels import native
 from strata.kernels.cpu.backend import CpuBackend
 from strata.kernels.exchange import Exchange, ExchangeLayout
 from strata.kernels.program import Buffer, Region
+from strata.kernels.workspace import Workspace
 from strata.shm import segment
 
 BACKENDS = [*native.supported_isas(), pytest.param("cuda", marks=pytest.mark.gpu)]
@@ -33,11 +34,11 @@ def started(name, program, arena):
     backend.load()
     backend.share(exchange, arena)
     sizes = np.repeat([shape.blob_bytes for shape in program.experts.shapes], program.experts.experts)
-    backend.start(exchange, arena, arena.nbytes, np.cumsum(sizes) - sizes)
+    backend.start(exchange, arena, Workspace(program, arena.nbytes), np.cumsum(sizes) - sizes)
     return backend
 
 
 def run(backend, rows, outputs=0):
     backend.window.seal(rows, outputs, 1)
     backend.prepare(rows)
-    backend.run(rows)
+    backend.run()

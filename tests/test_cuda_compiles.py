@@ -8,7 +8,7 @@ from strata.kernels.cuda.compiler import compile_module
 
 MODULES = {
     "matmul": {},
-    "attention": {"HEAD_DIM": 128, "GROUP": 8},
+    "attention": {"HEAD_DIM": 128, "GROUP": 8, "INT8": 1},
     "trunk": {"EXPERTS": 512},
     "experts": {"EXPERTS": 512},
 }

@@ -75,6 +75,7 @@ def test_expert_rows_have_the_bits_of_the_reference(name, type_name):
     sources = np.arange(len(routes)) % MOST_ROWS
     backend, products = expert_backend(name, shape, weights, rows[sources], routes)
     for count in [*range(1, MOST_ROWS + 1), len(routes)]:
+        backend.prepare(count)
         backend.write(backend.address_of(products), np.zeros((count, shape.hidden), np.float32))
         run(backend, count)
         found = backend.read(backend.address_of(products), 4 * count * shape.hidden).view(np.uint32)

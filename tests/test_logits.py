@@ -65,3 +65,22 @@ def test_every_type_in_the_trunk_agrees_with_its_dequantized_copy(backend, embed
         found = engine.logits(IDS[:80])
     with Engine(overrides=settings(plain)) as engine:
         assert np.median(row_errors(found, engine.logits(IDS[:80]))) < 0.05
+
+
+@pytest.mark.parametrize("backend", DEVICES)
+def test_int8_kv_stays_close_and_takes_half_the_memory(backend, checkpoint, tiny_gguf):
+    model, held = tiny_gguf("qwen3moe", **ODD_SHAPES), {}
+    for kv in ("f16", "int8"):
+        with Engine(overrides=settings(model, topology(backend), model__kv=kv, job__slots=1)) as engine:
+            held[kv] = engine.statistics().device_bytes
+            if kv == "int8":
+                logits = engine.logits(IDS)
+                answer = engine.generate(IDS[:150], max_tokens=8, ignore_eos=True).tokens
+                assert answer == engine.logits(IDS[:150] + answer)[149:-1].argmax(axis=1).tolist()
+    assert (
+        2e-3
+        < np.median(row_errors(logits, reference_logits(checkpoint("qwen3moe", **ODD_SHAPES), IDS)))
+        < 0.02
+    )
+    numbers = 5 * 64 * 3 * 2 * 2 * 96  # pages, cells, layers, K and V, KV heads, head dimension
+    assert held["f16"] - held["int8"] == numbers * (16 - 8.5) / 8

@@ -6,6 +6,7 @@ from strata.kernels import native
 from strata.kernels.abi import PAGE
 from strata.kernels.exchange import Exchange, ExchangeLayout
 from strata.kernels.program import Limits, Program, Region
+from strata.kernels.workspace import Workspace
 from strata.model.architectures import trace_model
 from strata.model.gguf_file import GgufFile
 from strata.model.weights import Weights
@@ -30,14 +31,14 @@ class MemoryPlan:
             return {}
         return {ARENA: self.program.experts.total_bytes, EXCHANGE: self.exchange.total_bytes}
 
-    @property
-    def device_needs(self) -> dict[str, int]:
-        """All that the primary holds on its device but the expert cache."""
-        sizes = self.program.sizes
+    def device_needs(self, cache_bytes: int) -> dict[str, int]:
+        """All that the primary holds on its device. Alone, it has the arena in place of a cache."""
+        sizes, workspace = self.program.sizes, Workspace(self.program, cache_bytes)
         return {
             "trunk": sizes[Region.WEIGHTS],
-            "KV": sizes[Region.PAGES] + sizes[Region.PAGE_TABLE],
-            "buffers": sizes[Region.SCRATCH] + (self.program.experts.staging_bytes if self.run.device else 0),
+            "KV": sizes[Region.PAGES] + sizes[Region.TABLES],
+            "buffers": workspace.total_bytes - cache_bytes,
+            "expert cache": cache_bytes if self.run.device else 0,
         }
 
     @property
@@ -45,7 +46,7 @@ class MemoryPlan:
         """None if the expert cache is to take whatever the device has free."""
         device, total = self.run.device, self.program.experts.total_bytes
         if device is None:
-            return 0
+            return total
         if device.cache_fraction is not None:
             return int(device.cache_fraction * total)
         if device.cache_bytes is not None:
@@ -62,7 +63,7 @@ class MemoryPlan:
         if self.run.device:
             needs["processes"] += self.exchange.activated_bytes
         if self.run.device is None or self.run.device.backend == "cpu":
-            needs |= self.device_needs | {"expert cache": self.asked_cache_bytes or 0}
+            needs |= self.device_needs(self.asked_cache_bytes or 0)
         return {item: size for item, size in needs.items() if size}
 
     def open_exchange(self, spec: WorkerSpec) -> Exchange:
@@ -76,5 +77,6 @@ def plan_memory(run: RunSpec) -> MemoryPlan:
     native.choose_isa(run.isa)
     # The requests share one context's worth of pages, and each may leave its last page part empty.
     pages = -(-run.context // PAGE) + run.slots
-    program, weights = trace_model(GgufFile(run.model_path), Limits(run.chunk, run.context, run.slots, pages))
+    limits = Limits(run.chunk, run.context, run.slots, pages, run.int8_kv)
+    program, weights = trace_model(GgufFile(run.model_path), limits)
     return MemoryPlan(run, program, weights, ExchangeLayout(program.experts, run.chunk, run.device is None))

@@ -16,7 +16,11 @@ _MEMORY_BYTES = 2e9  # measured speeds follow about the last so many bytes
 
 
 def start_planner(
-    layout: ExpertLayout, cache_bytes: int, pcie_share: float | None, uses: NDArray[np.float64] | None = None
+    layout: ExpertLayout,
+    cache_bytes: int,
+    pcie_share: float | None,
+    uses: NDArray[np.float64] | None = None,
+    staging_offset: int = 0,
 ) -> Planner:
     """A planner whose cache is full, of the most used experts if `uses` says which those are."""
     if uses is None:
@@ -31,7 +35,7 @@ def start_planner(
         half_life=_HALF_LIFE,
         fill_margin=_FILL_MARGIN,
     )
-    return Planner(layout, cache_bytes, _fill(layout, cache_bytes, uses), heat, policy)
+    return Planner(layout, max(cache_bytes, staging_offset), _fill(layout, cache_bytes, uses), heat, policy)
 
 
 def _fill(layout: ExpertLayout, cache_bytes: int, uses: NDArray[np.float64]) -> NDArray[np.int64]:
@@ -40,8 +44,9 @@ def _fill(layout: ExpertLayout, cache_bytes: int, uses: NDArray[np.float64]) -> 
     sizes = [shape.blob_bytes for shape in layout.shapes]
     for key in np.lexsort((keys % layout.experts, -uses)).tolist():  # ties are spread over the layers
         if end + (size := sizes[key // layout.experts]) <= cache_bytes:
-            offsets[key], end = end, end + size
-    return offsets
+            end += size
+            offsets[key] = end
+    return np.where(offsets < 0, -1, end - offsets)  # the least used first, since those slots are lent
 
 
 class Speedometer:

@@ -2,6 +2,7 @@
 
 import math
 
+from strata.kernels.workspace import Workspace
 from strata.workers import messages as mail
 from strata.workers.budget import plan_memory
 from strata.workers.placement import Speedometer, start_planner
@@ -20,7 +21,8 @@ def run(spec: WorkerSpec, post: Post) -> None:
     offer = post.receive(None)
     if not isinstance(offer, mail.CacheOffer):
         return
-    planner = start_planner(layout, offer.cache_bytes, spec.run.pcie_share, earlier_uses)
+    staging_offset = Workspace(memory.program, offer.cache_bytes).staging_offset
+    planner = start_planner(layout, offer.cache_bytes, spec.run.pcie_share, earlier_uses, staging_offset)
     if not offer.can_fetch:
         planner.policy.pcie_share, planner.policy.fill_margin = 0, math.inf
     post.send(PRIMARY, mail.Placement(planner.offsets.tolist()))

@@ -23,9 +23,11 @@ class RunSpec(Struct, frozen=True, kw_only=True):
     slots: int  # the most requests in flight
     threads: int  # of the CPU worker
     spin: bool  # whether every polling thread has a core of its own
+    int8_kv: bool = False
     isa: str = "auto"
     device: DeviceSpec | None = None  # without one, the CPU worker is the primary and there is no planner
     pcie_share: float | None = None  # None: by measured speeds
+    route_prior: float = 0.0
     profile: str | None = None  # read at the start if it exists, written at the end
     parked_bytes: int = 0  # of KV pages in RAM
     window: int = 1  # a request's next token and its drafts; 1 turns speculation off

@@ -1,4 +1,4 @@
-// Attention over paged fp16 K and V. Each page gives a partial result, and those are folded in ascending
+// Attention over paged K and V. Each page gives a partial result, and those are folded in ascending
 // order, so a row's bits do not depend on the window or on which thread took a page.
 // In a page K is [head_dim][PAGE] and V is [PAGE][head_dim]: both products then run along the lanes.
 #include <cmath>
@@ -10,9 +10,22 @@ namespace {
 
 constexpr int MAX_PARTIAL = MAX_HEAD_DIM + PARTIAL_TAIL;
 
-u16* page_of(const AttentionArgs& args, const Row& row, int page, int kv_head) {
-  const i64 number = args.page_table[row.slot * args.slot_pages + page];
-  return args.cache + number * args.page_stride + kv_head * 2 * PAGE * args.head_dim;
+PageCache page_of(const AttentionArgs& args, const Row& row, int page, int kv_head) {
+  const i64 number = args.page_table[row.slot * args.slot_pages + page], bytes = HeadCache::bytes(args.head_dim, args.int8);
+  u8* start = args.cache + number * args.page_stride + kv_head * 2 * bytes;
+  return {{start, args.head_dim}, {start + bytes, args.head_dim}};
+}
+
+// Dimension i goes to first + i * stride.
+void write_cell(HeadCache cache, bool int8, int cell, int first, int stride, const float* values) {
+  if (!int8) {
+    for (int i = 0; i < cache.head_dim; i++) cache.halves()[first + i * stride] = to_half(values[i]);
+    return;
+  }
+  ActivationBlock blocks[MAX_HEAD_DIM / 32];
+  quantize(values, cache.head_dim, blocks);
+  for (int i = 0; i < cache.head_dim; i++) cache.codes()[first + i * stride] = blocks[i / 32].codes[i % 32];
+  for (int i = 0; i < cache.head_dim; i += 32) cache.scales(i)[cell] = to_half(blocks[i / 32].scale);
 }
 
 void norm_and_rotate(const AttentionArgs& args, float* head, const float* gain, int position) {
@@ -41,12 +54,10 @@ void prepare(const AttentionArgs& args, const Row& row, i64 index, int kv_head) 
   float key[MAX_HEAD_DIM];
   std::copy_n(args.keys + source, dim, key);
   norm_and_rotate(args, key, args.key_gain, row.position);
-  u16* page = page_of(args, row, row.position / PAGE, kv_head);
+  const PageCache page = page_of(args, row, row.position / PAGE, kv_head);
   const int cell = row.position % PAGE;
-  for (int i = 0; i < dim; i++) {
-    page[i * PAGE + cell] = to_half(key[i]);
-    page[(PAGE + cell) * dim + i] = to_half(args.new_values[source + i]);
-  }
+  write_cell(page.keys, args.int8, cell, cell, PAGE, key);
+  write_cell(page.values, args.int8, cell, cell * dim, 1, args.new_values + source);
 }
 
 struct Strided {
@@ -54,15 +65,15 @@ struct Strided {
   int stride;
 };
 
-// out[query][0:32] = sum over i < count of factors[query][i] * matrix[i][0:32]
-template <int Queries>
-INLINE void combine_rows(Strided factors, const u16* matrix, int matrix_stride, int count, Strided out) {
+// out[query][0:32] = sum over i < count of factors[query][i] * matrix[i][0:32], where row(i, column) loads from that
+template <int Queries, class Rows>
+INLINE void combine_rows(Strided factors, Rows row, int count, Strided out) {
   constexpr int vectors = 32 / LANES;
   Floats sums[Queries][vectors] = {};
   for (int i = 0; i < count; i++) {
 #pragma GCC unroll 8
     for (int v = 0; v < vectors; v++) {
-      const Floats values = load_halves(matrix + i * matrix_stride + v * LANES);
+      const Floats values = row(i, v * LANES);
 #pragma GCC unroll 8
       for (int query = 0; query < Queries; query++) {
         sums[query][v] = fused(splat<Floats>(factors.start[query * factors.stride + i]), values, sums[query][v]);
@@ -94,29 +105,44 @@ void weigh(float* scores, int visible, float scale, float* statistics) {
 }
 
 // Takes `count` query heads, as many at a time as the registers hold.
-template <int Queries>
-void attend_page(const AttentionArgs& args, float* queries, int count, const u16* page, int visible, Strided out) {
+template <int Queries, bool Int8>
+void attend_page(const AttentionArgs& args, float* queries, int count, PageCache page, int visible, Strided out) {
   const int dim = args.head_dim;
+  float value_scales[MAX_HEAD_DIM / 32 * PAGE];
+  for (int i = 0; Int8 && count >= Queries && i < dim / 32 * PAGE; i += LANES) {
+    store(value_scales + i, load_halves(page.values.scales(0) + i));
+  }
   for (; count >= Queries; count -= Queries, queries += Queries * dim, out.start += Queries * out.stride) {
     float scores[Queries][PAGE];
-    for (int cell = 0; cell < PAGE; cell += 32) {
-      combine_rows<Queries>({queries, dim}, page + cell, PAGE, cell < visible ? dim : 0, {scores[0] + cell, PAGE});
+    for (int first = 0; first < PAGE; first += 32) {
+      const auto keys = [&](int i, int column) {
+        const int cell = first + column;
+        if (!Int8) return load_halves(page.keys.halves() + i * PAGE + cell);
+        return load_codes(page.keys.codes() + i * PAGE + cell) * load_halves(page.keys.scales(i) + cell);
+      };
+      combine_rows<Queries>({queries, dim}, keys, first < visible ? dim : 0, {scores[0] + first, PAGE});
     }
     for (int query = 0; query < Queries; query++) {
       weigh(scores[query], visible, args.scale, out.start + query * out.stride + dim);
     }
-    for (int i = 0; i < dim; i += 32) {
-      combine_rows<Queries>({scores[0], PAGE}, page + PAGE * dim + i, dim, visible, {out.start + i, out.stride});
+    for (int first = 0; first < dim; first += 32) {
+      const auto values = [&](int cell, int column) {
+        if (!Int8) return load_halves(page.values.halves() + cell * dim + first + column);
+        return load_codes(page.values.codes() + cell * dim + first + column) * value_scales[first / 32 * PAGE + cell];
+      };
+      combine_rows<Queries>({scores[0], PAGE}, values, visible, {out.start + first, out.stride});
     }
   }
-  if constexpr (Queries > 1) attend_page<Queries / 2>(args, queries, count, page, visible, out);
+  if constexpr (Queries > 1) attend_page<Queries / 2, Int8>(args, queries, count, page, visible, out);
 }
 
 void attend_page(const AttentionArgs& args, const Row& row, i64 index, int kv_head, int page, Strided out) {
   const int group = args.heads / args.kv_heads;
   float* queries = args.queries + (index * args.heads + kv_head * group) * args.head_dim;
   const int visible = std::min(PAGE, row.position + 1 - page * PAGE);
-  attend_page<LANES == 16 ? 8 : 2>(args, queries, group, page_of(args, row, page, kv_head), visible, out);
+  constexpr int most = LANES == 16 ? 8 : 2;
+  const auto attend = args.int8 ? attend_page<most, true> : attend_page<most, false>;
+  attend(args, queries, group, page_of(args, row, page, kv_head), visible, out);
 }
 
 void fold(float* total, const float* partial, int dim) {

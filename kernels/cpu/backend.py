@@ -40,10 +40,8 @@ class CpuBackend(Backend):
     def share(self, exchange: Exchange, arena: Bytes) -> None:
         self._memory += [exchange.memory, arena]
 
-    def prepare(self, rows: int) -> None:
-        """One list of ops serves every size."""
-
-    def run(self, rows: int) -> None:
+    def run(self) -> None:
+        self._library.machine_select(self._machine, self._capacity)
         self._library.machine_run(self._machine)
 
     def write(self, address: int, data: NDArray[Any]) -> None:
@@ -65,5 +63,6 @@ class CpuBackend(Backend):
         return native.address(memory)
 
     def _record(self, ops: list[tuple[str, Any]]) -> None:
+        self._library.machine_select(self._machine, self._capacity)
         for name, args in ops:
             getattr(self._library, f"record_{name}")(self._machine, ctypes.byref(args))

@@ -63,41 +63,54 @@ struct LayerKernels {
   }
 };
 
+// Calls action(job, first, end, thread) for every piece of `units` strips or tiles of each job.
+// A few experts are each cut into one piece per thread, which that thread will have warmed. With many, a thread
+// takes whole experts, in pieces that are small enough to even out the end.
+template <class Action>
+void each_piece(Pool& pool, const std::vector<ExpertJob>& jobs, int units, const Action& action) {
+  const int count = jobs.size();
+  const bool few = count <= 2 * Hint::MOST;
+  const int pieces = few ? pool.threads() : std::clamp(divide_up(16 * pool.threads(), count), 4, 12);
+  pool.run(count * pieces, [&](int task, int thread) {
+    const ExpertJob& job = jobs[few ? task % count : task / pieces];
+    const int piece = (few ? task / count + job.expert : task) % pieces;  // so the longer pieces take turns
+    const int first = units * piece / pieces, end = units * (piece + 1) / pieces;
+    if (first < end) action(job, first, end, thread);
+  });
+}
+
 }  // namespace
+
+void warm_experts(Pool& pool, const ExpertLayer& layer, const std::vector<ExpertJob>& jobs,
+                  const std::function<bool()>& interrupted) {
+  const ExpertBuffers none = {};
+  const LayerKernels kernels = {layer, none};
+  const auto pull = [&](const u8* line, const u8* end) {
+    for (; line < end && !interrupted(); line += 1024) {
+      for (int offset = 0; offset < 1024; offset += 64) __builtin_prefetch(line + offset, 0, 2);
+    }
+  };
+  each_piece(pool, jobs, layer.width / 32, [&](const ExpertJob& job, int first, int end, int) {
+    pull(job.blob + 4 * first * kernels.gate_up.tile_bytes, job.blob + 4 * end * kernels.gate_up.tile_bytes);
+  });
+  if (interrupted()) return;
+  each_piece(pool, jobs, layer.hidden / TILE_ROWS, [&](const ExpertJob& job, int first, int end, int) {
+    pull(kernels.down_tile(job, first), kernels.down_tile(job, end));
+  });
+}
 
 void ExpertJobs::run(Pool& pool, const ExpertLayer& layer, const ExpertBuffers& buffers, Counters* counters) {
   if (jobs_.empty()) return;
   const i64 start = now_ns();
   const LayerKernels kernels = {layer, buffers};
-  const int jobs = jobs_.size(), strips = layer.width / 32, tiles = layer.hidden / TILE_ROWS;
-
-  // A lone expert is spread over every thread; with many, tasks grow to about what stays in L2.
-  const int wanted_tasks = 4 * pool.threads();
-  const int task_strips = std::clamp(jobs * strips / wanted_tasks, 1, 4);
-  const int task_tiles = std::clamp(jobs * tiles / wanted_tasks, 2, 16);
-  const int up_tasks = divide_up(strips, task_strips), down_tasks = divide_up(tiles, task_tiles);
-  for (int job = 0; job < jobs; job++) pending_[job].tasks.store(up_tasks, std::memory_order_relaxed);
-
-  pool.run(jobs * (up_tasks + down_tasks), [&](int task, int thread) {
-    if (task < jobs * up_tasks) {
-      const int job = task / up_tasks, first = task % up_tasks * task_strips;
-      i64* quantize_ns = counters && thread == 0 ? &counters->quantize_ns : nullptr;
-      kernels.activate_strips(jobs_[job], first, std::min(strips, first + task_strips), quantize_ns);
-      pending_[job].tasks.fetch_sub(1, std::memory_order_release);
-      return;
-    }
-    task -= jobs * up_tasks;
-    const int job = task / down_tasks, first = task % down_tasks * task_tiles, end = std::min(tiles, first + task_tiles);
-    // No barrier: a thread that is early pulls its weights in while it waits for its own expert alone.
-    const u8* line = kernels.down_tile(jobs_[job], first);
-    for (; line < kernels.down_tile(jobs_[job], end) && pending_[job].tasks.load(std::memory_order_relaxed); line += 512) {
-      for (int offset = 0; offset < 512; offset += 64) __builtin_prefetch(line + offset, 0, 2);
-    }
-    pool.await_zero(pending_[job].tasks);
-    kernels.project_tiles(jobs_[job], first, end);
+  each_piece(pool, jobs_, layer.width / 32, [&](const ExpertJob& job, int first, int end, int thread) {
+    kernels.activate_strips(job, first, end, counters && thread == 0 ? &counters->quantize_ns : nullptr);
   });
+  each_piece(pool, jobs_, layer.hidden / TILE_ROWS,
+             [&](const ExpertJob& job, int first, int end, int) { kernels.project_tiles(job, first, end); });
 
   if (counters) {
+    const int jobs = jobs_.size();
     int rows = 0;
     for (const ExpertJob& job : jobs_) rows += job.count;
     const bool thin = 2 * rows < 3 * jobs;

@@ -1,7 +1,7 @@
 // Runs groups of entries through their experts on the pool.
 #pragma once
 
-#include <atomic>
+#include <functional>
 #include <vector>
 
 #include "kernels/cpu/matmul.h"
@@ -9,6 +9,7 @@
 #include "kernels/exchange.h"
 
 struct ExpertJob {
+  int expert;
   const u8* blob;
   const int* entries;
   int count;
@@ -24,16 +25,15 @@ struct ExpertBuffers {
 class ExpertJobs {
  public:
   ExpertJobs() { jobs_.reserve(MAX_EXPERTS); }
-  void add(const u8* blob, const int* entries, int count) { jobs_.push_back({blob, entries, count}); }
+  void add(const ExpertJob& job) { jobs_.push_back(job); }
 
   // Runs the jobs that were added, and forgets them. `counters` may be null.
   void run(Pool& pool, const ExpertLayer& layer, const ExpertBuffers& buffers, Counters* counters);
 
  private:
-  struct alignas(64) Pending {
-    std::atomic<int> tasks;
-  };
-
   std::vector<ExpertJob> jobs_;
-  Pending pending_[MAX_EXPERTS];  // gate-and-up tasks that each job's down tasks wait for
 };
+
+// Has each thread pull into its caches what it would read of these blobs, until `interrupted` says to stop.
+void warm_experts(Pool& pool, const ExpertLayer& layer, const std::vector<ExpertJob>& jobs,
+                  const std::function<bool()>& interrupted);

@@ -1,4 +1,6 @@
 // The two roles in which a CPU computes experts: as the primary, and as the tier that takes its misses.
+#include <bit>
+
 #include "kernels/cpu/machine.h"
 #include "kernels/host/grouping.h"
 #include "kernels/op_args.h"
@@ -16,37 +18,37 @@ class PrimaryLayer {
     groups_ = machine_.grouper.group(args_.ids, rows_ * exchange_.top_k, exchange_.experts, group_, machine_.entries.data());
     int misses = 0;
     for (int index = 0; index < groups_; index++) {
-      const i64 offset = offsets_[group_[index].expert];
-      group_of_[group_[index].expert] = index;
-      if (offset >= 0) {
-        add_job(group_[index], offset);
-      } else {
-        group_[index].tier = CPU;
-        misses++;
-      }
+      const int expert = group_[index].expert;
+      blob_of_[expert] = offsets_[expert];
+      misses += offsets_[expert] < 0;
     }
     if (args_.alone) header_.counters.jobs_ns += now_ns() - start;
-    post(misses);
+
+    const bool has_plan = post(misses) && await(header_.planned, PLANNER_SILENT);
+    const Plan& plan = header_.plan;
+    if (has_plan) fetch(0, plan.fetches);
+    const i64 experts_start = now_ns();
     run_jobs();
-    if (misses && await(header_.planned, PLANNER_SILENT)) {
-      const bool cpu_has_work = header_.plan.cpu_groups > 0;
-      fetch();
-      if (cpu_has_work) await(header_.computed, CPU_SILENT);
-    }
+    machine_.experts_ns = now_ns() - experts_start;
+    if (has_plan) fetch(plan.fetches, plan.fetches + plan.later_fetches);
+    if (has_plan && plan.cpu_groups) await(header_.computed, CPU_SILENT);
+    machine_.layer_end_ns = now_ns();
     machine_.each_row(rows_, [&](int row) { combine(row); });
   }
 
  private:
-  void add_job(const Group& group, i64 offset) {
-    machine_.jobs.add(args_.cache + offset, machine_.entries.data() + group.first, group.count);
-  }
-
   void run_jobs() {
+    for (int index = 0; index < groups_; index++) {
+      const Group& group = group_[index];
+      if (blob_of_[group.expert] < 0) continue;
+      machine_.jobs.add({group.expert, args_.cache + blob_of_[group.expert], machine_.entries.data() + group.first, group.count});
+    }
     const ExpertBuffers buffers = {args_.operand, args_.activated, args_.products, exchange_.top_k};
     machine_.jobs.run(machine_.pool, args_.shape, buffers, args_.alone ? &header_.counters : nullptr);
   }
 
-  void post(int misses) {
+  // Returns whether a plan is needed.
+  bool post(int misses) {
     if (misses) {
       const MatrixKernel kernel(args_.shape.gate_up_type, args_.shape.hidden);
       std::memcpy(exchange_.operands, args_.operand, i64(rows_) * kernel.operand_bytes);
@@ -54,8 +56,27 @@ class PrimaryLayer {
     Mailbox& mailbox = exchange_.mailbox(args_.layer);
     mailbox.rows = rows_;
     mailbox.misses = misses;
+    mailbox.guesses = 0;
+    const bool lacks_guess = args_.guesses && post_guesses(mailbox);
+    mailbox.waits = misses || lacks_guess;
+    mailbox.experts_ns = std::min(machine_.experts_ns, 1'000'000'000LL);
+    mailbox.trunk_ns = std::min(now_ns() - machine_.layer_end_ns, 1'000'000'000LL);
     std::memcpy(mailbox.ids, args_.ids, rows_ * exchange_.top_k * sizeof(short));
     ring(mailbox.posted, machine_.window->step);
+    return mailbox.waits;
+  }
+
+  // Returns whether the cache lacks one of them.
+  bool post_guesses(Mailbox& mailbox) const {
+    std::vector<int> rows(exchange_.experts);
+    for (int entry = 0; entry < rows_ * exchange_.top_k; entry++) rows[args_.guesses[entry]]++;
+    bool lacks = false;
+    for (int expert = 0; expert < exchange_.experts; expert++) {
+      if (rows[expert] == 0) continue;
+      mailbox.guess[mailbox.guesses++] = {u16(expert), u16(std::min(rows[expert], 0xFFFF))};
+      lacks |= offsets_[exchange_.experts + expert] < 0;
+    }
+    return lacks;
   }
 
   bool await(Doorbell& bell, Fault if_silent) {
@@ -65,27 +86,21 @@ class PrimaryLayer {
     return rang;
   }
 
-  void fetch() {
-    const Plan& plan = header_.plan;
-    if (plan.fetches == 0) return;
-    const i64 start = now_ns(), bytes = args_.shape.blob_bytes;
-    machine_.pool.run(plan.fetches, [&](int index, int) {
-      std::memcpy(args_.cache + plan.fetch[index].target, args_.arena + plan.fetch[index].source, bytes);
+  void fetch(int begin, int end) {
+    if (begin == end) return;
+    const Fetch* fetches = header_.plan.fetch + begin;
+    const i64 start = now_ns();
+    machine_.pool.run(end - begin, [&](int index, int) {
+      std::memcpy(args_.cache + fetches[index].target, args_.arena + fetches[index].source, fetches[index].bytes);
     });
-    for (int index = 0; index < plan.fetches; index++) {
-      const Fetch& fetch = plan.fetch[index];
-      if (fetch.victim >= 0) {
-        args_.offsets[fetch.victim] = -1;
-        offsets_[fetch.expert] = fetch.target;
-      }
-      if (fetch.computes) {
-        group_[group_of_[fetch.expert]].tier = PCIE;
-        add_job(group_[group_of_[fetch.expert]], fetch.target);
-      }
+    for (int index = 0; index < end - begin; index++) {
+      const Fetch& fetch = fetches[index];
+      if (fetch.victim >= 0) args_.offsets[fetch.victim] = -1;
+      if (fetch.stays) args_.offsets[fetch.key] = fetch.target;
+      if (begin + index < header_.plan.fetches) blob_of_[fetch.key % exchange_.experts] = fetch.target;
+      header_.counters.fetch_bytes += fetch.bytes;
     }
-    run_jobs();
     header_.counters.fetch_ns += now_ns() - start;
-    header_.counters.fetch_bytes += plan.fetches * bytes;
   }
 
   void combine(int row) const {
@@ -93,7 +108,7 @@ class PrimaryLayer {
     const float* products[MAX_TOP_K];
     for (int rank = 0; rank < top_k; rank++) {
       const i64 entry = row * top_k + rank;
-      const bool from_cpu = group_[group_of_[args_.ids[entry]]].tier == CPU;
+      const bool from_cpu = blob_of_[args_.ids[entry]] < 0;
       products[rank] = (from_cpu ? exchange_.results : args_.products) + entry * hidden;
     }
     float* x = args_.x + i64(row) * hidden;
@@ -114,10 +129,23 @@ class PrimaryLayer {
   const int rows_ = machine_.window->rows;
   int groups_ = 0;
   Group group_[MAX_EXPERTS];
-  int group_of_[MAX_EXPERTS];
+  i64 blob_of_[MAX_EXPERTS];  // in the cache, or -1 if the CPU tier computes it
 };
 
 void experts(Machine& machine, const ExpertsArgs& args) { PrimaryLayer(machine, args).run(); }
+
+const u8* blob_in(const u8* arena, const ExpertLayer& layer, int expert) {
+  return arena + layer.offset + expert * layer.blob_bytes;
+}
+
+void follow_hint(Machine& machine, const ExchangeHeader& header, Hint hint, const ExpertLayer& layer, const u8* arena) {
+  std::vector<ExpertJob> jobs;
+  for (const int expert : hint.expert) {
+    if (expert >= 0) jobs.push_back({expert, blob_in(arena, layer, expert), nullptr, 0});
+  }
+  const u32 done = peek(header.computed);
+  warm_experts(machine.pool, layer, jobs, [&] { return peek(header.assigned) != done; });
+}
 
 }  // namespace
 
@@ -129,8 +157,18 @@ EXPORT bool serve_misses(Machine* machine, const Exchange* exchange, const Exper
                          u8* activated, i64 spin_ns, i64 idle_ns, i64 limit_ns) {
   ExchangeHeader& header = *exchange->header;
   const ExpertBuffers buffers = {exchange->operands, activated, exchange->results, exchange->top_k};
+  const auto current_hint = [&] { return __atomic_load_n(&header.hint, __ATOMIC_ACQUIRE); };
+  u64 hint = current_hint();
   for (const i64 begin = now_ns(); now_ns() - begin < limit_ns; spin_ns = exchange->spin_ns) {
-    if (!wait_past(header.assigned, peek(header.computed), {spin_ns, idle_ns, idle_ns})) return false;
+    const u32 done = peek(header.computed);
+    // Warming is for threads that would spin anyway.
+    const auto has_news = [&](u32 stamp) { return stamp != done || (spin_ns && current_hint() != hint); };
+    if (!wait_until(header.assigned, {spin_ns, idle_ns, idle_ns}, has_news)) return false;
+    if (peek(header.assigned) == done) {
+      const Hint news = std::bit_cast<Hint>(hint = current_hint());
+      follow_hint(*machine, header, news, layers[news.layer], arena);
+      continue;
+    }
     const i64 start = now_ns();
     const u32 stamp = peek(header.assigned);
     const Plan& plan = header.plan;
@@ -138,7 +176,7 @@ EXPORT bool serve_misses(Machine* machine, const Exchange* exchange, const Exper
     for (int index = 0; index < plan.groups; index++) {
       const Group& group = plan.group[index];
       if (group.tier != CPU) continue;
-      machine->jobs.add(arena + layer.offset + group.expert * layer.blob_bytes, exchange->entries + group.first, group.count);
+      machine->jobs.add({group.expert, blob_in(arena, layer, group.expert), exchange->entries + group.first, group.count});
     }
     header.counters.jobs_ns += now_ns() - start;
     machine->jobs.run(machine->pool, layer, buffers, &header.counters);

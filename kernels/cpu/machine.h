@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <functional>
+#include <map>
 #include <vector>
 
 #include "kernels/cpu/expert_jobs.h"
@@ -13,7 +14,7 @@ struct Machine {
 
   template <class Args>
   void record(void (*op)(Machine&, const Args&), const Args& args) {
-    ops.push_back([this, op, args] { op(*this, args); });
+    ops->push_back([this, op, args] { op(*this, args); });
   }
 
   // Calls action(row) for each row, several to a task.
@@ -27,10 +28,13 @@ struct Machine {
 
   Pool pool;
   const Window* window;
-  std::vector<std::function<void()>> ops;
+  using Ops = std::vector<std::function<void()>>;
+  std::map<int, Ops> ops_by_capacity;
+  Ops* ops = nullptr;
   Grouper grouper;
   std::vector<int> entries;
   ExpertJobs jobs;
+  i64 experts_ns = 0, layer_end_ns = 0;  // of the last layer, for the planner
 };
 
 // out = x / rms(x) * gain. The two may be the same.

@@ -63,6 +63,7 @@ INLINE Ints lane_numbers() {
 // Each instruction set defines:
 //   fused(a, b, c)       a * b + c, rounded once
 //   load_halves(p)       fp16 values, widened
+//   load_codes(p)        int8 values, as floats
 //   to_half(x)           fp16, rounded to nearest even
 //   dot<Format, N>(codes, block, half)
 //                        per lane, the exact sum of (code - bias) * activation over N words of codes,
@@ -83,6 +84,7 @@ INLINE int bias_factors(int half) {
 
 INLINE Floats fused(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
 INLINE Floats load_halves(const void* source) { return _mm512_maskz_cvtph_ps(0xFFFF, load<__m256i>(source)); }
+INLINE Floats load_codes(const void* source) { return to_float((Ints)_mm512_maskz_cvtepi8_epi32(0xFFFF, load<__m128i>(source))); }
 
 template <class Format, int N>
 INLINE Ints dot(const Words (&codes)[N], const ActivationBlock& block, int half) {
@@ -101,6 +103,7 @@ INLINE Ints dot(const Words (&codes)[N], const ActivationBlock& block, int half)
 
 INLINE Floats fused(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
 INLINE Floats load_halves(const void* source) { return _mm256_cvtph_ps(load<__m128i>(source)); }
+INLINE Floats load_codes(const void* source) { return to_float((Ints)_mm256_cvtepi8_epi32(_mm_loadu_si64(source))); }
 
 template <class Format, int N>
 INLINE Ints dot(const Words (&codes)[N], const ActivationBlock& block, int half) {
@@ -141,6 +144,11 @@ INLINE Floats load_halves(const void* source) {
   const Words magnitude = (half & 0x7FFFu) << 13;
   const Words finite = bits_of(from_bits(magnitude) * 0x1p112f);  // also normalises subnormals
   return from_bits((magnitude >= 0x0F800000u ? magnitude | 0x7F800000u : finite) | (half & 0x8000u) << 16);
+}
+
+INLINE Floats load_codes(const void* source) {
+  using Codes = signed char __attribute__((vector_size(LANES)));
+  return to_float(__builtin_convertvector(load<Codes>(source), Ints));
 }
 
 INLINE u16 to_half(float value) {

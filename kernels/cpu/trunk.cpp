@@ -61,19 +61,24 @@ void matmul(Machine& machine, const MatmulArgs& args) {
   });
 }
 
-void choose_experts(const GateArgs& args, int row) {
-  const float* logits = args.logits + row * args.experts;
-  short* ids = args.ids + row * args.top_k;
-  float* weights = args.weights + row * args.top_k;
+void choose_experts(const GateArgs& args, bool guess, int row) {
+  const float* logits = args.router[guess].logits + row * args.experts;
+  short* ids = args.router[guess].ids + row * args.top_k;
+  const auto score = [&](int expert) {
+    const bool favoured = args.route_prior != 0 && !guess && args.offsets[args.layer * args.experts + expert] >= 0;
+    return logits[expert] + (favoured ? args.route_prior : 0);
+  };
   // An insertion sort. It gives distinct valid ids even among NaNs, which then spoil the weights.
   for (int expert = 0, kept = 0; expert < args.experts; expert++) {
     int rank = kept;
-    for (; rank > 0 && !(logits[expert] <= logits[ids[rank - 1]]); rank--) {
+    for (; rank > 0 && !(score(expert) <= score(ids[rank - 1])); rank--) {
       if (rank < args.top_k) ids[rank] = ids[rank - 1];
     }
     if (rank < args.top_k) ids[rank] = expert;
     kept = std::min(kept + 1, args.top_k);
   }
+  if (guess) return;
+  float* weights = args.weights + row * args.top_k;
   float total = 0;
   for (int rank = 0; rank < args.top_k; rank++) {
     total += weights[rank] = exponential(logits[ids[rank]] - logits[ids[0]]);
@@ -81,19 +86,29 @@ void choose_experts(const GateArgs& args, int row) {
   for (int rank = 0; rank < args.top_k; rank++) weights[rank] /= total;
 }
 
+float router_logit(const Router& router, int width, i64 row, int expert) {
+  const float *x = router.x + row * width, *weights = router.matrix + expert * width;
+  if (!router.gain) return dot_product(x, weights, width);
+  return sum_of(width, [&](int i, Floats sum) {
+    return fused(load<Floats>(x + i), load<Floats>(weights + i) * load<Floats>(router.gain + i), sum);
+  });
+}
+
 void gate(Machine& machine, const GateArgs& args) {
   constexpr int task_experts = 4;
   const int rows = machine.window->rows, strips = divide_up(args.experts, task_experts);
-  machine.pool.run(strips * divide_up(rows, BATCH_ROWS), [&](int task, int) {
-    const int first_expert = task % strips * task_experts, first_row = task / strips * BATCH_ROWS;
-    for (int row = first_row; row < std::min(rows, first_row + BATCH_ROWS); row++) {
-      for (int expert = first_expert; expert < std::min(args.experts, first_expert + task_experts); expert++) {
-        args.logits[row * args.experts + expert] =
-            dot_product(args.x + i64(row) * args.width, args.matrix + expert * args.width, args.width);
+  for (int guess = 0; guess < args.routers; guess++) {
+    const Router& router = args.router[guess];
+    machine.pool.run(strips * divide_up(rows, BATCH_ROWS), [&](int task, int) {
+      const int first_expert = task % strips * task_experts, first_row = task / strips * BATCH_ROWS;
+      for (int row = first_row; row < std::min(rows, first_row + BATCH_ROWS); row++) {
+        for (int expert = first_expert; expert < std::min(args.experts, first_expert + task_experts); expert++) {
+          router.logits[row * args.experts + expert] = router_logit(router, args.width, row, expert);
+        }
       }
-    }
-  });
-  machine.each_row(rows, [&](int row) { choose_experts(args, row); });
+    });
+    machine.each_row(rows, [&](int row) { choose_experts(args, guess, row); });
+  }
 }
 
 struct LoneThread {
@@ -124,8 +139,11 @@ EXPORT Machine* machine_create(int threads, i64 spin_ns, const Window* window) {
 
 EXPORT void machine_destroy(Machine* machine) { delete machine; }
 
+// Chooses the list of ops that is recorded or run next.
+EXPORT void machine_select(Machine* machine, int capacity) { machine->ops = &machine->ops_by_capacity[capacity]; }
+
 EXPORT void machine_run(Machine* machine) {
-  for (const auto& op : machine->ops) op();
+  for (const auto& op : *machine->ops) op();
 }
 
 EXPORT void record_embed(Machine* machine, const EmbedArgs* args) { machine->record(embed, *args); }

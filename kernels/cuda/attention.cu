@@ -1,63 +1,64 @@
-// Attention over paged fp16 K and V, on the tensor cores. HEAD_DIM and GROUP (query heads per KV head) are
+// Attention over paged K and V, on the tensor cores. HEAD_DIM and GROUP (query heads per KV head) are
 // set at compile time. Each page gives a partial result, and those are folded in ascending order: in
 // registers for prompts, through memory for decode, with the same bits.
-// In a page K is [PAGE][HEAD_DIM] and V is [HEAD_DIM][PAGE], so that 16-byte loads are matrix fragments.
-#include "kernels/cuda/common.cuh"
+#include "kernels/cuda/kv_cache.cuh"
 
 constexpr int PARTIAL = HEAD_DIM + PARTIAL_TAIL;
 constexpr int TILE_POSITIONS = 16 / GROUP;  // a warp's 16 queries are these rows times the group's heads
 
-INLINE u16* page_of(const AttentionArgs& args, int slot, int page, int kv_head) {
-  const i64 number = args.page_table[slot * args.slot_pages + page];
-  return args.cache + number * args.page_stride + kv_head * 2 * PAGE * HEAD_DIM;
-}
-
 // Norms and rotates queries and keys, and fills the cache. Grid: [rows][heads + kv_heads, a warp each].
 KERNEL(128) attention_prepare(const AttentionArgs args, const Window* window) {
-  constexpr int pairs = HEAD_DIM / 2, steps = (pairs + 31) / 32;
+  constexpr int pairs = HEAD_DIM / 2, steps = HEAD_DIM / 32;
+  __shared__ float normed_by_warp[4][HEAD_DIM];
+  float* normed = normed_by_warp[warp_index()];
   const int head = 4 * blockIdx.y + warp_index(), kv_head = head - args.heads;
   const i64 index = blockIdx.x;
-  if (index >= window->rows || kv_head >= args.kv_heads) return;
-  const Row row = window->row[index];
   const bool is_query = kv_head < 0;
-  const i64 start = (is_query ? index * args.heads + head : index * args.kv_heads + kv_head) * HEAD_DIM;
-  const float* source = (is_query ? args.queries : args.keys) + start;
   const float* gain = is_query ? args.query_gain : args.key_gain;
-  u16* page = is_query ? nullptr : page_of(args, row.slot, row.position / PAGE, kv_head);
-  const int cell = row.position % PAGE;
+  await_previous_kernel();
+  if (kv_head >= args.kv_heads) return;
 
-  // V stays finite, since hidden cells are multiplied by 0. A bad value spoils its key instead.
-  bool spoiled = false;
-  for (int i = lane_index(); !is_query && i < HEAD_DIM; i += 32) {
-    const u16 value = to_half(args.new_values[start + i]);
-    const bool finite = (value & 0x7C00) != 0x7C00;
-    page[(HEAD_DIM + i) * PAGE + cell] = finite ? value : 0;
-    spoiled |= !finite;
-  }
-
-  float factor = 1;
-  if (gain) {
-    float squares = 0;
-    for (int i = lane_index(); i < HEAD_DIM; i += 32) squares = fused(source[i], source[i], squares);
-    factor = 1.0f / sqrtf(warp_sum(squares) / HEAD_DIM + args.epsilon);
-  }
-  const float* cosines = args.rotations + i64(row.position) * HEAD_DIM;
-  if (__any_sync(WHOLE_WARP, spoiled)) factor = from_bits(0x7FFFFFFFu);
+  // The time is that of the longest chain of loads, so every load starts as soon as its address is known.
+  const Row row = window->row[index];
+  const i64 start = (is_query ? index * args.heads + head : index * args.kv_heads + kv_head) * HEAD_DIM;
+  float inputs[steps], gains[steps], values[steps], cosines[steps], sines[steps];
 #pragma unroll
   for (int step = 0; step < steps; step++) {
-    const int pair = 32 * step + lane_index();
-    if (pair >= pairs) break;
-    const int first = args.adjacent_pairs ? 2 * pair : pair, second = args.adjacent_pairs ? first + 1 : pair + pairs;
-    const float x = source[first] * factor * (gain ? gain[first] : 1.0f);
-    const float y = source[second] * factor * (gain ? gain[second] : 1.0f);
-    const float cosine = cosines[pair], sine = cosines[pairs + pair];
-    const float rotated_x = x * cosine - y * sine, rotated_y = y * cosine + x * sine;
+    const int i = 32 * step + lane_index();
+    inputs[step] = (is_query ? args.queries : args.keys)[start + i];
+    gains[step] = gain ? gain[i] : 1.0f;
+    values[step] = is_query ? 0.0f : args.new_values[start + i];
+  }
+  if (index >= window->rows) return;
+  const PageCache page = page_of(args, row.slot, row.position / PAGE, kv_head);
+  float squares = 0;
+  bool spoiled = false;
+#pragma unroll
+  for (int step = 0; step < steps; step++) {
+    const int i = 32 * step + lane_index(), pair = args.adjacent_pairs ? i / 2 : i % pairs;
+    cosines[step] = args.rotations[i64(row.position) * HEAD_DIM + pair];
+    sines[step] = args.rotations[i64(row.position) * HEAD_DIM + pairs + pair];
+    squares = fused(inputs[step], inputs[step], squares);
+    spoiled |= !(fabsf(values[step]) < 65000.0f);
+  }
+  // V stays finite, since hidden cells are multiplied by 0. A bad value spoils its key instead.
+  spoiled = __any_sync(WHOLE_WARP, spoiled);
+  float factor = gain ? rsqrtf(warp_sum(squares) * (1.0f / HEAD_DIM) + args.epsilon) : 1.0f;
+  if (spoiled) factor = from_bits(0x7FFFFFFFu);
+#pragma unroll
+  for (int step = 0; step < steps; step++) normed[32 * step + lane_index()] = inputs[step] * factor * gains[step];
+  __syncwarp();
+
+  const int cell = row.position % PAGE;
+#pragma unroll
+  for (int step = 0; step < steps; step++) {
+    const int i = 32 * step + lane_index(), partner = args.adjacent_pairs ? i ^ 1 : (i + pairs) % HEAD_DIM;
+    const float rotated = normed[i] * cosines[step] + (partner > i ? -normed[partner] : normed[partner]) * sines[step];
     if (is_query) {
-      args.queries[start + first] = rotated_x;
-      args.queries[start + second] = rotated_y;
+      args.queries[start + i] = rotated;
     } else {
-      page[cell * HEAD_DIM + first] = to_half(rotated_x);
-      page[cell * HEAD_DIM + second] = to_half(rotated_y);
+      write_number(page.keys, cell, i, cell * HEAD_DIM + i, rotated);
+      write_number(page.values, cell, i, i * PAGE + cell, spoiled ? 0.0f : values[step]);
     }
   }
 }
@@ -81,8 +82,7 @@ INLINE void multiply(const u32 (&a)[4], u32 b_low, u32 b_high, float (&sums)[4])
 }
 
 // sums += two fragments of a, times the 32 halves of which each lane holds eight
-INLINE void multiply(const u32 (&a)[2][4], const u16* b, float (&sums)[4]) {
-  const uint4 eight = *reinterpret_cast<const uint4*>(b + 8 * (lane_index() % 4));
+INLINE void multiply(const u32 (&a)[2][4], uint4 eight, float (&sums)[4]) {
   multiply(a[0], eight.x, eight.y, sums);
   multiply(a[1], eight.z, eight.w, sums);
 }
@@ -114,7 +114,7 @@ struct PageWeights {
   float peak[2];
   float sum[2];
 
-  INLINE PageWeights(const Queries& queries, const u16* page, const int (&visible)[2], float scale) {
+  INLINE PageWeights(const Queries& queries, PageCache page, const int (&visible)[2], float scale) {
     // Keys are dealt to the eight products so that a lane ends up with eight adjacent cells, as V's loads have.
     const auto cell_of = [](int product, int column) { return product / 4 * 32 + column / 2 * 8 + product % 4 * 2 + column % 2; };
     float scores[8][4] = {};
@@ -122,7 +122,8 @@ struct PageWeights {
     for (int i = 0; i < HEAD_DIM / 32; i++) {
 #pragma unroll
       for (int product = 0; product < 8; product++) {
-        multiply(queries.fragments[i], page + cell_of(product, lane_index() / 4) * HEAD_DIM + 32 * i, scores[product]);
+        const uint4 keys = read_keys(page.keys, cell_of(product, lane_index() / 4), 32 * i + 8 * (lane_index() % 4));
+        multiply(queries.fragments[i], keys, scores[product]);
       }
     }
 #pragma unroll
@@ -148,11 +149,13 @@ struct PageWeights {
   }
 
   // out[2 * side + i] is dimension 8 * eighth + 2 * (lane % 4) + i of the weighted values.
-  INLINE void apply(const u16* page, int eighth, float (&out)[4]) const {
-    const u16* values = page + (HEAD_DIM + 8 * eighth + lane_index() / 4) * PAGE;
+  INLINE void apply(PageCache page, int eighth, float (&out)[4]) const {
     out[0] = out[1] = out[2] = out[3] = 0;
-    multiply(fragments[0], values, out);
-    multiply(fragments[1], values + 32, out);
+#pragma unroll
+    for (int half = 0; half < 2; half++) {
+      const int cell = 32 * half + 8 * (lane_index() % 4);
+      multiply(fragments[half], read_values(page.values, cell, 8 * eighth + lane_index() / 4), out);
+    }
   }
 };
 
@@ -173,13 +176,13 @@ struct Fold {
 
 // Decode. Grid: [pages, strided][kv_heads][rows], a warp each.
 KERNEL(32) attention_pages(const AttentionArgs args, const Window* window) {
-  if (blockIdx.z >= window->rows) return;
+  await_previous_kernel();
   const Row row = window->row[blockIdx.z];
-  if (blockIdx.x > row.position / PAGE) return;
+  if ((blockIdx.z >= window->rows) | (blockIdx.x > row.position / PAGE)) return;
   const Queries queries(args, blockIdx.z, blockIdx.z + 1, blockIdx.y);
   for (int number = blockIdx.x; number <= row.position / PAGE; number += gridDim.x) {
-    const u16* page = page_of(args, row.slot, number, blockIdx.y);
-    for (int line = lane_index(); line < 2 * HEAD_DIM; line += 32) asm volatile("prefetch.global.L2 [%0];" ::"l"(page + line * PAGE));
+    const PageCache page = page_of(args, row.slot, number, blockIdx.y);
+    prefetch(page.keys.start, 2 * HeadCache::bytes(HEAD_DIM, INT8));
     const int visible[2] = {row.position + 1 - number * PAGE, row.position + 1 - number * PAGE};
     const PageWeights weights(queries, page, visible, args.scale);
     float out[HEAD_DIM / 8][4];
@@ -198,37 +201,49 @@ KERNEL(32) attention_pages(const AttentionArgs args, const Window* window) {
   }
 }
 
-// Decode. Grid: [heads][rows], four dimensions a thread.
-KERNEL(HEAD_DIM / 4) attention_fold(const AttentionArgs args, const Window* window) {
-  if (blockIdx.y >= window->rows) return;
+// Decode. Grid: [heads][rows], a dimension a thread.
+KERNEL(HEAD_DIM) attention_fold(const AttentionArgs args, const Window* window) {
+  await_previous_kernel();
   const i64 index = blockIdx.y * args.heads + blockIdx.x;
   const int pages = window->row[blockIdx.y].position / PAGE + 1;
-  constexpr int in_flight = 12;
+  if (blockIdx.y >= window->rows) return;
+  const float* partials = args.partials + index * args.slot_pages * PARTIAL;
   Fold fold;
-  float4 total = {};
-  for (int first = 0; first < pages; first += in_flight) {
-    float4 values[in_flight];
-    float2 tails[in_flight];
+  float total = 0;
+  // Each lane works out the factors of one page, which leaves two operations a page in sequence.
+  for (int first = 0; first < pages; first += 32) {
+    const int count = min(32, pages - first);
+    const float2 tail = *reinterpret_cast<const float2*>(partials + (first + min(lane_index(), count - 1)) * PARTIAL + HEAD_DIM);
+    float values[32];
 #pragma unroll
-    for (int i = 0; i < in_flight; i++) {
-      const float* partial = args.partials + (index * args.slot_pages + min(first + i, pages - 1)) * PARTIAL;
-      values[i] = load4(partial + 4 * threadIdx.x);
-      tails[i] = *reinterpret_cast<const float2*>(partial + HEAD_DIM);
+    for (int i = 0; i < 32; i++) values[i] = i < count ? partials[(first + i) * PARTIAL + threadIdx.x] : 0.0f;
+    float peak = fmaxf(fold.peak, tail.x);
+    for (int distance = 1; distance < 32; distance *= 2) {
+      peak = fmaxf(peak, __shfl_sync(WHOLE_WARP, peak, max(lane_index() - distance, 0)));
     }
+    const float peak_before = __shfl_sync(WHOLE_WARP, peak, max(lane_index() - 1, 0));
+    Fold own = {lane_index() ? peak_before : fold.peak};
+    own.next(tail.x, tail.y);
 #pragma unroll
-    for (int i = 0; i < in_flight; i++) {
-      if (first + i >= pages) break;
-      fold.next(tails[i].x, tails[i].y);
-      total = {fold.merge(total.x, values[i].x), fold.merge(total.y, values[i].y), fold.merge(total.z, values[i].z),
-               fold.merge(total.w, values[i].w)};
+    for (int i = 0; i < 32; i++) {
+      if (i % 4 == 0 && i >= count) break;
+      fold.keep = __shfl_sync(WHOLE_WARP, own.keep, i);
+      fold.add = __shfl_sync(WHOLE_WARP, own.add, i);
+      const float sum = fold.merge(fold.sum, __shfl_sync(WHOLE_WARP, tail.y, i));
+      fold.sum = i < count ? sum : fold.sum;
+      total = i < count ? fold.merge(total, values[i]) : total;
     }
+    fold.peak = __shfl_sync(WHOLE_WARP, peak, 31);
   }
-  const float4 out = {total.x / fold.sum, total.y / fold.sum, total.z / fold.sum, total.w / fold.sum};
-  store_both(out, index * HEAD_DIM + 4 * threadIdx.x, args.values, args.blocks);
+  total /= fold.sum;
+  const auto neighbour = [&](int i) { return __shfl_sync(WHOLE_WARP, total, 4 * (lane_index() % 8) + i); };
+  const float4 quarter = {neighbour(0), neighbour(1), neighbour(2), neighbour(3)};
+  if (lane_index() < 8) store_both(quarter, index * HEAD_DIM + 32 * warp_index() + 4 * lane_index(), args.values, args.blocks);
 }
 
 // Prompts. Grid: [tiles of rows, a warp each, the longest first][kv_heads].
 KERNEL(128) attention_rows(const AttentionArgs args, const Window* window) {
+  await_previous_kernel();
   const int first_row = (4 * (gridDim.x - 1 - blockIdx.x) + warp_index()) * TILE_POSITIONS;
   const int end_row = min(window->rows, first_row + TILE_POSITIONS), kv_head = blockIdx.y;
   if (first_row >= end_row) return;
@@ -245,7 +260,7 @@ KERNEL(128) attention_rows(const AttentionArgs args, const Window* window) {
     const Row last = window->row[row];
     if (row + 1 < end_row && window->row[row + 1].slot == last.slot) continue;
     for (int number = 0; number <= last.position / PAGE; number++) {
-      const u16* page = page_of(args, last.slot, number, kv_head);
+      const PageCache page = page_of(args, last.slot, number, kv_head);
       const int visible[2] = {own[0].slot == last.slot ? own[0].position + 1 - number * PAGE : 0,
                               own[1].slot == last.slot ? own[1].position + 1 - number * PAGE : 0};
       const PageWeights weights(queries, page, visible, args.scale);

@@ -1,6 +1,6 @@
 """An NVIDIA GPU as a device: a step is one replay of a CUDA graph."""
 
-from ctypes import c_void_p
+import weakref
 from typing import Any
 
 import numpy as np
@@ -21,6 +21,7 @@ from strata.shm.segment import Bytes
 from strata.shm.sizes import size
 
 _RESERVE_BYTES = 384 << 20  # for graphs, the rounding of allocations, and a desktop's changing needs
+_OVERLAP_IN_GRAPHS = 12030  # the first driver that captures overlapping kernels
 _MAPPED = 2  # cudaHostRegisterMapped
 
 
@@ -35,11 +36,13 @@ class CudaBackend(Backend):
         self._index = index
         self._processors = properties["multiProcessorCount"]
         kernels = Kernels(compile_modules(program, 10 * properties["major"] + properties["minor"]))
-        self._queues = [Queue(kernels), Queue(kernels)]
+        overlaps = properties["major"] >= 9 and runtime.driverGetVersion() >= _OVERLAP_IN_GRAPHS
+        self._queues = [Queue(kernels, overlaps), Queue(kernels, overlaps=False, priority=-1)]
         self._stream = self._queues[0].stream
         self._pinned: list[Bytes] = []
         self._graphs: dict[int, int] = {}
-        self._ops: list[tuple[str, Any]] = []
+        self._allocations: list[int] = []
+        weakref.finalize(self, _release, self._allocations, self._pinned).atexit = False
         self.window = Window(program.limits.rows, program.vocabulary, self._pinned_memory)
         self._device_window = self._allocate(window_bytes(program.limits.rows))
 
@@ -54,26 +57,8 @@ class CudaBackend(Backend):
             return str(error)
         return None
 
-    def prepare(self, rows: int) -> None:
-        capacity = self._capacity(rows)
-        if capacity in self._graphs:
-            return
-        main, words = self._queues[0], window_bytes(capacity) // 16
-        host, device = c_void_p(self._mapped(self.window.memory)), c_void_p(self._device_window)
-        runtime.streamBeginCapture(main.stream)
-        main.launch("trunk.load_window", -(-words // 256), 256, host, device, capacity)
-        layout = self.program.experts
-        Launches(self._queues, layout, self._device_window, capacity, self.can_miss, self._processors).step(
-            self._ops
-        )
-        graph = runtime.streamEndCapture(main.stream)
-        self._graphs[capacity] = runtime.graphInstantiate(graph)
-        runtime.graphDestroy(graph)
-        runtime.graphUpload(self._graphs[capacity], main.stream)
-        runtime.streamSynchronize(main.stream)
-
-    def run(self, rows: int) -> None:
-        runtime.graphLaunch(self._graphs[self._capacity(rows)], self._stream)
+    def run(self) -> None:
+        runtime.graphLaunch(self._graphs[self._capacity], self._stream)
         runtime.streamSynchronize(self._stream)
 
     def write(self, address: int, data: NDArray[Any]) -> None:
@@ -89,14 +74,12 @@ class CudaBackend(Backend):
         runtime.memcpyAsync(target, source, size, runtime.memcpyDefault, self._stream)
         runtime.streamSynchronize(self._stream)
 
-    def _capacity(self, rows: int) -> int:
-        return min(1 << (rows - 1).bit_length(), self.program.limits.rows)
-
     def _allocate(self, size: int, region: Region | None = None) -> int:
         size = max(size, 1)
         if region is Region.HOST_WEIGHTS:
             return self._mapped(self._pinned_memory(size))
         address: int = runtime.malloc(size)
+        self._allocations.append(address)
         runtime.memsetAsync(address, 0, size, self._stream)
         return address
 
@@ -122,5 +105,16 @@ class CudaBackend(Backend):
         return int(runtime.pointerGetAttributes(native.address(memory)).devicePointer or 0)
 
     def _record(self, ops: list[tuple[str, Any]]) -> None:
-        self._ops = ops
-        self.prepare(1)
+        layout, can_miss = self.program.experts, not self._workspace.complete
+        launches = Launches(
+            self._queues, layout, self._device_window, self._capacity, can_miss, self._processors
+        )
+        host_window = self._mapped(self.window.memory)
+        self._graphs[self._capacity] = self._queues[0].capture(lambda: launches.step(host_window, ops))
+
+
+def _release(allocations: list[int], pinned: list[Bytes]) -> None:
+    for address in allocations:
+        runtime.free(address)
+    for memory in pinned:
+        runtime.hostUnregister(native.address(memory))

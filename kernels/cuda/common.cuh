@@ -3,7 +3,8 @@
 
 #include "kernels/op_args.h"
 
-#define KERNEL(threads) extern "C" __global__ void __launch_bounds__(threads)
+// The most threads of a block, and optionally how many such blocks a multiprocessor must have registers for.
+#define KERNEL(...) extern "C" __global__ void __launch_bounds__(__VA_ARGS__)
 
 constexpr u32 WHOLE_WARP = 0xFFFFFFFFu;
 
@@ -18,6 +19,37 @@ INLINE float minus_infinity() { return from_bits(0xFF800000u); }
 INLINE int lane_index() { return threadIdx.x % 32; }
 INLINE int warp_index() { return threadIdx.x / 32; }
 INLINE int divide_up(int amount, int size) { return (amount + size - 1) / size; }
+
+// From Hopper on, a kernel may start while the one before it runs. Every kernel calls this before it reads
+// anything but weights, and lets the next one start in turn.
+INLINE void await_previous_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+// Some threads, by default the whole block, ask for these bytes in L2.
+INLINE void prefetch(const void* start, int bytes, int thread = threadIdx.x, int threads = blockDim.x) {
+  for (int offset = 128 * thread; offset < bytes; offset += 128 * threads) {
+    asm volatile("prefetch.global.L2 [%0];" ::"l"(static_cast<const u8*>(start) + offset));
+  }
+}
+
+// Copies 16 bytes to shared memory. They are there after finish_copies().
+INLINE void start_copy(u8* shared, const u8* global) {
+#if __CUDA_ARCH__ >= 800
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(u32(__cvta_generic_to_shared(shared))), "l"(global));
+#else
+  *reinterpret_cast<uint4*>(shared) = *reinterpret_cast<const uint4*>(global);
+#endif
+}
+
+INLINE void finish_copies() {
+#if __CUDA_ARCH__ >= 800
+  asm volatile("cp.async.wait_all;" ::: "memory");
+#endif
+}
 
 INLINE float from_half(u16 half) {
   float value;

@@ -1,13 +1,9 @@
-// A layer's experts on a CUDA primary, around the matmuls. After post(), the graph forks:
-//   hits:    gate and up, activate, down
-//   misses:  receive_plan, fetch_experts, gate and up, activate, down
-// and joins for await_cpu and combine. cpu/experts.cpp takes the same steps.
+// A layer's experts on a CUDA primary, around the matmuls:
+//   post, fetch_experts, gate and up, activate, down, await_cpu, combine
+// The plan's later fetches run beside all that follows the first, up to the next layer's fetch_experts.
+// cpu/experts.cpp takes the same steps.
 #include "kernels/cuda/rows.cuh"
 #include "kernels/cuda/work.cuh"
-
-// Totals are kept here and copied out, since reading host memory would cost a round trip.
-__device__ i64 fetch_ns, fetch_bytes, wait_ns;
-__device__ bool has_failed;
 
 INLINE i64 clock_ns() {
   i64 time;
@@ -20,19 +16,17 @@ INLINE bool await(const ExpertsArgs& args, const Window* window, Doorbell& bell,
   const Exchange& exchange = args.exchange;
   const u32 stamp = layer_stamp(window->step, exchange.layers, args.layer);
   volatile u32& fault = exchange.header->fault;
+  Work& work = work_of(args);
+  bool has_failed = work.has_failed;
   const i64 start = clock_ns();
   for (u32 polls = 1; !has_failed && *static_cast<volatile u32*>(&bell.stamp) != stamp; polls++) {
     if (polls % 256) continue;
     if (fault == NO_FAULT && clock_ns() - start > exchange.patience_ns) fault = if_silent;
     has_failed = fault != NO_FAULT;
   }
-  exchange.header->counters.wait_ns = wait_ns += clock_ns() - start;
+  exchange.header->counters.wait_ns = work.wait_ns += clock_ns() - start;
+  work.has_failed = has_failed;
   return !has_failed;
-}
-
-INLINE void add_items(Item* items, int* total, i64 blob, int first, int count, int item_rows) {
-  int index = atomicAdd(total, divide_up(count, item_rows));
-  for (int done = 0; done < count; done += item_rows) items[index++] = {blob, first + done, min(item_rows, count - done)};
 }
 
 INLINE void copy_operands(const ExpertsArgs& args, int rows, int operand_bytes, int first, int stride) {
@@ -43,59 +37,12 @@ INLINE void copy_operands(const ExpertsArgs& args, int rows, int operand_bytes, 
 
 // A wide window's operands, ahead of post().
 KERNEL(256) send_operands(const ExpertsArgs args, const Window* window, int operand_bytes) {
+  await_previous_kernel();
   copy_operands(args, window->rows, operand_bytes, blockIdx.x * blockDim.x + threadIdx.x, gridDim.x * blockDim.x);
 }
 
-// One block. Groups the entries, lists the hits, and rings the planner. For a narrow window it also sends the
-// operands (operand_bytes > 0) and chooses the experts (gate.ids is set), which saves two launches.
-KERNEL(1024) post(const ExpertsArgs args, const GateArgs gate, const Window* window, int operand_bytes, int item_rows) {
-  __shared__ int counts[EXPERTS], cursors[EXPERTS], placed, hit_items, misses;
-  const int rows = window->rows, entries = rows * args.exchange.top_k, expert = threadIdx.x;
-  const i64 offset = expert < EXPERTS ? args.offsets[args.layer * EXPERTS + expert] : 0;
-  Mailbox& mailbox = args.exchange.mailbox(args.layer);
-  Work& work = work_of(args);
-
-  copy_operands(args, rows, operand_bytes, blockDim.x - 1 - threadIdx.x, blockDim.x);
-  if (gate.ids && warp_index() < rows) choose_experts(gate, warp_index());
-  if (expert < EXPERTS) counts[expert] = 0;
-  if (threadIdx.x == 0) placed = hit_items = misses = 0;
-  __syncthreads();
-  for (int entry = threadIdx.x; entry < entries; entry += blockDim.x) {
-    const short id = args.ids[entry];
-    mailbox.ids[entry] = id;
-    atomicAdd(&counts[id], 1);
-  }
-  __syncthreads();
-  // Atomics shuffle the order of groups and of their entries, which no result depends on.
-  if (expert < EXPERTS && counts[expert]) {
-    const int first = cursors[expert] = atomicAdd(&placed, counts[expert]);
-    work.first[expert] = first;
-    work.count[expert] = counts[expert];
-    work.on_host[expert] = offset < 0;
-    if (offset < 0) {
-      atomicAdd(&misses, 1);
-    } else {
-      add_items(items_of(args, HITS), &hit_items, offset, first, counts[expert], item_rows);
-    }
-  }
-  __syncthreads();
-  if (threadIdx.x == 0) {
-    work.items[HITS] = hit_items;
-    work.items[FETCHED] = work.cpu_groups = work.fetches = 0;
-    work.misses = mailbox.misses = misses;
-    mailbox.rows = rows;
-    __threadfence_system();  // after the barrier, so it covers the whole block's writes
-    *static_cast<volatile u32*>(&mailbox.posted.stamp) = window->step;
-  }
-  for (int entry = threadIdx.x; entry < entries; entry += blockDim.x) {
-    order_of(args)[atomicAdd(&cursors[args.ids[entry]], 1)] = entry;
-  }
-}
-
-// One warp. Waits for the plan if an expert is missing, applies its edits, and lists the fetched experts.
-KERNEL(32) receive_plan(const ExpertsArgs args, const Window* window, int item_rows) {
-  Work& work = work_of(args);
-  if (work.misses == 0) return;
+// One warp. Waits for the plan, copies its fetches, and applies its edits. blobs: [EXPERTS], this layer's offsets.
+INLINE void receive_plan(const ExpertsArgs& args, const Window* window, i64* blobs) {
   const bool arrived = threadIdx.x == 0 && await(args, window, args.exchange.header->planned, PLANNER_SILENT);
   if (!__any_sync(WHOLE_WARP, arrived)) return;
 
@@ -109,36 +56,103 @@ KERNEL(32) receive_plan(const ExpertsArgs args, const Window* window, int item_r
     return copy.fetch;
   };
   // The first fetches are read before their number is known: one round trip, not two.
-  const int2 totals = __ldcv(reinterpret_cast<const int2*>(&plan.fetches));
-  const Fetch early = read_fetch(threadIdx.x);
-  for (int index = threadIdx.x; index < totals.x; index += 32) {
-    const Fetch fetch = work.fetch[index] = index < 32 ? early : read_fetch(index);
-    if (fetch.victim >= 0) {
-      args.offsets[fetch.victim] = -1;
-      args.offsets[args.layer * EXPERTS + fetch.expert] = fetch.target;
-    }
-    if (fetch.computes) {
-      work.on_host[fetch.expert] = false;
-      add_items(items_of(args, FETCHED), &work.items[FETCHED], fetch.target, work.first[fetch.expert],
-                work.count[fetch.expert], item_rows);
-    }
+  constexpr int early_fetches = 7;
+  const int4 totals = __ldcv(reinterpret_cast<const int4*>(&plan.fetches));
+  const Fetch early = read_fetch(min(lane_index(), early_fetches - 1));
+  Copies& copies = work_of(args).copies[args.layer % 2];
+  for (int index = threadIdx.x; index < totals.x + totals.y; index += 32) {
+    const Fetch fetch = copies.fetch[index] = index < early_fetches ? early : read_fetch(index);
+    if (fetch.victim >= 0) args.offsets[fetch.victim] = -1;
+    if (fetch.stays) args.offsets[fetch.key] = fetch.target;
+    if (index < totals.x) blobs[fetch.key % EXPERTS] = fetch.target;
   }
   if (threadIdx.x == 0) {
-    work.fetches = totals.x;
-    work.cpu_groups = totals.y;
-    work.fetch_start_ns = clock_ns();
+    copies.fetches = totals.x;
+    copies.later_fetches = totals.y;
+    work_of(args).cpu_groups = totals.z;
   }
 }
 
+INLINE int elapsed_ns(i64 from, i64 to) { return max(min(to - from, 1'000'000'000LL), 0LL); }
+
+// One block. Rings the planner, takes its plan if an expert is lacking, and lists the primary's work.
+// For a narrow window it also sends the operands (operand_bytes > 0) and chooses the experts
+// (gate.routers > 0), which saves two launches.
+KERNEL(1024) post(const ExpertsArgs args, const GateArgs gate, const Window* window, int operand_bytes, int item_rows) {
+  await_previous_kernel();
+  __shared__ int counts[EXPERTS], guessed[EXPERTS], cursors[EXPERTS], placed, items, misses, guesses, waits;
+  __shared__ i64 blobs[EXPERTS];
+  const int rows = window->rows, entries = rows * args.exchange.top_k, expert = threadIdx.x;
+  const i64* offsets = args.offsets + args.layer * EXPERTS;
+  const i64 offset = expert < EXPERTS ? offsets[expert] : 0;
+  const i64 next_offset = expert < EXPERTS && args.guesses ? offsets[EXPERTS + expert] : 0;
+  Mailbox& mailbox = args.exchange.mailbox(args.layer);
+  Work& work = work_of(args);
+
+  if (threadIdx.x == blockDim.x - 1) {
+    mailbox.experts_ns = elapsed_ns(work.experts_start_ns, work.experts_end_ns);
+    mailbox.trunk_ns = elapsed_ns(work.layer_end_ns, clock_ns());
+    work.copies[args.layer % 2].fetches = work.copies[args.layer % 2].later_fetches = work.cpu_groups = 0;
+    placed = items = misses = guesses = waits = 0;
+  }
+  copy_operands(args, rows, operand_bytes, blockDim.x - 1 - threadIdx.x, blockDim.x);
+  if (warp_index() < gate.routers * rows) choose_experts(gate, warp_index() >= rows, warp_index() % rows);
+  if (expert < EXPERTS) {
+    counts[expert] = guessed[expert] = 0;
+    blobs[expert] = offset;
+  }
+  __syncthreads();
+  for (int entry = threadIdx.x; entry < entries; entry += blockDim.x) {
+    const short id = args.ids[entry];
+    if (args.guesses) atomicAdd(&guessed[args.guesses[entry]], 1);
+    mailbox.ids[entry] = id;
+    atomicAdd(&counts[id], 1);
+  }
+  __syncthreads();
+  // Atomics shuffle the order of groups and of their entries, which no result depends on.
+  const int count = expert < EXPERTS ? counts[expert] : 0, guess = expert < EXPERTS ? guessed[expert] : 0;
+  const int first = count ? cursors[expert] = atomicAdd(&placed, count) : 0;
+  if (count && offset < 0) atomicAdd(&misses, 1);
+  if (guess) mailbox.guess[atomicAdd(&guesses, 1)] = {u16(expert), u16(min(guess, 0xFFFF))};
+  if ((count && offset < 0) || (guess && next_offset < 0)) waits = 1;
+  __syncthreads();
+  if (threadIdx.x == 0) {
+    *reinterpret_cast<int4*>(&mailbox.rows) = {rows, misses, guesses, waits};
+    __threadfence_system();  // after the barrier, so it covers the whole block's writes
+    *static_cast<volatile u32*>(&mailbox.posted.stamp) = window->step;
+  }
+  for (int entry = blockDim.x - 1 - threadIdx.x; entry < entries; entry += blockDim.x) {
+    order_of(args)[atomicAdd(&cursors[args.ids[entry]], 1)] = entry;
+  }
+  if (waits) {
+    if (warp_index() == 0) receive_plan(args, window, blobs);
+    __syncthreads();
+  }
+  if (count) work.on_host[expert] = blobs[expert] < 0;
+  if (count && blobs[expert] >= 0) {
+    Item* item = items_of(args) + atomicAdd(&items, divide_up(count, item_rows));
+    for (int done = 0; done < count; done += item_rows) *item++ = {blobs[expert], first + done, min(item_rows, count - done)};
+  }
+  __syncthreads();
+  if (threadIdx.x == 0) work.items = items;
+}
+
 // Copies experts over PCIe. A kernel can do so inside the graph, where a DMA would need a call from the host.
-KERNEL(256) fetch_experts(const ExpertsArgs args) {
+KERNEL(128) fetch_experts(const ExpertsArgs args, int later) {
+  await_previous_kernel();
   constexpr int in_flight = 4;
-  const Work& work = work_of(args);
-  const int pieces = args.shape.blob_bytes / 16, threads = gridDim.x * blockDim.x;
-  for (int index = 0; index < work.fetches; index++) {
-    const uint4* source = reinterpret_cast<const uint4*>(args.arena + work.fetch[index].source);
-    uint4* target = reinterpret_cast<uint4*>(args.cache + work.fetch[index].target);
-    for (int first = blockIdx.x * blockDim.x + threadIdx.x; first < pieces; first += in_flight * threads) {
+  Work& work = work_of(args);
+  const Copies& copies = work.copies[args.layer % 2];
+  const int begin = later ? copies.fetches : 0, end = copies.fetches + (later ? copies.later_fetches : 0);
+  const int threads = gridDim.x * blockDim.x, thread = blockIdx.x * blockDim.x + threadIdx.x;
+  const i64 start = clock_ns();
+  i64 bytes = 0;
+  for (int index = begin; index < end; index++) {
+    const Fetch fetch = copies.fetch[index];
+    const uint4* source = reinterpret_cast<const uint4*>(args.arena + fetch.source);
+    uint4* target = reinterpret_cast<uint4*>(args.cache + fetch.target);
+    const int pieces = fetch.bytes / 16;
+    for (int first = thread; first < pieces; first += in_flight * threads) {
       uint4 values[in_flight];
 #pragma unroll
       for (int i = 0; i < in_flight; i++) {
@@ -149,14 +163,21 @@ KERNEL(256) fetch_experts(const ExpertsArgs args) {
         if (first + i * threads < pieces) target[first + i * threads] = values[i];
       }
     }
+    bytes += fetch.bytes;
+  }
+  if (thread == 0 && !later) work.experts_start_ns = clock_ns();
+  if (thread == 0 && bytes) {
+    args.exchange.header->counters.fetch_ns = work.fetch_ns += clock_ns() - start;
+    args.exchange.header->counters.fetch_bytes = work.fetch_bytes += bytes;
   }
 }
 
 // SwiGLU, in the form that the down matrix takes. Grid: [items, strided].
-KERNEL(256) activate(const ExpertsArgs args, int branch, int quantized) {
-  const int width = args.shape.width, items = work_of(args).items[branch];
+KERNEL(256) activate(const ExpertsArgs args, int quantized) {
+  await_previous_kernel();
+  const int width = args.shape.width, items = work_of(args).items;
   for (int index = blockIdx.x; index < items; index += gridDim.x) {
-    const Item item = items_of(args, branch)[index];
+    const Item item = items_of(args)[index];
     for (int i = 4 * threadIdx.x; i < item.count * width; i += 4 * blockDim.x) {
       const i64 entry = order_of(args)[item.first + i / width];
       const int column = i % width;
@@ -173,20 +194,22 @@ KERNEL(256) activate(const ExpertsArgs args, int branch, int quantized) {
 }
 
 INLINE void finish_tiers(const ExpertsArgs& args, const Window* window) {
-  const Work& work = work_of(args);
-  ExchangeHeader& header = *args.exchange.header;
-  if (work.fetches) {
-    header.counters.fetch_ns = fetch_ns += clock_ns() - work.fetch_start_ns;
-    header.counters.fetch_bytes = fetch_bytes += work.fetches * args.shape.blob_bytes;
-  }
-  if (work.cpu_groups) await(args, window, header.computed, CPU_SILENT);
+  Work& work = work_of(args);
+  work.experts_end_ns = clock_ns();
+  if (work.cpu_groups) await(args, window, args.exchange.header->computed, CPU_SILENT);
+  work.layer_end_ns = clock_ns();
 }
 
-KERNEL(1) await_cpu(const ExpertsArgs args, const Window* window) { finish_tiers(args, window); }
+KERNEL(1) await_cpu(const ExpertsArgs args, const Window* window) {
+  await_previous_kernel();
+  finish_tiers(args, window);
+}
 
 // Adds each row's experts in rank order. Grid: [rows]. A grid of one block does its own waiting.
 // If norm.x is set, the norm that follows is done here too.
 KERNEL(ROW_THREADS) combine(const ExpertsArgs args, const NormArgs norm, const Window* window) {
+  if (norm.x) prefetch(norm.gain, norm.width * sizeof(float));
+  await_previous_kernel();
   __shared__ float weights[MAX_TOP_K];
   __shared__ const float* products[MAX_TOP_K];
   const i64 row = blockIdx.x;

@@ -8,14 +8,16 @@ from strata.kernels.abi import MAX_OUTPUTS, NARROW_ROWS, SPAN
 from strata.kernels.cuda.queue import Queue
 from strata.kernels.experts import ExpertLayout
 from strata.kernels.formats import FORMATS_BY_ID, TILE_ROWS
+from strata.kernels.window import window_bytes
 
-# These mirror tile_product.cuh, matmul.cu, rows.cuh and work.cuh.
-_INPUT_STRIDE, _FLOAT_STAGE_COLUMNS = 400, 64
-_WIDE_ROWS, _WIDE_TILES = 32, 8
+# These mirror matmul.cu and rows.cuh.
+_INPUT_STRIDE = 400
+_WIDE_ROWS, _WIDE_TILES = 48, 8
 _ROW_THREADS = 512
-_HITS, _FETCHED = range(2)
 
 _SHARED_BYTES = 48 * 1024  # what every card gives a block without being asked
+_FETCH_BLOCKS = 16  # enough reads in flight to fill the link; more would only delay the doorbells
+_NARROW_ITEM_BLOCKS = 32  # blocks that find no item still cost time
 _NARROW_MATMUL_ROWS = 64  # up to here, spreading a tile's spans over warps beats sharing its inputs
 
 
@@ -35,10 +37,13 @@ class Launches:
         self._rows = rows
         self._can_miss = can_miss
         self._processors = processors
+        self._forked = False
         self._narrow = rows <= NARROW_ROWS
         self._item_rows = min(rows, NARROW_ROWS) if rows <= _NARROW_MATMUL_ROWS else _WIDE_ROWS
 
-    def step(self, ops: list[tuple[str, Any]]) -> None:
+    def step(self, host_window: int, ops: list[tuple[str, Any]]) -> None:
+        blocks = _ceil(window_bytes(self._rows), 16 * 256)
+        self._main.launch("trunk.load_window", blocks, 256, c_void_p(host_window), self._window, self._rows)
         fused = None
         for index, (name, args) in enumerate(ops):
             if name == "experts":
@@ -48,6 +53,7 @@ class Launches:
                 self._experts(args, ops[index - 1][1], fused)
             elif args is not fused:
                 getattr(self, f"_{name}")(args)
+        self._join()
 
     def _embed(self, args: abi.EmbedArgs) -> None:
         self._main.launch("matmul.embed", self._rows, 512, args, self._window)
@@ -72,7 +78,7 @@ class Launches:
         if self._narrow:
             pages = min(args.slot_pages, max(64, 512 // rows))
             launch("attention.attention_pages", (pages, args.kv_heads, rows), 32, *both)
-            launch("attention.attention_fold", (args.heads, rows), args.head_dim // 4, *both)
+            launch("attention.attention_fold", (args.heads, rows), args.head_dim, *both)
         else:
             tiles = _ceil(rows, 16 // (args.heads // args.kv_heads))
             launch("attention.attention_rows", (_ceil(tiles, 4), args.kv_heads), 128, *both)
@@ -80,16 +86,16 @@ class Launches:
     def _gate(self, args: abi.GateArgs) -> None:
         launch, rows, both = self._main.launch, self._rows, (args, self._window)
         if self._narrow:  # post chooses
-            launch("trunk.gate_narrow", (args.experts, rows), 32, *both)
+            launch("trunk.gate_narrow", (args.experts, rows, args.routers), 32, *both)
         else:
-            launch("trunk.gate_wide", (_ceil(args.experts, 16), _ceil(rows, 4)), 128, *both)
-            launch("trunk.gate_choose", _ceil(rows, 4), 128, *both)
+            launch("trunk.gate_wide", (_ceil(args.experts, 16), _ceil(rows, 4), args.routers), 128, *both)
+            launch("trunk.gate_choose", (_ceil(rows, 4), args.routers), 128, *both)
 
     def _experts(self, args: abi.ExpertsArgs, gate: abi.GateArgs, next_norm: abi.NormArgs) -> None:
         main, side, window = self._main, self._side, self._window
         operand_bytes = self._layout.shapes[args.layer].operand_bytes * self._can_miss
         if self._narrow:
-            threads = max(256, _ceil(gate.experts, 32) * 32)
+            threads = max(256, 32 * gate.routers * self._rows, _ceil(gate.experts, 32) * 32)
             main.launch("experts.post", 1, threads, args, gate, window, operand_bytes, self._item_rows)
         else:
             if self._can_miss:
@@ -103,32 +109,35 @@ class Launches:
                 )
             main.launch("experts.post", 1, 1024, args, abi.GateArgs(), window, 0, self._item_rows)
         if self._can_miss:
+            self._join()
+            main.launch("experts.fetch_experts", _FETCH_BLOCKS, 128, args, False)
             side.follow(main)
-            side.launch("experts.receive_plan", 1, 32, args, window, self._item_rows)
-            side.launch("experts.fetch_experts", min(self._processors, 32), 256, args)
-            self._run_items(side, args, _FETCHED)
-        self._run_items(main, args, _HITS)
-        if self._can_miss:
-            main.follow(side)
-            if self._rows > 1:
-                main.launch("experts.await_cpu", 1, 1, args, window)
+            side.launch("experts.fetch_experts", _FETCH_BLOCKS, 128, args, True)
+            self._forked = True
+        self._run_items(args)
+        if self._can_miss and self._rows > 1:
+            main.launch("experts.await_cpu", 1, 1, args, window)
         main.launch("experts.combine", self._rows, _ROW_THREADS, args, next_norm, window)
 
-    def _run_items(self, queue: Queue, args: abi.ExpertsArgs, branch: int) -> None:
+    def _join(self) -> None:
+        if self._forked:
+            self._main.follow(self._side)
+
+    def _run_items(self, args: abi.ExpertsArgs) -> None:
         shape, batch = self._layout.shapes[args.layer], self._item_rows
         entries = self._rows * self._layout.top_k
         items = min(entries, self._layout.experts + entries // batch)
-        if batch != _WIDE_ROWS:  # blocks that find no item still cost time
-            items = min(items, 32 if branch == _HITS else 2 * self._rows, 32)
+        if batch != _WIDE_ROWS:
+            items = min(items, _NARROW_ITEM_BLOCKS)
 
         def multiply(kind: int, rows: int, columns: int, down: bool) -> None:
             part_rows, threads, shared = _matmul_shape([kind], columns, batch)
             kernel = "matmul.experts_wide" if batch == _WIDE_ROWS else "matmul.experts_narrow"
             grid = (_ceil(rows, part_rows), items)
-            queue.launch(kernel, grid, threads, args, branch, down, shape.down_offset, shared_bytes=shared)
+            self._main.launch(kernel, grid, threads, args, down, shape.down_offset, shared_bytes=shared)
 
         multiply(shape.gate_up.id, 2 * shape.width, shape.hidden, down=False)
-        queue.launch("experts.activate", items, 256, args, branch, shape.down.quantized)
+        self._main.launch("experts.activate", items, 256, args, shape.down.quantized)
         multiply(shape.down.id, shape.hidden, shape.width, down=True)
 
     def _pick(self, args: abi.PickArgs) -> None:
@@ -137,12 +146,10 @@ class Launches:
 
 def _matmul_shape(types: list[int], columns: int, batch: int) -> tuple[int, int, int]:
     """A block's weight rows, threads and shared memory, for `batch` input rows."""
-    formats = [FORMATS_BY_ID[kind] for kind in types]
-    stage = max(
-        kind.tiled_bytes(TILE_ROWS, SPAN if kind.quantized else _FLOAT_STAGE_COLUMNS) for kind in formats
-    )
     if batch == _WIDE_ROWS:
-        return _WIDE_TILES * TILE_ROWS, 32 * _WIDE_TILES, batch * _INPUT_STRIDE + _WIDE_TILES * stage
+        return _WIDE_TILES * TILE_ROWS, 32 * _WIDE_TILES, 2 * batch * _INPUT_STRIDE
+    formats = [FORMATS_BY_ID[kind] for kind in types]
+    stage = max(kind.tiled_bytes(TILE_ROWS, SPAN) * kind.quantized for kind in formats)
     spans, warp_bytes = _ceil(columns, SPAN), stage + batch * _INPUT_STRIDE
     sums_bytes = 4 * spans * batch * TILE_ROWS
     warps = _ceil(spans, _ceil(spans, min(16, (_SHARED_BYTES - sums_bytes) // warp_bytes)))

@@ -3,7 +3,9 @@
 #include "kernels/cuda/tile_product.cuh"
 #include "kernels/cuda/work.cuh"
 
-constexpr int WIDE_ROWS = 32, WIDE_TILES = 8;
+// launches.py sizes shared memory by these.
+constexpr int WIDE_ROWS = 48, WIDE_TILES = 8;
+constexpr int INPUT_STRIDE = 400;  // a span of one quantized input row, padded so that eight rows share no bank
 
 extern __shared__ uint4 shared_memory[];
 
@@ -21,12 +23,9 @@ struct Job {
   INLINE i64 out_row(int i) const { return entries ? entries[first + i] : first + i; }
 
   template <class Format>
-  INLINE void stage_input(int i, int column, int width, u8* inputs) const {
+  INLINE const u8* input(int i) const {
     const i64 row = entries ? entries[first + i] / entries_per_operand : first + i;
-    const u8* source = matrix.operand + row * operand_bytes<Format>(columns) + operand_bytes<Format>(column);
-    if (16 * lane_index() < operand_bytes<Format>(width)) {
-      reinterpret_cast<uint4*>(inputs + i * INPUT_STRIDE)[lane_index()] = reinterpret_cast<const uint4*>(source)[lane_index()];
-    }
+    return matrix.operand + row * operand_bytes<Format>(columns);
   }
 
   INLINE void write(int i, int weight_row, float product) const {
@@ -36,34 +35,61 @@ struct Job {
   }
 };
 
+// The warp starts to copy up to MaxBytes into shared memory.
+template <int MaxBytes>
+INLINE void stage(u8* target, const u8* source, int bytes) {
+#pragma unroll
+  for (int start = 0; start < MaxBytes; start += 512) {
+    const int offset = start + 16 * lane_index();
+    if (offset < bytes) start_copy(target + offset, source + offset);
+  }
+}
+
+template <class Format>
+constexpr int SPAN_BYTES = SPAN / Format::block_weights * Format::block_bytes * TILE_ROWS;
+
+// A warp's share of narrow_product. Its shared memory holds the weights, and then the input rows.
+template <class Format>
+INLINE void narrow_span(const Job& job, const u8* tile, int column, u8* shared, float (&sums)[4]) {
+  const int width = min(SPAN, job.columns - column), start = operand_bytes<Format>(column);
+  const u8* span = tile + tile_bytes<Format>(column);
+  if constexpr (Format::quantized) {
+    u8* staged = shared + SPAN_BYTES<Format>;
+    stage<SPAN_BYTES<Format>>(shared, span, tile_bytes<Format>(width));
+    for (int i = 0; i < job.count; i++) {
+      stage<INPUT_STRIDE>(staged + i * INPUT_STRIDE, job.input<Format>(i) + start, operand_bytes<Format>(width));
+    }
+    finish_copies();
+    __syncwarp();
+    const LaneInputs inputs([&](int i) { return staged + min(i, job.count - 1) * INPUT_STRIDE; });
+    each_group<Format>(width, [&](int group) {
+      GroupWeights<Format> weights;
+      weights.unpack(shared, group);
+      weights.add_to(sums, inputs, group);
+    });
+    __syncwarp();
+  } else {
+    const LaneInputs inputs([&](int i) { return job.input<Format>(min(i, job.count - 1)) + start; });
+    add_float_span<Format>(span, inputs, width, sums);
+  }
+}
+
 // One tile and up to 8 rows. Each warp takes spans, whose sums are then added in order.
-// Shared memory: [warps][weights, input rows], then [spans][input rows][16] floats.
+// Shared memory: [spans][input rows][16] floats, then each warp's own.
 template <class Format>
 INLINE void narrow_product(const Job& job, int tile) {
-  using Weights = Stage<Format>;
   const int warps = blockDim.x / 32, spans = divide_up(job.columns, SPAN);
-  const int warp_bytes = Weights::bytes + job.count * INPUT_STRIDE;
-  u8* weights = reinterpret_cast<u8*>(shared_memory) + warp_index() * warp_bytes;
-  u8* inputs = weights + Weights::bytes;
-  float* span_sums = reinterpret_cast<float*>(reinterpret_cast<u8*>(shared_memory) + warps * warp_bytes);
+  float* span_sums = reinterpret_cast<float*>(shared_memory);
+  u8* shared = reinterpret_cast<u8*>(span_sums + spans * job.count * TILE_ROWS);
+  shared += warp_index() * (SPAN_BYTES<Format> + job.count * INPUT_STRIDE);
 
   for (int span = warp_index(); span < spans; span += warps) {
-    float sums[1][4] = {};
-    const int end = min(job.columns, (span + 1) * SPAN);
-    for (int column = span * SPAN; column < end; column += Weights::columns) {
-      const int width = min(Weights::columns, end - column);
-      Weights stage;
-      stage.load(job.matrix.tiles + tile * tile_bytes<Format>(job.columns), column, end);
-      for (int i = 0; i < job.count; i++) job.stage_input<Format>(i, column, width, inputs);
-      stage.store(weights);
-      __syncwarp();
-      add_stage<Format>(weights, StagedInputs<1>{inputs, job.count}, width, sums);
-      __syncwarp();
-    }
+    float sums[4] = {};
+    narrow_span<Format>(job, job.matrix.tiles + tile * tile_bytes<Format>(job.columns), span * SPAN, shared, sums);
 #pragma unroll
     for (int i = 0; i < 4; i++) {
       const int row = 2 * (lane_index() % 4) + i % 2;
-      if (row < job.count) span_sums[(span * job.count + row) * TILE_ROWS + lane_index() / 4 * 2 + i / 2] = sums[0][i];
+      if (row < job.count) span_sums[(span * job.count + row) * TILE_ROWS + lane_index() / 4 * 2 + i / 2] = sums[i];
     }
   }
   __syncthreads();
@@ -74,41 +100,64 @@ INLINE void narrow_product(const Job& job, int tile) {
   }
 }
 
-// Eight tiles and up to 32 rows. Each warp takes a tile. Shared memory: input rows, then [warps][weights].
+// A warp's share of wide_product: totals[batch] += one span, with row_at(i) the start of input row i's part.
+template <class Format, class RowAt>
+INLINE void wide_span(const u8* span, int width, int rows, RowAt row_at, float (&totals)[WIDE_ROWS / 8][4]) {
+  const auto each_batch = [&](auto add_span) {
+#pragma unroll
+    for (int batch = 0; batch < WIDE_ROWS / 8; batch++) {
+      if (8 * batch >= rows) break;
+      float sums[4] = {};
+      add_span(LaneInputs([&](int i) { return row_at(8 * batch + i); }), sums);
+#pragma unroll
+      for (int i = 0; i < 4; i++) totals[batch][i] += sums[i];
+    }
+  };
+  if constexpr (Format::quantized) {
+    GroupWeights<Format> weights[SPAN_GROUPS<Format>];
+    each_group<Format>(width, [&](int group) { weights[group].unpack(span, group); });
+    each_batch([&](const LaneInputs& inputs, float (&sums)[4]) {
+      each_group<Format>(width, [&](int group) { weights[group].add_to(sums, inputs, group); });
+    });
+  } else {
+    each_batch([&](const LaneInputs& inputs, float (&sums)[4]) { add_float_span<Format>(span, inputs, width, sums); });
+  }
+}
+
+// Eight tiles and up to WIDE_ROWS rows. Each warp takes a tile, and reads it straight from memory.
+// Shared memory: two spans of the input rows, one in use and one on its way.
 template <class Format>
 INLINE void wide_product(const Job& job, int strip) {
-  using Weights = Stage<Format>;
-  constexpr int batches = WIDE_ROWS / 8;
-  u8* inputs = reinterpret_cast<u8*>(shared_memory);
-  u8* weights = inputs + WIDE_ROWS * INPUT_STRIDE + warp_index() * Weights::bytes;
-  const int tile = strip * WIDE_TILES + warp_index();
-  const int present_tile = min(tile, divide_up(job.matrix.rows, TILE_ROWS) - 1);
-  const u8* source = job.matrix.tiles + present_tile * tile_bytes<Format>(job.columns);
+  __shared__ const u8* sources[WIDE_ROWS];
+  if (threadIdx.x < WIDE_ROWS) sources[threadIdx.x] = job.input<Format>(min(int(threadIdx.x), job.count - 1));
+  __syncthreads();
+  const int tile = strip * WIDE_TILES + warp_index(), last_tile = divide_up(job.matrix.rows, TILE_ROWS) - 1;
+  const u8* weights = job.matrix.tiles + min(tile, last_tile) * tile_bytes<Format>(job.columns);
+  const auto staged = [](int column, int i) {
+    return reinterpret_cast<u8*>(shared_memory) + (column / SPAN % 2 * WIDE_ROWS + i) * INPUT_STRIDE;
+  };
+  const auto ask_for = [&](int column) {
+    const int width = min(SPAN, job.columns - column);
+    prefetch(weights + tile_bytes<Format>(column), tile_bytes<Format>(width), lane_index(), 32);
+    for (int i = warp_index(); Format::quantized && i < job.count; i += WIDE_TILES) {
+      stage<INPUT_STRIDE>(staged(column, i), sources[i] + operand_bytes<Format>(column), operand_bytes<Format>(width));
+    }
+  };
 
-  float totals[batches][4] = {}, sums[batches][4] = {};
-  Weights stage;
-  stage.load(source, 0, job.columns);
-  for (int column = 0; column < job.columns; column += Weights::columns) {
-    const int width = min(Weights::columns, job.columns - column), next = column + width;
-#pragma unroll
-    for (int i = warp_index(); i < WIDE_ROWS; i += WIDE_TILES) {
-      if (i < job.count) job.stage_input<Format>(i, column, width, inputs);
-    }
-    stage.store(weights);
+  float totals[WIDE_ROWS / 8][4] = {};
+  ask_for(0);
+#pragma unroll 1
+  for (int column = 0; column < job.columns; column += SPAN) {
+    finish_copies();
     __syncthreads();
-    if (next < job.columns) stage.load(source, next, job.columns);
-    add_stage<Format>(weights, StagedInputs<batches>{inputs, job.count}, width, sums);
-    if (next % SPAN == 0 || next == job.columns) {
-#pragma unroll
-      for (int i = 0; i < 4 * batches; i++) {
-        totals[i / 4][i % 4] += sums[i / 4][i % 4];
-        sums[i / 4][i % 4] = 0;
-      }
-    }
-    __syncthreads();
+    if (column + SPAN < job.columns) ask_for(column + SPAN);
+    const auto row_at = [&](int i) -> const u8* {
+      return Format::quantized ? staged(column, i) : sources[i] + operand_bytes<Format>(column);
+    };
+    wide_span<Format>(weights + tile_bytes<Format>(column), min(SPAN, job.columns - column), job.count, row_at, totals);
   }
 #pragma unroll
-  for (int i = 0; i < 4 * batches; i++) {
+  for (int i = 0; i < WIDE_ROWS / 2; i++) {
     const int row = 8 * (i / 4) + 2 * (lane_index() % 4) + i % 2;
     job.write(row, tile * TILE_ROWS + lane_index() / 4 * 2 + i % 4 / 2, totals[i / 4][i % 4]);
   }
@@ -125,7 +174,7 @@ INLINE void run_job(const Job& job, int part) {
   });
 }
 
-// Grid: [tiles or strips of all matrices][batches of rows, strided].
+// Grid: [tiles or strips of all matrices][batches of rows; strided if narrow].
 template <bool Wide>
 INLINE void trunk_matmul(const MatmulArgs& args, const Window* window) {
   constexpr int part_rows = Wide ? WIDE_TILES * TILE_ROWS : TILE_ROWS, batch = Wide ? WIDE_ROWS : NARROW_ROWS;
@@ -137,42 +186,54 @@ INLINE void trunk_matmul(const MatmulArgs& args, const Window* window) {
     part -= divide_up(matrix.rows, part_rows);
     matrix = args.matrix[next];
   }
+  if (!Wide) {
+    with_format(matrix.type, [&](auto format) {
+      const i64 bytes = tile_bytes<decltype(format)>(args.columns);
+      prefetch(matrix.tiles + part * bytes, bytes);
+    });
+  }
+  await_previous_kernel();
   const int rows = args.outputs_only ? window->outputs : window->rows;
   for (int first = blockIdx.y * batch; first < rows; first += gridDim.y * batch) {
     run_job<Wide>({matrix, args.columns, nullptr, 1, first, min(batch, rows - first), args.scale, args.accumulate != 0}, part);
+    if (Wide) break;  // a loop would cost it registers
     __syncthreads();
   }
 }
 
-// Grid: [tiles or strips][items, strided].
+// Grid: [tiles or strips][items; strided if narrow].
 template <bool Wide>
-INLINE void expert_matmul(const ExpertsArgs& args, int branch, bool down, i64 down_offset) {
+INLINE void expert_matmul(const ExpertsArgs& args, bool down, i64 down_offset) {
   const ExpertLayer& shape = args.shape;
-  const int items = work_of(args).items[branch];
+  const int items = work_of(args).items;
   for (int index = blockIdx.y; index < items; index += gridDim.y) {
-    const Item item = items_of(args, branch)[index];
+    const Item item = items_of(args)[index];
     const u8* blob = args.cache + item.blob;
     const Matrix matrix = down ? Matrix{blob + down_offset, args.activated, args.products, shape.down_type, shape.hidden}
                                : Matrix{blob, args.operand, args.gate_up, shape.gate_up_type, 2 * shape.width};
     const int columns = down ? shape.width : shape.hidden, entries_per_operand = down ? 1 : args.exchange.top_k;
     run_job<Wide>({matrix, columns, order_of(args), entries_per_operand, item.first, item.count, 1.0f, false}, blockIdx.x);
+    if (Wide) break;
     __syncthreads();
   }
 }
 
-KERNEL(512) matmul_narrow(const MatmulArgs args, const Window* window) { trunk_matmul<false>(args, window); }
-KERNEL(256) matmul_wide(const MatmulArgs args, const Window* window) { trunk_matmul<true>(args, window); }
+KERNEL(512, 2) matmul_narrow(const MatmulArgs args, const Window* window) { trunk_matmul<false>(args, window); }
+KERNEL(256, 2) matmul_wide(const MatmulArgs args, const Window* window) { trunk_matmul<true>(args, window); }
 
-KERNEL(512) experts_narrow(const ExpertsArgs args, int branch, int down, int down_offset) {
-  expert_matmul<false>(args, branch, down, down_offset);
+KERNEL(512, 2) experts_narrow(const ExpertsArgs args, int down, int down_offset) {
+  await_previous_kernel();
+  expert_matmul<false>(args, down, down_offset);
 }
 
-KERNEL(256) experts_wide(const ExpertsArgs args, int branch, int down, int down_offset) {
-  expert_matmul<true>(args, branch, down, down_offset);
+KERNEL(256, 2) experts_wide(const ExpertsArgs args, int down, int down_offset) {
+  await_previous_kernel();
+  expert_matmul<true>(args, down, down_offset);
 }
 
 // Grid: [rows]. A thread takes four columns at a time.
 KERNEL(512) embed(const EmbedArgs args, const Window* window) {
+  await_previous_kernel();
   if (blockIdx.x >= window->rows) return;
   const int token = window->row[blockIdx.x].token;
   const auto own = [&](auto pair) { return token % 2 ? pair.y : pair.x; };

@@ -8,8 +8,10 @@ from strata.kernels.program import Program
 
 
 def compile_modules(program: Program, architecture: int) -> dict[str, bytes]:
+    defines: dict[str, dict[str, object]] = {
+        name: {"EXPERTS": program.experts.experts} for name in ("trunk", "experts")
+    }
     types = {kind.id for shape in program.experts.shapes for kind in (shape.gate_up, shape.down)}
-    attention = {}
     for op in program.ops:
         values = op.values
         if op.name == "embed":
@@ -17,13 +19,14 @@ def compile_modules(program: Program, architecture: int) -> dict[str, bytes]:
         elif op.name == "matmul":
             types.update(matrix["type"] for matrix in values["matrix"])
         elif op.name == "attention":
-            attention = {"HEAD_DIM": values["head_dim"], "GROUP": values["heads"] // values["kv_heads"]}
-    experts = {"EXPERTS": program.experts.experts}
-    defines: dict[str, dict[str, object]] = {
-        "matmul": {"EACH_FORMAT(X)": " ".join(f"X({FORMATS_BY_ID[kind].name})" for kind in sorted(types))},
-        "attention": attention,
-        "trunk": {**experts},
-        "experts": {**experts},
+            group = values["heads"] // values["kv_heads"]
+            defines["attention"] = {
+                "HEAD_DIM": values["head_dim"],
+                "GROUP": group,
+                "INT8": int(values["int8"]),
+            }
+    defines["matmul"] = {
+        "EACH_FORMAT(X)": " ".join(f"X({FORMATS_BY_ID[kind].name})" for kind in sorted(types))
     }
     with ThreadPoolExecutor() as pool:
         cubins = pool.map(lambda name: compile_module(name, architecture, defines[name]), defines)

@@ -1,6 +1,8 @@
 """A CUDA stream that launches kernels by name."""
 
 import ctypes
+import functools
+from collections.abc import Callable
 from typing import Any
 
 from cupy.cuda import driver, runtime
@@ -21,23 +23,64 @@ class Kernels:
         return self._functions[name]
 
 
+class _Attribute(ctypes.Structure):
+    _fields_ = (("id", ctypes.c_int64), ("value", ctypes.c_int * 16))
+
+
+class _LaunchConfig(ctypes.Structure):
+    _fields_ = (
+        ("sizes", ctypes.c_uint * 7),  # the grid, the block and shared memory
+        ("stream", ctypes.c_void_p),
+        ("attributes", ctypes.POINTER(_Attribute)),
+        ("count", ctypes.c_uint),
+    )
+
+
+_MAY_START_EARLY = _Attribute(6, (1,))  # CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+
+
 class Queue:
-    def __init__(self, kernels: Kernels) -> None:
-        self.stream: int = runtime.streamCreateWithFlags(runtime.streamNonBlocking)
+    def __init__(self, kernels: Kernels, overlaps: bool, priority: int = 0) -> None:
+        """With `overlaps`, a kernel starts while the one before it runs; see common.cuh."""
+        self.stream: int = runtime.streamCreateWithPriority(runtime.streamNonBlocking, priority)
         self._kernels = kernels
         self._event = runtime.eventCreateWithFlags(runtime.eventDisableTiming)
+        self._overlaps = overlaps
+        self._after_kernel = False
 
     def launch(self, name: str, grid: Grid, threads: int, *arguments: Any, shared_bytes: int = 0) -> None:
         """An argument is a ctypes value, or an int for a 32-bit one."""
         values = [ctypes.c_int(value) if isinstance(value, int) else value for value in arguments]
         pointers = (ctypes.c_void_p * len(values))(*map(ctypes.addressof, values))
         blocks = (*((grid,) if isinstance(grid, int) else grid), 1, 1)[:3]
-        function = self._kernels.find(name)
-        driver.launchKernel(
-            function, *blocks, threads, 1, 1, shared_bytes, self.stream, ctypes.addressof(pointers), 0
-        )
+        function, sizes = self._kernels.find(name), (*blocks, threads, 1, 1, shared_bytes)
+        if self._overlaps and self._after_kernel:
+            config = _LaunchConfig(sizes, self.stream, ctypes.pointer(_MAY_START_EARLY), 1)
+            driver.check_status(_launch_ex()(ctypes.byref(config), ctypes.c_void_p(function), pointers, None))
+        else:
+            driver.launchKernel(function, *sizes, self.stream, ctypes.addressof(pointers), 0)
+        self._after_kernel = True
 
     def follow(self, other: "Queue") -> None:
         """What is launched here from now on waits for what has been launched there."""
         runtime.eventRecord(self._event, other.stream)
         runtime.streamWaitEvent(self.stream, self._event)
+        self._after_kernel = False
+
+    def capture(self, launch_all: Callable[[], None]) -> int:
+        """Records the launches as a graph that is ready to be replayed."""
+        self._after_kernel = False
+        runtime.streamBeginCapture(self.stream)
+        launch_all()
+        graph = runtime.streamEndCapture(self.stream)
+        executable: int = runtime.graphInstantiate(graph)
+        runtime.graphDestroy(graph)
+        runtime.graphUpload(executable, self.stream)
+        runtime.streamSynchronize(self.stream)
+        return executable
+
+
+@functools.cache
+def _launch_ex() -> Any:
+    """CuPy has no binding for it."""
+    return ctypes.CDLL("libcuda.so.1").cuLaunchKernelEx

@@ -22,13 +22,16 @@ INLINE void normalize_row(const NormArgs& args, i64 source, i64 row) {
 }
 
 // One warp picks a row's experts. EXPERTS is set at compile time.
-INLINE void choose_experts(const GateArgs& args, i64 row) {
+INLINE void choose_experts(const GateArgs& args, bool guess, i64 row) {
+  const Router router = guess ? args.router[1] : args.router[0];
   constexpr int per_lane = (EXPERTS + 31) / 32;
-  const float* logits = args.logits + row * EXPERTS;
+  const float* logits = router.logits + row * EXPERTS;
   u32 keys[per_lane];
 #pragma unroll
   for (int i = 0; i < per_lane; i++) {
-    keys[i] = 32 * i + lane_index() < EXPERTS ? ordered_key(logits[32 * i + lane_index()]) : 0;
+    const int expert = min(32 * i + lane_index(), EXPERTS - 1);
+    const bool favoured = args.route_prior != 0 && !guess && args.offsets[args.layer * EXPERTS + expert] >= 0;
+    keys[i] = 32 * i + lane_index() < EXPERTS ? ordered_key(logits[expert] + (favoured ? args.route_prior : 0)) : 0;
   }
   int chosen = 0;  // lane r keeps rank r
   for (int rank = 0; rank < args.top_k; rank++) {
@@ -49,7 +52,7 @@ INLINE void choose_experts(const GateArgs& args, i64 row) {
   const float relative = exponential(logit - __shfl_sync(WHOLE_WARP, logit, 0));
   const float total = warp_sum(lane_index() < args.top_k ? relative : 0.0f);
   if (lane_index() < args.top_k) {
-    args.ids[row * args.top_k + lane_index()] = chosen;
-    args.weights[row * args.top_k + lane_index()] = relative / total;
+    router.ids[row * args.top_k + lane_index()] = chosen;
+    if (!guess) args.weights[row * args.top_k + lane_index()] = relative / total;
   }
 }

@@ -1,7 +1,7 @@
-// One warp multiplies a tile of 16 weight rows by up to 8 * Batches input rows, to the arithmetic contract.
+// One warp multiplies a span of 16 weight rows by 8 input rows, to the arithmetic contract.
 // Quantized weights run on the int8 tensor cores for any number of rows: their integer sums are exact.
-// Lane 4 * pair + column holds sums[batch] = {(2 pair, i), (2 pair, i + 1), (2 pair + 1, i), (2 pair + 1, i + 1)}
-// as (weight row, input row), with i = 8 * batch + 2 * column.
+// Lane 4 * pair + column holds sums = {(2 pair, i), (2 pair, i + 1), (2 pair + 1, i), (2 pair + 1, i + 1)}
+// as (weight row, input row), with i = 2 * column.
 #pragma once
 
 #include "kernels/cuda/common.cuh"
@@ -41,34 +41,6 @@ struct BlockPair {
   INLINE Floats bfloat(int offset) const { return from_bits(Words{halves(offset) << 16, halves(offset) & 0xFFFF0000u}); }
 };
 
-// A stage is the columns that pass through shared memory at a time. launches.py sizes the same.
-constexpr int INPUT_STRIDE = 400;  // a stage of one input row, padded so that eight rows share no bank
-
-template <class Format>
-struct Stage {
-  static constexpr int columns = Format::quantized ? SPAN : 64;
-  static constexpr int bytes = columns / Format::block_weights * Format::block_bytes * TILE_ROWS;
-  static constexpr int loads = (bytes + 511) / 512;
-
-  // Loading and storing are apart so that other work can hide the loads' latency.
-  INLINE void load(const u8* tile, int column, int end) {
-    const uint4* source = reinterpret_cast<const uint4*>(tile + tile_bytes<Format>(column));
-    const int present = tile_bytes<Format>(min(columns, end - column)) / 16;
-#pragma unroll
-    for (int i = 0; i < loads; i++) {
-      if (32 * i + lane_index() < present) pieces[i] = __ldg(source + 32 * i + lane_index());
-    }
-  }
-  INLINE void store(u8* shared) const {
-#pragma unroll
-    for (int i = 0; i < loads; i++) {
-      if (32 * i + lane_index() < bytes / 16) reinterpret_cast<uint4*>(shared)[32 * i + lane_index()] = pieces[i];
-    }
-  }
-
-  uint4 pieces[loads];
-};
-
 // sums += 16 x 16 weight codes times 16 x 8 activation codes
 INLINE void multiply_run(Words weights, u32 inputs, int (&sums)[4]) {
 #if __CUDA_ARCH__ >= 800
@@ -100,72 +72,77 @@ INLINE void multiply_runs(const Words (&weights)[2], const u32* inputs, int (&su
 #endif
 }
 
-// The staged input rows. With one batch, only `rows` of them exist.
-template <int Batches>
-struct StagedInputs {
-  const u8* start;
-  int rows;
+// The three of the eight input rows that a lane reads.
+struct LaneInputs {
+  const u8* for_codes;
+  const u8* for_sums[2];
 
-  INLINE const u8* row(int index) const { return start + (Batches == 1 ? min(index, rows - 1) : index) * INPUT_STRIDE; }
+  template <class RowAt>
+  INLINE explicit LaneInputs(RowAt row_at)
+      : for_codes(row_at(lane_index() / 4)), for_sums{row_at(2 * (lane_index() % 4)), row_at(2 * (lane_index() % 4) + 1)} {}
 };
 
-template <class Format, int Batches>
-INLINE void add_block(BlockPair block, StagedInputs<Batches> inputs, int first_column, float (&sums)[Batches][4]) {
-  constexpr int runs = Format::group_weights / 16;
-  const int column = lane_index() % 4;
-#pragma unroll
-  for (int group = 0; group < Format::block_weights / Format::group_weights; group++) {
-    Words codes[runs];
+template <class Format>
+constexpr int SPAN_GROUPS = SPAN / Format::group_weights;
+
+// One group of a span, unpacked to signed codes.
+template <class Format>
+struct GroupWeights {
+  static constexpr int runs = Format::group_weights / 16, block_groups = Format::block_weights / Format::group_weights;
+
+  INLINE void unpack(const u8* span, int group) {
+    const BlockPair block = {span + tile_bytes<Format>(group * Format::group_weights), lane_index() / 4};
 #pragma unroll
     for (int run = 0; run < runs; run++) {
-      codes[run] = Format::codes(block, group * runs + run, column);
+      codes[run] = Format::codes(block, group % block_groups * runs + run, lane_index() % 4);
       if constexpr (Format::bias != 0) codes[run] = (codes[run] + (128 - Format::bias) * 0x01010101u) ^ 0x80808080u;
     }
-    const Floats scale = Format::scale(block, group);
-    Floats minimum = {};
-    if constexpr (Format::has_minimum) minimum = Format::minimum(block, group);
-    const int index = first_column / 32 + group * runs / 2;
-#pragma unroll
-    for (int batch = 0; batch < Batches; batch++) {
-      if (batch > 0 && 8 * batch >= inputs.rows) break;
-      const auto input = [&](int row) { return reinterpret_cast<const ActivationBlock*>(inputs.row(8 * batch + row)) + index; };
-      // Starting from ROUNDER's bits turns the integer sums into floats with one subtraction.
-      const int start = bits_of(ROUNDER);
-      int products[4] = {start, start, start, start};
-      multiply_runs(codes, reinterpret_cast<const u32*>(input(block.pair)->codes) + 4 * (group * runs % 2) + column, products);
-#pragma unroll
-      for (int i = 0; i < 4; i++) {
-        const float2 factors = *reinterpret_cast<const float2*>(&input(2 * column + i % 2)->scale);
-        float& sum = sums[batch][i];
-        sum = fused(from_bits(u32(products[i])) - ROUNDER, (i < 2 ? scale.x : scale.y) * factors.x, sum);
-        if constexpr (Format::has_minimum) sum = fused(-(i < 2 ? minimum.x : minimum.y), factors.y, sum);
-      }
-    }
+    scale = Format::scale(block, group % block_groups);
+    if constexpr (Format::has_minimum) minimum = Format::minimum(block, group % block_groups);
   }
-}
 
-template <class Format, int Batches>
-INLINE void add_float_column(BlockPair block, StagedInputs<Batches> inputs, int column, float (&sums)[Batches][4]) {
-  const Floats weights = Format::value(block);
-#pragma unroll
-  for (int batch = 0; batch < Batches; batch++) {
+  INLINE void add_to(float (&sums)[4], const LaneInputs& inputs, int group) const {
+    const auto block_of = [&](const u8* row) { return reinterpret_cast<const ActivationBlock*>(row) + group * runs / 2; };
+    // Starting from ROUNDER's bits turns the integer sums into floats with one subtraction.
+    const int start = bits_of(ROUNDER);
+    int products[4] = {start, start, start, start};
+    const u32* input_words = reinterpret_cast<const u32*>(block_of(inputs.for_codes)->codes);
+    multiply_runs(codes, input_words + 4 * (group * runs % 2) + lane_index() % 4, products);
 #pragma unroll
     for (int i = 0; i < 4; i++) {
-      const float* input = reinterpret_cast<const float*>(inputs.row(8 * batch + 2 * (lane_index() % 4) + i % 2));
-      sums[batch][i] = fused(i < 2 ? weights.x : weights.y, input[column], sums[batch][i]);
+      const float2 factors = *reinterpret_cast<const float2*>(&block_of(inputs.for_sums[i % 2])->scale);
+      sums[i] = fused(from_bits(u32(products[i])) - ROUNDER, (i < 2 ? scale.x : scale.y) * factors.x, sums[i]);
+      if constexpr (Format::has_minimum) sums[i] = fused(-(i < 2 ? minimum.x : minimum.y), factors.y, sums[i]);
     }
+  }
+
+  Words codes[runs];
+  Floats scale;
+  Floats minimum;
+};
+
+// Calls action(group) for the groups of a span of `width` columns. Only small blocks make short spans.
+template <class Format, class Action>
+INLINE void each_group(int width, Action action) {
+#pragma unroll
+  for (int group = 0; group < SPAN_GROUPS<Format>; group++) {
+    if (Format::block_weights == SPAN || group * Format::group_weights < width) action(group);
   }
 }
 
-template <class Format, int Batches>
-INLINE void add_stage(const u8* weights, StagedInputs<Batches> inputs, int columns, float (&sums)[Batches][4]) {
-#pragma unroll(Format::block_weights == SPAN ? 1 : 8)
-  for (int column = 0; column < columns; column += Format::block_weights) {
-    const BlockPair block = {weights + tile_bytes<Format>(column), lane_index() / 4};
-    if constexpr (Format::quantized) {
-      add_block<Format>(block, inputs, column, sums);
-    } else {
-      add_float_column<Format>(block, inputs, column, sums);
-    }
+template <class Format>
+INLINE void add_float_span(const u8* span, const LaneInputs& inputs, int width, float (&sums)[4]) {
+#pragma unroll 4
+  for (int column = 0; column < width; column += 4) {
+    float4 values[2];
+#pragma unroll
+    for (int i = 0; i < 2; i++) values[i] = load4(reinterpret_cast<const float*>(inputs.for_sums[i]) + column);
+    Floats weights[4];
+#pragma unroll
+    for (int i = 0; i < 4; i++) weights[i] = Format::value(BlockPair{span + tile_bytes<Format>(column + i), lane_index() / 4});
+    const float4 rows[2] = {{weights[0].x, weights[1].x, weights[2].x, weights[3].x},
+                            {weights[0].y, weights[1].y, weights[2].y, weights[3].y}};
+#pragma unroll
+    for (int i = 0; i < 4; i++) sums[i] = add_products(rows[i / 2], values[i % 2], sums[i]);
   }
 }

@@ -4,29 +4,37 @@
 
 // Brings the window from host memory, for at most `rows` rows.
 KERNEL(256) load_window(const uint4* host, uint4* device, int rows) {
+  await_previous_kernel();
   const int index = blockIdx.x * blockDim.x + threadIdx.x;
   if (index < (sizeof(Window) + (rows - 1) * sizeof(Row)) / 16) device[index] = __ldcv(host + index);
 }
 
 // Grid: [rows or outputs].
 KERNEL(ROW_THREADS) norm_rows(const NormArgs args, const Window* window) {
+  prefetch(args.gain, args.width * sizeof(float));
+  await_previous_kernel();
   const int row = blockIdx.x;
   if (row >= (args.outputs_only ? window->outputs : window->rows)) return;
   normalize_row(args, args.outputs_only ? window->output[row].row : row, row);
 }
 
+INLINE Router router_of(const GateArgs& args) { return blockIdx.z ? args.router[1] : args.router[0]; }
+
 // A warp takes Size rows and Size experts. Each logit is summed alike for any Size.
 template <int Size>
 INLINE void gate_logits(const GateArgs& args, int first_row, int rows, int first_expert) {
+  const Router router = router_of(args);
   if (first_row >= rows || first_expert >= EXPERTS) return;
   float sums[Size][Size] = {};
 #pragma unroll(Size == 1 ? 16 : 2)
   for (int i = 4 * lane_index(); i < args.width; i += 128) {
+    const float4 gain = router.gain ? load4(router.gain + i) : float4{1, 1, 1, 1};
     float4 inputs[Size], weights[Size];
 #pragma unroll
     for (int j = 0; j < Size; j++) {
-      inputs[j] = load4(args.x + i64(min(first_row + j, rows - 1)) * args.width + i);
-      weights[j] = load4(args.matrix + min(first_expert + j, EXPERTS - 1) * args.width + i);
+      inputs[j] = load4(router.x + i64(min(first_row + j, rows - 1)) * args.width + i);
+      weights[j] = load4(router.matrix + min(first_expert + j, EXPERTS - 1) * args.width + i);
+      weights[j] = {weights[j].x * gain.x, weights[j].y * gain.y, weights[j].z * gain.z, weights[j].w * gain.w};
     }
 #pragma unroll
     for (int j = 0; j < Size * Size; j++) {
@@ -37,24 +45,28 @@ INLINE void gate_logits(const GateArgs& args, int first_row, int rows, int first
   for (int j = 0; j < Size * Size; j++) {
     const int row = first_row + j / Size, expert = first_expert + j % Size;
     const float logit = warp_sum(sums[j / Size][j % Size]);
-    if (lane_index() == 0 && row < rows && expert < EXPERTS) args.logits[row * EXPERTS + expert] = logit;
+    if (lane_index() == 0 && row < rows && expert < EXPERTS) router.logits[row * EXPERTS + expert] = logit;
   }
 }
 
-// Grid: [experts][rows].
+// Grid: [experts][rows][routers].
 KERNEL(32) gate_narrow(const GateArgs args, const Window* window) {
+  prefetch(router_of(args).matrix + blockIdx.x * args.width, args.width * sizeof(float));
+  await_previous_kernel();
   gate_logits<1>(args, blockIdx.y, window->rows, blockIdx.x);
 }
 
-// Grid: [experts / 16][rows / 4].
+// Grid: [experts / 16][rows / 4][routers].
 KERNEL(128) gate_wide(const GateArgs args, const Window* window) {
+  await_previous_kernel();
   gate_logits<4>(args, 4 * blockIdx.y, window->rows, 16 * blockIdx.x + 4 * warp_index());
 }
 
-// Grid: [rows, a warp each].
+// Grid: [rows, a warp each][routers].
 KERNEL(128) gate_choose(const GateArgs args, const Window* window) {
+  await_previous_kernel();
   const int row = 4 * blockIdx.x + warp_index();
-  if (row < window->rows) choose_experts(args, row);
+  if (row < window->rows) choose_experts(args, blockIdx.y, row);
 }
 
 constexpr int PICK_THREADS = 1024;
@@ -89,6 +101,7 @@ struct WholeBlock {
 
 // Grid: [outputs].
 KERNEL(PICK_THREADS) pick_tokens(const PickArgs args, const Window* window) {
+  await_previous_kernel();
   __shared__ int indices;
   if (blockIdx.x >= window->outputs) return;
   if (threadIdx.x == 0) indices = 0;  // the picker reduces before it counts

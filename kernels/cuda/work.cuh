@@ -3,8 +3,6 @@
 
 #include "kernels/cuda/common.cuh"
 
-enum Branch : int { HITS, FETCHED };
-
 // Some entries of one expert: as many as one block of the matmul kernel takes.
 struct alignas(16) Item {
   i64 blob;  // offset in the cache
@@ -12,24 +10,28 @@ struct alignas(16) Item {
   int count;
 };
 
-struct alignas(32) Work {
-  int items[2];  // per branch
-  int misses;
-  int cpu_groups;
+struct Copies {
   int fetches;
-  i64 fetch_start_ns;
-  int first[MAX_EXPERTS];
-  int count[MAX_EXPERTS];
-  bool on_host[MAX_EXPERTS];  // the CPU writes this expert's rows
-  Fetch fetch[MAX_EXPERTS];
+  int later_fetches;
+  Fetch fetch[2 * MAX_EXPERTS];
 };
-static_assert(sizeof(Work) <= 48 * 1024, "trace.py reserves this much");
+
+// This outlives a layer.
+struct Work {
+  int items;
+  int cpu_groups;
+  i64 experts_start_ns, experts_end_ns, layer_end_ns;
+  // Totals are kept here and copied out, since reading host memory would cost a round trip.
+  i64 fetch_ns, fetch_bytes, wait_ns;
+  bool has_failed;
+  bool on_host[MAX_EXPERTS];  // the CPU writes this expert's rows
+  Copies copies[2];           // by the layer's parity: the last layer's may still be running
+};
+static_assert(sizeof(Work) <= 132 * 1024, "trace.py reserves this much");
 
 INLINE Work& work_of(const ExpertsArgs& args) { return *reinterpret_cast<Work*>(args.work); }
 
-INLINE Item* items_of(const ExpertsArgs& args, int branch) {
-  return reinterpret_cast<Item*>(args.work + sizeof(Work)) + branch * args.max_entries;
-}
+INLINE Item* items_of(const ExpertsArgs& args) { return reinterpret_cast<Item*>(args.lists); }
 
 // The entries, expert by expert.
-INLINE int* order_of(const ExpertsArgs& args) { return reinterpret_cast<int*>(items_of(args, 2)); }
+INLINE int* order_of(const ExpertsArgs& args) { return reinterpret_cast<int*>(items_of(args) + args.max_entries); }

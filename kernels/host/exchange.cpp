@@ -9,7 +9,8 @@ EXPORT i64 exchange_mailbox_bytes(int entries) { return sizeof(Mailbox) + entrie
 
 EXPORT u32 exchange_fault(const Exchange* exchange) { return exchange->header->fault; }
 
-EXPORT void exchange_start_step(const Exchange* exchange, u32 step, int advance) {
+EXPORT void exchange_start_step(const Exchange* exchange, u32 step, int advance, i64 loan_bytes) {
+  exchange->header->loan_bytes = loan_bytes;
   exchange->header->advance = advance;
   ring(exchange->header->started, step);
 }

@@ -1,6 +1,7 @@
 // The planner's native loop, and the same planner run over recorded routing.
 #include "kernels/host/planner.h"
 
+#include <bit>
 #include <memory>
 
 namespace {
@@ -13,22 +14,23 @@ bool serve_layer(Planner& planner, const Exchange& exchange, u32 step, int layer
   if (!exchange.await(mailbox.posted, step, PRIMARY_SILENT, GPU_NAP_NS)) return false;
 
   const i64 start = now_ns();
-  if (layer == 0) planner.begin_step(mailbox.rows, header.advance);
+  if (layer == 0) planner.begin_step(mailbox.rows, header.advance, header.loan_bytes);
+  // Before layer 0 lies the gap between two steps, and no layer of this size.
+  const Pace pace = {double(start), layer ? mailbox.experts_ns : 0.0, layer ? mailbox.trunk_ns : 0.0};
   Plan& plan = header.plan;
-  const int lacking = planner.plan(layer, mailbox.ids, mailbox.rows * exchange.top_k, plan, exchange.entries);
+  const int lacking = planner.plan(layer, mailbox.ids, mailbox.rows * exchange.top_k, mailbox, pace, plan, exchange.entries);
   if (lacking != mailbox.misses) {
     exchange.fail(lacking < 0 ? BAD_EXPERT_ID : CACHES_DIFFER);
     return false;
   }
   const u32 stamp = layer_stamp(step, exchange.layers, layer);
   if (plan.cpu_groups) ring(header.assigned, stamp);
-  if (lacking) ring(header.planned, stamp);
+  const Hint hint = planner.look_ahead(mailbox, plan);
+  if (mailbox.waits) ring(header.planned, stamp);
   header.counters.plan_ns += now_ns() - start;
 
-  for (int index = 0; index < plan.groups; index++) {
-    exchange.tiers[layer * exchange.experts + plan.group[index].expert] = plan.group[index].tier;
-  }
-  planner.settle(plan, exchange.entries);
+  if (hint.expert[0] >= 0) __atomic_store_n(&header.hint, std::bit_cast<u64>(hint), __ATOMIC_RELEASE);
+  planner.settle(plan, exchange.entries, exchange.tiers + layer * exchange.experts);
   return true;
 }
 
@@ -52,11 +54,19 @@ EXPORT bool planner_serve(Planner* planner, const Exchange* exchange, i64 spin_n
   return true;
 }
 
-// Plans and settles one window of one layer, as a step of its own.
-EXPORT int planner_plan(Planner* planner, int layer, const short* ids, int rows, Plan* plan, int* entries) {
-  planner->begin_step(rows, 1);
-  const int lacking = planner->plan(layer, ids, rows * planner->tables().top_k, *plan, entries);
-  if (lacking >= 0) planner->settle(*plan, entries);
+// Plans and settles one window of one layer, as a step of its own and with the link idle.
+EXPORT int planner_plan(Planner* planner, int layer, const short* ids, int rows, const Guess* guess, int guesses,
+                        double trunk_ns, i64 loan_bytes, Plan* plan, int* entries) {
+  const auto mailbox = std::make_unique<Mailbox>();
+  mailbox->guesses = guesses;
+  std::copy_n(guess, guesses, mailbox->guess);
+  planner->begin_step(rows, 1, loan_bytes);
+  planner->forget_copies();
+  const int lacking = planner->plan(layer, ids, rows * planner->tables().top_k, *mailbox, {0, 0, trunk_ns}, *plan, entries);
+  if (lacking < 0) return lacking;
+  planner->look_ahead(*mailbox, *plan);
+  u8 tiers[MAX_EXPERTS];
+  planner->settle(*plan, entries, tiers);
   return lacking;
 }
 
@@ -67,23 +77,27 @@ struct Replay {
   i64 settle_ns;
 };
 
-// ids: [step][layer][rows[step] * top_k]
+// ids: [step][layer][rows[step] * top_k]. There are no guesses.
 EXPORT void planner_replay(Planner* planner, const short* ids, const int* rows, const int* advance, int steps,
                            Replay* totals) {
   const auto plan = std::make_unique<Plan>();
+  const auto mailbox = std::make_unique<Mailbox>();
+  u8 tiers[MAX_EXPERTS];
   std::vector<int> entries;
   for (int step = 0; step < steps; step++) {
     const int count = rows[step] * planner->tables().top_k;
     entries.resize(count);
-    planner->begin_step(rows[step], advance[step]);
+    planner->begin_step(rows[step], advance[step], 0);
     for (int layer = 0; layer < planner->tables().layers; layer++, ids += count) {
+      planner->forget_copies();
       const i64 start = now_ns();
-      if (planner->plan(layer, ids, count, *plan, entries.data()) < 0) continue;
+      if (planner->plan(layer, ids, count, *mailbox, {}, *plan, entries.data()) < 0) continue;
+      planner->look_ahead(*mailbox, *plan);
       const i64 planned = now_ns();
-      planner->settle(*plan, entries.data());
+      planner->settle(*plan, entries.data(), tiers);
       totals->plan_ns += planned - start;
       totals->settle_ns += now_ns() - planned;
-      totals->fetches += plan->fetches;
+      totals->fetches += plan->fetches + plan->later_fetches;
       for (int index = 0; index < plan->groups; index++) {
         totals->lookups[plan->group[index].tier] += plan->group[index].count;
       }

@@ -1,5 +1,6 @@
 """Brings the primary's device up: its memory, its weights, and the expert cache that the planner chose."""
 
+import bisect
 from dataclasses import dataclass
 
 import numpy as np
@@ -7,6 +8,7 @@ import numpy as np
 from strata.kernels.backend import Backend
 from strata.kernels.cpu.backend import CpuBackend
 from strata.kernels.exchange import Exchange
+from strata.kernels.workspace import Workspace
 from strata.shm import segment
 from strata.shm.errors import InputError
 from strata.shm.sizes import size
@@ -38,7 +40,6 @@ def open_device(memory: MemoryPlan, spec: WorkerSpec, post: Post) -> Device | No
     cache_bytes = _size_cache(memory, backend)
     backend.load()
     if spec.run.device is None:
-        cache_bytes = memory.program.experts.total_bytes
         arena, offsets = segment.private(cache_bytes), None
         load_arena(memory, arena, post)
         backend.share(exchange, arena)
@@ -56,8 +57,9 @@ def open_device(memory: MemoryPlan, spec: WorkerSpec, post: Post) -> Device | No
         if not isinstance(placement := post.receive(None), mail.Placement):
             return None
         offsets = np.array(placement.offsets, np.int64)
-    backend.start(exchange, arena, cache_bytes, offsets)
-    return Device(backend, exchange, cache_bytes, cache_bytes + sum(memory.device_needs.values()))
+    backend.start(exchange, arena, Workspace(memory.program, cache_bytes), offsets, spec.run.route_prior)
+    held_bytes = sum((memory.device_needs(cache_bytes) | {"expert cache": cache_bytes}).values())
+    return Device(backend, exchange, cache_bytes, held_bytes)
 
 
 def _open_backend(memory: MemoryPlan) -> Backend:
@@ -73,13 +75,16 @@ def _size_cache(memory: MemoryPlan, backend: Backend) -> int:
     asked, free = memory.asked_cache_bytes, backend.free_bytes()
     if free is None:  # the supervisor has checked the RAM
         return asked or 0
-    needs = memory.device_needs | ({"expert cache": asked} if asked else {})
-    spare = free - sum(needs.values())
-    if spare < 0:
+    if asked is None:
+        sizes = range(memory.program.experts.total_bytes + 1)
+        fitting = bisect.bisect_right(sizes, free, key=lambda cache: sum(memory.device_needs(cache).values()))
+        asked = max(fitting - 1, 0)
+    needs = memory.device_needs(asked)
+    if sum(needs.values()) > free:
         items = ", ".join(f"{item} {size(count)}" for item, count in needs.items())
         raise InputError(
             f"the run needs {size(sum(needs.values()))} on the {backend.description} ({items}), but "
             f"{size(max(free, 0))} is free; use a smaller expert_cache, model.context or prefill.chunk",
             "out_of_memory",
         )
-    return min(spare, memory.program.experts.total_bytes) if asked is None else asked
+    return asked

@@ -62,8 +62,8 @@ class Stepper:
 
         self._backend.prepare(rows)
         launched = time.perf_counter()
-        self._exchange.start_step(self._step, advance)
-        self._backend.run(rows)
+        self._exchange.start_step(self._step, advance, self._backend.loan_bytes)
+        self._backend.run()
         self._exchange.finish_step(self._step)
         if decodes:
             self._speculation.measure(len(parts), rows - len(parts), time.perf_counter() - launched)
