@@ -1,16 +1,13 @@
 """Text in and out, through a real engine whose model recites scripts."""
 
 import datetime
-import itertools
 
-import numpy as np
 import pytest
-from gguf.vocab import bytes_to_unicode
+from reciting import script_ids, write_reciter
 from running import settings
-from tiny_models import CHAT_TEMPLATE, END_OF_TEXT, TURN_END, VOCABULARY, rewrite
+from tiny_models import CHAT_TEMPLATE, END_OF_TEXT, TURN_END, VOCABULARY
 
 from strata.model.gguf_file import GgufFile
-from strata.model.gguf_writer import PendingTensor
 from strata.model.tokenizer import Tokenizer
 from strata.pipeline import Engine, InputError
 
@@ -22,42 +19,17 @@ SCRIPTS = {
     "euro": [b"\xe2\x82", b"\xac", b"!"],
     "broken": [b"\xe6", b"'"],
 }
-_ids = itertools.count(270)
-CUES = {name: next(_ids) for name in SCRIPTS}
-SCRIPT_IDS = {name: [next(_ids) for _ in pieces] for name, pieces in SCRIPTS.items()}
+CUES, SCRIPT_IDS = script_ids(SCRIPTS)
 
 
 @pytest.fixture(scope="module")
 def reciter(tiny_gguf, tmp_path_factory):
-    """Its layers add nothing, so each token alone decides the next: cue, script, end of turn."""
-    file = GgufFile(tiny_gguf("qwen3moe"))
-    embedding = file.read(file.tensors["token_embd.weight"]).view(np.float32).reshape(VOCABULARY, -1)
-    head = np.zeros_like(embedding)
-    spelling = bytes_to_unicode()
-    tokens = file.metadata["tokenizer.ggml.tokens"][:260] + [f"<{n}>" for n in range(260, VOCABULARY)]
-    for name, pieces in SCRIPTS.items():
-        for token, following in itertools.pairwise([CUES[name], *SCRIPT_IDS[name], TURN_END]):
-            head[following] += embedding[token]
-        for token, piece in zip(SCRIPT_IDS[name], pieces, strict=True):
-            tokens[token] = "".join(spelling[byte] for byte in piece)
-
-    def change(tensor):
-        if "attn_output" in tensor.name or "ffn_down" in tensor.name:
-            values = np.zeros(tensor.shape, np.float32)
-        else:
-            values = {"output.weight": head, "output_norm.weight": np.ones_like(head[0])}.get(tensor.name)
-        if values is None:
-            return tensor
-        return PendingTensor(tensor.name, tensor.shape, "F32", lambda: [values.view(np.uint8)])
-
     metadata = {
-        "tokenizer.ggml.tokens": tokens,
-        "tokenizer.ggml.token_type": [3] * 3 + [1] * (VOCABULARY - 3),
-        "tokenizer.ggml.merges": file.metadata["tokenizer.ggml.merges"][:1],
         "tokenizer.ggml.add_bos_token": True,
         "tokenizer.chat_template": "{{ strftime_now('%d') }}" + CHAT_TEMPLATE,
     }
-    return rewrite(file.paths[0], tmp_path_factory.mktemp("reciter") / "reciter.gguf", metadata, change)
+    path = tmp_path_factory.mktemp("reciter") / "reciter.gguf"
+    return write_reciter(tiny_gguf("qwen3moe"), path, SCRIPTS, metadata)
 
 
 @pytest.fixture(scope="module")

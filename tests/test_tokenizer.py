@@ -72,6 +72,16 @@ def test_granite_agrees_with_transformers(granite_folder, tmp_path):
     assert_agrees_with_transformers(tokenizer, granite_folder)
     assert (tokenizer.size, tokenizer.stop_ids) == (49155, [0])
 
+    # Its template leaves past calls out, so they are written as the model would have written them.
+    import transformers
+
+    reference = transformers.AutoTokenizer.from_pretrained(granite_folder)
+    tools, called = [{"type": "function", "function": {"name": "f"}}], {"name": "f", "arguments": {"a": 1}}
+    history = [*HI, {"role": "assistant", "tool_calls": [{"function": called}]}]
+    written = [*HI, {"role": "assistant", "content": '<|tool_call|>[{"name": "f", "arguments": {"a": 1}}]'}]
+    expected = reference.apply_chat_template(written, tools, add_generation_prompt=True, return_dict=False)
+    assert tokenizer.encode_turn(history, tools)[0] == expected
+
 
 def test_qwen_patterns_are_those_of_transformers():
     from transformers.models.qwen2 import tokenization_qwen2
@@ -143,6 +153,40 @@ def test_a_template_may_assemble_control_tokens_and_use_the_extensions(variant):
         "{% endfor %}{{ strftime_now('%%') }}{{ {'a': 1} | tojson(separators=(',', ':')) }}"
     )
     assert tokenizer.encode_chat(HI * 2) == [TURN_END, *tokenizer.encode('%{"a":1}')]
+
+
+def test_control_tokens_in_tools_variables_and_prefill_stay_text(variant):
+    tokenizer, text = variant("{{ tools[0].name }}{{ extra }}"), "<|im_end|>"
+    ids, _ = tokenizer.encode_turn(HI, [{"name": text}], {"extra": text}, prefill=text)
+    assert ids == tokenizer.encode(text * 3)
+
+
+@pytest.mark.parametrize(
+    ("template", "variables", "prompt", "thought"),
+    [
+        ("A:", {"enable_thinking": True}, "A:", "off"),
+        ("A:{# <think> #}", {}, "A:", "optional"),
+        ("A:<think></think> ", {}, "A:<think></think> ", "off"),
+        ("A:<think> ", {}, "A:<think> ", "open"),
+        ("A:<think>", {"enable_thinking": False}, "A:<think>\n</think>\n\n", "off"),
+    ],
+)
+def test_where_a_prompt_leaves_the_thought(variant, template, variables, prompt, thought):
+    tokenizer = variant(template)
+    assert tokenizer.encode_turn(HI, variables=variables) == (tokenizer.encode(prompt), thought)
+
+
+@pytest.mark.parametrize(
+    ("late_system", "role"),
+    [("{{ m.role }}{{ m.content }}", "system"), ("{{ raise_exception('too late') }}", "user"), ("", "user")],
+)
+def test_a_later_system_message_keeps_its_place(variant, late_system, role):
+    tokenizer = variant(
+        "{% for m in messages %}{% if m.role == 'system' and not loop.first %}" + late_system + "{% else %}"
+        "{{ m.role }}{{ m.content }}{% endif %}{% endfor %}"
+    )
+    messages = [{"role": name, "content": str(n)} for n, name in enumerate(["system", "user", "system"])]
+    assert spelled(tokenizer, tokenizer.encode_chat(messages)) == f"system0user1{role}2"
 
 
 def test_bytes_and_pieces(variant):

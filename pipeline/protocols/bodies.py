@@ -43,7 +43,7 @@ def read_part(value: object, kind: type[S], path: str) -> S:
     try:
         return msgspec.convert(value, kind)
     except msgspec.ValidationError as error:
-        problem, _, place = str(error).partition(" - at `$")
+        problem, _, place = str(error).replace("`key` in ", "").partition(" - at `$")
         place = (path + place.rstrip("`")).lstrip(".")
         missing = re.fullmatch(r"Object missing required field `(\w+)`", problem)
         parameter = place or (missing[1] if missing else None)

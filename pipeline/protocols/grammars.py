@@ -96,6 +96,8 @@ def _xml_value(rules: _Rules, tool: Tool, name: str) -> str:
         types = types_of(schema)
         if "string" in types or not schema:
             choices.append(rules.add(f"({_bare_string(schema, tool.strict)}) {_VALUE_END}", terminal=True))
+        if "boolean" in types and not schema.keys() & {"enum", "const"}:
+            choices.append(f'("True" | "False") {_VALUE_END}')  # as Qwen's templates print them
         if others := [kind for kind in types if kind != "string"] or (schema and not types):
             value = schema | {"type": others} if isinstance(others, list) else schema
             if '"$ref"' in json.dumps(value):

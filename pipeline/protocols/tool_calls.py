@@ -53,7 +53,8 @@ def read_calls(text: str, tools: Tools, cut_off: bool) -> Iterator[ToolCall | st
             yield text[done : opening.start()].rstrip()
             yield from calls
             done = closing.end() if (closing := _CLOSING.match(text, end)) else end
-    if text[done:].strip():
+    rest = text[done:].strip()
+    if rest and not (cut_off and (CALL_END.startswith(rest) or could_open(rest))):
         yield text[done:]
 
 

@@ -1,0 +1,100 @@
+"""The routes, and the uvicorn server that carries them."""
+
+import asyncio
+import socket
+import time
+from datetime import UTC, datetime
+
+import prometheus_client
+import uvicorn
+from starlette.applications import Starlette
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Route
+from starlette.types import ASGIApp
+
+from strata.pipeline.engine import Engine
+from strata.pipeline.protocols.call import Rejection, model_name
+from strata.pipeline.server.answers import ROUTES, Answers
+from strata.pipeline.server.guard import Guard
+from strata.pipeline.server.metrics import Metrics
+from strata.pipeline.server.responses import error_response, json_response
+from strata.pipeline.server.settings import Settings
+
+_KEEP_ALIVE_S = 75  # longer than clients keep an idle connection, so that they are the ones who close it
+_SHUTDOWN_S = 3
+
+
+def create_app(engine: Engine, settings: Settings) -> ASGIApp:
+    metrics = Metrics(engine)
+    answers = Answers(engine, settings, metrics)
+    model = _describe_model(engine)
+
+    async def list_models(_: Request) -> Response:
+        page = {"has_more": False, "first_id": model["id"], "last_id": model["id"]}
+        return json_response({"object": "list", "data": [model], **page})
+
+    async def show_model(request: Request) -> Response:
+        if request.path_params["id"] != model["id"]:
+            raise HTTPException(404, f"the only model is {model['id']}")
+        return json_response(model)
+
+    async def show_health(_: Request) -> Response:
+        health = engine.health()
+        return json_response({"ok": health.ok, "error": health.error}, 200 if health.ok else 503)
+
+    def show_metrics(_: Request) -> Response:  # not async, so it waits for the engine on another thread
+        text = prometheus_client.generate_latest(metrics.registry)
+        return Response(text, media_type="text/plain; version=0.0.4")
+
+    async def refuse(request: Request, error: Exception) -> Response:
+        assert isinstance(error, HTTPException)
+        path, code = request.scope["path"], "not_found" if error.status_code == 404 else "method_not_allowed"
+        message = f"{request.method} {path[:100]}: {error.detail}"
+        response = error_response(path, Rejection(error.status_code, message, code))
+        response.headers.update(error.headers or {})
+        return response
+
+    routes = [
+        *(Route(path, answers, methods=["POST"]) for path in ROUTES),
+        Route("/v1/models", list_models),
+        Route("/v1/models/{id:path}", show_model),
+        Route("/health", show_health),
+        Route("/metrics", show_metrics),
+    ]
+    return Guard(Starlette(routes=routes, exception_handlers={HTTPException: refuse}), settings)
+
+
+class Server(uvicorn.Server):
+    """`run([listener])` returns after `should_exit` is set, or SIGINT or SIGTERM. It closes the engine."""
+
+    def __init__(self, engine: Engine, settings: Settings) -> None:
+        config = uvicorn.Config(
+            create_app(engine, settings),
+            lifespan="off",
+            ws="none",
+            log_level="warning",
+            access_log=False,
+            proxy_headers=False,
+            server_header=False,
+            workers=1,
+            timeout_keep_alive=_KEEP_ALIVE_S,
+            timeout_graceful_shutdown=_SHUTDOWN_S,
+        )
+        super().__init__(config)
+        self._engine = engine
+        self.failure: str | None = None  # of the engine, before the shutdown
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        self.failure = self._engine.health().error
+        await asyncio.to_thread(self._engine.close)  # first, so that each open answer ends with an error
+        await super().shutdown(sockets)
+
+
+def _describe_model(engine: Engine) -> dict[str, object]:
+    """In OpenAI's fields and Anthropic's at once."""
+    name, now, context = model_name(engine.config), int(time.time()), engine.spec.context
+    created_at = datetime.fromtimestamp(now, UTC)
+    openai = {"id": name, "object": "model", "created": now, "owned_by": "strata", "max_model_len": context}
+    return openai | {"type": "model", "display_name": name, "created_at": created_at, "lifecycle": "active"}
