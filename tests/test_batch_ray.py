@@ -7,6 +7,7 @@ import socket
 import subprocess
 import sys
 import tempfile
+import time
 
 import psutil
 import pytest
@@ -24,8 +25,8 @@ from running import (
     write_rows,
 )
 
-from strata.pipeline import Config, InputError
-from strata.pipeline.batch.cluster import Share, divide
+from strata.pipeline import Config, InputError, StrataError
+from strata.pipeline.batch.cluster import Share, _Pool, divide
 
 ROWS = [{"id": number, "prompt": f"question {number}", "max_tokens": 1 + number % 9} for number in range(200)]
 ROWS[7] = {"id": 7, "prompt": "x" * 999}
@@ -132,6 +133,28 @@ def test_an_actor_that_cannot_start_says_why(cluster, overrides, tmp_path):
     done = strata("run", *files, "--ray", cluster[0], *set_options(overrides), cwd=tmp_path)
     assert (done.returncode, done.stdout) == (1, "") and "Traceback" not in done.stderr
     assert "the actor on 127.0.0.1 cannot start: planner.profile" in done.stderr
+
+
+def test_an_address_where_nothing_listens_is_refused(overrides, tmp_path):
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        options = ["--ray", f"127.0.0.1:{closed.getsockname()[1]}", *set_options(overrides)]
+        done = strata("run", "--prompts", write_rows(tmp_path / "in", ROWS[:1]), *options, cwd=tmp_path)
+    assert done.returncode == 1 and "cannot join the Ray cluster" in done.stderr
+
+
+@pytest.mark.timeout(method="thread")  # the watch itself uses the alarm signal
+def test_a_wait_for_a_node_that_is_gone_ends(monkeypatch):
+    def batches():
+        yield "first"
+        time.sleep(60)
+
+    monkeypatch.setattr("strata.pipeline.batch.cluster._living_nodes", lambda: [{"CPU": 1}])
+    pool = _Pool(Config.load(None, {"supervisor.patience_s": 1}), "", Share(2, 1, 0), rows_left=2)
+    watched = pool._watched(batches())
+    assert next(watched) == "first"
+    with pytest.raises(StrataError, match="room for 1 of the 2 actors"):
+        next(watched)
 
 
 def test_map_batches_gives_the_same_bits_and_keeps_other_columns(cluster, overrides, alone, tmp_path):

@@ -1,7 +1,7 @@
 """Keeps an engine busy with rows, and hands back each outcome as soon as it is there."""
 
 import queue
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import Future
 from datetime import datetime
 from typing import Any
@@ -19,7 +19,7 @@ _ROWS_PER_SLOT = 2  # so that a slot that comes free finds the next row tokenize
 _Finish = Callable[[], Outcome]
 
 
-def answer_rows(engine: Engine, rows: Iterable[Row], started: datetime) -> Iterator[Outcome]:
+def answer_rows(engine: Engine, rows: Iterable[Row], started: datetime) -> Generator[Outcome, None, None]:
     """A row that fails has an outcome too. If the engine fails, the finished rows come before its error."""
     finished: queue.SimpleQueue[_Finish] = queue.SimpleQueue()
     in_flight, limit = 0, _ROWS_PER_SLOT * engine.spec.slots

@@ -5,10 +5,11 @@ import importlib.util
 import itertools
 import logging
 import math
-import queue
+import re
+import signal
+import socket
 import sys
-import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
@@ -28,8 +29,9 @@ from strata.pipeline.config import Config
 from strata.pipeline.engine import Engine
 from strata.shm.errors import InputError, StrataError
 
+_HOST_AND_PORT = re.compile(r"([\w.-]+):(\d+)")
 _TASK_ROWS = 32  # the most that come back together
-_RESTARTS = 5  # of one actor, so that a row or a node that always kills it ends the job
+_RESTARTS = 5  # for each actor, so that a row or a node that always kills one ends the job
 _CALLS_PER_ACTOR = 2  # the second fills the slots while the first waits for its longest answer
 
 
@@ -61,15 +63,17 @@ def ray_runner(config: Config, address: str, actors: int | None, rows_left: int)
         joined.enter_context(contextlib.redirect_stdout(sys.stderr))  # Ray's notices are not result rows
         joined.callback(ray.shutdown)
         try:
+            if place := _HOST_AND_PORT.fullmatch(address):  # Ray would go on knocking for many minutes
+                socket.create_connection((place[1], int(place[2])), config.supervisor.patience_s).close()
             ray.init(address, include_dashboard=False, logging_level=logging.ERROR, log_to_driver=False)
-        except (ConnectionError, ValueError, RuntimeError) as error:
+        except (OSError, OverflowError, ValueError, RuntimeError) as error:
             raise StrataError(f"cannot join the Ray cluster at {address}: {error}") from None
         share = divide(config, _living_nodes(), actors)
-        display.say(f"Ray runs {share.actors} actors, each with {share.cpus} CPUs and {share.gpus} GPUs")
+        display.say(f"Ray actors: {share.actors}; CPUs for each: {share.cpus}; GPUs for each: {share.gpus}")
         if not share.gpus and config.device is None:
             config = Config.load(config, {"device": []})
         pool = _Pool(config, hash_model(model_path), share, rows_left)
-        yield Runner(model_path, "cuda" if share.gpus else "cpu", pool.answer)
+        yield Runner(model_path, "cuda" if share.gpus else "cpu", pool.answer, pool.model_hash)
 
 
 def _living_nodes() -> list[dict[str, float]]:
@@ -103,32 +107,36 @@ class _Pool:
     share: Share
     rows_left: int
 
-    def answer(self, rows: Iterable[Row], started: datetime) -> Iterator[Outcome]:
+    def answer(self, rows: Iterable[Row], started: datetime) -> Generator[Outcome, None, None]:
         import ray
         import ray.data
 
         context = ray.data.DataContext.get_current()
         context.enable_progress_bars = context.print_on_execution_start = False
-        logging.getLogger("ray.data").disabled = True
+        logging.getLogger("ray.data").setLevel(logging.ERROR)
         strategy = ray.data.ActorPoolStrategy(
             size=self.share.actors,
             max_tasks_in_flight_per_actor=_CALLS_PER_ACTOR,
             max_concurrent_calls_per_actor=_CALLS_PER_ACTOR,
             enable_true_multi_threading=True,
         )
+        starts = ray.remote(_Counter).options(num_cpus=0).remote()
         try:
             # Ray restarts an actor that dies, and gives its tasks out again.
             results = ray.data.from_arrow_refs(list(map(ray.put, self._tasks(rows)))).map_batches(
                 _Actor,
-                fn_constructor_args=(self, started),
+                fn_constructor_args=(self, started, starts),
                 batch_size=None,
                 compute=strategy,
                 num_cpus=self.share.cpus,
                 num_gpus=self.share.gpus,
-                max_restarts=_RESTARTS,
             )
-            for batch in self._watched(results.iter_batches(batch_size=None, prefetch_batches=0)):
-                for reply in batch["reply"]:
+            with contextlib.closing(
+                iter(results.iter_batches(batch_size=None, prefetch_batches=0))
+            ) as batches:
+                for reply in itertools.chain.from_iterable(
+                    batch["reply"] for batch in self._watched(batches)
+                ):
                     outcomes, failure = msgspec.msgpack.decode(reply, type=tuple[list[Outcome], str])
                     yield from outcomes
                     if failure:
@@ -136,32 +144,25 @@ class _Pool:
         except (ray.exceptions.RayError, ConnectionError) as error:
             raise StrataError(f"the Ray job failed: {error}") from None
 
-    def _watched(self, batches: Iterable[Batch]) -> Iterator[Batch]:
+    def _watched(self, batches: Iterator[Batch]) -> Iterator[Batch]:
         """Ray would wait for ever to restart an actor whose node is gone, and its rows with it."""
-        arrived: queue.Queue[Batch | Exception | None] = queue.Queue(maxsize=1)
+        patience_s = self.config.supervisor.patience_s
 
-        def fetch() -> None:
-            try:
-                for batch in batches:
-                    arrived.put(batch)
-                arrived.put(None)
-            except Exception as error:
-                arrived.put(error)
+        def check(*_: object) -> None:
+            if (places := self.share.places(_living_nodes())) < self.share.actors:
+                room = f"room for {places} of the {self.share.actors} actors"
+                raise StrataError(f"the Ray cluster lost a node, and now has {room}")
 
-        threading.Thread(target=fetch, daemon=True).start()
+        signal.signal(signal.SIGALRM, check)
         while True:
+            signal.setitimer(signal.ITIMER_REAL, patience_s, patience_s)
             try:
-                item = arrived.get(timeout=self.config.supervisor.patience_s)
-            except queue.Empty:
-                if (places := self.share.places(_living_nodes())) < self.share.actors:
-                    room = f"room for {places} of the {self.share.actors} actors"
-                    raise StrataError(f"the Ray cluster lost a node, and now has {room}") from None
-                continue
-            if isinstance(item, Exception):
-                raise item
-            if item is None:
+                batch = next(batches, None)
+            finally:
+                signal.setitimer(signal.ITIMER_REAL, 0)
+            if batch is None:
                 return
-            yield item
+            yield batch
 
     def _tasks(self, rows: Iterable[Row]) -> Iterator[Any]:
         """One table for each. They wait in Ray's object store, which spills to disk."""
@@ -174,16 +175,26 @@ class _Pool:
             yield pyarrow.table({"rows": [msgspec.json.encode(task)]})
 
 
+class _Counter:
+    def __init__(self) -> None:
+        self._count = itertools.count(1)
+
+    def add(self) -> int:
+        return next(self._count)
+
+
 class _Actor:
     """Returns a failure as a value, so that it reaches the user in its own words and is not tried again."""
 
-    def __init__(self, pool: _Pool, started: datetime) -> None:
+    def __init__(self, pool: _Pool, started: datetime, starts: Any) -> None:
         import ray
 
         self._started = started
         self._place = f"the actor on {ray.util.get_node_ip_address()}"
         self._failure = ""
         try:
+            if (deaths := ray.get(starts.add.remote()) - pool.share.actors) > _RESTARTS * pool.share.actors:
+                raise StrataError(f"actors have died {deaths} times; Ray's logs say why")
             self._engine = Engine(_within(pool.config, pool.share))
             if hash_model(Path(self._engine.spec.model_path)) != pool.model_hash:
                 raise InputError(f"its {pool.config.model.source} differs from that of the job")

@@ -1,7 +1,7 @@
 """One batch job, from its checks to its last row."""
 
 import contextlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
@@ -29,7 +29,8 @@ class Runner:
 
     model_path: Path
     backend: str
-    answer: Callable[[Iterable[Row], datetime], Iterable[Outcome]]
+    answer: Callable[[Iterable[Row], datetime], Generator[Outcome, None, None]]
+    model_hash: str | None = None  # if it is known already
 
     @classmethod
     def of(cls, engine: Engine) -> "Runner":
@@ -79,8 +80,11 @@ class Job:
     def run(self, runner: Runner) -> None:
         started = self._begin(runner)
         summary = self.summary
-        with display.job_bar(summary.total, summary.earlier, live=not self._output.is_terminal) as show:
-            for outcome in runner.answer(by_prefix(self._index.pending()), started):
+        with (
+            display.job_bar(summary.total, summary.earlier, live=not self._output.is_terminal) as show,
+            contextlib.closing(runner.answer(by_prefix(self._index.pending()), started)) as outcomes,
+        ):
+            for outcome in outcomes:
                 self._output.append(outcome)
                 summary.add(outcome)
                 show(summary.total - summary.left, summary.failed, summary.completion_tokens)
@@ -94,7 +98,10 @@ class Job:
             return self._state.started
         started = datetime.now().astimezone().replace(microsecond=0)
         if isinstance(self._output, OutputFile):
-            self._state = state.new_state(self._config, runner.model_path, runner.backend, started)
+            model_hash = runner.model_hash or state.hash_model(runner.model_path)
+            self._state = state.new_state(
+                self._config, runner.model_path, model_hash, runner.backend, started
+            )
             state.write_state(self._state, state.state_path(self._output.path))
         return started
 

@@ -39,10 +39,8 @@ class JobState(_Versioned, frozen=True, kw_only=True):
     backend: str  # of the primary device
 
 
-def new_state(config: Config, model_path: Path, backend: str, started: datetime) -> JobState:
-    model = ModelIdentity(
-        source=str(config.model.source), hash=hash_model(model_path), stamps=_stamps(model_path)
-    )
+def new_state(config: Config, model_path: Path, model_hash: str, backend: str, started: datetime) -> JobState:
+    model = ModelIdentity(source=str(config.model.source), hash=model_hash, stamps=_stamps(model_path))
     return JobState(
         VERSION, started=started, model=model, settings=_settings(config), strata=_release(), backend=backend
     )
