@@ -49,7 +49,7 @@ class _Answer:
     arrived_at: float
     thought: Thought
     phase: Literal["thought", "gap", "answer"]  # stop strings count only in the answer
-    started: bool = False  # whether the primary has it
+    compiling: Future[Any] | None = None  # its grammar; until that is done, the primary does not have it
     stop: str | int | None = None
     tokens: list[int] = field(default_factory=list)
     pieces: list[str] = field(default_factory=list)
@@ -136,11 +136,14 @@ class Router:
             "thought" if thought == "open" else "answer",
         )
         if start.grammar:
-            self._tokenizer.matcher(start.grammar).add_done_callback(lambda done: self._checked(start, done))
+            answer.compiling = self._tokenizer.matcher(start.grammar)
+            answer.compiling.add_done_callback(lambda done: self._checked(start, done))
         else:
             self._send_start(answer)
 
     def _checked(self, start: mail.Start, compiled: Future[Any]) -> None:
+        if compiled.cancelled():
+            return
         if error := compiled.exception():
             code = error.code if isinstance(error, InputError) else "invalid_schema"
             self._post.send(ROUTER, mail.Refused(start.request, code, str(error), bad_input=True))
@@ -148,7 +151,7 @@ class Router:
             self._post.send(ROUTER, mail.Checked(start.request))
 
     def _send_start(self, answer: _Answer) -> None:
-        answer.started = True
+        answer.compiling = None
         self._post.send(PRIMARY, answer.start)
         if answer.asked.stream:
             self._post.send(
@@ -267,7 +270,8 @@ class Router:
 
     def _end(self, answer: _Answer, reason: FinishReason) -> None:
         answer.finish_reason = reason
-        if not answer.started:
+        if answer.compiling:
+            answer.compiling.cancel()
             self._finish(mail.Ended(answer.asked.request, None))
             return
         wants_hash = answer.asked.state_hash and reason != "cancelled"
@@ -306,6 +310,7 @@ def _text_in(value: object) -> Iterator[str]:
     """About what a template would print of a JSON value."""
     pending = [value]
     while pending:
+        yield ","
         match item := pending.pop():
             case str():
                 yield item
@@ -314,4 +319,4 @@ def _text_in(value: object) -> Iterator[str]:
             case dict():
                 pending.extend((*item, *item.values()))
             case _:
-                yield f" {item}"
+                yield str(item)

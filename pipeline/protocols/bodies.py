@@ -11,7 +11,7 @@ from strata.shm.errors import InputError
 S = TypeVar("S")
 
 MAX_DEPTH = 100
-MAX_VALUES = 2_000_000
+MAX_VALUES = 500_000
 
 
 class BadParameter(InputError):

@@ -22,7 +22,7 @@ Json = dict[str, Any]
 
 MAX_STOPS, MAX_STOP_CHARACTERS = 64, 1024
 # Some coding agents open with this line. Its value is new in each request, so no prefix would ever match.
-_CLIENT_HEADER = re.compile(r"\A[\w-]{1,100}:[^\n]{0,1000}\bcch=[^\n]*\n*")
+_CLIENT_HEADER = re.compile(r"\Ax-[\w-]{1,100}:[^\n]{0,1000}\bcch=[^\n]*\n*")
 
 
 @dataclass

@@ -151,7 +151,8 @@ class ChatBody(Body, kw_only=True):
         messages = [
             _for_template(message, f"messages[{index}]") for index, message in enumerate(self.messages)
         ]
-        messages[0]["content"] = without_client_header(messages[0]["content"])
+        if messages[0]["role"] == "system":
+            messages[0]["content"] = without_client_header(messages[0]["content"])
         sampling = self._sampling(logprobs=self.top_logprobs if self.logprobs else None)
         if self.max_completion_tokens is not None:
             sampling["max_tokens"] = self.max_completion_tokens
