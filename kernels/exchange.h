@@ -50,6 +50,7 @@ struct Mailbox {
   int waits;       // for a plan, as it lacks an expert or a guess
   int experts_ns;  // what the primary took for the last layer's experts, once it had them
   int trunk_ns;    // and from the end of that layer to this post
+  int later_ns;    // from the start of the last layer's later fetches to this post
   Guess guess[MAX_EXPERTS];
   short ids[1];  // [rows * top_k]
 };

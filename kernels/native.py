@@ -29,7 +29,7 @@ _HOST: _Signatures = {
     "planner_create": (_P, _P, _P),
     "planner_destroy": (None, _P),
     "planner_serve": (c_bool, _P, _P, c_int64, c_int64),
-    "planner_plan": (c_int, _P, c_int, _P, c_int, _P, c_int, ctypes.c_double, c_int64, _P, _P),
+    "planner_plan": (c_int, _P, c_int, _P, c_int, _P, c_int, c_int, c_int64, _P, _P),
     "planner_replay": (None, _P, _P, _P, _P, c_int, _P),
 }
 _CPU: _Signatures = {

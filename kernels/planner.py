@@ -90,7 +90,7 @@ class Planner:
         layer: int,
         ids: NDArray[np.int16],
         guesses: Mapping[int, int] | None = None,
-        trunk_ns: float = 0.0,
+        trunk_ns: int = 0,
         loan_bytes: int = 0,
     ) -> tuple[Plan, list[int]] | None:
         """The plan and its entries, or None if an id is out of range.

@@ -35,7 +35,11 @@ class Workspace:
         return self.cache_start + self.staging_offset + staging
 
     def loan_bytes(self, rows: int) -> int:
-        return max(0, self.program.scratch(self.program.capacity(rows))[1] - self.cache_start)
+        return max(0, self._buffer_bytes(rows) - self.cache_start)
 
     def _buffer_bytes(self, rows: int) -> int:
-        return self.program.scratch(self.program.capacity(rows))[1]
+        """For any window up to this size. A narrower one may pack its buffers less well."""
+        capacities = {self.program.capacity(1 << power) for power in range(rows.bit_length() + 1)}
+        return max(
+            self.program.scratch(size)[1] for size in capacities if size <= self.program.capacity(rows)
+        )

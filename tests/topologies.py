@@ -15,7 +15,7 @@ MIXED_TYPES = {
 
 
 def on_device(backend, cache="25%"):
-    return {"device.0.backend": backend, "device.0.expert_cache": cache}
+    return {"device.0.backend": backend, "device.0.expert_cache": cache, "cpu.threads": 2}
 
 
 def mixed_model(tiny_gguf, folder, architecture="qwen3moe"):

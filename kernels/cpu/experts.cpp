@@ -61,6 +61,7 @@ class PrimaryLayer {
     mailbox.waits = misses || lacks_guess;
     mailbox.experts_ns = std::min(machine_.experts_ns, 1'000'000'000LL);
     mailbox.trunk_ns = std::min(now_ns() - machine_.layer_end_ns, 1'000'000'000LL);
+    mailbox.later_ns = 1'000'000'000;  // they are over
     std::memcpy(mailbox.ids, args_.ids, rows_ * exchange_.top_k * sizeof(short));
     ring(mailbox.posted, machine_.window->step);
     return mailbox.waits;

@@ -92,6 +92,7 @@ KERNEL(1024) post(const ExpertsArgs args, const GateArgs gate, const Window* win
   if (threadIdx.x == blockDim.x - 1) {
     mailbox.experts_ns = elapsed_ns(work.experts_start_ns, work.experts_end_ns);
     mailbox.trunk_ns = elapsed_ns(work.layer_end_ns, clock_ns());
+    mailbox.later_ns = elapsed_ns(work.experts_start_ns, clock_ns());
     work.copies[args.layer % 2].fetches = work.copies[args.layer % 2].later_fetches = work.cpu_groups = 0;
     placed = items = misses = guesses = waits = 0;
   }

@@ -15,10 +15,8 @@ bool serve_layer(Planner& planner, const Exchange& exchange, u32 step, int layer
 
   const i64 start = now_ns();
   if (layer == 0) planner.begin_step(mailbox.rows, header.advance, header.loan_bytes);
-  // Before layer 0 lies the gap between two steps, and no layer of this size.
-  const Pace pace = {double(start), layer ? mailbox.experts_ns : 0.0, layer ? mailbox.trunk_ns : 0.0};
   Plan& plan = header.plan;
-  const int lacking = planner.plan(layer, mailbox.ids, mailbox.rows * exchange.top_k, mailbox, pace, plan, exchange.entries);
+  const int lacking = planner.plan(layer, mailbox.ids, mailbox.rows * exchange.top_k, mailbox, plan, exchange.entries);
   if (lacking != mailbox.misses) {
     exchange.fail(lacking < 0 ? BAD_EXPERT_ID : CACHES_DIFFER);
     return false;
@@ -56,13 +54,14 @@ EXPORT bool planner_serve(Planner* planner, const Exchange* exchange, i64 spin_n
 
 // Plans and settles one window of one layer, as a step of its own and with the link idle.
 EXPORT int planner_plan(Planner* planner, int layer, const short* ids, int rows, const Guess* guess, int guesses,
-                        double trunk_ns, i64 loan_bytes, Plan* plan, int* entries) {
+                        int trunk_ns, i64 loan_bytes, Plan* plan, int* entries) {
   const auto mailbox = std::make_unique<Mailbox>();
   mailbox->guesses = guesses;
+  mailbox->trunk_ns = trunk_ns;
   std::copy_n(guess, guesses, mailbox->guess);
   planner->begin_step(rows, 1, loan_bytes);
   planner->forget_copies();
-  const int lacking = planner->plan(layer, ids, rows * planner->tables().top_k, *mailbox, {0, 0, trunk_ns}, *plan, entries);
+  const int lacking = planner->plan(layer, ids, rows * planner->tables().top_k, *mailbox, *plan, entries);
   if (lacking < 0) return lacking;
   planner->look_ahead(*mailbox, *plan);
   u8 tiers[MAX_EXPERTS];
@@ -91,7 +90,7 @@ EXPORT void planner_replay(Planner* planner, const short* ids, const int* rows, 
     for (int layer = 0; layer < planner->tables().layers; layer++, ids += count) {
       planner->forget_copies();
       const i64 start = now_ns();
-      if (planner->plan(layer, ids, count, *mailbox, {}, *plan, entries.data()) < 0) continue;
+      if (planner->plan(layer, ids, count, *mailbox, *plan, entries.data()) < 0) continue;
       planner->look_ahead(*mailbox, *plan);
       const i64 planned = now_ns();
       planner->settle(*plan, entries.data(), tiers);

@@ -14,13 +14,6 @@ struct Policy {
   double fill_margin;          // a CPU miss is also copied in if it is this many uses hotter than the victim
 };
 
-// The time of a post, and how long the primary takes when nothing holds it up.
-struct Pace {
-  double now_ns;
-  double experts_ns;
-  double trunk_ns;
-};
-
 // For each layer, call plan(), then look_ahead(), then settle(). The first two only read the cache.
 class Planner {
  public:
@@ -35,13 +28,16 @@ class Planner {
     row_weight_.resize(rows);
     for (int row = 0; row < rows; row++) row_weight_[row] = std::exp2(-elapsed * (rows - 1 - row) / rows);
     cache_.lend(loan_bytes);
-    link_free_ns_ = 0;
+    later_ns_ = 0;
   }
 
   // Returns the number of experts that the primary lacks, or -1 if an id is out of range.
-  int plan(int layer, const short* ids, int count, const Mailbox& mailbox, Pace pace, Plan& plan, int* entries) {
+  int plan(int layer, const short* ids, int count, const Mailbox& mailbox, Plan& plan, int* entries) {
     layer_ = plan.layer = layer;
-    pace_ = pace;
+    // Before layer 0 lies the gap between two steps, and no layer of this size.
+    experts_ns_ = layer ? mailbox.experts_ns : 0;
+    trunk_ns_ = layer ? mailbox.trunk_ns : 0;
+    link_free_ns_ = std::max(later_ns_ - mailbox.later_ns, 0.0);
     plan.fetches = plan.later_fetches = plan.cpu_groups = 0;
     plan.groups = grouper_.group(ids, count, tables_.experts, plan.group, entries);
     if (plan.groups < 0) return -1;
@@ -61,8 +57,7 @@ class Planner {
       lacking += absent;
     }
     rank_misses();
-    link_free_ns_ = std::max(link_free_ns_, pace.now_ns);
-    const int wanted = follows_costs() ? balanced_fetches(layer, link_free_ns_ - pace.now_ns, 1) : shared_fetches();
+    const int wanted = follows_costs() ? balanced_fetches(layer, link_free_ns_, 1) : shared_fetches();
     for (int staged = 0; plan.fetches < wanted; plan.fetches++) {
       const Miss& miss = ranked_[plan.fetches];
       const int slot = next_victim(0);
@@ -77,8 +72,8 @@ class Planner {
   // Adds the copies that run while the primary goes on: the next layer's likely misses, or else a hot miss of
   // this one, without which the cache would not adapt while the CPU takes every miss.
   Hint look_ahead(const Mailbox& mailbox, Plan& plan) {
-    const double layer_end_ns =
-        std::max(link_free_ns_ + pace_.experts_ns, pace_.now_ns + cpu_ns(layer_, plan.fetches));
+    const double start_ns = link_free_ns_;
+    const double layer_end_ns = std::max(start_ns + experts_ns_, cpu_ns(layer_, plan.fetches));
     const int hottest_miss = misses_ && !plan.fetches ? ranked_[0].key : -1, next = layer_ + 1;
     misses_ = 0;
     for (int i = 0; i < mailbox.guesses; i++) {
@@ -87,7 +82,7 @@ class Planner {
       misses_ += tables_.offset[key] < 0 && !tables_.elsewhere[key];
     }
     rank_misses();
-    const double head_start_ns = layer_end_ns + pace_.trunk_ns - link_free_ns_;
+    const double head_start_ns = layer_end_ns + trunk_ns_ - start_ns;
     const int wanted = misses_ && follows_costs() ? balanced_fetches(next, -head_start_ns, precision_) : 0;
     for (int slot; plan.later_fetches < wanted && (slot = next_victim(1)) >= 0; plan.later_fetches++) {
       add_fetch(plan, ranked_[plan.later_fetches].key, slot, 0);
@@ -105,6 +100,7 @@ class Planner {
         plan.later_fetches++;
       }
     }
+    later_ns_ = link_free_ns_ - start_ns;
     return hint;
   }
 
@@ -139,7 +135,7 @@ class Planner {
 
   // For plans that no primary carries out.
   void forget_copies() {
-    link_free_ns_ = 0;
+    later_ns_ = 0;
     fetched_on_guess_.clear();
   }
 
@@ -198,7 +194,7 @@ class Planner {
     int wanted = 0;
     for (double cpu_left_ns = cpu_ns(layer, 0); wanted < misses_; cpu_left_ns -= miss_ns(layer, wanted++)) {
       link_ns += copy_ns;
-      if (link_ns > 0 && link_ns + pace_.experts_ns >= chance * cpu_left_ns) break;
+      if (link_ns > 0 && link_ns + experts_ns_ >= chance * cpu_left_ns) break;
     }
     return wanted;
   }
@@ -237,13 +233,14 @@ class Planner {
   double layer_ageing_ = 0;
   std::vector<double> row_weight_;
   double share_owed_ = 0;
-  double link_free_ns_ = 0;  // when the copies planned so far should be over
+  double later_ns_ = 0;      // what the last plan's later fetches take
   double precision_ = 0.7;   // of the guesses that were fetched
   std::vector<int> fetched_on_guess_;
 
   // Of the layer in hand.
   int layer_ = 0;
-  Pace pace_ = {};
+  double experts_ns_ = 0, trunk_ns_ = 0;  // what the primary takes when nothing holds it up
+  double link_free_ns_ = 0;  // after the post, when the copies planned so far should be over
   i64 round_ = 0;
   i64 guessed_in_[MAX_EXPERTS] = {};  // the round
   ExpertCache::Pool::const_iterator victims_[2];

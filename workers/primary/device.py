@@ -37,7 +37,7 @@ class Device:
 def open_device(memory: MemoryPlan, spec: WorkerSpec, post: Post) -> Device | None:
     """None if the run is stopped first."""
     backend, exchange = _open_backend(memory), memory.open_exchange(spec)
-    cache_bytes = _size_cache(memory, backend)
+    cache_bytes = size_cache(memory, backend)
     backend.load()
     if spec.run.device is None:
         arena, offsets = segment.private(cache_bytes), None
@@ -71,7 +71,7 @@ def _open_backend(memory: MemoryPlan) -> Backend:
     return CpuBackend(memory.program, run.isa, device.threads if device else run.threads, run.spin)
 
 
-def _size_cache(memory: MemoryPlan, backend: Backend) -> int:
+def size_cache(memory: MemoryPlan, backend: Backend) -> int:
     asked, free = memory.asked_cache_bytes, backend.free_bytes()
     if free is None:  # the supervisor has checked the RAM
         return asked or 0

@@ -39,18 +39,17 @@ class Scheduler:
             sequence.forget_state()
 
     def next_window(self) -> list[Part]:
-        """The next token of every answer, and then as many prompt rows as fit."""
+        """The next token of every answer, and then as many prompt rows as fit, short prompts first."""
         for sequence in list(self._running):
             while sequence.slot is not None and not self.reserve(sequence, len(sequence.tokens)):
                 youngest = self._running[-1]
                 self.remove(youngest)
                 self._waiting = {youngest: None, **self._waiting}
-        # A request is admitted as late as may be, so that it finds the prefix that an older one has read.
-        while sum(s.pending for s in self._running) < self._limits.rows and self._admit():
+        while self._admit():
             pass
 
         parts, rows_left, outputs_left = [], self._limits.rows, MAX_OUTPUTS
-        for sequence in sorted(self._running, key=lambda sequence: sequence.pending > 1):
+        for sequence in sorted(self._running, key=lambda sequence: sequence.pending):
             rows = min(sequence.pending, rows_left)
             if isinstance(sequence, Scoring):
                 outputs = rows = min(rows, outputs_left)
@@ -84,6 +83,8 @@ class Scheduler:
         if self._blocked or not self._waiting or not self._free_slots:
             return False
         sequence = next(iter(self._waiting))
+        if any(_will_share_a_page(other, sequence) for other in self._running):
+            return False
         opened = self._store.open(sequence.tokens, sequence.reusable)
         if opened is None:
             self._blocked = True
@@ -101,3 +102,9 @@ class Scheduler:
         table = self._backend.program.page_table
         line = self._backend.address_of(table) + sequence.slot * (table.size // self._limits.slots)
         self._backend.write(line, np.array(sequence.places, np.int32))
+
+
+def _will_share_a_page(reading: Sequence, waiting: Sequence) -> bool:
+    """Whether waiting a step longer saves computing the same page twice."""
+    end = reading.computed + PAGE
+    return end <= min(len(reading.tokens), waiting.reusable) and reading.tokens[:end] == waiting.tokens[:end]
