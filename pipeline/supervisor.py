@@ -142,7 +142,9 @@ class Supervisor:
     def _handle(self, message: mail.Message) -> None:
         match message:
             case mail.Text():
-                if (pending := self._pending.get(message.request)) and pending.on_text:
+                with self._lock:  # `ask` may have sent the request, and not yet noted it
+                    pending = self._pending.get(message.request)
+                if pending and pending.on_text:
                     pending.on_text(message)
             case mail.Alive():
                 self._silent_ticks[message.worker] = 0
