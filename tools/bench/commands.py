@@ -36,6 +36,7 @@ def compare(
     ] = None,
     decode: Annotated[int, typer.Option(min=0, help="Tokens to decode; 0 times prompts alone.")] = 256,
     depth: Annotated[int, typer.Option(min=1, help="Prompt tokens before the decode.")] = 512,
+    requests: Annotated[int, typer.Option(min=1, max=64, help="Decode so many distant prompts at once.")] = 1,
     repeats: Annotated[int, typer.Option(min=3, help="Timed rounds, after one to warm up.")] = 3,
     vram_share: Annotated[
         float, typer.Option(min=0, max=1, help="The share of the experts that each side keeps on the GPU.")
@@ -69,6 +70,7 @@ def compare(
         prompts=prompt,
         decode=decode,
         depth=depth,
+        requests=requests,
         repeats=repeats,
         vram_share=vram_share,
         cores=cores,
@@ -133,3 +135,36 @@ def plan() -> None:
     from strata.tools.bench.plan import run
 
     run()
+
+
+@app.command()
+def speculation(
+    model: Annotated[str, typer.Argument(help="A real chat model: a .gguf file, a folder or a hub id.")],
+    repeats: Annotated[int, typer.Option(min=1, help="Timed rounds.")] = 3,
+    overrides: Annotated[
+        list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Change Strata's config.")
+    ] = None,
+) -> None:
+    """Time decoding with the drafter and without, on code edits, quoting and free prose."""
+    from strata.pipeline.config import parse_override
+    from strata.tools.bench.speculation import run
+
+    run({"model.source": model, **dict(map(parse_override, overrides or []))}, repeats)
+
+
+@app.command()
+def context(
+    model: Annotated[str, typer.Argument(help="A .gguf file, a folder or a hub id.")],
+    depth: Annotated[
+        list[int] | None,
+        typer.Option(min=1, show_default="3000, 10000 and 28000", help="A context to build; repeatable."),
+    ] = None,
+    overrides: Annotated[
+        list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Change Strata's config.")
+    ] = None,
+) -> None:
+    """Time reading a long context, decoding after it, and adding short turns to it."""
+    from strata.pipeline.config import parse_override
+    from strata.tools.bench.context import run
+
+    run({"model.source": model, **dict(map(parse_override, overrides or []))}, depth or [3000, 10000, 28000])

@@ -18,7 +18,7 @@ from strata.pipeline.resolve import choose_device
 from strata.shm.errors import InputError, StrataError
 from strata.tools.bench import resources
 from strata.tools.bench.peer import Peer, cpu_settings, gpu_settings, require_peer
-from strata.tools.bench.peer_messages import Close, Load, Time
+from strata.tools.bench.peer_messages import Close, Load, Time, TimeTogether
 from strata.tools.bench.report import Report, Side
 from strata.tools.bench.workload import Figure, FreshPrompts, source_ids
 from strata.workers.specs import DeviceSpec
@@ -35,6 +35,7 @@ class Options:
     depth: int
     repeats: int
     vram_share: float
+    requests: int = 1
     cores: int | None = None
     text: Path | None = None
     peer: bool = True
@@ -60,12 +61,19 @@ class _Comparison:
         if self._gpu is not None:
             self._hardware = f"{machine.find_gpus()[self._gpu].name}; {self._hardware}"
 
-        sizes = options.prompts or (_CPU_PROMPTS if self._gpu is None else _GPU_PROMPTS)
+        usual_sizes = _CPU_PROMPTS if self._gpu is None else _GPU_PROMPTS
+        sizes = options.prompts or (usual_sizes if options.requests == 1 else ())
         self._figures = [Figure(options.depth, options.decode)] if options.decode else []
         self._figures += map(Figure, dict.fromkeys(sizes))
+        if not self._figures:
+            raise InputError("with --decode 0 and several requests, name a --prompt size")
         with display.progress_bars() as progress:
             self._file = GgufFile(source.resolve(options.model, progress))
-        self._prompts = FreshPrompts(source_ids(self._file, options.text), self._figures, options.repeats + 1)
+        ids, count = source_ids(self._file, options.text), options.requests
+        stretches = [
+            ids[len(ids) * index // count : len(ids) * (index + 1) // count] for index in range(count)
+        ]
+        self._prompts = [FreshPrompts(stretch, self._figures, options.repeats + 1) for stretch in stretches]
         config = self._complete(base, self._device)
 
         # The peers load while Strata does.
@@ -94,6 +102,7 @@ class _Comparison:
             hardware=self._hardware,
             cores=self._machine.usable_cores,
             vram_share=self._options.vram_share if self._device else None,
+            requests=self._options.requests,
             decode_tokens=self._options.decode,
             decode_depth=self._options.depth,
             strata=self._strata,
@@ -110,28 +119,40 @@ class _Comparison:
 
     def _round(self, record: bool) -> None:
         for figure in self._figures:
-            prompt = self._prompts.take(figure)
-            strata_seconds, continuation = self._time_strata(figure, prompt)
-            timings = [(self._strata, strata_seconds)]
+            prompts = [source.take(figure) for source in self._prompts[: None if figure.decode else 1]]
+            strata_rate, continuations = self._time_strata(figure, prompts)
+            rates = [(self._strata, strata_rate)]
             for peer in self._peers:
                 for setting in peer.settings:
                     if setting.decodes or not figure.decode:
                         time.sleep(_SETTLE_S)
-                        reply = peer.ask(Time(setting.name, prompt, continuation))
-                        timings.append((self._sides[setting.name], reply.seconds))
+                        if len(prompts) == 1:
+                            reply = peer.ask(Time(setting.name, prompts[0], continuations[0]))
+                        else:
+                            reply = peer.ask(TimeTogether(setting.name, prompts, continuations))
+                        rates.append(
+                            (self._sides[setting.name], len(prompts) * figure.timed_tokens / reply.seconds)
+                        )
             if record:
-                for side, seconds in timings:
-                    side.rates.setdefault(figure.name, []).append(figure.timed_tokens / seconds)
+                for side, rate in rates:
+                    side.rates.setdefault(figure.name, []).append(rate)
 
-    def _time_strata(self, figure: Figure, prompt: list[int]) -> tuple[float, list[int]]:
-        """The seconds, and the tokens that the timed decode steps read."""
+    def _time_strata(self, figure: Figure, prompts: list[list[int]]) -> tuple[float, list[list[int]]]:
+        """Tokens per second, and the tokens that the decode steps read."""
+        decoded_before = self._engine.statistics().decode.tokens
         time.sleep(_SETTLE_S)
         start = time.perf_counter()
-        result = self._engine.generate(prompt, max_tokens=figure.decode + 1, ignore_eos=True)
-        seconds = time.perf_counter() - start
-        if len(result.tokens) != figure.decode + 1:
-            raise StrataError(f"the answer ended after {len(result.tokens)} of {figure.decode + 1} tokens")
-        return result.last_token_s - result.first_token_s if figure.decode else seconds, result.tokens[:-1]
+        futures = [
+            self._engine.submit(prompt, max_tokens=figure.decode + 1, ignore_eos=True) for prompt in prompts
+        ]
+        results = [future.result() for future in futures]
+        seconds, tokens = time.perf_counter() - start, figure.prompt
+        if any(len(result.tokens) != figure.decode + 1 for result in results):
+            raise StrataError(f"an answer ended before its {figure.decode + 1} tokens")
+        if figure.decode:  # from when the last prompt has been read
+            seconds = max(r.last_token_s for r in results) - max(r.first_token_s for r in results)
+            tokens = self._engine.statistics().decode.tokens - decoded_before
+        return tokens / seconds, [result.tokens[:-1] for result in results]
 
     def _decode_lookups(self) -> tuple[int, ...]:
         return msgspec.structs.astuple(self._engine.statistics().decode.lookups)
@@ -145,7 +166,7 @@ class _Comparison:
                 self._sides[name].vram_bytes = None if size is None or shared is None else size + shared
 
     def _complete(self, base: Config, device: DeviceSpec | None) -> Config:
-        needed = max(figure.context for figure in self._figures)
+        needed = self._options.requests * max(figure.context for figure in self._figures)
         context = needed if base.model.context == "auto" else base.model.context
         if context < needed:
             raise InputError(f"model.context is {context}, and the benchmark needs {needed}")
@@ -161,6 +182,9 @@ class _Comparison:
             settings = cpu_settings(longest)
         else:
             settings = gpu_settings(self._file, self._options.vram_share, longest)
+        settings = [
+            msgspec.structs.replace(setting, sequences=self._options.requests) for setting in settings
+        ]
         peers = []
         for cpu_layers in dict.fromkeys(setting.cpu_layers for setting in settings):
             load = Load(
@@ -181,8 +205,10 @@ class _Comparison:
 
 
 def _base_config(options: Options) -> Config:
-    """One request at a time and no speculation, as the peer runs, unless the overrides say otherwise."""
-    config = Config.load(None, {"job.slots": 1, "speculation.drafter": "none", **options.overrides})
+    """No more slots than requests and no speculation, as the peer runs, unless the overrides say otherwise."""
+    config = Config.load(
+        None, {"job.slots": options.requests, "speculation.drafter": "none", **options.overrides}
+    )
     if config.model.source is not None:
         raise InputError("both sides read MODEL, so model.source cannot be set")
     if any(device.expert_cache != "auto" for device in config.device or []):

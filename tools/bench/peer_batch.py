@@ -9,7 +9,7 @@ from typing import Any
 
 import llama_cpp
 
-from strata.tools.bench.peer_messages import TimeBatch
+from strata.tools.bench.peer_messages import TimeBatch, TimeTogether
 
 
 @dataclass
@@ -52,6 +52,24 @@ def time_batch(context: Any, request: TimeBatch) -> float:
         for sequence in [sequence for sequence, slot in slots.items() if slot.position == len(slot.tokens)]:
             llama_cpp.llama_memory_seq_rm(memory, sequence, shared, -1)
             del slots[sequence]
+    seconds = time.perf_counter() - start
+    llama_cpp.llama_batch_free(batch)
+    return seconds
+
+
+def time_together(context: Any, request: TimeTogether) -> float:
+    batch = llama_cpp.llama_batch_init(llama_cpp.llama_n_batch(context), 0, 1)
+    llama_cpp.llama_memory_clear(llama_cpp.llama_get_memory(context), False)
+    pairs = zip(request.prompts, request.continuations, strict=True)
+    slots = [_Slot(prompt + continuation, len(prompt), 0) for prompt, continuation in pairs]
+    for sequence, slot in enumerate(slots):
+        _add(batch, sequence, slot, slot.prompt)
+        _decode(context, batch)
+    start = time.perf_counter()
+    for _ in request.continuations[0]:
+        for sequence, slot in enumerate(slots):
+            _add(batch, sequence, slot, 1)
+        _decode(context, batch)
     seconds = time.perf_counter() - start
     llama_cpp.llama_batch_free(batch)
     return seconds

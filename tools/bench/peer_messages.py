@@ -41,11 +41,19 @@ class TimeBatch(Struct, frozen=True, tag=True):
     answers: list[list[int]]
 
 
+class TimeTogether(Struct, frozen=True, tag=True):
+    """Reads the prompts, and then times the steps that each read one token of every continuation."""
+
+    setting: str
+    prompts: list[list[int]]
+    continuations: list[list[int]]
+
+
 class Close(Struct, frozen=True, tag=True):
     setting: str
 
 
-Request = Load | Setting | Time | TimeBatch | Close
+Request = Load | Setting | Time | TimeBatch | TimeTogether | Close
 
 
 class Reply(Struct, frozen=True):

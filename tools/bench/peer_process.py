@@ -9,8 +9,17 @@ from typing import Any
 import llama_cpp
 import msgspec
 
-from strata.tools.bench.peer_batch import time_batch
-from strata.tools.bench.peer_messages import Close, Load, Reply, Request, Setting, Time, TimeBatch
+from strata.tools.bench.peer_batch import time_batch, time_together
+from strata.tools.bench.peer_messages import (
+    Close,
+    Load,
+    Reply,
+    Request,
+    Setting,
+    Time,
+    TimeBatch,
+    TimeTogether,
+)
 
 
 class _Override(ctypes.Structure):
@@ -53,10 +62,12 @@ class _Model:
         if not self._contexts[setting.name]:
             sys.exit(f"llama.cpp cannot start with {setting.name}")
 
-    def time(self, request: Time | TimeBatch) -> float:
+    def time(self, request: Time | TimeBatch | TimeTogether) -> float:
         context = self._contexts[request.setting]
         if isinstance(request, TimeBatch):
             return time_batch(context, request)
+        if isinstance(request, TimeTogether):
+            return time_together(context, request)
         llama_cpp.llama_memory_clear(llama_cpp.llama_get_memory(context), False)
         prompt_seconds = _time_steps(context, [request.prompt])
         steps = [[token] for token in request.continuation]
@@ -94,7 +105,7 @@ def main() -> None:
                 reply = Reply(version=f"llama-cpp-python {llama_cpp.__version__}")
             case Setting():
                 model.open(request)
-            case Time() | TimeBatch():
+            case Time() | TimeBatch() | TimeTogether():
                 reply = Reply(seconds=model.time(request))
             case Close():
                 model.close(request.setting)

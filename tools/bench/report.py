@@ -37,6 +37,7 @@ class Report(Struct, kw_only=True):
     hardware: str
     cores: int
     vram_share: float | None
+    requests: int = 1
     decode_tokens: int
     decode_depth: int
     strata: Side
@@ -99,7 +100,7 @@ def _circumstances(report: Report) -> dict[str, str]:
             f"{percent(n, sum(lookups))} {tier}" for tier, n in zip(TIERS, lookups, strict=True) if n
         )
         lines["Decode"] = (
-            f"{report.decode_tokens} tokens after {report.decode_depth}; Strata's lookups: {tiers}"
+            f"{report.requests} x {report.decode_tokens} tokens after {report.decode_depth}; Strata's lookups: {tiers}"
         )
     ram = report.strata_ram_bytes
     lines["RAM"] = f"{size(sum(ram.values()))} in Strata's {len(ram)} processes (PSS)"
