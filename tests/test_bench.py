@@ -15,7 +15,7 @@ from strata.shm.errors import InputError, StrataError
 from strata.tools.bench import resources
 from strata.tools.bench.commands import app
 from strata.tools.bench.peer import Peer, cpu_settings, gpu_settings
-from strata.tools.bench.peer_messages import Close, Load, Time
+from strata.tools.bench.peer_messages import Close, Load, Setting, Time, TimeBatch
 from strata.tools.bench.workload import Figure, FreshPrompts, source_ids
 
 needs_peer = pytest.mark.skipif(not importlib.util.find_spec("llama_cpp"), reason="no llama-cpp-python")
@@ -103,6 +103,18 @@ def test_batch_runs_whole_jobs(tiny_gguf, peer):
 def test_rows_measures_a_job_and_its_resume():
     output = bench("rows", 5000)
     assert re.search(r"whole job +5,000 .* MiB\s+checks of a resume +5,000 ", output)
+
+
+@needs_peer
+@pytest.mark.parametrize("unified", [True, False])
+def test_the_peer_hands_its_sequences_on_to_waiting_prompts(tiny_gguf, unified):
+    """llama.cpp refuses a batch whose positions do not follow those that a sequence holds."""
+    load = Load(path=str(tiny_gguf("qwen3moe")), gpu=None, cpu_layers=0, threads=1, context=32)
+    prompts = [[5, 6, 7, *range(10 + count, 11 + 2 * count)] for count in range(7)]
+    answers = [[9] * (1 + count % 4) for count in range(7)]
+    with closing(Peer(load, [Setting(name="two", ubatch=8, sequences=2, unified=unified)])) as peer:
+        peer.finish_loading()
+        assert peer.ask(TimeBatch("two", prompts, answers)).seconds
 
 
 def test_cores_are_confined_and_given_back():
