@@ -65,12 +65,14 @@ struct Strided {
   int stride;
 };
 
-// out[query][0:32] = sum over i < count of factors[query][i] * matrix[i][0:32], where row(i, column) loads from that
+// out[query][0:32] = sum over i < count of factors[query][i] * matrix[i][0:32], where row(i, column) loads from that.
+// Each i also asks for one line of `later`.
 template <int Queries, class Rows>
-INLINE void combine_rows(Strided factors, Rows row, int count, Strided out) {
+INLINE void combine_rows(Strided factors, Rows row, int count, Strided out, const u8* later) {
   constexpr int vectors = 32 / LANES;
   Floats sums[Queries][vectors] = {};
   for (int i = 0; i < count; i++) {
+    __builtin_prefetch(later + 64 * i);
 #pragma GCC unroll 8
     for (int v = 0; v < vectors; v++) {
       const Floats values = row(i, v * LANES);
@@ -106,7 +108,7 @@ void weigh(float* scores, int visible, float scale, float* statistics) {
 
 // Takes `count` query heads, as many at a time as the registers hold.
 template <int Queries, bool Int8>
-void attend_page(const AttentionArgs& args, float* queries, int count, PageCache page, int visible, Strided out) {
+void attend_page(const AttentionArgs& args, float* queries, int count, PageCache page, PageCache next, int visible, Strided out) {
   const int dim = args.head_dim;
   float value_scales[MAX_HEAD_DIM / 32 * PAGE];
   for (int i = 0; Int8 && count >= Queries && i < dim / 32 * PAGE; i += LANES) {
@@ -120,7 +122,7 @@ void attend_page(const AttentionArgs& args, float* queries, int count, PageCache
         if (!Int8) return load_halves(page.keys.halves() + i * PAGE + cell);
         return load_codes(page.keys.codes() + i * PAGE + cell) * load_halves(page.keys.scales(i) + cell);
       };
-      combine_rows<Queries>({queries, dim}, keys, first < visible ? dim : 0, {scores[0] + first, PAGE});
+      combine_rows<Queries>({queries, dim}, keys, first < visible ? dim : 0, {scores[0] + first, PAGE}, next.keys.start + 2 * first * dim);
     }
     for (int query = 0; query < Queries; query++) {
       weigh(scores[query], visible, args.scale, out.start + query * out.stride + dim);
@@ -130,10 +132,10 @@ void attend_page(const AttentionArgs& args, float* queries, int count, PageCache
         if (!Int8) return load_halves(page.values.halves() + cell * dim + first + column);
         return load_codes(page.values.codes() + cell * dim + first + column) * value_scales[first / 32 * PAGE + cell];
       };
-      combine_rows<Queries>({scores[0], PAGE}, values, visible, {out.start + first, out.stride});
+      combine_rows<Queries>({scores[0], PAGE}, values, visible, {out.start + first, out.stride}, next.values.start + 2 * first * PAGE);
     }
   }
-  if constexpr (Queries > 1) attend_page<Queries / 2, Int8>(args, queries, count, page, visible, out);
+  if constexpr (Queries > 1) attend_page<Queries / 2, Int8>(args, queries, count, page, next, visible, out);
 }
 
 void attend_page(const AttentionArgs& args, const Row& row, i64 index, int kv_head, int page, Strided out) {
@@ -142,7 +144,10 @@ void attend_page(const AttentionArgs& args, const Row& row, i64 index, int kv_he
   const int visible = std::min(PAGE, row.position + 1 - page * PAGE);
   constexpr int most = LANES == 16 ? 8 : 2;
   const auto attend = args.int8 ? attend_page<most, true> : attend_page<most, false>;
-  attend(args, queries, group, page_of(args, row, page, kv_head), visible, out);
+  // What this thread most likely reads next.
+  const bool is_last = page == row.position / PAGE;
+  const PageCache next = page_of(args, row, is_last ? 0 : page + 1, kv_head + is_last);
+  attend(args, queries, group, page_of(args, row, page, kv_head), next, visible, out);
 }
 
 void fold(float* total, const float* partial, int dim) {

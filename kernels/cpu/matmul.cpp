@@ -5,12 +5,12 @@
 namespace {
 
 // Hardware prefetchers stop at page ends and keep too few lines in flight to fill a core's share of the bus.
-constexpr int PREFETCH_DISTANCE = 3072;
+constexpr int PREFETCH_DISTANCE = 4096;
 
 template <int Bytes>
 INLINE void prefetch_ahead(const u8* start) {
 #pragma GCC unroll 16
-  for (int offset = 0; offset < Bytes; offset += 64) __builtin_prefetch(start + PREFETCH_DISTANCE + offset, 0, 2);
+  for (int offset = 0; offset < Bytes; offset += 64) __builtin_prefetch(start + PREFETCH_DISTANCE + offset);
 }
 
 // Adds one block of quantized weights to sums[row][part]. Each group is unpacked once for all rows.
@@ -67,11 +67,12 @@ template <class Format, int MaxRows>
 void tile_product(const u8* tile, int columns, const u8* const* inputs, int row_count, float (*out)[TILE_ROWS]) {
   constexpr int step = Format::quantized ? Format::block_weights : FLOAT_STEP;
   const int rows = MaxRows == 1 ? 1 : row_count;  // a constant keeps a single row's sums in registers
-  Floats totals[MaxRows][PARTS], sums[MaxRows][PARTS];
-  for (int row = 0; row < rows; row++) {
-    for (int part = 0; part < PARTS; part++) totals[row][part] = sums[row][part] = Floats{};
-  }
+  Floats sums[MaxRows][PARTS];
   for (int span = 0; span < columns; span += SPAN) {
+#pragma GCC unroll 64
+    for (int i = 0; i < MaxRows * PARTS; i++) {
+      if (i < rows * PARTS) sums[i / PARTS][i % PARTS] = Floats{};  // a plain loop becomes a slow memset
+    }
     for (int column = span; column < std::min(span + SPAN, columns); column += step) {
       if constexpr (Format::quantized) {
         add_block<Format>(tile, inputs, rows, column, sums);
@@ -83,13 +84,10 @@ void tile_product(const u8* tile, int columns, const u8* const* inputs, int row_
     for (int row = 0; row < rows; row++) {
 #pragma GCC unroll 4
       for (int part = 0; part < PARTS; part++) {
-        totals[row][part] += sums[row][part];
-        sums[row][part] = Floats{};
+        float* total = out[row] + part * LANES;
+        store(total, (span ? load<Floats>(total) : Floats{}) + sums[row][part]);
       }
     }
-  }
-  for (int row = 0; row < rows; row++) {
-    for (int part = 0; part < PARTS; part++) store(out[row] + part * LANES, totals[row][part]);
   }
 }
 
@@ -112,16 +110,16 @@ void quantize_block(const float* values, ActivationBlock& block) {
   block.scale = amax / 127.0f;
   if (bits_of(amax) < 0x7F800000u) {
     const float inverse = 127.0f / amax;
-    int codes[32];
+    using Codes = signed char __attribute__((vector_size(LANES)));
+    Ints sums = {};  // the first half's in the low 16 bits of each lane, the second half's above
     for (int i = 0; i < 32; i += LANES) {
-      store(codes + i, bits_of(load<Floats>(values + i) * inverse + ROUNDER) - bits_of(ROUNDER));
+      const Ints codes = (Ints)(bits_of(load<Floats>(values + i) * inverse + ROUNDER) - bits_of(ROUNDER));
+      store(block.codes + i, __builtin_convertvector(codes, Codes));
+      sums += i < 16 ? codes : codes * 65536;
     }
-    for (int i = 0; i < 32; i++) block.codes[i] = codes[i];
-    for (int half = 0; half < 2; half++) {
-      int sum = 0;
-      for (int i = 0; i < 16; i++) sum += codes[16 * half + i];
-      block.half_sums[half] = sum;
-    }
+    const int both = merge_lanes(sums, [](Ints a, Ints b) { return a + b; });
+    block.half_sums[0] = short(both);
+    block.half_sums[1] = (both - short(both)) / 65536;
   }
   block.scaled_sum = block.scale * float(block.half_sums[0] + block.half_sums[1]);
 }

@@ -92,11 +92,15 @@ INLINE Ints dot(const Words (&codes)[N], const ActivationBlock& block, int half)
   if constexpr (Format::bias != 0) {
     sum = _mm512_madd_epi16((__m512i)broadcast_word(block.half_sums), _mm512_set1_epi32(bias_factors<Format, N>(half)));
   }
+  __m512i second = {};  // two short chains keep more products in flight than one long one
 #pragma GCC unroll 8
   for (int word = 0; word < N; word++) {
-    sum = _mm512_dpbusd_epi32(sum, (__m512i)codes[word], (__m512i)broadcast_word(block.codes + 16 * half + 4 * word));
+    // The intrinsic would broadcast the activations with an instruction of its own.
+    const auto& activations = *reinterpret_cast<const signed char(*)[4]>(block.codes + 16 * half + 4 * word);
+    __m512i& chain = word < 4 ? sum : second;
+    asm("vpdpbusd %2%{1to16%}, %1, %0" : "+v"(chain) : "v"(codes[word]), "m"(activations));
   }
-  return (Ints)sum;
+  return (Ints)sum + (Ints)second;
 }
 
 #elif defined(__AVX2__)
@@ -199,9 +203,20 @@ INLINE float dot_product(const float* a, const float* b, int count) {
   return sum_of(count, [&](int i, Floats sum) { return fused(load<Floats>(a + i), load<Floats>(b + i), sum); });
 }
 
+// For operations whose order does not matter.
+template <class Vector, class Merge>
+INLINE auto merge_lanes(Vector values, Merge merge) {
+#pragma GCC unroll 4
+  for (int distance = LANES / 2; distance > 0; distance /= 2) {
+    Vector others;
+#pragma GCC unroll 16
+    for (int lane = 0; lane < LANES; lane++) others[lane] = values[lane ^ distance];
+    values = merge(values, others);
+  }
+  return values[0];
+}
+
 template <class Vector>
 INLINE auto largest_lane(Vector values) {
-  auto largest = values[0];
-  for (int lane = 1; lane < LANES; lane++) largest = values[lane] > largest ? values[lane] : largest;
-  return largest;
+  return merge_lanes(values, [](Vector a, Vector b) { return a > b ? a : b; });
 }
