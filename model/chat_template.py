@@ -24,6 +24,12 @@ Thought = Literal["off", "optional", "open"]
 
 CALL_LIST, CALL_START, CALL_END = "<|tool_call|>", "<tool_call>", "</tool_call>"
 THOUGHT_START, THOUGHT_END = "<think>", "</think>"
+# What goes before a grammar's rule `answer`, so that the thought stays free.
+GRAMMAR_STARTS = {
+    "off": "start: answer",
+    "open": "start: thought /\\n{1,2}/? answer\nthought[lazy]: /(?s:.*)<\\/think>/",
+    "optional": "start: (thought /\\n{1,2}/?)? answer\nthought[lazy]: /<think>(?s:.*)<\\/think>/",
+}
 
 _RESERVED = {"messages", "tools", "add_generation_prompt", "bos_token", "eos_token"}
 _PROBE = "strata_probe"

@@ -1,7 +1,7 @@
 """The tokenizer that a GGUF file describes."""
 
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from datetime import date
 from functools import cached_property
@@ -25,6 +25,7 @@ STOP_IDS_KEY = "strata.stop_token_ids"  # GGUF has room for one end token, and g
 
 # llguidance follows a schema's references by recursion, and a few thousand overflow an ordinary stack.
 _COMPILER_STACK_BYTES = 512 << 20
+_SLICE_CHARACTERS = 1 << 16
 _NORMAL, _CONTROL, _USER_DEFINED = 1, 3, 4  # GGUF's token types
 _END_TOKENS = ("<|im_end|>", "<|endoftext|>", "<|end_of_text|>")  # files name only one of these as the end
 # An answer's structure is read from its text, so these must show there, even if a file calls them controls.
@@ -114,6 +115,18 @@ class Tokenizer:
         for part in self._controls.split(prompt):
             ids += [part] if isinstance(part, int) else self._encode_text(part)
         return (ids if ids[:1] == self._start else self._start + ids), thought
+
+    def estimate_if_huge(self, value: object, context: int) -> int | None:
+        """About how many tokens a JSON value takes, if that is far too many. Megabytes are slow to encode."""
+        text = "".join(_text_in(value))
+        if len(text) <= max(_SLICE_CHARACTERS, 8 * context):
+            return None
+        counted = 0
+        for end in range(_SLICE_CHARACTERS, len(text), _SLICE_CHARACTERS):
+            counted += len(self._encode_text(text[end - _SLICE_CHARACTERS : end]))
+            if counted > 2 * context:  # far beyond what the cuts between slices can add
+                return counted * len(text) // end
+        return None
 
     def token_named(self, text: str) -> int | None:
         token: int | None = self._bpe.token_to_id(text)
@@ -243,3 +256,19 @@ class Tokenizer:
     def _special(self, role: str) -> int | None:
         token = self._metadata.get(f"tokenizer.ggml.{role}_token_id")
         return token if isinstance(token, int) and 0 <= token < self.size else None
+
+
+def _text_in(value: object) -> Iterator[str]:
+    """About what a template would print of a JSON value."""
+    pending = [value]
+    while pending:
+        yield ","
+        match item := pending.pop():
+            case str():
+                yield item
+            case list():
+                pending.extend(item)
+            case dict():
+                pending.extend((*item, *item.values()))
+            case _:
+                yield str(item)

@@ -102,8 +102,9 @@ def test_a_completion_continues_text_or_ids(server, model):
         (choice,) = server.openai.completions.create(model="any", prompt=prompt).choices
         assert (choice.text, choice.finish_reason) == ("one two three", "length")  # the config's max_tokens
     chunks = list(server.openai.completions.create(model="any", prompt=ids, stream=True, logprobs=1))
-    assert [chunk.choices[0].text for chunk in chunks] == ["one", " two", " three", ""]
-    assert [chunk.choices[0].logprobs.text_offset for chunk in chunks[:3]] == [[0], [3], [7]]
+    choices = [chunk.choices[0] for chunk in chunks]
+    assert choices[0].text == "one" and "".join(choice.text for choice in choices) == "one two three"
+    assert [offset for choice in choices[:-1] for offset in choice.logprobs.text_offset] == [0, 3, 7]
 
 
 @both_ways

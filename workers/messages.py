@@ -237,7 +237,7 @@ class Text(Message):
     text: str
     prompt_tokens: int = 0  # in the first
     thought: Thought = "off"  # in the first
-    logprobs: list[TokenLogprobs] = []  # of the token that made this text, unless that is a stop id
+    logprobs: list[TokenLogprobs] = []  # of the tokens since the previous Text, without a stop id
     spellings: dict[int, bytes] = {}  # of the tokens that those name
 
 

@@ -2,7 +2,6 @@
 
 import time
 from collections import deque
-from collections.abc import Iterator
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -11,7 +10,7 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from strata.model.chat_template import THOUGHT_END, THOUGHT_START, Thought
+from strata.model.chat_template import GRAMMAR_STARTS, THOUGHT_END, THOUGHT_START, Thought
 from strata.model.gguf_file import GgufFile
 from strata.model.text_stream import TextStream
 from strata.model.tokenizer import Tokenizer
@@ -22,20 +21,15 @@ from strata.workers.specs import PRIMARY, ROUTER, SUPERVISOR, WorkerSpec
 
 FinishReason = Literal["stop", "length", "cancelled"]
 
-_SLICE_CHARACTERS = 1 << 16
+# Each HTTP event takes a core from the step for most of a millisecond, so their tokens go out together.
+_GATHER_S = 0.1
 _REMEMBERED_PROMPTS, _EXCERPT_TOKENS = 16, 12
-# With thinking, only the answer is constrained.
-_GRAMMAR_STARTS = {
-    "off": "start: answer",
-    "open": "start: thought /\\n{1,2}/? answer\nthought[lazy]: /(?s:.*)<\\/think>/",
-    "optional": "start: (thought /\\n{1,2}/?)? answer\nthought[lazy]: /<think>(?s:.*)<\\/think>/",
-}
 
 
 def run(spec: WorkerSpec, post: Post) -> None:
     router = Router(Tokenizer(GgufFile(Path(spec.run.model_path))), spec.run.context, post)
     post.send(SUPERVISOR, mail.Ready(worker=ROUTER))
-    while not isinstance(message := post.receive(None), mail.Stop):
+    while not isinstance(message := post.receive(router.patience_s), mail.Stop):
         router.handle(message)
 
 
@@ -66,10 +60,18 @@ class Router:
         self._context = context
         self._post = post
         self._answers: dict[int, _Answer] = {}
+        self._gathered: dict[int, mail.Text] = {}
+        self._sent_at = 0.0
         self._recent_prompts: deque[NDArray[np.int32]] = deque(maxlen=_REMEMBERED_PROMPTS)
+
+    @property
+    def patience_s(self) -> float | None:
+        return _GATHER_S if self._gathered else None
 
     def handle(self, message: mail.Message | None) -> None:
         match message:
+            case None:
+                pass
             case mail.Token():
                 if answer := self._running(message.request):
                     self._take_token(answer, message)
@@ -85,9 +87,12 @@ class Router:
                 self._finish(message)
             case mail.Refused() | mail.Scored():
                 self._answers.pop(message.request, None)
+                self._send_gathered()
                 self._post.send(SUPERVISOR, message)
             case _:
                 raise TypeError(f"the router does not take {message!r}")
+        if time.perf_counter() >= self._sent_at + _GATHER_S:
+            self._send_gathered()
 
     def _running(self, request: int) -> _Answer | None:
         answer = self._answers.get(request)
@@ -122,7 +127,7 @@ class Router:
             max_tokens=min(asked.max_tokens, self._context - len(tokens)),
             draw=asked.draw,
             stop_ids=asked.stop_ids + ([] if asked.ignore_eos else sorted(self._tokenizer.stop_ids)),
-            grammar=chat.grammar and f"{_GRAMMAR_STARTS[thought]}\n{chat.grammar}",
+            grammar=chat.grammar and f"{GRAMMAR_STARTS[thought]}\n{chat.grammar}",
             thought_limit=self._thought_limit(chat.thought_budget, thought),
         )
         if chat.explain_cache:
@@ -165,7 +170,9 @@ class Router:
             return [], "off"
         messages = asked.messages or [{"role": "user", "content": asked.prompt}]
         chat = asked.chat or mail.Chat()
-        self._refuse_if_huge("".join(_text_in([messages, chat.tools, chat.variables, chat.prefill])))
+        given = [messages, chat.tools, chat.variables, chat.prefill]
+        if estimate := self._tokenizer.estimate_if_huge(given, self._context):
+            raise self._too_long(f"about {estimate}")
         if asked.raw and asked.prompt:
             return self._tokenizer.encode(asked.prompt), "off"
         tokens, thought = self._tokenizer.encode_turn(
@@ -196,16 +203,6 @@ class Router:
 
     def _excerpt(self, tokens: NDArray[np.int32]) -> str:
         return repr("".join(map(self._tokenizer.piece, tokens[:_EXCERPT_TOKENS].tolist())))
-
-    def _refuse_if_huge(self, text: str) -> None:
-        """Tokenizing megabytes would stall every other request, so a long text is first counted in slices."""
-        if len(text) <= max(_SLICE_CHARACTERS, 8 * self._context):
-            return
-        counted = 0
-        for end in range(_SLICE_CHARACTERS, len(text), _SLICE_CHARACTERS):
-            counted += len(self._tokenizer.encode(text[end - _SLICE_CHARACTERS : end]))
-            if counted > 2 * self._context:  # far beyond what the cuts between slices can add
-                raise self._too_long(f"about {counted * len(text) // end}")
 
     def _check(self, tokens: list[int], room: int) -> None:
         if not tokens:
@@ -263,10 +260,20 @@ class Router:
 
     def _emit(self, answer: _Answer, piece: str, logprobs: mail.TokenLogprobs | None = None) -> None:
         answer.pieces.append(piece)
-        if answer.asked.stream and (piece or logprobs):
-            listed = [logprobs] if logprobs else []
-            text = mail.Text(answer.asked.request, piece, logprobs=listed, spellings=self._spellings(listed))
+        if not answer.asked.stream or not (piece or logprobs):
+            return
+        text = self._gathered.setdefault(answer.asked.request, mail.Text(answer.asked.request, ""))
+        text.text += piece
+        text.logprobs += [logprobs] if logprobs else []
+        if len(answer.tokens) == 1 or not answer.asked.chat:
+            self._send_gathered()
+
+    def _send_gathered(self) -> None:
+        for text in self._gathered.values():
+            text.spellings = self._spellings(text.logprobs)
             self._post.send(SUPERVISOR, text)
+            self._sent_at = time.perf_counter()
+        self._gathered.clear()
 
     def _end(self, answer: _Answer, reason: FinishReason) -> None:
         answer.finish_reason = reason
@@ -282,6 +289,7 @@ class Router:
         answer = self._answers.pop(ended.request, None)
         if answer is None or answer.finish_reason is None:  # the primary refused it while End was on its way
             return
+        self._send_gathered()
         done = mail.Done(
             request=ended.request,
             text="".join(answer.pieces),
@@ -304,19 +312,3 @@ class Router:
 def _shared_length(first: NDArray[np.int32], second: NDArray[np.int32]) -> int:
     length = min(len(first), len(second))
     return int(np.append(first[:length] != second[:length], True).argmax())
-
-
-def _text_in(value: object) -> Iterator[str]:
-    """About what a template would print of a JSON value."""
-    pending = [value]
-    while pending:
-        yield ","
-        match item := pending.pop():
-            case str():
-                yield item
-            case list():
-                pending.extend(item)
-            case dict():
-                pending.extend((*item, *item.values()))
-            case _:
-                yield str(item)

@@ -20,9 +20,9 @@ _TIMEOUT_S = 600
 
 def server(
     model: Annotated[str, typer.Argument(help="A .gguf file, a folder or a hub id.")],
-    decode: Annotated[int, typer.Option(min=2, help="Tokens in each answer.")] = 128,
+    decode: Annotated[int, typer.Option(min=2, help="Tokens in each answer.")] = 64,
     clients: Annotated[int, typer.Option(min=1, max=64, help="Answers at once.")] = 1,
-    repeats: Annotated[int, typer.Option(min=3, help="Timed rounds, after one to warm up.")] = 15,
+    repeats: Annotated[int, typer.Option(min=3, help="Timed rounds, after one to warm up.")] = 25,
     overrides: Annotated[
         list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Change Strata's config.")
     ] = None,
@@ -51,31 +51,38 @@ def server(
             "Server": lambda: _stream(port, decode, clients),
         }
         try:
-            rates = _take_turns(sides, clients * decode, repeats)
+            rates, busy_ms = _take_turns(sides, clients * decode, repeats)
         finally:
             http.should_exit = True
             thread.join()
         print(f"{model}: {engine.health().description}; {engine.machine.cpu}\n")
 
     rows = [
-        [name, *(f"{pick(each):,.1f}" for pick in (statistics.median, min, max))]
+        [name, *(f"{pick(each):,.1f}" for pick in (statistics.median, min, max)), f"{busy_ms[name]:.2f}"]
         for name, each in rates.items()
     ]
     title = f"Tokens per second in {repeats} rounds of {clients} x {decode} tokens"
-    print_table(["", "median", "lowest", "highest"], rows, title)
+    print_table(["", "median", "lowest", "highest", "caller's CPU ms a token"], rows, title)
     costs = [1 - served / alone for alone, served in zip(rates["Engine"], rates["Server"], strict=True)]
     low, middle, high = statistics.quantiles(costs)
     print(f"The server costs {middle:.1%} (the median of the rounds; quartiles {low:.1%} and {high:.1%}).")
 
 
-def _take_turns(sides: dict[str, Callable[[], None]], tokens: int, repeats: int) -> dict[str, list[float]]:
+def _take_turns(
+    sides: dict[str, Callable[[], None]], tokens: int, repeats: int
+) -> tuple[dict[str, list[float]], dict[str, float]]:
+    """Each round's speed; and this process's CPU time per token, which a noisy machine disturbs less."""
     rates: dict[str, list[float]] = {name: [] for name in sides}
-    for turn in range(1 + repeats):
+    busy_ms = dict.fromkeys(sides, 0.0)
+    for side in sides.values():
+        side()
+    for turn in range(repeats):
         for name in sorted(sides, reverse=bool(turn % 2)):
-            began = time.perf_counter()
+            began, busy = time.perf_counter(), time.process_time()
             sides[name]()
             rates[name].append(tokens / (time.perf_counter() - began))
-    return {name: each[1:] for name, each in rates.items()}
+            busy_ms[name] += 1000 * (time.process_time() - busy) / (tokens * repeats)
+    return rates, busy_ms
 
 
 def _generate(engine: "Engine", tokens: int, clients: int) -> None:
