@@ -69,7 +69,10 @@ class Planner:
         self._top_k = layout.top_k
         tables = _Tables(
             ctypes.addressof(self._layers),
-            *map(native.address, (self.offsets, self.elsewhere, self.heat, self.uses)),
+            offset=native.address(self.offsets),
+            elsewhere=native.address(self.elsewhere),
+            heat=native.address(self.heat),
+            uses=native.address(self.uses),
             staging_offset=staging_offset,
             staging_stride=layout.largest_blob,
             staging_slots=layout.staging_bytes // layout.largest_blob,
@@ -99,7 +102,7 @@ class Planner:
         """
         guessed = np.array(list((guesses or {}).items()), np.uint16)
         memory = np.zeros(ctypes.sizeof(Plan) + 32, np.uint8)
-        plan = Plan.from_buffer(memory, -native.address(memory) % 32)  # type: ignore[arg-type]
+        plan = Plan.from_buffer(memory.data, -native.address(memory) % 32)
         entries = np.empty(ids.size, np.int32)
         window = (layer, native.address(ids), len(ids), native.address(guessed), len(guessed))
         lacking = self._host.planner_plan(

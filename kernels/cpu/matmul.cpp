@@ -110,11 +110,10 @@ void quantize_block(const float* values, ActivationBlock& block) {
   block.scale = amax / 127.0f;
   if (bits_of(amax) < 0x7F800000u) {
     const float inverse = 127.0f / amax;
-    using Codes = signed char __attribute__((vector_size(LANES)));
     Ints sums = {};  // the first half's in the low 16 bits of each lane, the second half's above
     for (int i = 0; i < 32; i += LANES) {
       const Ints codes = (Ints)(bits_of(load<Floats>(values + i) * inverse + ROUNDER) - bits_of(ROUNDER));
-      store(block.codes + i, __builtin_convertvector(codes, Codes));
+      store_codes(block.codes + i, codes);
       sums += i < 16 ? codes : codes * 65536;
     }
     const int both = merge_lanes(sums, [](Ints a, Ints b) { return a + b; });

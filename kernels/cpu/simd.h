@@ -64,6 +64,7 @@ INLINE Ints lane_numbers() {
 //   fused(a, b, c)       a * b + c, rounded once
 //   load_halves(p)       fp16 values, widened
 //   load_codes(p)        int8 values, as floats
+//   store_codes(p, x)    narrowed to int8, which they fit
 //   to_half(x)           fp16, rounded to nearest even
 //   dot<Format, N>(codes, block, half)
 //                        per lane, the exact sum of (code - bias) * activation over N words of codes,
@@ -85,6 +86,7 @@ INLINE int bias_factors(int half) {
 INLINE Floats fused(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
 INLINE Floats load_halves(const void* source) { return _mm512_maskz_cvtph_ps(0xFFFF, load<__m256i>(source)); }
 INLINE Floats load_codes(const void* source) { return to_float((Ints)_mm512_maskz_cvtepi8_epi32(0xFFFF, load<__m128i>(source))); }
+INLINE void store_codes(void* target, Ints codes) { store(target, _mm512_maskz_cvtepi32_epi8(0xFFFF, (__m512i)codes)); }
 
 template <class Format, int N>
 INLINE Ints dot(const Words (&codes)[N], const ActivationBlock& block, int half) {
@@ -108,6 +110,11 @@ INLINE Ints dot(const Words (&codes)[N], const ActivationBlock& block, int half)
 INLINE Floats fused(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
 INLINE Floats load_halves(const void* source) { return _mm256_cvtph_ps(load<__m128i>(source)); }
 INLINE Floats load_codes(const void* source) { return to_float((Ints)_mm256_cvtepi8_epi32(_mm_loadu_si64(source))); }
+
+INLINE void store_codes(void* target, Ints codes) {
+  const __m128i shorts = _mm_packs_epi32(_mm256_castsi256_si128((__m256i)codes), _mm256_extracti128_si256((__m256i)codes, 1));
+  _mm_storeu_si64(target, _mm_packs_epi16(shorts, shorts));
+}
 
 template <class Format, int N>
 INLINE Ints dot(const Words (&codes)[N], const ActivationBlock& block, int half) {
@@ -150,10 +157,9 @@ INLINE Floats load_halves(const void* source) {
   return from_bits((magnitude >= 0x0F800000u ? magnitude | 0x7F800000u : finite) | (half & 0x8000u) << 16);
 }
 
-INLINE Floats load_codes(const void* source) {
-  using Codes = signed char __attribute__((vector_size(LANES)));
-  return to_float(__builtin_convertvector(load<Codes>(source), Ints));
-}
+using Codes = signed char __attribute__((vector_size(LANES)));
+INLINE Floats load_codes(const void* source) { return to_float(__builtin_convertvector(load<Codes>(source), Ints)); }
+INLINE void store_codes(void* target, Ints codes) { store(target, __builtin_convertvector(codes, Codes)); }
 
 INLINE u16 to_half(float value) {
   const u32 sign = bits_of(value) >> 16 & 0x8000u, magnitude = bits_of(value) & 0x7FFFFFFFu;

@@ -5,7 +5,7 @@ import shlex
 import statistics
 import textwrap
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 from strata.pipeline import Engine, Result, StrataError
 from strata.tools.bench.workload import manual_paragraphs
@@ -59,7 +59,7 @@ def _answer(engine: Engine, prompt: str) -> Result:
 
 def _prompts() -> dict[str, list[str]]:
     """The code and the passages come with Python."""
-    edits = [
+    edits: list[tuple[Callable[..., object], str]] = [
         (textwrap.indent, "Rename the parameter `prefix` to `margin`"),
         (textwrap.shorten, "Rename the variable `w` to `wrapper`"),
         (shlex.quote, "Add type annotations"),

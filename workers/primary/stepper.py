@@ -92,6 +92,7 @@ class Stepper:
             end = row + part.rows + len(part.drafts)
             window.tokens[row:end] = sequence.tokens[start : start + part.rows] + part.drafts
             window.positions[row:end] = range(start, start + end - row)
+            assert sequence.slot is not None
             window.slots[row:end] = sequence.slot
             for index in range(part.outputs):
                 if isinstance(sequence, Generation):
