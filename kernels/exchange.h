@@ -65,6 +65,7 @@ struct alignas(8) Hint {
 // Running totals, each with one writer. exchange.py names them in the same order.
 struct Counters {
   alignas(64) i64 plan_ns;
+  i64 guesses_fetched, guesses_used;
   alignas(64) i64 quantize_ns;
   i64 jobs_ns;
   i64 thin_ns, thin_bytes;                      // CPU jobs of about one row per expert

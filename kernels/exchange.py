@@ -15,7 +15,7 @@ from strata.shm.segment import Bytes
 SPIN_NS = 20_000_000  # outlasts the gap between two steps, and no idle engine notices it
 
 # Where each counter lies in the header, in 8-byte words. Each writer has a cache line of its own.
-PLAN_NS = 0
+PLAN_NS, GUESSES_FETCHED, GUESSES_USED = range(3)
 QUANTIZE_NS, JOBS_NS, THIN_NS, THIN_BYTES, THICK_NS, THICK_BYTES, THICK_ROW_BYTES = range(8, 15)
 FETCH_NS, FETCH_BYTES, WAIT_NS = range(16, 19)
 COUNTER_WORDS = 24

@@ -39,6 +39,17 @@ def test_the_cache_adapts_at_any_share(model, backend, share):
         assert hit_rate(engine.generate([9], **LOOP)) > 0.95
 
 
+@pytest.mark.parametrize("backend", DEVICES)
+def test_guesses_beat_chance_and_count_as_fetches(model, backend):
+    with Engine(overrides=half_cached(model, backend, prefill__chunk=2)) as engine:
+        engine.generate(random_ids(250, seed=0), max_tokens=1)
+        phase = engine.statistics().prompt
+    assert (
+        phase.fetched_ahead >= phase.used_ahead > 0.47 * phase.fetched_ahead > 0
+    )  # chance gives 0.44 at most
+    assert phase.lookups.pcie >= phase.used_ahead
+
+
 def test_a_saved_profile_warms_the_next_start(model, tmp_path):
     path = tmp_path / "profile.json"
     for runs in (1, 2):

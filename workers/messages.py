@@ -286,6 +286,8 @@ class Phase(Struct, kw_only=True):
     # Totals in ms: plan, quantize, jobs, run (all the CPU's expert work), fetch, gpu_wait.
     milliseconds: dict[str, float] = {}
     lookups: Lookups = Lookups()
+    fetched_ahead: int = 0  # experts, on a guess at their layer's routing
+    used_ahead: int = 0  # those of them that it chose
 
 
 class CacheSize(Struct, kw_only=True):

@@ -28,7 +28,7 @@ bool serve_layer(Planner& planner, const Exchange& exchange, u32 step, int layer
   header.counters.plan_ns += now_ns() - start;
 
   if (hint.expert[0] >= 0) __atomic_store_n(&header.hint, std::bit_cast<u64>(hint), __ATOMIC_RELEASE);
-  planner.settle(plan, exchange.entries, exchange.tiers + layer * exchange.experts);
+  planner.settle(plan, exchange.entries, exchange.tiers + layer * exchange.experts, header.counters);
   return true;
 }
 
@@ -65,7 +65,8 @@ EXPORT int planner_plan(Planner* planner, int layer, const short* ids, int rows,
   if (lacking < 0) return lacking;
   planner->look_ahead(*mailbox, *plan);
   u8 tiers[MAX_EXPERTS];
-  planner->settle(*plan, entries, tiers);
+  Counters counters = {};
+  planner->settle(*plan, entries, tiers, counters);
   return lacking;
 }
 
@@ -82,6 +83,7 @@ EXPORT void planner_replay(Planner* planner, const short* ids, const int* rows, 
   const auto plan = std::make_unique<Plan>();
   const auto mailbox = std::make_unique<Mailbox>();
   u8 tiers[MAX_EXPERTS];
+  Counters counters = {};
   std::vector<int> entries;
   for (int step = 0; step < steps; step++) {
     const int count = rows[step] * planner->tables().top_k;
@@ -93,7 +95,7 @@ EXPORT void planner_replay(Planner* planner, const short* ids, const int* rows, 
       if (planner->plan(layer, ids, count, *mailbox, *plan, entries.data()) < 0) continue;
       planner->look_ahead(*mailbox, *plan);
       const i64 planned = now_ns();
-      planner->settle(*plan, entries.data(), tiers);
+      planner->settle(*plan, entries.data(), tiers, counters);
       totals->plan_ns += planned - start;
       totals->settle_ns += now_ns() - planned;
       totals->fetches += plan->fetches + plan->later_fetches;

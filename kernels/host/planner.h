@@ -106,12 +106,14 @@ class Planner {
 
   // Applies the plan's edits and counts its uses, after it has been published.
   // tiers: [experts]. An expert that a guess brought in came over the link, and so is no hit.
-  void settle(const Plan& plan, const int* entries, u8* tiers) {
+  void settle(const Plan& plan, const int* entries, u8* tiers, Counters& counters) {
     const int base = layer_ * tables_.experts;
     for (int index = 0; index < plan.groups; index++) tiers[plan.group[index].expert] = plan.group[index].tier;
     for (const int key : fetched_on_guess_) {
       const bool used = grouper_.routed(key - base);
       if (used) tiers[key - base] = PCIE;
+      counters.guesses_fetched++;
+      counters.guesses_used += used;
       precision_ += (used - precision_) / 256;
     }
     fetched_on_guess_.clear();

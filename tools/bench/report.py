@@ -102,6 +102,10 @@ def _circumstances(report: Report) -> dict[str, str]:
         lines["Decode"] = (
             f"{report.requests} x {report.decode_tokens} tokens after {report.decode_depth}; Strata's lookups: {tiers}"
         )
+    if report.decode_tokens and (decode := report.strata_statistics.decode).fetched_ahead:
+        lines["Decode"] += (
+            f"; {percent(decode.used_ahead, decode.fetched_ahead)} of fetched guesses were right"
+        )
     ram = report.strata_ram_bytes
     lines["RAM"] = f"{size(sum(ram.values()))} in Strata's {len(ram)} processes (PSS)"
     lines["RAM"] += f", for a file of {size(report.file_bytes)}"

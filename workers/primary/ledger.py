@@ -31,7 +31,10 @@ class _Totals:
 
     def summary(self) -> mail.Phase:
         milliseconds = {name: int(self.counters[words].sum()) / 1e6 for name, words in _TIMERS.items()}
-        return msgspec.structs.replace(self.phase, milliseconds=milliseconds)
+        fetched, used = self.counters[[exchange.GUESSES_FETCHED, exchange.GUESSES_USED]].tolist()
+        return msgspec.structs.replace(
+            self.phase, milliseconds=milliseconds, fetched_ahead=fetched, used_ahead=used
+        )
 
 
 class Ledger:
