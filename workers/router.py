@@ -29,7 +29,7 @@ _REMEMBERED_PROMPTS, _EXCERPT_TOKENS = 16, 12
 def run(spec: WorkerSpec, post: Post) -> None:
     router = Router(Tokenizer(GgufFile(Path(spec.run.model_path))), spec.run.context, post)
     post.send(SUPERVISOR, mail.Ready(worker=ROUTER))
-    while not isinstance(message := post.receive(router.patience_s), mail.Stop):
+    while not isinstance(message := post.receive(None), mail.Stop):
         router.handle(message)
 
 
@@ -64,14 +64,8 @@ class Router:
         self._sent_at = 0.0
         self._recent_prompts: deque[NDArray[np.int32]] = deque(maxlen=_REMEMBERED_PROMPTS)
 
-    @property
-    def patience_s(self) -> float | None:
-        return _GATHER_S if self._gathered else None
-
     def handle(self, message: mail.Message | None) -> None:
         match message:
-            case None:
-                pass
             case mail.Token():
                 if answer := self._running(message.request):
                     self._take_token(answer, message)

@@ -1,11 +1,13 @@
 """`strata bench server`: what the HTTP server costs in decode speed."""
 
 import json
+import select
+import socket
 import statistics
 import threading
 import time
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -13,9 +15,6 @@ from strata.shm.errors import StrataError
 
 if TYPE_CHECKING:
     from strata.pipeline import Engine
-
-_MESSAGES = [{"role": "user", "content": "Write a long story about a lighthouse keeper."}]
-_TIMEOUT_S = 600
 
 
 def server(
@@ -85,28 +84,33 @@ def _take_turns(
     return rates, busy_ms
 
 
+def _request(client: int, tokens: int) -> dict[str, Any]:
+    """Equal answers would share all their experts while they keep in step, so each has its own seed."""
+    messages = [{"role": "user", "content": "Write a long story."}]
+    return {"messages": messages, "max_tokens": tokens, "ignore_eos": True, "temperature": 1, "seed": client}
+
+
 def _generate(engine: "Engine", tokens: int, clients: int) -> None:
-    for future in [engine.submit(_MESSAGES, max_tokens=tokens, ignore_eos=True) for _ in range(clients)]:
+    requests = [_request(client, tokens) for client in range(clients)]
+    for future in [engine.submit(request.pop("messages"), **request) for request in requests]:
         future.result()
 
 
 def _stream(port: int, tokens: int, clients: int) -> None:
-    """The clients read each event as it comes, on the same cores, so their cost counts too."""
-    from concurrent.futures import ThreadPoolExecutor
-    from http.client import HTTPConnection
-
+    """One thread reads every event as it comes. It runs on the same cores, so its cost counts too."""
     streamed = {"stream": True, "stream_options": {"include_usage": True}}
-    body = json.dumps({"messages": _MESSAGES, "max_tokens": tokens, "ignore_eos": True, **streamed})
-
-    def read(_: int) -> None:
-        connection = HTTPConnection("127.0.0.1", port, timeout=_TIMEOUT_S)
-        connection.request("POST", "/v1/chat/completions", body)
-        text = connection.getresponse().read()
-        connection.close()
-        if b'"completion_tokens":%d,' % tokens not in text:
-            raise StrataError(
-                f"the server did not give {tokens} tokens: {text[-300:].decode(errors='replace')}"
-            )
-
-    with ThreadPoolExecutor(clients) as pool:
-        list(pool.map(read, range(clients)))
+    replies: dict[socket.socket, bytearray] = {}
+    for client in range(clients):
+        body = json.dumps(_request(client, tokens) | streamed)
+        headers = f"Host: localhost\r\nConnection: close\r\nContent-Length: {len(body)}"
+        connection = socket.create_connection(("127.0.0.1", port))
+        connection.sendall(f"POST /v1/chat/completions HTTP/1.1\r\n{headers}\r\n\r\n{body}".encode())
+        replies[connection] = bytearray()
+    while replies:
+        for connection in select.select(list(replies), [], [])[0]:
+            replies[connection] += (data := connection.recv(1 << 16))
+            if not data:
+                connection.close()
+                if b'"completion_tokens":%d,' % tokens not in (reply := replies.pop(connection)):
+                    ending = reply[-300:].decode(errors="replace")
+                    raise StrataError(f"the server did not give {tokens} tokens: {ending}")
