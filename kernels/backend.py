@@ -105,6 +105,16 @@ class Backend(abc.ABC):
             offsets = self.read(table, 8 * experts.layers * experts.experts).view(np.int64)
             self.write(table, np.where(offsets < self.loan_bytes, -1, offsets))
 
+    def write(self, address: int, data: NDArray[Any]) -> None:
+        self.copy(address, native.address(data), data.nbytes)
+
+    def read_into(self, data: Bytes, address: int) -> None:
+        self.copy(native.address(data), address, data.nbytes)
+
+    def read(self, address: int, size: int) -> Bytes:
+        self.read_into(data := np.empty(size, np.uint8), address)
+        return data
+
     def _bind(self, op: Op) -> Any:
         args = op.bind(self.address_of, self._provided)
         if op.name == "experts":
@@ -127,12 +137,6 @@ class Backend(abc.ABC):
     @abc.abstractmethod
     def run(self) -> None:
         """Computes the prepared window, and returns when its picks are in."""
-
-    @abc.abstractmethod
-    def write(self, address: int, data: NDArray[Any]) -> None: ...
-
-    @abc.abstractmethod
-    def read(self, address: int, size: int) -> Bytes: ...
 
     @abc.abstractmethod
     def copy(self, target: int, source: int, size: int) -> None: ...

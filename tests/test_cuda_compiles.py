@@ -1,4 +1,4 @@
-"""Every CUDA kernel compiles, with every format, for the oldest cards and for those with newer instructions."""
+"""Every CUDA kernel compiles, with every format, for the oldest cards and the newest."""
 
 import pytest
 

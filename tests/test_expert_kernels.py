@@ -23,7 +23,7 @@ BLOCK = np.dtype([("codes", "i1", 32), ("scale", "f4"), ("sum", "f4"), ("halves"
 
 @functools.cache
 def case(type_name):
-    """Weights, input rows and the reference's answer. All experts are alike, so any routing can be checked."""
+    """Weights, input rows and the reference's answer. All experts have the same weights."""
     kind, generator = FORMATS[type_name], np.random.default_rng(1)
     hidden, width = (512, 256) if kind.block_weights == 256 else (352, 288)  # with short last spans
     shapes = [(width, hidden), (width, hidden), (hidden, width)]

@@ -186,7 +186,7 @@ def test_a_victim_has_the_size_of_what_replaces_it():
 
 
 def test_guesses_fill_the_time_that_the_link_would_idle():
-    window = (1, [[0, 1, 2, 3]], {expert: 1 for expert in range(6)})
+    window = (1, [[0, 1, 2, 3]], dict.fromkeys(range(6), 1))
     copy_ns = SMALL.blob_bytes / 23
     fetched = [len(check(*start(resident=range(20)), *window, int(n * copy_ns))[1]) for n in (0, 3, 9)]
     assert fetched == [1, 4, 6]

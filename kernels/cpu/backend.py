@@ -4,7 +4,6 @@ import ctypes
 import weakref
 from typing import Any
 
-import numpy as np
 from numpy.typing import NDArray
 
 from strata.kernels import native
@@ -43,14 +42,6 @@ class CpuBackend(Backend):
     def run(self) -> None:
         self._library.machine_select(self._machine, self._capacity)
         self._library.machine_run(self._machine)
-
-    def write(self, address: int, data: NDArray[Any]) -> None:
-        self.copy(address, native.address(data), data.nbytes)
-
-    def read(self, address: int, size: int) -> Bytes:
-        data = np.empty(size, np.uint8)
-        self.copy(native.address(data), address, size)
-        return data
 
     def copy(self, target: int, source: int, size: int) -> None:
         ctypes.memmove(target, source, size)

@@ -3,7 +3,6 @@
 import weakref
 from typing import Any
 
-import numpy as np
 from cupy.cuda import runtime
 from numpy.typing import NDArray
 
@@ -60,14 +59,6 @@ class CudaBackend(Backend):
     def run(self) -> None:
         runtime.graphLaunch(self._graphs[self._capacity], self._stream)
         runtime.streamSynchronize(self._stream)
-
-    def write(self, address: int, data: NDArray[Any]) -> None:
-        self.copy(address, native.address(data), data.nbytes)
-
-    def read(self, address: int, size: int) -> Bytes:
-        data = np.empty(size, np.uint8)
-        self.copy(native.address(data), address, size)
-        return data
 
     def copy(self, target: int, source: int, size: int) -> None:
         runtime.setDevice(self._index)  # each loading thread has its own

@@ -1,4 +1,4 @@
-"""With this folder on PYTHONPATH, the primary drafts from answers that a test gives it, and tries every draft."""
+"""With this folder on PYTHONPATH, the primary drafts from answers that a test gives it."""
 
 import json
 import os

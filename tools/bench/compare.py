@@ -205,7 +205,7 @@ class _Comparison:
 
 
 def _base_config(options: Options) -> Config:
-    """No more slots than requests and no speculation, as the peer runs, unless the overrides say otherwise."""
+    """A slot a request and no speculation, as the peer runs, unless the overrides say otherwise."""
     config = Config.load(
         None, {"job.slots": options.requests, "speculation.drafter": "none", **options.overrides}
     )

@@ -100,7 +100,8 @@ def _circumstances(report: Report) -> dict[str, str]:
             f"{percent(n, sum(lookups))} {tier}" for tier, n in zip(TIERS, lookups, strict=True) if n
         )
         lines["Decode"] = (
-            f"{report.requests} x {report.decode_tokens} tokens after {report.decode_depth}; Strata's lookups: {tiers}"
+            f"{report.requests} x {report.decode_tokens} tokens after {report.decode_depth}; "
+            f"Strata's lookups: {tiers}"
         )
     if report.decode_tokens and (decode := report.strata_statistics.decode).fetched_ahead:
         lines["Decode"] += (

@@ -67,7 +67,8 @@ def _prompts() -> dict[str, list[str]]:
     passages = [paragraph for paragraph in manual_paragraphs() if 400 < len(paragraph) < 600][::15][:3]
     return {
         "code edits": [
-            f"```python\n{inspect.getsource(function)}```\n\n{change} in this function. Reply with the whole function."
+            f"```python\n{inspect.getsource(function)}```\n\n{change} in this function. "
+            "Reply with the whole function."
             for function, change in edits
         ],
         "quoting": [f"{passage}\n\nQuote the passage above, word for word." for passage in passages],

@@ -4,18 +4,29 @@ from strata.workers import messages as mail
 from strata.workers.budget import plan_memory
 from strata.workers.post import Post
 from strata.workers.primary.device import open_device
+from strata.workers.primary.pages import PageStore
 from strata.workers.primary.stepper import Stepper
 from strata.workers.specs import PRIMARY, SUPERVISOR, WorkerSpec
+
+_MOMENT_S = 0.01
 
 
 def run(spec: WorkerSpec, post: Post) -> None:
     device = open_device(plan_memory(spec.run), spec, post)
     if device is None:
         return
-    stepper = Stepper(device, spec.run, post)
+    store = PageStore(device.backend, spec.run.parked_bytes)
+    stepper = Stepper(device, store, spec.run, post)
     post.send(SUPERVISOR, mail.Ready(PRIMARY, device.description))
-    busy = False
-    while not isinstance(message := post.receive(0 if busy else None), mail.Stop):
+    wait_s: float | None = None
+    quiet = False  # nothing has happened for a moment
+    while not isinstance(message := post.receive(wait_s), mail.Stop):
         if message:
             stepper.handle(message)
-        busy = message is not None or stepper.step()
+        if message or stepper.step():
+            wait_s, quiet = 0, False
+        elif quiet and store.can_park_ahead:
+            store.park_ahead()
+            wait_s = 0
+        else:
+            wait_s, quiet = _MOMENT_S if store.can_park_ahead or stepper.is_preparing else None, True

@@ -21,12 +21,16 @@ _BIASES = np.where(np.arange(256)[:, None] >> np.arange(8) & 1, 0, -np.inf).asty
 
 
 class Grammar:
-    """It compiles in the background, while the request waits and its prompt is read."""
+    """It compiles in the background, so that only its own request waits."""
 
     def __init__(self, grammar: str, model_path: str) -> None:
         self._compiled: Future[LLMatcher] = _LOADER.submit(
             lambda: _tokenizer(model_path).matcher(grammar).result()
         )
+
+    @property
+    def ready(self) -> bool:
+        return self._compiled.done()
 
     def mask(self, bias: NDArray[np.float32], drafts: list[int]) -> None:
         """Adds -inf for each token that cannot follow the answer so far and these drafts."""

@@ -73,8 +73,9 @@ class Ledger:
         if decodes:
             self.drafts.windows[rows] = self.drafts.windows.get(rows, 0) + 1
 
-    def statistics(self, asked: mail.AskStatistics, counts: tuple[int, int, int]) -> mail.Statistics:
-        running, waiting, used_pages = counts
+    def statistics(
+        self, asked: mail.AskStatistics, running: int, waiting: int, used_pages: int
+    ) -> mail.Statistics:
         return mail.Statistics(
             request=asked.request,
             device=self._device.backend.description,

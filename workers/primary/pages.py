@@ -1,11 +1,13 @@
 """The KV pages, which are also the prefix cache.
 
 Pages form a tree: a page's state depends on its own tokens and on those of its ancestors, and on nothing
-else. A page that no request uses stays on the device until its place is needed, is then parked in RAM,
-and is forgotten when the RAM budget is spent.
+else. A page that no request uses stays on the device until its place is needed, lives on as a copy parked in
+RAM, and is forgotten when the RAM budget is spent.
 """
 
 from dataclasses import dataclass, field
+
+import numpy as np
 
 from strata.kernels.abi import PAGE
 from strata.kernels.backend import Backend
@@ -26,16 +28,26 @@ class PageStore:
     def __init__(self, backend: Backend, parked_bytes: int) -> None:
         self._backend = backend
         self._page_bytes = backend.program.page_bytes
-        self._park_limit = parked_bytes // self._page_bytes
+        self._unmade_buffers = parked_bytes // self._page_bytes
+        self._spare_buffers: list[Bytes] = []
         self._root = Page(None)
         self._free = list(reversed(range(backend.program.limits.pages)))
-        # Unused pages, the least recently used first.
+        # Unused pages, the least recently used first: those on the device, those with a copy, those without.
         self._idle: dict[Page, None] = {}
         self._parked: dict[Page, None] = {}
+        self._unparked: dict[Page, None] = {}
 
     @property
     def available(self) -> int:
         return len(self._free) + len(self._idle)
+
+    @property
+    def can_park_ahead(self) -> bool:
+        return bool(self._unparked and (self._spare_buffers or self._unmade_buffers))
+
+    def park_ahead(self) -> None:
+        """Copies one page while there is time, so that no prompt waits for that."""
+        self._park(next(iter(self._unparked)))
 
     def open(self, tokens: list[int], reusable: int) -> tuple[list[Page], int] | None:
         """Pages for the tokens, and how many of the first `reusable` they hold. None if too few are free."""
@@ -81,9 +93,7 @@ class PageStore:
                 continue
             if page.parent is None:
                 self._publish(page, parent)
-            page.users -= 1
-            if page.users == 0:
-                self._idle[page] = None
+            self._release(page)
 
     def _full_matches(self, tokens: list[int], reusable: int) -> list[Page]:
         pages = [self._root]
@@ -101,35 +111,44 @@ class PageStore:
         assert page.place is not None
         self._use(twin)
         if twin.place is None:
-            twin.place, twin.parked = page.place, None
+            twin.place = page.place
         else:
             self._free.append(page.place)
         return twin
 
     def _use(self, page: Page) -> None:
         page.users += 1
-        self._idle.pop(page, None)
-        self._parked.pop(page, None)
+        self._unlist(page)
+
+    def _release(self, page: Page) -> None:
+        page.users -= 1
+        if page.users == 0:
+            (self._unparked if page.parked is None else self._parked)[page] = None
+            if page.place is not None:
+                self._idle[page] = None
+
+    def _unlist(self, page: Page) -> None:
+        for pages in (self._idle, self._parked, self._unparked):
+            pages.pop(page, None)
 
     def _restore(self, page: Page) -> None:
-        if page.parked is not None:
+        if page.place is None and page.parked is not None:
             page.place = self._take_place()
             self._backend.write(self._backend.page_address(page.place), page.parked)
-            page.parked = None
 
     def _copy_of(self, source: Page) -> Page:
-        place, parked = (
-            source.place,
-            source.parked,
-        )  # taking a page may evict the source, but leaves its bytes
-        page = self.take()
-        assert page.place is not None
-        target = self._backend.page_address(page.place)
-        if parked is not None:
-            self._backend.write(target, parked)
-        elif place is not None and place != page.place:
-            self._backend.copy(target, self._backend.page_address(place), self._page_bytes)
-        return page
+        if (origin := source.place) is not None:
+            place = self._take_place()  # this may evict the source, but leaves its bytes
+            if place != origin:
+                address = self._backend.page_address
+                self._backend.copy(address(place), address(origin), self._page_bytes)
+        else:
+            assert source.parked is not None
+            self._use(source)
+            place = self._take_place()
+            self._backend.write(self._backend.page_address(place), source.parked)
+            self._release(source)
+        return Page(place, users=1)
 
     def _take_place(self) -> int:
         while not self._free:
@@ -138,15 +157,23 @@ class PageStore:
 
     def _evict(self, page: Page) -> None:
         assert page.place is not None
-        if self._park_limit == 0:
-            self._forget(page)
-            return
-        page.parked = self._backend.read(self._backend.page_address(page.place), self._page_bytes)
-        self._free.append(page.place)
-        page.place = None
-        self._parked[page] = self._idle.pop(page)
-        if len(self._parked) > self._park_limit:
-            self._forget(next(iter(self._parked)))
+        if page.parked is not None:
+            self._free.append(page.place)
+            page.place = None
+            del self._idle[page]
+        elif self._spare_buffers or self._unmade_buffers:
+            self._park(page)
+        else:
+            self._forget(next(iter(self._parked), page))
+
+    def _park(self, page: Page) -> None:
+        assert page.place is not None
+        if not self._spare_buffers:  # a buffer is used again, as fresh memory is slower than the copy
+            self._spare_buffers.append(np.empty(self._page_bytes, np.uint8))
+            self._unmade_buffers -= 1
+        page.parked = self._spare_buffers.pop()
+        self._backend.read_into(page.parked, self._backend.page_address(page.place))
+        self._parked[page] = self._unparked.pop(page)
 
     def _forget(self, page: Page) -> None:
         """Its descendants go with it. No request uses them, as a request uses all of a page's ancestors."""
@@ -156,10 +183,11 @@ class PageStore:
         for each in doomed:
             doomed += each.children.values()
             each.children = {}
-            self._idle.pop(each, None)
-            self._parked.pop(each, None)
+            self._unlist(each)
             if each.place is not None:
                 self._free.append(each.place)
+            if each.parked is not None:
+                self._spare_buffers.append(each.parked)
 
 
 def _longest_match(parent: Page, tokens: list[int] | tuple[int, ...]) -> tuple[Page | None, int]:

@@ -24,6 +24,10 @@ class Sampler:
         self._filters = (draw.temperature, draw.top_k, draw.top_p, draw.min_p, draw.repetition_penalty)
         self._alternatives = alternatives
 
+    @property
+    def ready(self) -> bool:
+        return self._grammar is None or self._grammar.ready
+
     def describe(self, window: Window, output: int, row: int, drafts: list[int]) -> None:
         """Fills in the output for the token that follows the answer so far and these drafts."""
         position = len(self._prompt) + len(self._answer) + len(drafts)

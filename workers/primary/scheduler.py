@@ -12,10 +12,10 @@ class Scheduler:
     """Older requests come first. When pages run out the youngest gives its own up, and finds them in the
     prefix cache, or computes them again, when its turn comes back."""
 
-    def __init__(self, backend: Backend, parked_bytes: int) -> None:
+    def __init__(self, backend: Backend, store: PageStore) -> None:
         self._backend = backend
         self._limits = backend.program.limits
-        self._store = PageStore(backend, parked_bytes)
+        self._store = store
         self._free_slots = list(reversed(range(self._limits.slots)))
         self._running: list[Sequence] = []
         self._waiting: dict[Sequence, None] = {}

@@ -11,6 +11,7 @@ from strata.workers.post import Post
 from strata.workers.primary import drafters
 from strata.workers.primary.device import Device
 from strata.workers.primary.ledger import Ledger
+from strata.workers.primary.pages import PageStore
 from strata.workers.primary.sampler import Sampler
 from strata.workers.primary.scheduler import Scheduler
 from strata.workers.primary.sequence import Generation, Part, Scoring, Sequence
@@ -20,17 +21,22 @@ from strata.workers.specs import ROUTER, SUPERVISOR, RunSpec
 
 
 class Stepper:
-    def __init__(self, device: Device, run: RunSpec, post: Post) -> None:
+    def __init__(self, device: Device, store: PageStore, run: RunSpec, post: Post) -> None:
         self._backend, self._exchange, self._window = device.backend, device.exchange, device.backend.window
         self._vocabulary = device.backend.program.vocabulary
         self._run = run
         self._post = post
-        self._scheduler = Scheduler(device.backend, run.parked_bytes)
+        self._scheduler = Scheduler(device.backend, store)
         self._speculation = Speculation(run, self._scheduler)
         self._ledger = Ledger(device, run.pcie_share)
         self._generations: dict[int, Generation] = {}
+        self._preparing: list[Generation] = []  # their grammars may still be compiling
         self._to_hash: list[Generation] = []  # ended, but their state is not all there
         self._step = 0
+
+    @property
+    def is_preparing(self) -> bool:
+        return bool(self._preparing)
 
     def handle(self, message: mail.Message) -> None:
         match message:
@@ -42,13 +48,20 @@ class Stepper:
             case mail.End():
                 self._end(message)
             case mail.AskStatistics():
-                self._post.send(SUPERVISOR, self._ledger.statistics(message, self._scheduler.counts))
+                running, waiting, used_pages = self._scheduler.counts
+                self._post.send(
+                    SUPERVISOR,
+                    self._ledger.statistics(message, running, waiting + len(self._preparing), used_pages),
+                )
             case _:
                 raise TypeError(f"the primary does not take {message!r}")
 
     def step(self) -> bool:
         """Returns whether there was anything to do."""
         began = time.perf_counter()
+        for generation in [each for each in self._preparing if each.sampler.ready]:
+            self._preparing.remove(generation)
+            self._scheduler.add(generation)
         parts = self._scheduler.next_window()
         hashed = self._send_hashes()
         if not parts:
@@ -83,7 +96,7 @@ class Stepper:
             start.request, list(start.tokens), start=start, sampler=sampler, drafter=drafter
         )
         self._generations[start.request] = generation
-        self._scheduler.add(generation)
+        self._preparing.append(generation)
 
     def _fill_window(self, parts: list[Part]) -> int:
         window, row, output = self._window, 0, 0
@@ -180,6 +193,8 @@ class Stepper:
     def _end(self, end: mail.End) -> None:
         if (generation := self._generations.pop(end.request, None)) is None:  # it was refused meanwhile
             return
+        if generation in self._preparing:  # it is cancelled
+            self._preparing.remove(generation)
         if end.state_hash:
             generation.finish(end.kept_tokens)
             self._to_hash.append(generation)
