@@ -68,7 +68,7 @@ class Prefill(Table, frozen=True):
 
 class Speculation(Table, frozen=True):
     drafter: Literal["auto", "none", "suffix", "mtp"] = "auto"
-    window: Annotated[int, Meta(ge=1, le=MAX_OUTPUTS)] = 4
+    window: Annotated[int, Meta(ge=1, le=MAX_OUTPUTS)] = 8
     min_p: Share = 0.5
 
 

@@ -113,11 +113,12 @@ def score(
     file: Annotated[Path, typer.Argument(help="UTF-8 text.")],
     config: ConfigOption = None,
     overrides: SetOption = None,
+    stats: Annotated[bool, typer.Option("--stats", help="Show speeds, timings and lookups.")] = False,
 ) -> None:
     """Print the perplexity of a text, as JSON."""
     from strata.tools import run_model
 
-    run_model.score_file(_load_config(config, overrides), file)
+    run_model.score_file(_load_config(config, overrides), file, run_model.Extras(stats))
 
 
 @inspect_app.command("hashes")

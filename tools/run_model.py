@@ -71,7 +71,7 @@ def chat(config: Config, extras: Extras) -> None:
         converse(engine)
 
 
-def score_file(config: Config, path: Path) -> None:
+def score_file(config: Config, path: Path, extras: Extras) -> None:
     try:
         text = path.read_text(encoding="utf-8-sig")
     except OSError as error:
@@ -80,7 +80,7 @@ def score_file(config: Config, path: Path) -> None:
         raise InputError(f"{path} is not UTF-8 text") from None
     if not text:
         raise InputError(f"{path} is empty")
-    with _engine(_with_one_slot(config), Extras()) as engine:
+    with _engine(_with_one_slot(config), extras) as engine:
         print(msgspec.json.encode(engine.score(text)).decode())
 
 

@@ -30,8 +30,11 @@ def run(overrides: Mapping[str, object], repeats: int) -> None:
 def _measure(plain: Engine, drafting: Engine, prompts: list[str], repeats: int) -> list[str]:
     before = drafting.statistics().drafts
     rates = []
-    for _ in range(repeats):
-        pairs = [(_answer(plain, prompt), _answer(drafting, prompt)) for prompt in prompts]
+    for repeat in range(repeats):
+        pairs = []
+        for turn, prompt in enumerate(prompts, start=repeat):  # each side goes first as often
+            results = {side: _answer(side, prompt) for side in (plain, drafting)[:: (-1) ** turn]}
+            pairs.append((results[plain], results[drafting]))
         if any(first.tokens != second.tokens for first, second in pairs):
             raise StrataError("the drafter changed an answer")
         tokens = sum(len(first.tokens) - 1 for first, _ in pairs)
@@ -71,7 +74,11 @@ def _prompts() -> dict[str, list[str]]:
             "Reply with the whole function."
             for function, change in edits
         ],
-        "quoting": [f"{passage}\n\nQuote the passage above, word for word." for passage in passages],
+        "quoting": [
+            f"Repeat the following text exactly, and change nothing:\n\n{passage}" for passage in passages
+        ],
+        # Asked like this, a small model rewords much of the passage.
+        "loose quoting": [f"{passage}\n\nQuote the passage above, word for word." for passage in passages],
         "free prose": [
             "Write a short story about a lighthouse keeper.",
             "Explain why the sky is blue.",
