@@ -174,12 +174,13 @@ struct Fold {
   INLINE float merge(float total, float partial) const { return fused(partial, add, total * keep); }
 };
 
-// Decode. Grid: [pages, strided][kv_heads][rows], a warp each.
-KERNEL(32) attention_pages(const AttentionArgs args, const Window* window) {
+// Decode, for up to NARROW_ROWS rows from first_row on. Grid: [pages, strided][kv_heads][rows], a warp each.
+KERNEL(32) attention_pages(const AttentionArgs args, const Window* window, int first_row) {
   await_previous_kernel();
-  const Row row = window->row[blockIdx.z];
-  if ((blockIdx.z >= window->rows) | (blockIdx.x > row.position / PAGE)) return;
-  const Queries queries(args, blockIdx.z, blockIdx.z + 1, blockIdx.y);
+  const int index = first_row + blockIdx.z;
+  const Row row = window->row[index];
+  if ((index >= window->rows) | (blockIdx.x > row.position / PAGE)) return;
+  const Queries queries(args, index, index + 1, blockIdx.y);
   for (int number = blockIdx.x; number <= row.position / PAGE; number += gridDim.x) {
     const PageCache page = page_of(args, row.slot, number, blockIdx.y);
     prefetch(page.keys.start, 2 * HeadCache::bytes(HEAD_DIM, INT8));
@@ -191,7 +192,8 @@ KERNEL(32) attention_pages(const AttentionArgs args, const Window* window) {
 #pragma unroll
     for (int side = 0; side < 2; side++) {
       if (queries.index[side] < 0) continue;
-      float2* partial = reinterpret_cast<float2*>(args.partials + (queries.index[side] * args.slot_pages + number) * PARTIAL);
+      const i64 query = queries.index[side] - first_row * args.heads;
+      float2* partial = reinterpret_cast<float2*>(args.partials + (query * args.slot_pages + number) * PARTIAL);
 #pragma unroll
       for (int eighth = 0; eighth < HEAD_DIM / 8; eighth++) {
         partial[4 * eighth + lane_index() % 4] = {out[eighth][2 * side], out[eighth][2 * side + 1]};
@@ -202,12 +204,12 @@ KERNEL(32) attention_pages(const AttentionArgs args, const Window* window) {
 }
 
 // Decode. Grid: [heads][rows], a dimension a thread.
-KERNEL(HEAD_DIM) attention_fold(const AttentionArgs args, const Window* window) {
+KERNEL(HEAD_DIM) attention_fold(const AttentionArgs args, const Window* window, int first_row) {
   await_previous_kernel();
-  const i64 index = blockIdx.y * args.heads + blockIdx.x;
-  const int pages = window->row[blockIdx.y].position / PAGE + 1;
-  if (blockIdx.y >= window->rows) return;
-  const float* partials = args.partials + index * args.slot_pages * PARTIAL;
+  const int row = first_row + blockIdx.y, pages = window->row[row].position / PAGE + 1;
+  if (row >= window->rows) return;
+  const i64 index = row * args.heads + blockIdx.x;
+  const float* partials = args.partials + (index - first_row * args.heads) * args.slot_pages * PARTIAL;
   Fold fold;
   float total = 0;
   // Each lane works out the factors of one page, which leaves two operations a page in sequence.

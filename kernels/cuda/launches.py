@@ -18,6 +18,7 @@ _ROW_THREADS = 512
 _SHARED_BYTES = 48 * 1024  # what every card gives a block without being asked
 _FETCH_BLOCKS = 16  # enough reads in flight to fill the link; more would only delay the doorbells
 _NARROW_ITEM_BLOCKS = 32  # blocks that find no item still cost time
+_PAGED_ATTENTION_ROWS = 64  # fewer rows cannot fill the card unless a long context is split too
 _NARROW_MATMUL_ROWS = 64  # up to here, spreading a tile's spans over warps beats sharing its inputs
 
 
@@ -75,10 +76,12 @@ class Launches:
     def _attention(self, args: abi.AttentionArgs) -> None:
         launch, rows, both = self._main.launch, self._rows, (args, self._window)
         launch("attention.attention_prepare", (rows, _ceil(args.heads + args.kv_heads, 4)), 128, *both)
-        if self._narrow:
-            pages = min(args.slot_pages, max(64, 512 // rows))
-            launch("attention.attention_pages", (pages, args.kv_heads, rows), 32, *both)
-            launch("attention.attention_fold", (args.heads, rows), args.head_dim, *both)
+        if rows <= _PAGED_ATTENTION_ROWS:
+            for first in range(0, rows, NARROW_ROWS):
+                count = min(NARROW_ROWS, rows - first)
+                pages = min(args.slot_pages, max(64, 512 // count))
+                launch("attention.attention_pages", (pages, args.kv_heads, count), 32, *both, first)
+                launch("attention.attention_fold", (args.heads, count), args.head_dim, *both, first)
         else:
             tiles = _ceil(rows, 16 // (args.heads // args.kv_heads))
             launch("attention.attention_rows", (_ceil(tiles, 4), args.kv_heads), 128, *both)
