@@ -9,6 +9,7 @@ from typing import Any
 from numpy.typing import NDArray
 
 import strata.kernels
+from strata.kernels.codebooks import codebooks
 from strata.shm.errors import InputError, StrataError
 
 _P = c_void_p
@@ -33,10 +34,13 @@ _HOST: _Signatures = {
     "planner_replay": (None, _P, _P, _P, _P, c_int, _P),
 }
 _CPU: _Signatures = {
+    "set_codebook": (None, c_int, _P, _P),
     "machine_create": (_P, c_int, c_int64, _P),
     "machine_destroy": (None, _P),
     "machine_run": (None, _P),
     "machine_select": (None, _P, c_int),
+    "probe_experts": (None, _P, _P, _P, c_int, _P),
+    "probe_reading": (c_uint32, _P, _P, c_int),
     "serve_misses": (c_bool, _P, _P, _P, _P, _P, c_int64, c_int64, c_int64),
     **{
         f"record_{op}": (None, _P, _P)
@@ -55,9 +59,8 @@ def host() -> ctypes.CDLL:
     return _load("host", _HOST)
 
 
-@functools.cache
 def cpu_kernels(isa: str) -> ctypes.CDLL:
-    return _load(choose_isa(isa), _CPU)
+    return _cpu_kernels(choose_isa(isa))
 
 
 def supported_isas() -> list[str]:
@@ -70,6 +73,14 @@ def choose_isa(isa: str) -> str:
     if isa not in ("auto", *supported):
         raise InputError(f'cpu.isa is "{isa}", but this processor runs only {" and ".join(supported)}')
     return supported[0] if isa == "auto" else isa
+
+
+@functools.cache
+def _cpu_kernels(isa: str) -> ctypes.CDLL:
+    library = _load(isa, _CPU)
+    for kind, book in codebooks().items():
+        library.set_codebook(kind.id, address(book.levels), address(book.entries))
+    return library
 
 
 def _load(name: str, signatures: _Signatures) -> ctypes.CDLL:

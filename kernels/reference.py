@@ -1,13 +1,11 @@
 """The arithmetic contract for experts, written slowly. Every back end gives these bits."""
 
-from dataclasses import dataclass
-from typing import Any
-
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from strata.kernels.abi import SPAN
-from strata.kernels.formats import BF16, F16, F32, Q4_0, Q4_K, Q5_K, Q6_K, Q8_0, Format
+from strata.kernels.formats import BF16, F16, F32, Format
+from strata.kernels.reference_formats import unpack
 from strata.shm.segment import Bytes
 
 Floats = NDArray[np.float32]
@@ -42,24 +40,6 @@ def quantize(rows: Floats) -> tuple[NDArray[np.int64], Floats]:
     present = amax >= 2.0**-60
     inverse = _f32(127) / np.where(present, amax, _f32(np.inf))
     return np.rint(blocks * inverse[..., None]).astype(np.int64), np.where(present, amax / _f32(127), _f32(0))
-
-
-@dataclass(frozen=True)
-class Unpacked:
-    """weight = scale * code - minimum"""
-
-    codes: NDArray[np.int64]  # [rows][groups][16 or 32]
-    scales: Floats  # [rows][groups]
-    minimums: Floats | None = None
-
-
-def unpack(kind: Format, data: Bytes) -> Unpacked:
-    """data: [rows][row bytes], as in a GGUF file."""
-    blocks = data.reshape(-1, kind.block_bytes)
-    codes, scales, minimums = _UNPACKERS[kind](blocks, blocks.astype(np.int64))
-    scales = scales.reshape(len(data), -1)
-    minimums = None if minimums is None else minimums.reshape(scales.shape)
-    return Unpacked(codes.reshape(*scales.shape, -1), scales, minimums)
 
 
 def matmul(kind: Format, data: Bytes, rows: Floats) -> Floats:
@@ -100,49 +80,3 @@ def _float_span(kind: Format, data: Bytes, rows: Floats) -> Floats:
     for column in range(rows.shape[1]):
         sums = fma(weights[:, column], rows[:, [column]], sums)
     return sums
-
-
-_Parts = tuple[NDArray[Any], Floats, Floats | None]
-
-
-def _half(blocks: Bytes, offset: int) -> Floats:
-    return blocks[:, offset : offset + 2].copy().view(np.float16).astype(_f32)
-
-
-def _fields(numbers: NDArray[np.int64], run: int, bits: int) -> NDArray[np.int64]:
-    """Splits each run of bytes into its lowest fields, then the next higher ones, and so on."""
-    shifts = np.arange(0, 8, bits)[:, None]
-    return (numbers.reshape(len(numbers), -1, 1, run) >> shifts & (1 << bits) - 1).reshape(len(numbers), -1)
-
-
-def _with_minimums(blocks: Bytes, numbers: NDArray[np.int64], codes: NDArray[np.int64]) -> _Parts:
-    def six_bits(which: int) -> Floats:
-        own, shared = numbers[:, 4 + 4 * which : 8 + 4 * which], numbers[:, 12:16] >> 4 * which & 15
-        return np.hstack([own & 63, shared | own >> 6 << 4]).astype(_f32)
-
-    return codes, _half(blocks, 0) * six_bits(0), _half(blocks, 2) * six_bits(1)
-
-
-def _q8_0(blocks: Bytes, numbers: NDArray[np.int64]) -> _Parts:
-    return (numbers[:, 2:] ^ 128) - 128, _half(blocks, 0), None
-
-
-def _q4_0(blocks: Bytes, numbers: NDArray[np.int64]) -> _Parts:
-    return _fields(numbers[:, 2:], 16, 4) - 8, _half(blocks, 0), None
-
-
-def _q4_k(blocks: Bytes, numbers: NDArray[np.int64]) -> _Parts:
-    return _with_minimums(blocks, numbers, _fields(numbers[:, 16:], 32, 4))
-
-
-def _q5_k(blocks: Bytes, numbers: NDArray[np.int64]) -> _Parts:
-    codes = _fields(numbers[:, 48:], 32, 4) | _fields(numbers[:, 16:48], 32, 1) << 4
-    return _with_minimums(blocks, numbers, codes)
-
-
-def _q6_k(blocks: Bytes, numbers: NDArray[np.int64]) -> _Parts:
-    codes = _fields(numbers[:, :128], 64, 4) | _fields(numbers[:, 128:192], 32, 2) << 4
-    return codes - 32, _half(blocks, 208) * ((numbers[:, 192:208] ^ 128) - 128).astype(_f32), None
-
-
-_UNPACKERS = {Q8_0: _q8_0, Q4_0: _q4_0, Q4_K: _q4_k, Q5_K: _q5_k, Q6_K: _q6_k}

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 from typer.testing import CliRunner
 
+from strata.kernels.formats import FORMATS
 from strata.model.gguf_file import GgufFile
 from strata.shm.errors import InputError, StrataError
 from strata.tools.bench import resources
@@ -180,3 +181,8 @@ def test_compare_without_the_peer_gives_a_device_its_share(tiny_gguf, tmp_path, 
     totals = json.loads((tmp_path / "out.json").read_text())["strata_statistics"]
     assert totals["cache_bytes"] / totals["expert_bytes"] == pytest.approx(0.5, abs=0.05)
     assert "llama.cpp" not in output
+
+
+def test_every_type_is_timed_beside_the_ram_limit():
+    lines = re.findall(r"^(\w+)(?: +[\d.]+){5}%", bench("types", "--mib", 32), re.MULTILINE)
+    assert lines == list(FORMATS)

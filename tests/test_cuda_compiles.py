@@ -5,9 +5,11 @@ import pytest
 pytest.importorskip("cupy_backends.cuda.libs.nvrtc", reason="needs the cuda12 or cuda13 extra")
 
 from strata.kernels.cuda.compiler import compile_module
+from strata.kernels.cuda.modules import format_defines
+from strata.kernels.formats import FORMATS
 
 MODULES = {
-    "matmul": {},
+    "matmul": format_defines(list(FORMATS.values())),
     "attention": {"HEAD_DIM": 128, "GROUP": 8, "INT8": 1},
     "trunk": {"EXPERTS": 512},
     "experts": {"EXPERTS": 512},

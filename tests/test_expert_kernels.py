@@ -4,10 +4,10 @@ import ctypes
 import functools
 from fractions import Fraction
 
-import gguf
 import numpy as np
 import pytest
 from backends import BACKENDS, constant, run, started
+from oracle import dequantize
 from tiny_models import random_weights
 
 from strata.kernels import native, reference
@@ -25,7 +25,8 @@ BLOCK = np.dtype([("codes", "i1", 32), ("scale", "f4"), ("sum", "f4"), ("halves"
 def case(type_name):
     """Weights, input rows and the reference's answer. All experts are alike, so any routing can be checked."""
     kind, generator = FORMATS[type_name], np.random.default_rng(1)
-    hidden, width = (512, 256) if kind.block_weights == 256 else (352, 288)  # with short last spans
+    # Small blocks make short last spans.
+    hidden, width = {256: (512, 256), 64: (384, 320)}.get(kind.block_weights, (352, 288))
     shapes = [(width, hidden), (width, hidden), (hidden, width)]
     gate, up, down = (random_weights(type_name, shape, 0.08, generator) for shape in shapes)
     rows = generator.standard_normal((MOST_ROWS, hidden), np.float32)
@@ -71,10 +72,12 @@ def test_expert_rows_have_the_bits_of_the_reference(name, type_name):
     shape, weights, rows, expected = case(type_name)
     # The window opens with expert 39's rows, so its first n rows are n rows of one expert.
     # The whole window gives expert e its e + 1 rows.
-    routes = np.concatenate([np.full(expert + 1, expert) for expert in reversed(range(EXPERTS))])
+    # Rows are grouped alike for every type, so most try only the sizes at the kernels' limits.
+    sizes = range(1, MOST_ROWS + 1) if type_name in ("F16", "Q8_0", "Q4_K", "Q6_K") else (1, 2, 8, 9, 17, 40)
+    routes = np.concatenate([np.full(size, size - 1) for size in reversed(sizes)])
     sources = np.arange(len(routes)) % MOST_ROWS
     backend, products = expert_backend(name, shape, weights, rows[sources], routes)
-    for count in [*range(1, MOST_ROWS + 1), len(routes)]:
+    for count in [*sizes, len(routes)]:
         backend.prepare(count)
         backend.write(backend.address_of(products), np.zeros((count, shape.hidden), np.float32))
         run(backend, count)
@@ -84,21 +87,10 @@ def test_expert_rows_have_the_bits_of_the_reference(name, type_name):
         )
 
 
-@pytest.mark.parametrize("type_name", [name for name, kind in FORMATS.items() if kind.quantized])
-def test_the_reference_unpacks_as_gguf_does(type_name):
-    data = case(type_name)[1][0]
-    unpacked = reference.unpack(FORMATS[type_name], data)
-    values = unpacked.scales[..., None] * unpacked.codes.astype(np.float32)
-    if unpacked.minimums is not None:
-        values -= unpacked.minimums[..., None]
-    expected = gguf.dequantize(data, gguf.GGMLQuantizationType[type_name])
-    np.testing.assert_array_equal(values.reshape(expected.shape), expected)
-
-
 @pytest.mark.parametrize("type_name", FORMATS)
 def test_the_reference_is_close_to_plain_arithmetic(type_name):
     _, weights, rows, expected = case(type_name)
-    gate, up, down = (gguf.dequantize(part, gguf.GGMLQuantizationType[type_name]) for part in weights)
+    gate, up, down = (dequantize(part, type_name) for part in weights)
     x = rows[8:].astype(np.float64)
     plain = (x @ gate.T / (1 + np.exp(-x @ gate.T)) * (x @ up.T)) @ down.T
     error = np.linalg.norm(expected[8:] - plain) / np.linalg.norm(plain)

@@ -11,15 +11,15 @@ from strata.tools.inspect_model import show_model, show_tokens
 def test_a_model_shows_even_with_a_type_that_cannot_run(tiny_gguf, tmp_path, capsys):
     def change(tensor):
         if tensor.name == "blk.1.ffn_up_exps.weight":
-            return PendingTensor(tensor.name, tensor.shape, "IQ4_NL", tensor.pieces)  # as large as Q4_0
+            return PendingTensor(tensor.name, tensor.shape, "NVFP4", tensor.pieces)  # as large as Q4_0
         return tensor
 
     metadata = {"general.name": "[/bold] :smile:", "general.description": "\x1b[2J"}
     show_model(str(rewrite(tiny_gguf("qwen3moe", "Q4_0"), tmp_path / "m.gguf", metadata, change)))
     output = capsys.readouterr().out
     assert f"experts: {3 * 16 * 3 * 256 * 256:,} in 5.3 MB, 4.50 bits each" in output
-    assert "unsupported types: IQ4_NL" in output
-    assert re.search(r"blk\.\*\.ffn_up_exps.weight +16 x 256 x 256 +2 Q4_0, 1 IQ4_NL", output)
+    assert "unsupported types: NVFP4" in output
+    assert re.search(r"blk\.\*\.ffn_up_exps.weight +16 x 256 x 256 +2 Q4_0, 1 NVFP4", output)
     assert "[/bold] :smile:" in output
     assert "\x1b" not in output
 

@@ -7,10 +7,10 @@ from pathlib import Path
 import numpy as np
 from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, pre_tokenizers, trainers
 
-from strata.model.ggml_types import TYPES_BY_NAME
 from strata.model.gguf_file import GgufFile
 from strata.model.gguf_writer import PendingTensor, write_gguf
 from strata.model.pre_tokenizers import PRE_TOKENIZERS
+from strata.tools.bench.random_weights import random_weights
 
 ARCHITECTURES = ("granitemoe", "qwen3moe")
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
@@ -172,27 +172,3 @@ def retype(gguf_in, gguf_out, types, seed=0):
         return PendingTensor(tensor.name, tensor.shape, type_name, lambda: [blocks])
 
     return rewrite(gguf_in, gguf_out, change_tensor=change)
-
-
-def random_weights(type_name, shape, spread, generator):
-    """The bytes, shaped (..., row bytes), of random weights with about zero mean and the given spread."""
-    import gguf
-
-    kind, ggml_type = TYPES_BY_NAME[type_name], gguf.GGMLQuantizationType[type_name]
-    if shape[-1] % kind.block_weights:
-        raise ValueError(f"{type_name} needs rows of a multiple of {kind.block_weights}, not {shape[-1]}")
-    if not type_name.endswith("_K"):
-        values = generator.standard_normal(shape, np.float32) * np.float32(spread)
-        return gguf.quantize(values, ggml_type).view(np.uint8)
-
-    # Where a block keeps its fp16 scales, their ratio for a zero mean, and the weights' spread at scale 1.
-    place, ratio, unit_spread = {
-        "Q4_K": (slice(0, 4), [1, 7.5], 260),
-        "Q5_K": (slice(0, 4), [1, 15.5], 525),
-        "Q6_K": (slice(208, 210), [1], 1370),
-    }[type_name]
-    count = math.prod(shape) // kind.block_weights
-    blocks = generator.integers(0, 256, (count, kind.block_bytes), np.uint8)
-    scales = generator.uniform(0.7, 1.3, (count, 1)) * ratio * spread / unit_spread
-    blocks[:, place] = scales.astype(np.float16).view(np.uint8)
-    return blocks.reshape(*shape[:-1], -1)

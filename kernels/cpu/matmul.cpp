@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "kernels/cpu/block_lanes.h"
+
 namespace {
 
 // Hardware prefetchers stop at page ends and keep too few lines in flight to fill a core's share of the bus.
@@ -13,33 +15,54 @@ INLINE void prefetch_ahead(const u8* start) {
   for (int offset = 0; offset < Bytes; offset += 64) __builtin_prefetch(start + PREFETCH_DISTANCE + offset);
 }
 
-// Adds one block of quantized weights to sums[row][part]. Each group is unpacked once for all rows.
+constexpr bool PORTABLE = LANES == 4;  // there, unrolling would only lengthen the build
+
+// Adds one group of a block's weights to sums[row][part]. It is unpacked once for all rows.
+template <class Format>
+INLINE void add_group(const u8* weights, int group, const u8* const* inputs, int rows, int column, Floats (*sums)[PARTS]) {
+  constexpr int words = Format::group_weights / 4;
+  constexpr int group_bytes = Format::block_bytes * TILE_ROWS * Format::group_weights / Format::block_weights;
+  const int first_run = group * (Format::group_weights / 16), half = first_run & 1;
+  const i64 input_offset = i64(column / 32 + (first_run >> 1)) * sizeof(ActivationBlock);
+  prefetch_ahead<group_bytes>(weights + group * group_bytes);
+#if defined(__AVX2__)
+#pragma GCC unroll 2
+#else
+#pragma GCC unroll 1
+#endif
+  for (int part = 0; part < PARTS; part++) {
+    const BlockLanes block = {weights, part * LANES};
+    Words codes[words];
+#pragma GCC unroll 8
+    for (int word = 0; word < words; word++) codes[word] = Format::codes(block, first_run + word / 4, word % 4);
+    const Floats scale = Format::scale(block, group);
+    Floats minimum = {};
+    if constexpr (Format::has_minimum) minimum = Format::minimum(block, group);
+    for (int row = 0; row < rows; row++) {
+      const auto& input = *reinterpret_cast<const ActivationBlock*>(inputs[row] + input_offset);
+      const Ints products = dot<Format>(codes, input, half);
+      Floats sum = fused(to_float(products), scale * input.scale, sums[row][part]);
+      if constexpr (Format::has_minimum) {
+        const float scaled_sum = words == 8 ? input.scaled_sum : input.scale * float(input.half_sums[half]);
+        sum = fused(-minimum, splat<Floats>(scaled_sum), sum);
+      }
+      sums[row][part] = sum;
+    }
+  }
+}
+
 template <class Format>
 INLINE void add_block(const u8* weights, const u8* const* inputs, int rows, int column, Floats (*sums)[PARTS]) {
-  constexpr int words = Format::group_weights / 4, groups = Format::block_weights / Format::group_weights;
-  constexpr int group_bytes = Format::block_bytes * TILE_ROWS / groups;
-  unrolled<groups>([&](auto group) __attribute__((always_inline)) {
-    constexpr int first_run = group * Format::group_weights / 16;
-    const i64 input_offset = i64(column / 32 + first_run / 2) * sizeof(ActivationBlock);
-    prefetch_ahead<group_bytes>(weights + group * group_bytes);
-#pragma GCC unroll 4
-    for (int part = 0; part < PARTS; part++) {
-      const BlockLanes block = {weights, part * LANES};
-      Words codes[words];
-#pragma GCC unroll 8
-      for (int word = 0; word < words; word++) codes[word] = Format::codes(block, first_run + word / 4, word % 4);
-      const Floats scale = Format::scale(block, group);
-      Floats minimum = {};
-      if constexpr (Format::has_minimum) minimum = Format::minimum(block, group);
-      for (int row = 0; row < rows; row++) {
-        const auto& input = *reinterpret_cast<const ActivationBlock*>(inputs[row] + input_offset);
-        const Ints products = dot<Format>(codes, input, first_run % 2);
-        Floats sum = fused(to_float(products), scale * input.scale, sums[row][part]);
-        if constexpr (Format::has_minimum) sum = fused(-minimum, splat<Floats>(input.scaled_sum), sum);
-        sums[row][part] = sum;
-      }
-    }
-  });
+  constexpr int groups = Format::block_weights / Format::group_weights;
+  // A grid's lookups are long, and gain little from constant shifts.
+  constexpr int at_once = PORTABLE ? 1 : Format::grid_entries ? 32 / Format::group_weights : groups;
+#pragma GCC unroll 1
+  for (int step = 0; step < groups / at_once; step++) {
+    const int first = at_once == groups ? 0 : step * at_once;
+    unrolled<at_once>([&](auto index) __attribute__((always_inline)) {
+      add_group<Format>(weights, first + index, inputs, rows, column, sums);
+    });
+  }
 }
 
 constexpr int FLOAT_STEP = 8;  // columns of float weights that are widened at a time
@@ -93,7 +116,9 @@ void tile_product(const u8* tile, int columns, const u8* const* inputs, int row_
 
 template <class Format>
 void any_tile_product(const u8* tile, int columns, const u8* const* inputs, int rows, float (*out)[TILE_ROWS]) {
-  if (rows == 1) return tile_product<Format, 1>(tile, columns, inputs, rows, out);
+  if constexpr (!PORTABLE) {
+    if (rows == 1) return tile_product<Format, 1>(tile, columns, inputs, rows, out);
+  }
   tile_product<Format, BATCH_ROWS>(tile, columns, inputs, rows, out);
 }
 
@@ -128,6 +153,17 @@ void quantize_block(const float* values, ActivationBlock& block) {
 
 void quantize(const float* values, int count, ActivationBlock* blocks) {
   for (int block = 0; block < count / 32; block++) quantize_block(values + 32 * block, blocks[block]);
+}
+
+// levels: 16 of them. grid: as many entries as the format has.
+EXPORT void set_codebook(int type, const signed char* levels, const u16* grid) {
+  with_format(type, [&](auto format) {
+    using Format = decltype(format);
+    if constexpr (requires { requires Format::levels > 0; }) {
+      for (int i = 0; i < 16; i++) codebook<Format>.levels[i] = levels[i] + Format::bias;
+      std::copy_n(grid, Format::grid_entries, codebook<Format>.grid);
+    }
+  });
 }
 
 MatrixKernel::MatrixKernel(int type, int columns) {

@@ -64,6 +64,7 @@ INLINE Ints lane_numbers() {
 //   fused(a, b, c)       a * b + c, rounded once
 //   load_halves(p)       fp16 values, widened
 //   load_codes(p)        int8 values, as floats
+//   load_bytes(p)        uint8 values, widened
 //   to_half(x)           fp16, rounded to nearest even
 //   dot<Format, N>(codes, block, half)
 //                        per lane, the exact sum of (code - bias) * activation over N words of codes,
@@ -85,6 +86,7 @@ INLINE int bias_factors(int half) {
 INLINE Floats fused(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
 INLINE Floats load_halves(const void* source) { return _mm512_maskz_cvtph_ps(0xFFFF, load<__m256i>(source)); }
 INLINE Floats load_codes(const void* source) { return to_float((Ints)_mm512_maskz_cvtepi8_epi32(0xFFFF, load<__m128i>(source))); }
+INLINE Words load_bytes(const void* source) { return (Words)_mm512_maskz_cvtepu8_epi32(0xFFFF, load<__m128i>(source)); }
 
 template <class Format, int N>
 INLINE Ints dot(const Words (&codes)[N], const ActivationBlock& block, int half) {
@@ -108,6 +110,7 @@ INLINE Ints dot(const Words (&codes)[N], const ActivationBlock& block, int half)
 INLINE Floats fused(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
 INLINE Floats load_halves(const void* source) { return _mm256_cvtph_ps(load<__m128i>(source)); }
 INLINE Floats load_codes(const void* source) { return to_float((Ints)_mm256_cvtepi8_epi32(_mm_loadu_si64(source))); }
+INLINE Words load_bytes(const void* source) { return (Words)_mm256_cvtepu8_epi32(_mm_loadu_si64(source)); }
 
 template <class Format, int N>
 INLINE Ints dot(const Words (&codes)[N], const ActivationBlock& block, int half) {
@@ -153,6 +156,11 @@ INLINE Floats load_halves(const void* source) {
 INLINE Floats load_codes(const void* source) {
   using Codes = signed char __attribute__((vector_size(LANES)));
   return to_float(__builtin_convertvector(load<Codes>(source), Ints));
+}
+
+INLINE Words load_bytes(const void* source) {
+  using Bytes = u8 __attribute__((vector_size(LANES)));
+  return __builtin_convertvector(load<Bytes>(source), Words);
 }
 
 INLINE u16 to_half(float value) {

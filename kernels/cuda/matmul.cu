@@ -248,8 +248,8 @@ KERNEL(512) embed(const EmbedArgs args, const Window* window) {
         if constexpr (Format::quantized) {
           const BlockPair block = block_at(column);
           const int index = column % Format::block_weights, group = index / Format::group_weights;
-          const int code = own(Format::codes(block, index / 16, index / 4 % 4)) >> (8 * i) & 255;
-          values[i] = own(Format::scale(block, group)) * float(code - Format::bias);
+          const signed char code = own(signed_codes<Format>(block, index / 16, index / 4 % 4)) >> (8 * i);
+          values[i] = own(Format::scale(block, group)) * float(code);
           if constexpr (Format::has_minimum) values[i] -= own(Format::minimum(block, group));
         } else {
           values[i] = own(Format::value(block_at(column + i)));

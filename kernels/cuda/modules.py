@@ -2,8 +2,9 @@
 
 from concurrent.futures import ThreadPoolExecutor
 
+from strata.kernels.codebooks import codebooks
 from strata.kernels.cuda.compiler import compile_module
-from strata.kernels.formats import FORMATS_BY_ID
+from strata.kernels.formats import FORMATS_BY_ID, Format
 from strata.kernels.program import Program
 
 
@@ -25,9 +26,17 @@ def compile_modules(program: Program, architecture: int) -> dict[str, bytes]:
                 "GROUP": group,
                 "INT8": int(values["int8"]),
             }
-    defines["matmul"] = {
-        "EACH_FORMAT(X)": " ".join(f"X({FORMATS_BY_ID[kind].name})" for kind in sorted(types))
-    }
+    defines["matmul"] = format_defines([FORMATS_BY_ID[kind] for kind in sorted(types)])
     with ThreadPoolExecutor() as pool:
         cubins = pool.map(lambda name: compile_module(name, architecture, defines[name]), defines)
         return dict(zip(defines, cubins, strict=True))
+
+
+def format_defines(formats: list[Format]) -> dict[str, object]:
+    """What matmul.cu needs to know of its formats."""
+    books = []
+    for kind in formats:
+        if book := codebooks().get(kind):
+            numbers = [*book.levels.view("u4"), *(book.entries.tolist() or [0])]  # C++ has no empty arrays
+            books.append(f"CODEBOOK({kind.name}, {', '.join(f'{number}u' for number in numbers)})")
+    return {"EACH_FORMAT(X)": " ".join(f"X({kind.name})" for kind in formats), "CODEBOOKS": " ".join(books)}

@@ -19,14 +19,33 @@ INLINE Words operator<<(Words a, int shift) { return {a.x << shift, a.y << shift
 INLINE Words operator&(Words a, u32 b) { return {a.x & b, a.y & b}; }
 INLINE Words operator^(Words a, u32 b) { return {a.x ^ b, a.y ^ b}; }
 INLINE Words operator+(Words a, u32 b) { return {a.x + b, a.y + b}; }
+INLINE Words operator*(Words a, u32 b) { return {a.x * b, a.y * b}; }
+INLINE Words operator^(Words a, Words b) { return {a.x ^ b.x, a.y ^ b.y}; }
 INLINE Words operator|(Words a, Words b) { return {a.x | b.x, a.y | b.y}; }
 INLINE Floats operator*(Floats a, Floats b) { return {a.x * b.x, a.y * b.y}; }
+INLINE Floats operator*(Floats a, float b) { return {a.x * b, a.y * b}; }
+INLINE Floats operator-(Floats a) { return {-a.x, -a.y}; }
 INLINE Floats operator-(Floats a, float b) { return {a.x - b, a.y - b}; }
 INLINE Floats from_bits(Words a) { return {from_bits(a.x), from_bits(a.y)}; }
 // For values under 2^23. The conversion instruction is several times slower.
 INLINE Floats to_float(Words a) { return from_bits(a ^ 0x4B000000u) - 0x1p23f; }
 
 #include "kernels/formats.h"
+
+// modules.py lists the codebooks: four words of signed levels, then the grid.
+#define CODEBOOK(Format, a, b, c, d, ...)                 \
+  __device__ const u16 Format##_GRID[] = {__VA_ARGS__};   \
+  INLINE const u16* grid_of(Format) { return Format##_GRID; } \
+  INLINE uint4 levels_of(Format) { return {a, b, c, d}; }
+CODEBOOKS
+
+template <int Levels>
+INLINE u32 look_up_bytes(uint4 table, u32 numbers) {
+  const u32 nibbles = __byte_perm(numbers | numbers >> 4, 0, 0x0020), low_bits = nibbles & 0x7777u;
+  const u32 low = __byte_perm(table.x, table.y, low_bits);
+  if constexpr (Levels == 8) return low;
+  return __byte_perm(low, __byte_perm(table.z, table.w, low_bits), 0x3210u | (nibbles >> 1 & 0x4444u));
+}
 
 struct BlockPair {
   const u8* start;
@@ -39,7 +58,31 @@ struct BlockPair {
   INLINE u32 halves(int offset) const { return *reinterpret_cast<const u32*>(start + offset * TILE_ROWS + 4 * pair); }
   INLINE Floats half(int offset) const { return {from_half(halves(offset) & 0xFFFF), from_half(halves(offset) >> 16)}; }
   INLINE Floats bfloat(int offset) const { return from_bits(Words{halves(offset) << 16, halves(offset) & 0xFFFF0000u}); }
+  INLINE Words half_bits(int offset) const { return {halves(offset) & 0xFFFF, halves(offset) >> 16}; }
+  INLINE Words byte(int offset) const {
+    const u32 both = *reinterpret_cast<const u16*>(start + offset * TILE_ROWS + 2 * pair);
+    return {both & 255, both >> 8};
+  }
+
+  // These levels have no bias, as the tensor cores take signed codes.
+  template <class Format>
+  static INLINE Words level(Format format, Words numbers) {
+    const uint4 table = levels_of(format);
+    return {look_up_bytes<Format::levels>(table, numbers.x), look_up_bytes<Format::levels>(table, numbers.y)};
+  }
+  template <class Format>
+  INLINE Words grid_entry(Format format, int entry_pair, int which) const {
+    const Words index = Format::index(*this, 2 * entry_pair + which);
+    return {__ldg(grid_of(format) + index.x), __ldg(grid_of(format) + index.y)};
+  }
 };
+
+template <class Format>
+INLINE Words signed_codes(const BlockPair& block, int run, int word) {
+  const Words codes = Format::codes(block, run, word);
+  if constexpr (Format::bias == 0 || Format::levels > 0) return codes;
+  return (codes + (128 - Format::bias) * 0x01010101u) ^ 0x80808080u;
+}
 
 // sums += 16 x 16 weight codes times 16 x 8 activation codes
 INLINE void multiply_run(Words weights, u32 inputs, int (&sums)[4]) {
@@ -94,8 +137,7 @@ struct GroupWeights {
     const BlockPair block = {span + tile_bytes<Format>(group * Format::group_weights), lane_index() / 4};
 #pragma unroll
     for (int run = 0; run < runs; run++) {
-      codes[run] = Format::codes(block, group % block_groups * runs + run, lane_index() % 4);
-      if constexpr (Format::bias != 0) codes[run] = (codes[run] + (128 - Format::bias) * 0x01010101u) ^ 0x80808080u;
+      codes[run] = signed_codes<Format>(block, group % block_groups * runs + run, lane_index() % 4);
     }
     scale = Format::scale(block, group % block_groups);
     if constexpr (Format::has_minimum) minimum = Format::minimum(block, group % block_groups);
@@ -110,7 +152,9 @@ struct GroupWeights {
     multiply_runs(codes, input_words + 4 * (group * runs % 2) + lane_index() % 4, products);
 #pragma unroll
     for (int i = 0; i < 4; i++) {
-      const float2 factors = *reinterpret_cast<const float2*>(&block_of(inputs.for_sums[i % 2])->scale);
+      const ActivationBlock* input = block_of(inputs.for_sums[i % 2]);
+      float2 factors = *reinterpret_cast<const float2*>(&input->scale);
+      if constexpr (Format::has_minimum && runs == 1) factors.y = factors.x * float(input->half_sums[group % 2]);
       sums[i] = fused(from_bits(u32(products[i])) - ROUNDER, (i < 2 ? scale.x : scale.y) * factors.x, sums[i]);
       if constexpr (Format::has_minimum) sums[i] = fused(-(i < 2 ? minimum.x : minimum.y), factors.y, sums[i]);
     }

@@ -130,6 +130,17 @@ def rows(
 
 
 @app.command()
+def types(
+    isa: Annotated[str, typer.Option(help="auto, avx512, avx2 or portable.")] = "auto",
+    mib: Annotated[int, typer.Option(min=32, max=16384, help="MiB to read; well above the caches.")] = 1024,
+) -> None:
+    """Time the CPU's expert kernel for each weight type, beside the RAM's limit."""
+    from strata.tools.bench.types import run
+
+    run(isa, mib)
+
+
+@app.command()
 def plan() -> None:
     """Time the planner on windows of several sizes."""
     from strata.tools.bench.plan import run
