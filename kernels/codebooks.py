@@ -45,7 +45,7 @@ def codebooks() -> dict[Format, Codebook]:
 
 
 def _packed(points: NDArray[np.int64], unsigned: NDArray[np.int64], signed: NDArray[np.int64]) -> Codebook:
-    """`unsigned` and `signed` are the codes of the grid's distinct values, without the sign bit and with it."""
+    """`unsigned` and `signed` are the codes of the distinct values, without the sign bit and with it."""
     # entry | entry << 12 has a nibble in each byte: one weight's level number, or two bits of each of two.
     shifts, sign = ([0, 8, 4, 12], 8) if points.shape[1] == 4 else ([0, 8, 4, 12, 2, 10, 6, 14], 4)
     codes = np.zeros(16, np.int8)

@@ -1,4 +1,4 @@
-"""The arithmetic contract's weights: each format's codes, scales and minimums, read from the file's layout."""
+"""The arithmetic contract's weights: each format's codes, scales and minimums, from the file's layout."""
 
 from dataclasses import dataclass
 from typing import Any

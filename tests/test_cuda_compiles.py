@@ -1,4 +1,6 @@
-"""Every CUDA kernel compiles, with every format, for the oldest cards and for those with newer instructions."""
+"""Every CUDA kernel compiles, with every format, for the oldest cards and for the newest."""
+
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -9,7 +11,6 @@ from strata.kernels.cuda.modules import format_defines
 from strata.kernels.formats import FORMATS
 
 MODULES = {
-    "matmul": format_defines(list(FORMATS.values())),
     "attention": {"HEAD_DIM": 128, "GROUP": 8, "INT8": 1},
     "trunk": {"EXPERTS": 512},
     "experts": {"EXPERTS": 512},
@@ -20,3 +21,13 @@ MODULES = {
 @pytest.mark.parametrize("name", MODULES)
 def test_the_module_compiles(name, architecture):
     assert compile_module(name, architecture, MODULES[name]).startswith(b"\x7fELF")
+
+
+@pytest.mark.parametrize("architecture", [75, 120])
+def test_every_format_compiles(architecture):
+    # A few at a time, since the compiler's time grows faster than a kernel's length.
+    formats = list(FORMATS.values())
+    batches = [format_defines(formats[first::8]) for first in range(8)]
+    with ThreadPoolExecutor(4) as pool:
+        cubins = list(pool.map(lambda defines: compile_module("matmul", architecture, defines), batches))
+    assert all(cubin.startswith(b"\x7fELF") for cubin in cubins)

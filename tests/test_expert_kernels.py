@@ -23,7 +23,7 @@ BLOCK = np.dtype([("codes", "i1", 32), ("scale", "f4"), ("sum", "f4"), ("halves"
 
 @functools.cache
 def case(type_name):
-    """Weights, input rows and the reference's answer. All experts are alike, so any routing can be checked."""
+    """Weights, input rows and the reference's answer. All experts are alike, so any routing will do."""
     kind, generator = FORMATS[type_name], np.random.default_rng(1)
     # Small blocks make short last spans.
     hidden, width = {256: (512, 256), 64: (384, 320)}.get(kind.block_weights, (352, 288))
