@@ -1,6 +1,4 @@
-"""Every CUDA kernel compiles, with every format, for the oldest cards and for the newest."""
-
-from concurrent.futures import ThreadPoolExecutor
+"""Every CUDA kernel compiles for the oldest cards and for the newest, and every format for one of them."""
 
 import pytest
 
@@ -23,11 +21,9 @@ def test_the_module_compiles(name, architecture):
     assert compile_module(name, architecture, MODULES[name]).startswith(b"\x7fELF")
 
 
-@pytest.mark.parametrize("architecture", [75, 120])
-def test_every_format_compiles(architecture):
-    # A few at a time, since the compiler's time grows faster than a kernel's length.
-    formats = list(FORMATS.values())
-    batches = [format_defines(formats[first::8]) for first in range(8)]
-    with ThreadPoolExecutor(4) as pool:
-        cubins = list(pool.map(lambda defines: compile_module("matmul", architecture, defines), batches))
-    assert all(cubin.startswith(b"\x7fELF") for cubin in cubins)
+# A few formats at a time, since the compiler's time grows faster than a kernel's length. A format's own code
+# is the same on every card, so the architectures take turns.
+@pytest.mark.parametrize("first", range(8))
+def test_the_formats_compile(first):
+    defines = format_defines(list(FORMATS.values())[first::8])
+    assert compile_module("matmul", (75, 120)[first % 2], defines).startswith(b"\x7fELF")
