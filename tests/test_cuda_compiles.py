@@ -1,13 +1,14 @@
-"""Every CUDA kernel compiles, with every format, for the oldest cards and the newest."""
+"""Every CUDA kernel compiles for the oldest cards and for the newest, and every format for one of them."""
 
 import pytest
 
 pytest.importorskip("cupy_backends.cuda.libs.nvrtc", reason="needs the cuda12 or cuda13 extra")
 
 from strata.kernels.cuda.compiler import compile_module
+from strata.kernels.cuda.modules import format_defines
+from strata.kernels.formats import FORMATS
 
 MODULES = {
-    "matmul": {},
     "attention": {"HEAD_DIM": 128, "GROUP": 8, "INT8": 1},
     "trunk": {"EXPERTS": 512},
     "experts": {"EXPERTS": 512},
@@ -18,3 +19,11 @@ MODULES = {
 @pytest.mark.parametrize("name", MODULES)
 def test_the_module_compiles(name, architecture):
     assert compile_module(name, architecture, MODULES[name]).startswith(b"\x7fELF")
+
+
+# A few formats at a time, since the compiler's time grows faster than a kernel's length. A format's own code
+# is the same on every card, so the architectures take turns.
+@pytest.mark.parametrize("first", range(8))
+def test_the_formats_compile(first):
+    defines = format_defines(list(FORMATS.values())[first::8])
+    assert compile_module("matmul", (75, 120)[first % 2], defines).startswith(b"\x7fELF")
