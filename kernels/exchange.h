@@ -68,8 +68,8 @@ struct Counters {
   i64 guesses_fetched, guesses_used;
   alignas(64) i64 quantize_ns;
   i64 jobs_ns;
-  i64 thin_ns, thin_bytes;                      // CPU jobs of about one row per expert
-  i64 thick_ns, thick_bytes, thick_row_bytes;   // the other CPU jobs; row bytes count a blob once per row
+  i64 thin_ns, thin_bytes;                     // CPU jobs of about one row per expert
+  i64 thick_ns, thick_bytes, thick_row_bytes;  // the other CPU jobs; row bytes count a blob once per row
   alignas(64) i64 fetch_ns;
   i64 fetch_bytes;
   i64 wait_ns;
@@ -94,11 +94,11 @@ INLINE u32 layer_stamp(u32 step, int layers, int layer) { return step * layers +
 // Where the parts of the segment lie in one address space. exchange.py lays them out.
 struct Exchange {
   ExchangeHeader* header;
-  u8* mailboxes;    // [layers][mailbox_bytes]
-  u8* tiers;        // [layers][experts]: who computed each routed expert in the last step
-  int* entries;     // the plan's, group by group
-  u8* operands;     // [rows][operand bytes]: the experts' input
-  float* results;   // [entries][hidden], unweighted; only the CPU's entries are written
+  u8* mailboxes;   // [layers][mailbox_bytes]
+  u8* tiers;       // [layers][experts]: who computed each routed expert in the last step
+  int* entries;    // the plan's, group by group
+  u8* operands;    // [rows][operand bytes]: the experts' input
+  float* results;  // [entries][hidden], unweighted; only the CPU's entries are written
   i64 mailbox_bytes;
   i64 spin_ns;
   i64 patience_ns;

@@ -83,78 +83,104 @@ INLINE W with_parity(W plane) {
 
 // For each 32 weights: a word of indexes, and a plane with the scale on top.
 struct IQ2_XXS : GridFormat<IQ2_XXS, 8> {
-  static constexpr int id = 16, block_bytes = 66, group_weights = 32, code_bits = 7, bias = 64, grid_entries = 256;
+  static constexpr int id = 16, block_bytes = 66, group_weights = 32, code_bits = 7, bias = 64,
+                       grid_entries = 256;
 
   template <class B>
-  static INLINE auto index(const B& block, u32 entry) { return field<8>(block, 2 + entry / 4 * 8, entry % 4); }
+  static INLINE auto index(const B& block, u32 entry) {
+    return field<8>(block, 2 + entry / 4 * 8, entry % 4);
+  }
   template <class B>
   static INLINE auto signs(const B& block, int run, int word, int bit) {
     return plane_bits(with_parity(block.word(6 + 8 * (run >> 1))), run, word, bit);
   }
   template <class B>
-  static INLINE auto scale(const B& block, int group) { return odd_scale(block, block.word(6 + 8 * group) >> 28, 0.125f); }
+  static INLINE auto scale(const B& block, int group) {
+    return odd_scale(block, block.word(6 + 8 * group) >> 28, 0.125f);
+  }
 };
 
 // Tiled like IQ2_XXS, with the indexes' ninth bits on top of the plane. Then 16 scales.
 struct IQ2_XS : GridFormat<IQ2_XS, 8> {
-  static constexpr int id = 17, block_bytes = 74, group_weights = 16, code_bits = 7, bias = 64, grid_entries = 512;
+  static constexpr int id = 17, block_bytes = 74, group_weights = 16, code_bits = 7, bias = 64,
+                       grid_entries = 512;
 
   template <class B>
   static INLINE auto index(const B& block, u32 entry) {
     return IQ2_XXS::index(block, entry) | ((block.word(6 + entry / 4 * 8) >> (20 + entry % 4)) & 256u);
   }
   template <class B>
-  static INLINE auto signs(const B& block, int run, int word, int bit) { return IQ2_XXS::signs(block, run, word, bit); }
+  static INLINE auto signs(const B& block, int run, int word, int bit) {
+    return IQ2_XXS::signs(block, run, word, bit);
+  }
   template <class B>
-  static INLINE auto scale(const B& block, int group) { return odd_scale(block, field<4>(block, 66, group), 0.125f); }
+  static INLINE auto scale(const B& block, int group) {
+    return odd_scale(block, field<4>(block, 66, group), 0.125f);
+  }
 };
 
 // 32 low bytes of indexes, 8 planes, the indexes' high bit pairs, 16 scales.
 struct IQ2_S : GridFormat<IQ2_S, 8> {
-  static constexpr int id = 22, block_bytes = 82, group_weights = 16, code_bits = 7, bias = 64, grid_entries = 1024;
+  static constexpr int id = 22, block_bytes = 82, group_weights = 16, code_bits = 7, bias = 64,
+                       grid_entries = 1024;
 
   template <class B>
-  static INLINE auto index(const B& block, u32 entry) { return field<8>(block, 2, entry) | (field<2>(block, 66, entry) << 8); }
+  static INLINE auto index(const B& block, u32 entry) {
+    return field<8>(block, 2, entry) | (field<2>(block, 66, entry) << 8);
+  }
   template <class B>
   static INLINE auto signs(const B& block, int run, int word, int bit) {
     return plane_bits(block.word(34 + 4 * (run >> 1)), run, word, bit);
   }
   template <class B>
-  static INLINE auto scale(const B& block, int group) { return odd_scale(block, field<4>(block, 74, group), 0.125f); }
+  static INLINE auto scale(const B& block, int group) {
+    return odd_scale(block, field<4>(block, 74, group), 0.125f);
+  }
 };
 
 // 64 indexes, then 8 planes with the scale on top.
 struct IQ3_XXS : GridFormat<IQ3_XXS, 4> {
-  static constexpr int id = 18, block_bytes = 98, group_weights = 32, code_bits = 7, bias = 64, grid_entries = 256;
+  static constexpr int id = 18, block_bytes = 98, group_weights = 32, code_bits = 7, bias = 64,
+                       grid_entries = 256;
 
   template <class B>
-  static INLINE auto index(const B& block, u32 entry) { return field<8>(block, 2, entry); }
+  static INLINE auto index(const B& block, u32 entry) {
+    return field<8>(block, 2, entry);
+  }
   template <class B>
   static INLINE auto signs(const B& block, int run, int word, int bit) {
     return plane_bits(with_parity(block.word(66 + 4 * (run >> 1))), run, word, bit);
   }
   template <class B>
-  static INLINE auto scale(const B& block, int group) { return odd_scale(block, block.word(66 + 4 * group) >> 28, 0.25f); }
+  static INLINE auto scale(const B& block, int group) {
+    return odd_scale(block, block.word(66 + 4 * group) >> 28, 0.25f);
+  }
 };
 
 // 64 low bytes of indexes, their high bits, 8 planes, 8 scales.
 struct IQ3_S : GridFormat<IQ3_S, 4> {
-  static constexpr int id = 21, block_bytes = 110, group_weights = 32, code_bits = 5, bias = 16, grid_entries = 512;
+  static constexpr int id = 21, block_bytes = 110, group_weights = 32, code_bits = 5, bias = 16,
+                       grid_entries = 512;
 
   template <class B>
-  static INLINE auto index(const B& block, u32 entry) { return field<8>(block, 2, entry) | (field<1>(block, 66, entry) << 8); }
+  static INLINE auto index(const B& block, u32 entry) {
+    return field<8>(block, 2, entry) | (field<1>(block, 66, entry) << 8);
+  }
   template <class B>
   static INLINE auto signs(const B& block, int run, int word, int bit) {
     return plane_bits(block.word(74 + 4 * (run >> 1)), run, word, bit);
   }
   template <class B>
-  static INLINE auto scale(const B& block, int group) { return odd_scale(block, field<4>(block, 106, group), 1.0f); }
+  static INLINE auto scale(const B& block, int group) {
+    return odd_scale(block, field<4>(block, 106, group), 1.0f);
+  }
 };
 
 // In the IQ1 formats a level is 8 * (-1, 0 or 1) + 1, and the sign is that of the last term.
 // 32 low bytes of indexes; then for each group 16 bits: four indexes' high bits, the scale and the sign.
 struct IQ1_S : GridFormat<IQ1_S, 8> {
-  static constexpr int id = 19, block_bytes = 50, group_weights = 32, code_bits = 5, bias = 16, grid_entries = 2048;
+  static constexpr int id = 19, block_bytes = 50, group_weights = 32, code_bits = 5, bias = 16,
+                       grid_entries = 2048;
 
   template <class B>
   static INLINE auto index(const B& block, u32 entry) {
@@ -173,7 +199,8 @@ struct IQ1_S : GridFormat<IQ1_S, 8> {
 // As tiled: the factor, which the file scatters; 32 low bytes of indexes; for each a nibble of high bits and
 // sign; the low bit pairs of 16 scales; their high bits.
 struct IQ1_M : GridFormat<IQ1_M, 8> {
-  static constexpr int id = 29, block_bytes = 56, group_weights = 16, code_bits = 5, bias = 16, grid_entries = 2048;
+  static constexpr int id = 29, block_bytes = 56, group_weights = 16, code_bits = 5, bias = 16,
+                       grid_entries = 2048;
   static constexpr int trailing_halves = 1;
 
   template <class B>
@@ -186,6 +213,7 @@ struct IQ1_M : GridFormat<IQ1_M, 8> {
   }
   template <class B>
   static INLINE auto scale(const B& block, int group) {
-    return odd_scale(block, field<2>(block, 50, group) | (((block.half_bits(54) >> group) & 1u) << 2), 0.125f);
+    return odd_scale(block, field<2>(block, 50, group) | (((block.half_bits(54) >> group) & 1u) << 2),
+                     0.125f);
   }
 };

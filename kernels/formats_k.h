@@ -17,19 +17,26 @@ struct BlockWithMinimums : QuantizedFormat {
     return to_float((four >> (8 * (group - 4))) & 63u);
   }
   template <class B>
-  static INLINE auto scale(const B& block, int group) { return block.half(0) * six_bits(block, 0, group); }
+  static INLINE auto scale(const B& block, int group) {
+    return block.half(0) * six_bits(block, 0, group);
+  }
   template <class B>
-  static INLINE auto minimum(const B& block, int group) { return block.half(2) * six_bits(block, 1, group); }
+  static INLINE auto minimum(const B& block, int group) {
+    return block.half(2) * six_bits(block, 1, group);
+  }
   template <class B>
   static INLINE auto nibbles(const B& block, int start, int run, int word) {
-    return (block.word(start + 32 * (run / 4) + 16 * (run % 2) + 4 * word) >> (4 * (run / 2 % 2))) & 0x0F0F0F0Fu;
+    return (block.word(start + 32 * (run / 4) + 16 * (run % 2) + 4 * word) >> (4 * (run / 2 % 2))) &
+           0x0F0F0F0Fu;
   }
 };
 
 struct Q4_K : BlockWithMinimums {
   static constexpr int id = 12, block_bytes = 144, code_bits = 4;
   template <class B>
-  static INLINE auto codes(const B& block, int run, int word) { return nibbles(block, 16, run, word); }
+  static INLINE auto codes(const B& block, int run, int word) {
+    return nibbles(block, 16, run, word);
+  }
 };
 
 struct Q5_K : BlockWithMinimums {
@@ -64,7 +71,8 @@ struct Q6_K : QuantizedFormat {
 // 64 bytes hold 256 pairs of bits, in two sides of 128.
 template <class B>
 INLINE auto bit_pairs(const B& block, int start, int run, int word) {
-  return (block.word(start + 32 * (run / 8) + 16 * (run % 2) + 4 * word) >> (2 * (run / 2 % 4))) & 0x03030303u;
+  return (block.word(start + 32 * (run / 8) + 16 * (run % 2) + 4 * word) >> (2 * (run / 2 % 4))) &
+         0x03030303u;
 }
 
 // 16 bytes with a scale and a minimum each, 64 of bit pairs, two fp16 factors.
@@ -74,9 +82,13 @@ struct Q2_K : QuantizedFormat {
   static constexpr int block_weights = 256, group_weights = 16, leading_halves = 0, trailing_halves = 2;
 
   template <class B>
-  static INLINE auto codes(const B& block, int run, int word) { return bit_pairs(block, 16, run, word); }
+  static INLINE auto codes(const B& block, int run, int word) {
+    return bit_pairs(block, 16, run, word);
+  }
   template <class B>
-  static INLINE auto scale(const B& block, int group) { return block.half(80) * to_float(field<4>(block, 0, 2 * group)); }
+  static INLINE auto scale(const B& block, int group) {
+    return block.half(80) * to_float(field<4>(block, 0, 2 * group));
+  }
   template <class B>
   static INLINE auto minimum(const B& block, int group) {
     return block.half(82) * to_float(field<4>(block, 0, 2 * group + 1));

@@ -12,17 +12,23 @@ struct FloatFormat {
 
 struct F32 : FloatFormat<0, 4> {
   template <class B>
-  static INLINE auto value(const B& block) { return from_bits(block.word(0)); }
+  static INLINE auto value(const B& block) {
+    return from_bits(block.word(0));
+  }
 };
 
 struct F16 : FloatFormat<1, 2> {
   template <class B>
-  static INLINE auto value(const B& block) { return block.half(0); }
+  static INLINE auto value(const B& block) {
+    return block.half(0);
+  }
 };
 
 struct BF16 : FloatFormat<30, 2> {
   template <class B>
-  static INLINE auto value(const B& block) { return block.bfloat(0); }
+  static INLINE auto value(const B& block) {
+    return block.bfloat(0);
+  }
 };
 
 struct QuantizedFormat {
@@ -53,7 +59,9 @@ INLINE W plane_bits(W plane, int run, int word, int bit) {
 struct SmallBlock : QuantizedFormat {
   static constexpr int block_weights = 32, group_weights = 32, leading_halves = 1, trailing_halves = 0;
   template <class B>
-  static INLINE auto scale(const B& block, int) { return block.half(0); }
+  static INLINE auto scale(const B& block, int) {
+    return block.half(0);
+  }
 };
 
 struct Q8_0 : SmallBlock {
@@ -67,7 +75,9 @@ struct Q8_0 : SmallBlock {
 struct Q4_0 : SmallBlock {
   static constexpr int id = 2, block_bytes = 18, code_bits = 4, bias = 8;
   template <class B>
-  static INLINE auto codes(const B& block, int run, int word) { return split_nibbles(block, 2, run, word); }
+  static INLINE auto codes(const B& block, int run, int word) {
+    return split_nibbles(block, 2, run, word);
+  }
 };
 
 struct Q5_0 : SmallBlock {
@@ -92,13 +102,17 @@ struct SmallBlockWithOffset : SmallBlock {
   static constexpr bool has_minimum = true;
   static constexpr int leading_halves = 2, bias = 0;
   template <class B>
-  static INLINE auto minimum(const B& block, int) { return -block.half(2); }
+  static INLINE auto minimum(const B& block, int) {
+    return -block.half(2);
+  }
 };
 
 struct Q4_1 : SmallBlockWithOffset {
   static constexpr int id = 3, block_bytes = 20, code_bits = 4;
   template <class B>
-  static INLINE auto codes(const B& block, int run, int word) { return split_nibbles(block, 4, run, word); }
+  static INLINE auto codes(const B& block, int run, int word) {
+    return split_nibbles(block, 4, run, word);
+  }
 };
 
 struct Q5_1 : SmallBlockWithOffset {

@@ -43,16 +43,20 @@ struct MatmulArgs {
 // One page's partial result is [head_dim] unnormalised values, the largest score, the weights' sum, padding.
 constexpr int PARTIAL_TAIL = 4;
 
-// One head's keys or values in a page: [PAGE * head_dim] fp16 numbers, in the back end's own order, or as many
-// int8 codes and then their fp16 scales, [head_dim / 32][PAGE].
+// One head's keys or values in a page: [PAGE * head_dim] fp16 numbers, in the back end's own order, or as
+// many int8 codes and then their fp16 scales, [head_dim / 32][PAGE].
 struct HeadCache {
   u8* start;
   int head_dim;
 
-  static INLINE int bytes(int head_dim, bool int8) { return int8 ? PAGE * (head_dim + head_dim / 16) : 2 * PAGE * head_dim; }
+  static INLINE int bytes(int head_dim, bool int8) {
+    return int8 ? PAGE * (head_dim + head_dim / 16) : 2 * PAGE * head_dim;
+  }
   INLINE u16* halves() const { return reinterpret_cast<u16*>(start); }
   INLINE signed char* codes() const { return reinterpret_cast<signed char*>(start); }
-  INLINE u16* scales(int dimension) const { return reinterpret_cast<u16*>(start + PAGE * head_dim) + dimension / 32 * PAGE; }
+  INLINE u16* scales(int dimension) const {
+    return reinterpret_cast<u16*>(start + PAGE * head_dim) + dimension / 32 * PAGE;
+  }
 };
 
 struct PageCache {
@@ -115,12 +119,12 @@ struct ExpertsArgs {
   const short* ids;
   const float* weights;
   const short* guesses;  // like ids, optional
-  u8* work;         // CUDA only: see cuda/work.cuh
-  u8* lists;        // likewise
-  float* gate_up;   // CUDA only: [entries][2 * width]
-  u8* activated;    // [entries][operand bytes of down]
-  float* products;  // [entries][hidden]
-  float* x;         // [rows][hidden]
+  u8* work;              // CUDA only: see cuda/work.cuh
+  u8* lists;             // likewise
+  float* gate_up;        // CUDA only: [entries][2 * width]
+  u8* activated;         // [entries][operand bytes of down]
+  float* products;       // [entries][hidden]
+  float* x;              // [rows][hidden]
   int max_entries;
   int layer;
   int alone;  // no planner: the cache is the arena

@@ -70,12 +70,14 @@ class Picker {
   INLINE float adjusted(int token) const {
     const float logit = logits_[token];
     if (!output_.adjusted) return logit;
-    const float repeated = logit > 0 ? logit / output_.repetition_penalty : logit * output_.repetition_penalty;
+    const float repeated =
+        logit > 0 ? logit / output_.repetition_penalty : logit * output_.repetition_penalty;
     return (seen_[token] ? repeated : logit) + bias_[token];
   }
 
   INLINE int choose(u64 best) {
-    if (output_.adjusted) best = best_of(vocabulary_, [&](int token) { return candidate(adjusted(token), token); });
+    if (output_.adjusted)
+      best = best_of(vocabulary_, [&](int token) { return candidate(adjusted(token), token); });
     if (output_.temperature == 0) return token_of(best);
 
     peak_ = score_of(best);
@@ -116,7 +118,8 @@ class Picker {
     u64 tally = 0;
     team_.each(count_, [&](int i) {
       if (candidates_[i] < floor) return;
-      tally += u64(u32(exponential(relative(score_of(candidates_[i]))) * 0x1p23f + 0.5f)) * MAX_VOCABULARY + 1;
+      tally +=
+          u64(u32(exponential(relative(score_of(candidates_[i]))) * 0x1p23f + 0.5f)) * MAX_VOCABULARY + 1;
     });
     return team_.total(tally);
   }

@@ -14,11 +14,11 @@ using u32 = unsigned;
 using i64 = long long;
 using u64 = unsigned long long;
 
-constexpr int TILE_ROWS = 16;     // weights are interleaved over this many rows
-constexpr int SPAN = 256;         // a row's sum restarts after this many weights
-constexpr int PAGE = 64;          // positions in a KV page, and in one split of attention
-constexpr int NARROW_ROWS = 8;    // a window up to this size is bound by latency, not by arithmetic
-constexpr int MAX_OUTPUTS = 64;   // rows of a window that get logits
+constexpr int TILE_ROWS = 16;    // weights are interleaved over this many rows
+constexpr int SPAN = 256;        // a row's sum restarts after this many weights
+constexpr int PAGE = 64;         // positions in a KV page, and in one split of attention
+constexpr int NARROW_ROWS = 8;   // a window up to this size is bound by latency, not by arithmetic
+constexpr int MAX_OUTPUTS = 64;  // rows of a window that get logits
 constexpr int MAX_ALTERNATIVES = 20;
 constexpr int MAX_VOCABULARY = 1 << 20;  // exclusive
 constexpr int MAX_EXPERTS = 1024;
@@ -30,8 +30,8 @@ constexpr int MAX_HEAD_GROUP = 16;  // query heads per KV head
 struct alignas(16) ActivationBlock {
   signed char codes[32];
   float scale;
-  float scaled_sum;     // scale * sum(codes), for weights with minimums
-  short half_sums[2];   // of codes[0:16] and codes[16:32], to take a bias off unsigned weight codes
+  float scaled_sum;    // scale * sum(codes), for weights with minimums
+  short half_sums[2];  // of codes[0:16] and codes[16:32], to take a bias off unsigned weight codes
   int unused;
 };
 

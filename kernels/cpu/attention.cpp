@@ -11,7 +11,8 @@ namespace {
 constexpr int MAX_PARTIAL = MAX_HEAD_DIM + PARTIAL_TAIL;
 
 PageCache page_of(const AttentionArgs& args, const Row& row, int page, int kv_head) {
-  const i64 number = args.page_table[row.slot * args.slot_pages + page], bytes = HeadCache::bytes(args.head_dim, args.int8);
+  const i64 number = args.page_table[row.slot * args.slot_pages + page],
+            bytes = HeadCache::bytes(args.head_dim, args.int8);
   u8* start = args.cache + number * args.page_stride + kv_head * 2 * bytes;
   return {{start, args.head_dim}, {start + bytes, args.head_dim}};
 }
@@ -65,8 +66,8 @@ struct Strided {
   int stride;
 };
 
-// out[query][0:32] = sum over i < count of factors[query][i] * matrix[i][0:32], where row(i, column) loads from that.
-// Each i also asks for one line of `later`.
+// out[query][0:32] = sum over i < count of factors[query][i] * matrix[i][0:32], where row(i, column) loads
+// from that. Each i also asks for one line of `later`.
 template <int Queries, class Rows>
 INLINE void combine_rows(Strided factors, Rows row, int count, Strided out, const u8* later) {
   constexpr int vectors = 32 / LANES;
@@ -78,7 +79,8 @@ INLINE void combine_rows(Strided factors, Rows row, int count, Strided out, cons
       const Floats values = row(i, v * LANES);
 #pragma GCC unroll 8
       for (int query = 0; query < Queries; query++) {
-        sums[query][v] = fused(splat<Floats>(factors.start[query * factors.stride + i]), values, sums[query][v]);
+        sums[query][v] =
+            fused(splat<Floats>(factors.start[query * factors.stride + i]), values, sums[query][v]);
       }
     }
   }
@@ -93,7 +95,8 @@ INLINE void combine_rows(Strided factors, Rows row, int count, Strided out, cons
 void weigh(float* scores, int visible, float scale, float* statistics) {
   Floats largest = splat<Floats>(-INFINITY);
   for (int cell = 0; cell < PAGE; cell += LANES) {
-    const Floats score = lane_numbers() + cell < visible ? load<Floats>(scores + cell) * scale : splat<Floats>(-INFINITY);
+    const Floats score =
+        lane_numbers() + cell < visible ? load<Floats>(scores + cell) * scale : splat<Floats>(-INFINITY);
     largest = score > largest ? score : largest;
     store(scores + cell, score);
   }
@@ -108,7 +111,8 @@ void weigh(float* scores, int visible, float scale, float* statistics) {
 
 // Takes `count` query heads, as many at a time as the registers hold.
 template <int Queries, bool Int8>
-void attend_page(const AttentionArgs& args, float* queries, int count, PageCache page, PageCache next, int visible, Strided out) {
+void attend_page(const AttentionArgs& args, float* queries, int count, PageCache page, PageCache next,
+                 int visible, Strided out) {
   const int dim = args.head_dim;
   float value_scales[MAX_HEAD_DIM / 32 * PAGE];
   for (int i = 0; Int8 && count >= Queries && i < dim / 32 * PAGE; i += LANES) {
@@ -122,7 +126,8 @@ void attend_page(const AttentionArgs& args, float* queries, int count, PageCache
         if (!Int8) return load_halves(page.keys.halves() + i * PAGE + cell);
         return load_codes(page.keys.codes() + i * PAGE + cell) * load_halves(page.keys.scales(i) + cell);
       };
-      combine_rows<Queries>({queries, dim}, keys, first < visible ? dim : 0, {scores[0] + first, PAGE}, next.keys.start + 2 * first * dim);
+      combine_rows<Queries>({queries, dim}, keys, first < visible ? dim : 0, {scores[0] + first, PAGE},
+                            next.keys.start + 2 * first * dim);
     }
     for (int query = 0; query < Queries; query++) {
       weigh(scores[query], visible, args.scale, out.start + query * out.stride + dim);
@@ -130,9 +135,11 @@ void attend_page(const AttentionArgs& args, float* queries, int count, PageCache
     for (int first = 0; first < dim; first += 32) {
       const auto values = [&](int cell, int column) {
         if (!Int8) return load_halves(page.values.halves() + cell * dim + first + column);
-        return load_codes(page.values.codes() + cell * dim + first + column) * value_scales[first / 32 * PAGE + cell];
+        return load_codes(page.values.codes() + cell * dim + first + column) *
+               value_scales[first / 32 * PAGE + cell];
       };
-      combine_rows<Queries>({scores[0], PAGE}, values, visible, {out.start + first, out.stride}, next.values.start + 2 * first * PAGE);
+      combine_rows<Queries>({scores[0], PAGE}, values, visible, {out.start + first, out.stride},
+                            next.values.start + 2 * first * PAGE);
     }
   }
   if constexpr (Queries > 1) attend_page<Queries / 2, Int8>(args, queries, count, page, next, visible, out);
@@ -164,7 +171,8 @@ void fold(float* total, const float* partial, int dim) {
 void finish(const AttentionArgs& args, const float* total, i64 index, int head) {
   const int dim = args.head_dim;
   const i64 start = (index * args.heads + head) * dim;
-  for (int i = 0; i < dim; i += LANES) store(args.values + start + i, load<Floats>(total + i) / total[dim + 1]);
+  for (int i = 0; i < dim; i += LANES)
+    store(args.values + start + i, load<Floats>(total + i) / total[dim + 1]);
   quantize(args.values + start, dim, args.blocks + start / 32);
 }
 
@@ -182,11 +190,14 @@ void attend_whole_row(const AttentionArgs& args, const Row& row, int index, int 
 // For windows with fewer (row, KV head) pairs than threads.
 void attend_by_pages(Machine& machine, const AttentionArgs& args) {
   const Window& window = *machine.window;
-  const int group = args.heads / args.kv_heads, size = args.head_dim + PARTIAL_TAIL, head_stride = args.slot_pages * size;
+  const int group = args.heads / args.kv_heads, size = args.head_dim + PARTIAL_TAIL,
+            head_stride = args.slot_pages * size;
   int pages = 0;
-  for (int index = 0; index < window.rows; index++) pages = std::max(pages, window.row[index].position / PAGE + 1);
+  for (int index = 0; index < window.rows; index++)
+    pages = std::max(pages, window.row[index].position / PAGE + 1);
   machine.pool.run(window.rows * args.kv_heads * pages, [&](int task, int) {
-    const int page = task % pages, kv_head = task / pages % args.kv_heads, index = task / pages / args.kv_heads;
+    const int page = task % pages, kv_head = task / pages % args.kv_heads,
+              index = task / pages / args.kv_heads;
     if (page > window.row[index].position / PAGE) return;
     float* partials = args.partials + i64(index * args.heads + kv_head * group) * head_stride + page * size;
     attend_page(args, window.row[index], index, kv_head, page, {partials, head_stride});
@@ -194,7 +205,8 @@ void attend_by_pages(Machine& machine, const AttentionArgs& args) {
   machine.each_row(window.rows * args.heads, [&](int task) {
     float* total = args.partials + i64(task) * head_stride;
     const int index = task / args.heads;
-    for (int page = 1; page <= window.row[index].position / PAGE; page++) fold(total, total + page * size, args.head_dim);
+    for (int page = 1; page <= window.row[index].position / PAGE; page++)
+      fold(total, total + page * size, args.head_dim);
     finish(args, total, index, task % args.heads);
   });
 }
@@ -220,4 +232,6 @@ void attention(Machine& machine, const AttentionArgs& args) {
 
 }  // namespace
 
-EXPORT void record_attention(Machine* machine, const AttentionArgs* args) { machine->record(attention, *args); }
+EXPORT void record_attention(Machine* machine, const AttentionArgs* args) {
+  machine->record(attention, *args);
+}

@@ -19,10 +19,12 @@ inline Codebook<Format> codebook;  // filled by set_codebook()
 #if defined(__AVX512VNNI__)
 
 INLINE Words look_up_bytes(const u8* table, Words numbers) {
-  return (Words)_mm512_shuffle_epi8(_mm512_maskz_broadcast_i32x4(0xFFFF, load<__m128i>(table)), (__m512i)numbers);
+  return (Words)_mm512_shuffle_epi8(_mm512_maskz_broadcast_i32x4(0xFFFF, load<__m128i>(table)),
+                                    (__m512i)numbers);
 }
 
-// The entries of 32 indexes of 16 bits. A permutation covers 64 entries, and the higher bits choose among those.
+// The entries of 32 indexes of 16 bits. A permutation covers 64 entries, and the higher bits choose among
+// those.
 template <int Entries>
 INLINE __m512i look_up_pairs(const u16* table, __m512i indexes) {
   if constexpr (Entries == 64) {
@@ -30,7 +32,8 @@ INLINE __m512i look_up_pairs(const u16* table, __m512i indexes) {
   } else {
     constexpr int half = Entries / 2;
     return _mm512_mask_blend_epi16(_mm512_test_epi16_mask(indexes, _mm512_set1_epi16(half)),
-                                   look_up_pairs<half>(table, indexes), look_up_pairs<half>(table + half, indexes));
+                                   look_up_pairs<half>(table, indexes),
+                                   look_up_pairs<half>(table + half, indexes));
   }
 }
 
@@ -75,7 +78,9 @@ struct BlockLanes {
   INLINE Words byte(int offset) const { return load_bytes(start + offset * TILE_ROWS + row); }
 
   template <class Format>
-  static INLINE Words level(Format, Words numbers) { return look_up_bytes(codebook<Format>.levels, numbers); }
+  static INLINE Words level(Format, Words numbers) {
+    return look_up_bytes(codebook<Format>.levels, numbers);
+  }
 
   // The calls for a group's words repeat lookups, which the compiler merges.
   template <class Format>

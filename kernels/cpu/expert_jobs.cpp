@@ -21,18 +21,21 @@ struct LayerKernels {
       const int rows = std::min(BATCH_ROWS, job.count - first);
       const int* entries = job.entries + first;
       const u8* inputs[BATCH_ROWS];
-      for (int i = 0; i < rows; i++) inputs[i] = buffers.operands + i64(entries[i] / buffers.top_k) * gate_up.operand_bytes;
+      for (int i = 0; i < rows; i++)
+        inputs[i] = buffers.operands + i64(entries[i] / buffers.top_k) * gate_up.operand_bytes;
       for (int strip = first_strip; strip < end_strip; strip++) {
         float products[4][BATCH_ROWS][TILE_ROWS];  // two tiles of gate, two of up
         for (int tile = 0; tile < 4; tile++) {
-          gate_up.product(job.blob + (4 * strip + tile) * gate_up.tile_bytes, layer.hidden, inputs, rows, products[tile]);
+          gate_up.product(job.blob + (4 * strip + tile) * gate_up.tile_bytes, layer.hidden, inputs, rows,
+                          products[tile]);
         }
         const i64 start = quantize_ns ? now_ns() : 0;
         for (int i = 0; i < rows; i++) {
           float values[32];
           for (int column = 0; column < 32; column += LANES) {
             const int tile = column / TILE_ROWS, lane = column % TILE_ROWS;
-            store(values + column, swiglu(load<Floats>(products[tile][i] + lane), load<Floats>(products[2 + tile][i] + lane)));
+            store(values + column,
+                  swiglu(load<Floats>(products[tile][i] + lane), load<Floats>(products[2 + tile][i] + lane)));
           }
           u8* target = buffers.activated + i64(entries[i]) * down.operand_bytes;
           if (down.quantized) {
@@ -56,7 +59,8 @@ struct LayerKernels {
         float products[BATCH_ROWS][TILE_ROWS];
         down.product(down_tile(job, tile), layer.width, inputs, rows, products);
         for (int i = 0; i < rows; i++) {
-          std::memcpy(buffers.products + i64(entries[i]) * layer.hidden + tile * TILE_ROWS, products[i], sizeof products[i]);
+          std::memcpy(buffers.products + i64(entries[i]) * layer.hidden + tile * TILE_ROWS, products[i],
+                      sizeof products[i]);
         }
       }
     }
@@ -64,8 +68,8 @@ struct LayerKernels {
 };
 
 // Calls action(job, first, end, thread) for every piece of `units` strips or tiles of each job.
-// A few experts are each cut into one piece per thread, which that thread will have warmed. With many, a thread
-// takes whole experts, in pieces that are small enough to even out the end.
+// A few experts are each cut into one piece per thread, which that thread will have warmed. With many, a
+// thread takes whole experts, in pieces that are small enough to even out the end.
 template <class Action>
 void each_piece(Pool& pool, const std::vector<ExpertJob>& jobs, int units, const Action& action) {
   const int count = jobs.size();

@@ -15,7 +15,8 @@ class PrimaryLayer {
   void run() {
     const i64 start = now_ns();
     machine_.entries.resize(rows_ * exchange_.top_k);
-    groups_ = machine_.grouper.group(args_.ids, rows_ * exchange_.top_k, exchange_.experts, group_, machine_.entries.data());
+    groups_ = machine_.grouper.group(args_.ids, rows_ * exchange_.top_k, exchange_.experts, group_,
+                                     machine_.entries.data());
     int misses = 0;
     for (int index = 0; index < groups_; index++) {
       const int expert = group_[index].expert;
@@ -41,7 +42,8 @@ class PrimaryLayer {
     for (int index = 0; index < groups_; index++) {
       const Group& group = group_[index];
       if (blob_of_[group.expert] < 0) continue;
-      machine_.jobs.add({group.expert, args_.cache + blob_of_[group.expert], machine_.entries.data() + group.first, group.count});
+      machine_.jobs.add({group.expert, args_.cache + blob_of_[group.expert],
+                         machine_.entries.data() + group.first, group.count});
     }
     const ExpertBuffers buffers = {args_.operand, args_.activated, args_.products, exchange_.top_k};
     machine_.jobs.run(machine_.pool, args_.shape, buffers, args_.alone ? &header_.counters : nullptr);
@@ -82,7 +84,8 @@ class PrimaryLayer {
 
   bool await(Doorbell& bell, Fault if_silent) {
     const i64 start = now_ns();
-    const bool rang = exchange_.await(bell, layer_stamp(machine_.window->step, exchange_.layers, args_.layer), if_silent);
+    const bool rang =
+        exchange_.await(bell, layer_stamp(machine_.window->step, exchange_.layers, args_.layer), if_silent);
     header_.counters.wait_ns += now_ns() - start;
     return rang;
   }
@@ -92,7 +95,8 @@ class PrimaryLayer {
     const Fetch* fetches = header_.plan.fetch + begin;
     const i64 start = now_ns();
     machine_.pool.run(end - begin, [&](int index, int) {
-      std::memcpy(args_.cache + fetches[index].target, args_.arena + fetches[index].source, fetches[index].bytes);
+      std::memcpy(args_.cache + fetches[index].target, args_.arena + fetches[index].source,
+                  fetches[index].bytes);
     });
     for (int index = 0; index < end - begin; index++) {
       const Fetch& fetch = fetches[index];
@@ -139,7 +143,8 @@ const u8* blob_in(const u8* arena, const ExpertLayer& layer, int expert) {
   return arena + layer.offset + expert * layer.blob_bytes;
 }
 
-void follow_hint(Machine& machine, const ExchangeHeader& header, Hint hint, const ExpertLayer& layer, const u8* arena) {
+void follow_hint(Machine& machine, const ExchangeHeader& header, Hint hint, const ExpertLayer& layer,
+                 const u8* arena) {
   std::vector<ExpertJob> jobs;
   for (const int expert : hint.expert) {
     if (expert >= 0) jobs.push_back({expert, blob_in(arena, layer, expert), nullptr, 0});
@@ -154,8 +159,8 @@ EXPORT void record_experts(Machine* machine, const ExpertsArgs* args) { machine-
 
 // The CPU tier: computes each plan's CPU groups, until none has come for idle_ns or limit_ns have passed.
 // Returns whether it was still busy. activated: [entries][widest operand of down].
-EXPORT bool serve_misses(Machine* machine, const Exchange* exchange, const ExpertLayer* layers, const u8* arena,
-                         u8* activated, i64 spin_ns, i64 idle_ns, i64 limit_ns) {
+EXPORT bool serve_misses(Machine* machine, const Exchange* exchange, const ExpertLayer* layers,
+                         const u8* arena, u8* activated, i64 spin_ns, i64 idle_ns, i64 limit_ns) {
   ExchangeHeader& header = *exchange->header;
   const ExpertBuffers buffers = {exchange->operands, activated, exchange->results, exchange->top_k};
   const auto current_hint = [&] { return __atomic_load_n(&header.hint, __ATOMIC_ACQUIRE); };
@@ -177,7 +182,8 @@ EXPORT bool serve_misses(Machine* machine, const Exchange* exchange, const Exper
     for (int index = 0; index < plan.groups; index++) {
       const Group& group = plan.group[index];
       if (group.tier != CPU) continue;
-      machine->jobs.add({group.expert, blob_in(arena, layer, group.expert), exchange->entries + group.first, group.count});
+      machine->jobs.add(
+          {group.expert, blob_in(arena, layer, group.expert), exchange->entries + group.first, group.count});
     }
     header.counters.jobs_ns += now_ns() - start;
     machine->jobs.run(machine->pool, layer, buffers, &header.counters);

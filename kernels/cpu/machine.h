@@ -40,5 +40,6 @@ struct Machine {
 // out = x / rms(x) * gain. The two may be the same.
 INLINE void rms_normalize(const float* x, const float* gain, int width, float epsilon, float* out) {
   const float factor = 1.0f / __builtin_sqrtf(dot_product(x, x, width) / float(width) + epsilon);
-  for (int i = 0; i < width; i += LANES) store(out + i, load<Floats>(x + i) * factor * load<Floats>(gain + i));
+  for (int i = 0; i < width; i += LANES)
+    store(out + i, load<Floats>(x + i) * factor * load<Floats>(gain + i));
 }

@@ -19,7 +19,8 @@ constexpr bool PORTABLE = LANES == 4;  // there, unrolling would only lengthen t
 
 // Adds one group of a block's weights to sums[row][part]. It is unpacked once for all rows.
 template <class Format>
-INLINE void add_group(const u8* weights, int group, const u8* const* inputs, int rows, int column, Floats (*sums)[PARTS]) {
+INLINE void add_group(const u8* weights, int group, const u8* const* inputs, int rows, int column,
+                      Floats (*sums)[PARTS]) {
   constexpr int words = Format::group_weights / 4;
   constexpr int group_bytes = Format::block_bytes * TILE_ROWS * Format::group_weights / Format::block_weights;
   const int first_run = group * (Format::group_weights / 16), half = first_run & 1;
@@ -34,7 +35,8 @@ INLINE void add_group(const u8* weights, int group, const u8* const* inputs, int
     const BlockLanes block = {weights, part * LANES};
     Words codes[words];
 #pragma GCC unroll 8
-    for (int word = 0; word < words; word++) codes[word] = Format::codes(block, first_run + word / 4, word % 4);
+    for (int word = 0; word < words; word++)
+      codes[word] = Format::codes(block, first_run + word / 4, word % 4);
     const Floats scale = Format::scale(block, group);
     Floats minimum = {};
     if constexpr (Format::has_minimum) minimum = Format::minimum(block, group);
@@ -52,7 +54,8 @@ INLINE void add_group(const u8* weights, int group, const u8* const* inputs, int
 }
 
 template <class Format>
-INLINE void add_block(const u8* weights, const u8* const* inputs, int rows, int column, Floats (*sums)[PARTS]) {
+INLINE void add_block(const u8* weights, const u8* const* inputs, int rows, int column,
+                      Floats (*sums)[PARTS]) {
   constexpr int groups = Format::block_weights / Format::group_weights;
   // A grid's lookups are long, and gain little from constant shifts.
   constexpr int at_once = PORTABLE ? 1 : Format::grid_entries ? 32 / Format::group_weights : groups;
@@ -68,14 +71,16 @@ INLINE void add_block(const u8* weights, const u8* const* inputs, int rows, int 
 constexpr int FLOAT_STEP = 8;  // columns of float weights that are widened at a time
 
 template <class Format>
-INLINE void add_floats(const u8* weights, const u8* const* inputs, int rows, int column, Floats (*sums)[PARTS]) {
+INLINE void add_floats(const u8* weights, const u8* const* inputs, int rows, int column,
+                       Floats (*sums)[PARTS]) {
   constexpr int column_bytes = Format::block_bytes * TILE_ROWS;
   prefetch_ahead<FLOAT_STEP * column_bytes>(weights);
 #pragma GCC unroll 4
   for (int part = 0; part < PARTS; part++) {
     Floats values[FLOAT_STEP];
 #pragma GCC unroll 8
-    for (int i = 0; i < FLOAT_STEP; i++) values[i] = Format::value(BlockLanes{weights + i * column_bytes, part * LANES});
+    for (int i = 0; i < FLOAT_STEP; i++)
+      values[i] = Format::value(BlockLanes{weights + i * column_bytes, part * LANES});
     for (int row = 0; row < rows; row++) {
       const float* input = reinterpret_cast<const float*>(inputs[row]) + column;
       Floats sum = sums[row][part];
@@ -87,7 +92,8 @@ INLINE void add_floats(const u8* weights, const u8* const* inputs, int rows, int
 }
 
 template <class Format, int MaxRows>
-void tile_product(const u8* tile, int columns, const u8* const* inputs, int row_count, float (*out)[TILE_ROWS]) {
+void tile_product(const u8* tile, int columns, const u8* const* inputs, int row_count,
+                  float (*out)[TILE_ROWS]) {
   constexpr int step = Format::quantized ? Format::block_weights : FLOAT_STEP;
   const int rows = MaxRows == 1 ? 1 : row_count;  // a constant keeps a single row's sums in registers
   Floats sums[MaxRows][PARTS];
@@ -115,7 +121,8 @@ void tile_product(const u8* tile, int columns, const u8* const* inputs, int row_
 }
 
 template <class Format>
-void any_tile_product(const u8* tile, int columns, const u8* const* inputs, int rows, float (*out)[TILE_ROWS]) {
+void any_tile_product(const u8* tile, int columns, const u8* const* inputs, int rows,
+                      float (*out)[TILE_ROWS]) {
   if constexpr (!PORTABLE) {
     if (rows == 1) return tile_product<Format, 1>(tile, columns, inputs, rows, out);
   }
@@ -158,7 +165,10 @@ void quantize(const float* values, int count, ActivationBlock* blocks) {
 EXPORT void set_codebook(int type, const signed char* levels, const u16* grid) {
   with_format(type, [&](auto format) {
     using Format = decltype(format);
-    if constexpr (requires { requires Format::levels > 0; }) {
+    if constexpr (requires {
+                    requires Format::levels >
+                    0;
+                  }) {
       for (int i = 0; i < 16; i++) codebook<Format>.levels[i] = levels[i] + Format::bias;
       std::copy_n(grid, Format::grid_entries, codebook<Format>.grid);
     }

@@ -8,7 +8,8 @@ constexpr int BATCH_ROWS = 16;  // input rows per pass over a tile: their activa
 void quantize(const float* values, int count, ActivationBlock* blocks);
 
 // out[i][0:16] = tile * inputs[i], for up to BATCH_ROWS operand rows.
-using TileProduct = void (*)(const u8* tile, int columns, const u8* const* inputs, int rows, float (*out)[TILE_ROWS]);
+using TileProduct = void (*)(const u8* tile, int columns, const u8* const* inputs, int rows,
+                             float (*out)[TILE_ROWS]);
 
 struct MatrixKernel {
   MatrixKernel(int type, int columns);

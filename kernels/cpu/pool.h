@@ -26,9 +26,9 @@ class Pool {
 
   int threads() const { return shares_.size(); }
 
-  // Calls task(index, thread) for each index below count; the caller is thread 0. Each thread starts on its own
-  // run of indices, so that it reads memory in one stream and finds what it has cached, and then helps the
-  // others. A thread that the system has paused holds nobody up unless it is inside a task.
+  // Calls task(index, thread) for each index below count; the caller is thread 0. Each thread starts on its
+  // own run of indices, so that it reads memory in one stream and finds what it has cached, and then helps
+  // the others. A thread that the system has paused holds nobody up unless it is inside a task.
   template <class Task>
   void run(int count, const Task& task) {
     if (count <= 1 || threads_.empty()) {
@@ -66,7 +66,8 @@ class Pool {
       std::atomic<int>& unclaimed = shares_[share].unclaimed;
       // The job's fields are read only after a claim, which keeps the job alive.
       int finished = 0;
-      for (int left; unclaimed.load(std::memory_order_relaxed) > 0 && (left = unclaimed.fetch_sub(1)) > 0; finished++) {
+      for (int left; unclaimed.load(std::memory_order_relaxed) > 0 && (left = unclaimed.fetch_sub(1)) > 0;
+           finished++) {
         call_(task_, share_end(share) - left, thread);
       }
       if (finished) unfinished_.fetch_sub(finished, std::memory_order_release);

@@ -41,7 +41,8 @@ template <int Count, class Action>
 INLINE void unrolled(Action action) {
   [&]<int... Index>(std::integer_sequence<int, Index...>) __attribute__((always_inline)) {
     (action(std::integral_constant<int, Index>{}), ...);
-  }(std::make_integer_sequence<int, Count>{});
+  }
+  (std::make_integer_sequence<int, Count>{});
 }
 
 INLINE Words bits_of(Floats value) { return (Words)value; }
@@ -86,15 +87,22 @@ INLINE int bias_factors(int half) {
 
 INLINE Floats fused(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
 INLINE Floats load_halves(const void* source) { return _mm512_maskz_cvtph_ps(0xFFFF, load<__m256i>(source)); }
-INLINE Floats load_codes(const void* source) { return to_float((Ints)_mm512_maskz_cvtepi8_epi32(0xFFFF, load<__m128i>(source))); }
-INLINE void store_codes(void* target, Ints codes) { store(target, _mm512_maskz_cvtepi32_epi8(0xFFFF, (__m512i)codes)); }
-INLINE Words load_bytes(const void* source) { return (Words)_mm512_maskz_cvtepu8_epi32(0xFFFF, load<__m128i>(source)); }
+INLINE Floats load_codes(const void* source) {
+  return to_float((Ints)_mm512_maskz_cvtepi8_epi32(0xFFFF, load<__m128i>(source)));
+}
+INLINE void store_codes(void* target, Ints codes) {
+  store(target, _mm512_maskz_cvtepi32_epi8(0xFFFF, (__m512i)codes));
+}
+INLINE Words load_bytes(const void* source) {
+  return (Words)_mm512_maskz_cvtepu8_epi32(0xFFFF, load<__m128i>(source));
+}
 
 template <class Format, int N>
 INLINE Ints dot(const Words (&codes)[N], const ActivationBlock& block, int half) {
   __m512i sum = {};
   if constexpr (Format::bias != 0) {
-    sum = _mm512_madd_epi16((__m512i)broadcast_word(block.half_sums), _mm512_set1_epi32(bias_factors<Format, N>(half)));
+    sum = _mm512_madd_epi16((__m512i)broadcast_word(block.half_sums),
+                            _mm512_set1_epi32(bias_factors<Format, N>(half)));
   }
   __m512i second = {};  // two short chains keep more products in flight than one long one
 #pragma GCC unroll 8
@@ -111,11 +119,14 @@ INLINE Ints dot(const Words (&codes)[N], const ActivationBlock& block, int half)
 
 INLINE Floats fused(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
 INLINE Floats load_halves(const void* source) { return _mm256_cvtph_ps(load<__m128i>(source)); }
-INLINE Floats load_codes(const void* source) { return to_float((Ints)_mm256_cvtepi8_epi32(_mm_loadu_si64(source))); }
+INLINE Floats load_codes(const void* source) {
+  return to_float((Ints)_mm256_cvtepi8_epi32(_mm_loadu_si64(source)));
+}
 INLINE Words load_bytes(const void* source) { return (Words)_mm256_cvtepu8_epi32(_mm_loadu_si64(source)); }
 
 INLINE void store_codes(void* target, Ints codes) {
-  const __m128i shorts = _mm_packs_epi32(_mm256_castsi256_si128((__m256i)codes), _mm256_extracti128_si256((__m256i)codes, 1));
+  const __m128i shorts =
+      _mm_packs_epi32(_mm256_castsi256_si128((__m256i)codes), _mm256_extracti128_si256((__m256i)codes, 1));
   _mm_storeu_si64(target, _mm_packs_epi16(shorts, shorts));
 }
 
@@ -127,7 +138,8 @@ INLINE Ints dot(const Words (&codes)[N], const ActivationBlock& block, int half)
   constexpr int batch = fits_in_short < N ? fits_in_short : N;
   Ints sum = {};
   if constexpr (Format::bias != 0 && !full_range) {
-    sum = (Ints)_mm256_madd_epi16((__m256i)broadcast_word(block.half_sums), _mm256_set1_epi32(bias_factors<Format, N>(half)));
+    sum = (Ints)_mm256_madd_epi16((__m256i)broadcast_word(block.half_sums),
+                                  _mm256_set1_epi32(bias_factors<Format, N>(half)));
   }
 #pragma GCC unroll 8
   for (int first = 0; first < N; first += batch) {
@@ -137,7 +149,8 @@ INLINE Ints dot(const Words (&codes)[N], const ActivationBlock& block, int half)
       const __m256i activations = (__m256i)broadcast_word(block.codes + 16 * half + 4 * word);
       if constexpr (full_range) {
         const __m256i weights = (__m256i)(codes[word] ^ 0x80808080u);
-        pairs += (Shorts)_mm256_maddubs_epi16(_mm256_abs_epi8(weights), _mm256_sign_epi8(activations, weights));
+        pairs +=
+            (Shorts)_mm256_maddubs_epi16(_mm256_abs_epi8(weights), _mm256_sign_epi8(activations, weights));
       } else {
         pairs += (Shorts)_mm256_maddubs_epi16((__m256i)codes[word], activations);
       }
@@ -150,7 +163,8 @@ INLINE Ints dot(const Words (&codes)[N], const ActivationBlock& block, int half)
 #else
 
 INLINE Floats fused(Floats a, Floats b, Floats c) {
-  return Floats{fused(a[0], b[0], c[0]), fused(a[1], b[1], c[1]), fused(a[2], b[2], c[2]), fused(a[3], b[3], c[3])};
+  return Floats{fused(a[0], b[0], c[0]), fused(a[1], b[1], c[1]), fused(a[2], b[2], c[2]),
+                fused(a[3], b[3], c[3])};
 }
 
 INLINE Floats load_halves(const void* source) {
@@ -161,7 +175,9 @@ INLINE Floats load_halves(const void* source) {
 }
 
 using Codes = signed char __attribute__((vector_size(LANES)));
-INLINE Floats load_codes(const void* source) { return to_float(__builtin_convertvector(load<Codes>(source), Ints)); }
+INLINE Floats load_codes(const void* source) {
+  return to_float(__builtin_convertvector(load<Codes>(source), Ints));
+}
 INLINE void store_codes(void* target, Ints codes) { store(target, __builtin_convertvector(codes, Codes)); }
 
 INLINE Words load_bytes(const void* source) {
@@ -214,7 +230,8 @@ INLINE float sum_of(int count, Term term) {
 }
 
 INLINE float dot_product(const float* a, const float* b, int count) {
-  return sum_of(count, [&](int i, Floats sum) { return fused(load<Floats>(a + i), load<Floats>(b + i), sum); });
+  return sum_of(count,
+                [&](int i, Floats sum) { return fused(load<Floats>(a + i), load<Floats>(b + i), sum); });
 }
 
 // For operations whose order does not matter.

@@ -65,7 +65,8 @@ void choose_experts(const GateArgs& args, bool guess, int row) {
   const float* logits = args.router[guess].logits + row * args.experts;
   short* ids = args.router[guess].ids + row * args.top_k;
   const auto score = [&](int expert) {
-    const bool favoured = args.route_prior != 0 && !guess && args.offsets[args.layer * args.experts + expert] >= 0;
+    const bool favoured =
+        args.route_prior != 0 && !guess && args.offsets[args.layer * args.experts + expert] >= 0;
     return logits[expert] + (favoured ? args.route_prior : 0);
   };
   // An insertion sort. It gives distinct valid ids even among NaNs, which then spoil the weights.
@@ -102,7 +103,8 @@ void gate(Machine& machine, const GateArgs& args) {
     machine.pool.run(strips * divide_up(rows, BATCH_ROWS), [&](int task, int) {
       const int first_expert = task % strips * task_experts, first_row = task / strips * BATCH_ROWS;
       for (int row = first_row; row < std::min(rows, first_row + BATCH_ROWS); row++) {
-        for (int expert = first_expert; expert < std::min(args.experts, first_expert + task_experts); expert++) {
+        for (int expert = first_expert; expert < std::min(args.experts, first_expert + task_experts);
+             expert++) {
           router.logits[row * args.experts + expert] = router_logit(router, args.width, row, expert);
         }
       }
@@ -140,7 +142,9 @@ EXPORT Machine* machine_create(int threads, i64 spin_ns, const Window* window) {
 EXPORT void machine_destroy(Machine* machine) { delete machine; }
 
 // Chooses the list of ops that is recorded or run next.
-EXPORT void machine_select(Machine* machine, int capacity) { machine->ops = &machine->ops_by_capacity[capacity]; }
+EXPORT void machine_select(Machine* machine, int capacity) {
+  machine->ops = &machine->ops_by_capacity[capacity];
+}
 
 EXPORT void machine_run(Machine* machine) {
   for (const auto& op : *machine->ops) op();

@@ -46,14 +46,16 @@ KERNEL(128) attention_prepare(const AttentionArgs args, const Window* window) {
   float factor = gain ? rsqrtf(warp_sum(squares) * (1.0f / HEAD_DIM) + args.epsilon) : 1.0f;
   if (spoiled) factor = from_bits(0x7FFFFFFFu);
 #pragma unroll
-  for (int step = 0; step < steps; step++) normed[32 * step + lane_index()] = inputs[step] * factor * gains[step];
+  for (int step = 0; step < steps; step++)
+    normed[32 * step + lane_index()] = inputs[step] * factor * gains[step];
   __syncwarp();
 
   const int cell = row.position % PAGE;
 #pragma unroll
   for (int step = 0; step < steps; step++) {
     const int i = 32 * step + lane_index(), partner = args.adjacent_pairs ? i ^ 1 : (i + pairs) % HEAD_DIM;
-    const float rotated = normed[i] * cosines[step] + (partner > i ? -normed[partner] : normed[partner]) * sines[step];
+    const float rotated =
+        normed[i] * cosines[step] + (partner > i ? -normed[partner] : normed[partner]) * sines[step];
     if (is_query) {
       args.queries[start + i] = rotated;
     } else {
@@ -68,7 +70,8 @@ INLINE u32 pack_halves(float low, float high) { return to_half(low) | u32(to_hal
 // sums += a (16 x 16) times b (16 x 8)
 INLINE void multiply(const u32 (&a)[4], u32 b_low, u32 b_high, float (&sums)[4]) {
 #if __CUDA_ARCH__ >= 800
-  asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
+  asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, "
+      "{%0,%1,%2,%3};"
       : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b_low), "r"(b_high));
 #else
@@ -115,14 +118,18 @@ struct PageWeights {
   float sum[2];
 
   INLINE PageWeights(const Queries& queries, PageCache page, const int (&visible)[2], float scale) {
-    // Keys are dealt to the eight products so that a lane ends up with eight adjacent cells, as V's loads have.
-    const auto cell_of = [](int product, int column) { return product / 4 * 32 + column / 2 * 8 + product % 4 * 2 + column % 2; };
+    // Keys are dealt to the eight products so that a lane ends up with eight adjacent cells, as V's loads
+    // have.
+    const auto cell_of = [](int product, int column) {
+      return product / 4 * 32 + column / 2 * 8 + product % 4 * 2 + column % 2;
+    };
     float scores[8][4] = {};
 #pragma unroll
     for (int i = 0; i < HEAD_DIM / 32; i++) {
 #pragma unroll
       for (int product = 0; product < 8; product++) {
-        const uint4 keys = read_keys(page.keys, cell_of(product, lane_index() / 4), 32 * i + 8 * (lane_index() % 4));
+        const uint4 keys =
+            read_keys(page.keys, cell_of(product, lane_index() / 4), 32 * i + 8 * (lane_index() % 4));
         multiply(queries.fragments[i], keys, scores[product]);
       }
     }
@@ -132,17 +139,21 @@ struct PageWeights {
 #pragma unroll
       for (int i = 0; i < 16; i++) {
         float& score = scores[i / 2][2 * side + i % 2];
-        score = cell_of(i / 2, 2 * (lane_index() % 4) + i % 2) < visible[side] ? score * scale : minus_infinity();
+        score =
+            cell_of(i / 2, 2 * (lane_index() % 4) + i % 2) < visible[side] ? score * scale : minus_infinity();
         largest = fmaxf(largest, score);
       }
-      for (int distance = 1; distance < 4; distance *= 2) largest = fmaxf(largest, __shfl_xor_sync(WHOLE_WARP, largest, distance));
+      for (int distance = 1; distance < 4; distance *= 2)
+        largest = fmaxf(largest, __shfl_xor_sync(WHOLE_WARP, largest, distance));
 #pragma unroll
       for (int product = 0; product < 8; product++) {
-        const float low = __expf(scores[product][2 * side] - largest), high = __expf(scores[product][2 * side + 1] - largest);
+        const float low = __expf(scores[product][2 * side] - largest),
+                    high = __expf(scores[product][2 * side + 1] - largest);
         fragments[product / 4][product / 2 % 2][side + 2 * (product % 2)] = pack_halves(low, high);
         total += low + high;
       }
-      for (int distance = 1; distance < 4; distance *= 2) total += __shfl_xor_sync(WHOLE_WARP, total, distance);
+      for (int distance = 1; distance < 4; distance *= 2)
+        total += __shfl_xor_sync(WHOLE_WARP, total, distance);
       peak[side] = largest;
       sum[side] = total;
     }
@@ -193,7 +204,8 @@ KERNEL(32) attention_pages(const AttentionArgs args, const Window* window, int f
     for (int side = 0; side < 2; side++) {
       if (queries.index[side] < 0) continue;
       const i64 query = queries.index[side] - first_row * args.heads;
-      float2* partial = reinterpret_cast<float2*>(args.partials + (query * args.slot_pages + number) * PARTIAL);
+      float2* partial =
+          reinterpret_cast<float2*>(args.partials + (query * args.slot_pages + number) * PARTIAL);
 #pragma unroll
       for (int eighth = 0; eighth < HEAD_DIM / 8; eighth++) {
         partial[4 * eighth + lane_index() % 4] = {out[eighth][2 * side], out[eighth][2 * side + 1]};
@@ -215,7 +227,8 @@ KERNEL(HEAD_DIM) attention_fold(const AttentionArgs args, const Window* window, 
   // Each lane works out the factors of one page, which leaves two operations a page in sequence.
   for (int first = 0; first < pages; first += 32) {
     const int count = min(32, pages - first);
-    const float2 tail = *reinterpret_cast<const float2*>(partials + (first + min(lane_index(), count - 1)) * PARTIAL + HEAD_DIM);
+    const float2 tail = *reinterpret_cast<const float2*>(
+        partials + (first + min(lane_index(), count - 1)) * PARTIAL + HEAD_DIM);
     float values[32];
 #pragma unroll
     for (int i = 0; i < 32; i++) values[i] = i < count ? partials[(first + i) * PARTIAL + threadIdx.x] : 0.0f;
@@ -240,7 +253,8 @@ KERNEL(HEAD_DIM) attention_fold(const AttentionArgs args, const Window* window, 
   total /= fold.sum;
   const auto neighbour = [&](int i) { return __shfl_sync(WHOLE_WARP, total, 4 * (lane_index() % 8) + i); };
   const float4 quarter = {neighbour(0), neighbour(1), neighbour(2), neighbour(3)};
-  if (lane_index() < 8) store_both(quarter, index * HEAD_DIM + 32 * warp_index() + 4 * lane_index(), args.values, args.blocks);
+  if (lane_index() < 8)
+    store_both(quarter, index * HEAD_DIM + 32 * warp_index() + 4 * lane_index(), args.values, args.blocks);
 }
 
 // Prompts. Grid: [tiles of rows, a warp each, the longest first][kv_heads].
@@ -288,7 +302,8 @@ KERNEL(128) attention_rows(const AttentionArgs args, const Window* window) {
     float2* out = reinterpret_cast<float2*>(args.values + queries.index[side] * HEAD_DIM) + lane_index() % 4;
 #pragma unroll
     for (int eighth = 0; eighth < HEAD_DIM / 8; eighth++) {
-      out[4 * eighth] = {totals[eighth][2 * side] / folds[side].sum, totals[eighth][2 * side + 1] / folds[side].sum};
+      out[4 * eighth] = {totals[eighth][2 * side] / folds[side].sum,
+                         totals[eighth][2 * side + 1] / folds[side].sum};
     }
   }
   __syncwarp();

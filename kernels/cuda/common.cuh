@@ -39,7 +39,8 @@ INLINE void prefetch(const void* start, int bytes, int thread = threadIdx.x, int
 // Copies 16 bytes to shared memory. They are there after finish_copies().
 INLINE void start_copy(u8* shared, const u8* global) {
 #if __CUDA_ARCH__ >= 800
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(u32(__cvta_generic_to_shared(shared))), "l"(global));
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(u32(__cvta_generic_to_shared(shared))),
+               "l"(global));
 #else
   *reinterpret_cast<uint4*>(shared) = *reinterpret_cast<const uint4*>(global);
 #endif
@@ -83,7 +84,8 @@ INLINE u32 warp_max(u32 value) {
 #if __CUDA_ARCH__ >= 800
   return __reduce_max_sync(WHOLE_WARP, value);
 #else
-  for (int distance = 16; distance > 0; distance /= 2) value = max(value, __shfl_xor_sync(WHOLE_WARP, value, distance));
+  for (int distance = 16; distance > 0; distance /= 2)
+    value = max(value, __shfl_xor_sync(WHOLE_WARP, value, distance));
   return value;
 #endif
 }
@@ -109,7 +111,8 @@ INLINE void quantize_quarters(float4 values, ActivationBlock* block) {
   // Comparing bit patterns lets NaN and infinity win, so that they reach the logits through the scale.
   u32 largest = 0;
   for (int i = 0; i < 4; i++) largest = max(largest, bits_of(parts[i]) & 0x7FFFFFFFu);
-  for (int distance = 4; distance > 0; distance /= 2) largest = max(largest, __shfl_xor_sync(lanes, largest, distance));
+  for (int distance = 4; distance > 0; distance /= 2)
+    largest = max(largest, __shfl_xor_sync(lanes, largest, distance));
   const float amax = from_bits(largest), inverse = 127.0f / amax;
   const bool has_codes = amax >= SMALLEST_AMAX && largest < 0x7F800000u;
   u32 word = 0;
@@ -126,7 +129,8 @@ INLINE void quantize_quarters(float4 values, ActivationBlock* block) {
   if (lane_index() % 8 == 0) {
     const float scale = amax < SMALLEST_AMAX ? 0.0f : amax / 127.0f;
     const u32 half_sums = u32(sum & 0xFFFF) | u32(other_half) << 16;
-    *reinterpret_cast<uint4*>(&block->scale) = {bits_of(scale), bits_of(scale * float(sum + other_half)), half_sums, 0};
+    *reinterpret_cast<uint4*>(&block->scale) = {bits_of(scale), bits_of(scale * float(sum + other_half)),
+                                                half_sums, 0};
   }
 }
 

@@ -38,10 +38,12 @@ INLINE void copy_operands(const ExpertsArgs& args, int rows, int operand_bytes, 
 // A wide window's operands, ahead of post().
 KERNEL(256) send_operands(const ExpertsArgs args, const Window* window, int operand_bytes) {
   await_previous_kernel();
-  copy_operands(args, window->rows, operand_bytes, blockIdx.x * blockDim.x + threadIdx.x, gridDim.x * blockDim.x);
+  copy_operands(args, window->rows, operand_bytes, blockIdx.x * blockDim.x + threadIdx.x,
+                gridDim.x * blockDim.x);
 }
 
-// One warp. Waits for the plan, copies its fetches, and applies its edits. blobs: [EXPERTS], this layer's offsets.
+// One warp. Waits for the plan, copies its fetches, and applies its edits. blobs: [EXPERTS], this layer's
+// offsets.
 INLINE void receive_plan(const ExpertsArgs& args, const Window* window, i64* blobs) {
   const bool arrived = threadIdx.x == 0 && await(args, window, args.exchange.header->planned, PLANNER_SILENT);
   if (!__any_sync(WHOLE_WARP, arrived)) return;
@@ -52,7 +54,8 @@ INLINE void receive_plan(const ExpertsArgs& args, const Window* window, i64* blo
       uint4 halves[2];
       Fetch fetch;
     } copy;
-    for (int half = 0; half < 2; half++) copy.halves[half] = __ldcv(reinterpret_cast<const uint4*>(plan.fetch + index) + half);
+    for (int half = 0; half < 2; half++)
+      copy.halves[half] = __ldcv(reinterpret_cast<const uint4*>(plan.fetch + index) + half);
     return copy.fetch;
   };
   // The first fetches are read before their number is known: one round trip, not two.
@@ -78,7 +81,8 @@ INLINE int elapsed_ns(i64 from, i64 to) { return max(min(to - from, 1'000'000'00
 // One block. Rings the planner, takes its plan if an expert is lacking, and lists the primary's work.
 // For a narrow window it also sends the operands (operand_bytes > 0) and chooses the experts
 // (gate.routers > 0), which saves two launches.
-KERNEL(1024) post(const ExpertsArgs args, const GateArgs gate, const Window* window, int operand_bytes, int item_rows) {
+KERNEL(1024)
+post(const ExpertsArgs args, const GateArgs gate, const Window* window, int operand_bytes, int item_rows) {
   await_previous_kernel();
   __shared__ int counts[EXPERTS], guessed[EXPERTS], cursors[EXPERTS], placed, items, misses, guesses, waits;
   __shared__ i64 blobs[EXPERTS];
@@ -132,7 +136,8 @@ KERNEL(1024) post(const ExpertsArgs args, const GateArgs gate, const Window* win
   if (count) work.on_host[expert] = blobs[expert] < 0;
   if (count && blobs[expert] >= 0) {
     Item* item = items_of(args) + atomicAdd(&items, divide_up(count, item_rows));
-    for (int done = 0; done < count; done += item_rows) *item++ = {blobs[expert], first + done, min(item_rows, count - done)};
+    for (int done = 0; done < count; done += item_rows)
+      *item++ = {blobs[expert], first + done, min(item_rows, count - done)};
   }
   __syncthreads();
   if (threadIdx.x == 0) work.items = items;
@@ -184,9 +189,11 @@ KERNEL(256) activate(const ExpertsArgs args, int quantized) {
       const int column = i % width;
       const float* source = args.gate_up + 2 * entry * width + column / 32 * 64 + column % 32;
       const float4 gate = load4(source), up = load4(source + 32);
-      const float4 out = {swiglu(gate.x, up.x), swiglu(gate.y, up.y), swiglu(gate.z, up.z), swiglu(gate.w, up.w)};
+      const float4 out = {swiglu(gate.x, up.x), swiglu(gate.y, up.y), swiglu(gate.z, up.z),
+                          swiglu(gate.w, up.w)};
       if (quantized) {
-        quantize_quarters(out, reinterpret_cast<ActivationBlock*>(args.activated) + (entry * width + column) / 32);
+        quantize_quarters(out,
+                          reinterpret_cast<ActivationBlock*>(args.activated) + (entry * width + column) / 32);
       } else {
         store4(reinterpret_cast<float*>(args.activated) + entry * width + column, out);
       }
@@ -219,7 +226,8 @@ KERNEL(ROW_THREADS) combine(const ExpertsArgs args, const NormArgs norm, const W
   if (threadIdx.x < top_k) {
     const i64 entry = row * top_k + threadIdx.x;
     weights[threadIdx.x] = args.weights[entry];
-    products[threadIdx.x] = (work_of(args).on_host[args.ids[entry]] ? args.exchange.results : args.products) + entry * hidden;
+    products[threadIdx.x] =
+        (work_of(args).on_host[args.ids[entry]] ? args.exchange.results : args.products) + entry * hidden;
   }
   if (gridDim.x == 1 && threadIdx.x == 32) finish_tiers(args, window);
   __syncthreads();

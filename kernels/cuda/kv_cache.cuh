@@ -45,5 +45,6 @@ INLINE uint4 read_keys(HeadCache keys, int cell, int dimension) {
 // One dimension of eight cells' values.
 INLINE uint4 read_values(HeadCache values, int cell, int dimension) {
   if (!INT8) return *reinterpret_cast<const uint4*>(values.halves() + dimension * PAGE + cell);
-  return widen(values.codes() + dimension * PAGE + cell, *reinterpret_cast<const uint4*>(values.scales(dimension) + cell));
+  return widen(values.codes() + dimension * PAGE + cell,
+               *reinterpret_cast<const uint4*>(values.scales(dimension) + cell));
 }

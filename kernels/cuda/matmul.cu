@@ -5,7 +5,8 @@
 
 // launches.py sizes shared memory by these.
 constexpr int WIDE_ROWS = 48, WIDE_TILES = 8;
-constexpr int INPUT_STRIDE = 400;  // a span of one quantized input row, padded so that eight rows share no bank
+constexpr int INPUT_STRIDE =
+    400;  // a span of one quantized input row, padded so that eight rows share no bank
 
 extern __shared__ uint4 shared_memory[];
 
@@ -13,7 +14,8 @@ extern __shared__ uint4 shared_memory[];
 struct Job {
   Matrix matrix;
   int columns;
-  const int* entries;  // optional: row i reads operand entries[i] / entries_per_operand and writes row entries[i]
+  const int*
+      entries;  // optional: row i reads operand entries[i] / entries_per_operand and writes row entries[i]
   int entries_per_operand;
   int first;
   int count;
@@ -46,7 +48,7 @@ INLINE void stage(u8* target, const u8* source, int bytes) {
 }
 
 template <class Format>
-constexpr int SPAN_BYTES = SPAN / Format::block_weights * Format::block_bytes * TILE_ROWS;
+constexpr int SPAN_BYTES = SPAN / Format::block_weights* Format::block_bytes* TILE_ROWS;
 
 // A warp's share of narrow_product. Its shared memory holds the weights, and then the input rows.
 template <class Format>
@@ -57,7 +59,8 @@ INLINE void narrow_span(const Job& job, const u8* tile, int column, u8* shared, 
     u8* staged = shared + SPAN_BYTES<Format>;
     stage<SPAN_BYTES<Format>>(shared, span, tile_bytes<Format>(width));
     for (int i = 0; i < job.count; i++) {
-      stage<INPUT_STRIDE>(staged + i * INPUT_STRIDE, job.input<Format>(i) + start, operand_bytes<Format>(width));
+      stage<INPUT_STRIDE>(staged + i * INPUT_STRIDE, job.input<Format>(i) + start,
+                          operand_bytes<Format>(width));
     }
     finish_copies();
     __syncwarp();
@@ -85,11 +88,13 @@ INLINE void narrow_product(const Job& job, int tile) {
 
   for (int span = warp_index(); span < spans; span += warps) {
     float sums[4] = {};
-    narrow_span<Format>(job, job.matrix.tiles + tile * tile_bytes<Format>(job.columns), span * SPAN, shared, sums);
+    narrow_span<Format>(job, job.matrix.tiles + tile * tile_bytes<Format>(job.columns), span * SPAN, shared,
+                        sums);
 #pragma unroll
     for (int i = 0; i < 4; i++) {
       const int row = 2 * (lane_index() % 4) + i % 2;
-      if (row < job.count) span_sums[(span * job.count + row) * TILE_ROWS + lane_index() / 4 * 2 + i / 2] = sums[i];
+      if (row < job.count)
+        span_sums[(span * job.count + row) * TILE_ROWS + lane_index() / 4 * 2 + i / 2] = sums[i];
     }
   }
   __syncthreads();
@@ -116,11 +121,13 @@ INLINE void wide_span(const u8* span, int width, int rows, RowAt row_at, float (
   if constexpr (Format::quantized) {
     GroupWeights<Format> weights[SPAN_GROUPS<Format>];
     each_group<Format>(width, [&](int group) { weights[group].unpack(span, group); });
-    each_batch([&](const LaneInputs& inputs, float (&sums)[4]) {
+    each_batch([&](const LaneInputs& inputs, float(&sums)[4]) {
       each_group<Format>(width, [&](int group) { weights[group].add_to(sums, inputs, group); });
     });
   } else {
-    each_batch([&](const LaneInputs& inputs, float (&sums)[4]) { add_float_span<Format>(span, inputs, width, sums); });
+    each_batch([&](const LaneInputs& inputs, float(&sums)[4]) {
+      add_float_span<Format>(span, inputs, width, sums);
+    });
   }
 }
 
@@ -140,7 +147,8 @@ INLINE void wide_product(const Job& job, int strip) {
     const int width = min(SPAN, job.columns - column);
     prefetch(weights + tile_bytes<Format>(column), tile_bytes<Format>(width), lane_index(), 32);
     for (int i = warp_index(); Format::quantized && i < job.count; i += WIDE_TILES) {
-      stage<INPUT_STRIDE>(staged(column, i), sources[i] + operand_bytes<Format>(column), operand_bytes<Format>(width));
+      stage<INPUT_STRIDE>(staged(column, i), sources[i] + operand_bytes<Format>(column),
+                          operand_bytes<Format>(width));
     }
   };
 
@@ -154,7 +162,8 @@ INLINE void wide_product(const Job& job, int strip) {
     const auto row_at = [&](int i) -> const u8* {
       return Format::quantized ? staged(column, i) : sources[i] + operand_bytes<Format>(column);
     };
-    wide_span<Format>(weights + tile_bytes<Format>(column), min(SPAN, job.columns - column), job.count, row_at, totals);
+    wide_span<Format>(weights + tile_bytes<Format>(column), min(SPAN, job.columns - column), job.count,
+                      row_at, totals);
   }
 #pragma unroll
   for (int i = 0; i < WIDE_ROWS / 2; i++) {
@@ -195,7 +204,9 @@ INLINE void trunk_matmul(const MatmulArgs& args, const Window* window) {
   await_previous_kernel();
   const int rows = args.outputs_only ? window->outputs : window->rows;
   for (int first = blockIdx.y * batch; first < rows; first += gridDim.y * batch) {
-    run_job<Wide>({matrix, args.columns, nullptr, 1, first, min(batch, rows - first), args.scale, args.accumulate != 0}, part);
+    run_job<Wide>(
+        {matrix, args.columns, nullptr, 1, first, min(batch, rows - first), args.scale, args.accumulate != 0},
+        part);
     if (Wide) break;  // a loop would cost it registers
     __syncthreads();
   }
@@ -209,16 +220,21 @@ INLINE void expert_matmul(const ExpertsArgs& args, bool down, i64 down_offset) {
   for (int index = blockIdx.y; index < items; index += gridDim.y) {
     const Item item = items_of(args)[index];
     const u8* blob = args.cache + item.blob;
-    const Matrix matrix = down ? Matrix{blob + down_offset, args.activated, args.products, shape.down_type, shape.hidden}
-                               : Matrix{blob, args.operand, args.gate_up, shape.gate_up_type, 2 * shape.width};
-    const int columns = down ? shape.width : shape.hidden, entries_per_operand = down ? 1 : args.exchange.top_k;
-    run_job<Wide>({matrix, columns, order_of(args), entries_per_operand, item.first, item.count, 1.0f, false}, blockIdx.x);
+    const Matrix matrix =
+        down ? Matrix{blob + down_offset, args.activated, args.products, shape.down_type, shape.hidden}
+             : Matrix{blob, args.operand, args.gate_up, shape.gate_up_type, 2 * shape.width};
+    const int columns = down ? shape.width : shape.hidden,
+              entries_per_operand = down ? 1 : args.exchange.top_k;
+    run_job<Wide>({matrix, columns, order_of(args), entries_per_operand, item.first, item.count, 1.0f, false},
+                  blockIdx.x);
     if (Wide) break;
     __syncthreads();
   }
 }
 
-KERNEL(512, 2) matmul_narrow(const MatmulArgs args, const Window* window) { trunk_matmul<false>(args, window); }
+KERNEL(512, 2) matmul_narrow(const MatmulArgs args, const Window* window) {
+  trunk_matmul<false>(args, window);
+}
 KERNEL(256, 2) matmul_wide(const MatmulArgs args, const Window* window) { trunk_matmul<true>(args, window); }
 
 KERNEL(512, 2) experts_narrow(const ExpertsArgs args, int down, int down_offset) {
@@ -240,7 +256,9 @@ KERNEL(512) embed(const EmbedArgs args, const Window* window) {
   with_format(args.type, [&](auto format) {
     using Format = decltype(format);
     const u8* tile = args.table + token / TILE_ROWS * tile_bytes<Format>(args.width);
-    const auto block_at = [&](int column) { return BlockPair{tile + tile_bytes<Format>(column), token % TILE_ROWS / 2}; };
+    const auto block_at = [&](int column) {
+      return BlockPair{tile + tile_bytes<Format>(column), token % TILE_ROWS / 2};
+    };
     for (int column = 4 * threadIdx.x; column < args.width; column += 4 * blockDim.x) {
       float values[4];
 #pragma unroll

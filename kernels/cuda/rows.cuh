@@ -10,13 +10,16 @@ INLINE void normalize_row(const NormArgs& args, i64 source, i64 row) {
   __shared__ float scratch[ROW_THREADS / 32];
   const float* x = args.x + source * args.width;
   const int first = 4 * threadIdx.x;
-  const float4 first_gain = first < args.width ? load4(args.gain + first) : float4{};  // on its way during the sum
+  const float4 first_gain =
+      first < args.width ? load4(args.gain + first) : float4{};  // on its way during the sum
   float squares = 0;
-  for (int i = first; i < args.width; i += 4 * ROW_THREADS) squares = add_products(load4(x + i), load4(x + i), squares);
+  for (int i = first; i < args.width; i += 4 * ROW_THREADS)
+    squares = add_products(load4(x + i), load4(x + i), squares);
   const float factor = 1.0f / sqrtf(block_sum(squares, scratch) / args.width + args.epsilon);
   for (int i = first; i < args.width; i += 4 * ROW_THREADS) {
     const float4 in = load4(x + i), gain = i == first ? first_gain : load4(args.gain + i);
-    const float4 out = {in.x * factor * gain.x, in.y * factor * gain.y, in.z * factor * gain.z, in.w * factor * gain.w};
+    const float4 out = {in.x * factor * gain.x, in.y * factor * gain.y, in.z * factor * gain.z,
+                        in.w * factor * gain.w};
     store_both(out, row * args.width + i, args.values, args.blocks);
   }
 }
@@ -31,7 +34,8 @@ INLINE void choose_experts(const GateArgs& args, bool guess, i64 row) {
   for (int i = 0; i < per_lane; i++) {
     const int expert = min(32 * i + lane_index(), EXPERTS - 1);
     const bool favoured = args.route_prior != 0 && !guess && args.offsets[args.layer * EXPERTS + expert] >= 0;
-    keys[i] = 32 * i + lane_index() < EXPERTS ? ordered_key(logits[expert] + (favoured ? args.route_prior : 0)) : 0;
+    keys[i] =
+        32 * i + lane_index() < EXPERTS ? ordered_key(logits[expert] + (favoured ? args.route_prior : 0)) : 0;
   }
   int chosen = 0;  // lane r keeps rank r
   for (int rank = 0; rank < args.top_k; rank++) {

@@ -33,8 +33,8 @@ INLINE Floats to_float(Words a) { return from_bits(a ^ 0x4B000000u) - 0x1p23f; }
 #include "kernels/formats.h"
 
 // modules.py lists the codebooks: four words of signed levels, then the grid.
-#define CODEBOOK(Format, a, b, c, d, ...)                 \
-  __device__ const u16 Format##_GRID[] = {__VA_ARGS__};   \
+#define CODEBOOK(Format, a, b, c, d, ...)                     \
+  __device__ const u16 Format##_GRID[] = {__VA_ARGS__};       \
   INLINE const u16* grid_of(Format) { return Format##_GRID; } \
   INLINE uint4 levels_of(Format) { return {a, b, c, d}; }
 CODEBOOKS
@@ -55,9 +55,15 @@ struct BlockPair {
     const uint2 both = *reinterpret_cast<const uint2*>(start + offset * TILE_ROWS + 8 * pair);
     return {both.x, both.y};
   }
-  INLINE u32 halves(int offset) const { return *reinterpret_cast<const u32*>(start + offset * TILE_ROWS + 4 * pair); }
-  INLINE Floats half(int offset) const { return {from_half(halves(offset) & 0xFFFF), from_half(halves(offset) >> 16)}; }
-  INLINE Floats bfloat(int offset) const { return from_bits(Words{halves(offset) << 16, halves(offset) & 0xFFFF0000u}); }
+  INLINE u32 halves(int offset) const {
+    return *reinterpret_cast<const u32*>(start + offset * TILE_ROWS + 4 * pair);
+  }
+  INLINE Floats half(int offset) const {
+    return {from_half(halves(offset) & 0xFFFF), from_half(halves(offset) >> 16)};
+  }
+  INLINE Floats bfloat(int offset) const {
+    return from_bits(Words{halves(offset) << 16, halves(offset) & 0xFFFF0000u});
+  }
   INLINE Words half_bits(int offset) const { return {halves(offset) & 0xFFFF, halves(offset) >> 16}; }
   INLINE Words byte(int offset) const {
     const u32 both = *reinterpret_cast<const u16*>(start + offset * TILE_ROWS + 2 * pair);
@@ -108,7 +114,8 @@ INLINE void multiply_runs(const Words (&weights)[2], const u32* inputs, int (&su
 #if __CUDA_ARCH__ >= 800
   asm("mma.sync.aligned.m16n8k32.row.col.s32.s8.s8.s32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
       : "+r"(sums[0]), "+r"(sums[1]), "+r"(sums[2]), "+r"(sums[3])
-      : "r"(weights[0].x), "r"(weights[0].y), "r"(weights[1].x), "r"(weights[1].y), "r"(inputs[0]), "r"(inputs[4]));
+      : "r"(weights[0].x), "r"(weights[0].y), "r"(weights[1].x), "r"(weights[1].y), "r"(inputs[0]),
+        "r"(inputs[4]));
 #else
   multiply_run(weights[0], inputs[0], sums);
   multiply_run(weights[1], inputs[4], sums);
@@ -122,7 +129,8 @@ struct LaneInputs {
 
   template <class RowAt>
   INLINE explicit LaneInputs(RowAt row_at)
-      : for_codes(row_at(lane_index() / 4)), for_sums{row_at(2 * (lane_index() % 4)), row_at(2 * (lane_index() % 4) + 1)} {}
+      : for_codes(row_at(lane_index() / 4)),
+        for_sums{row_at(2 * (lane_index() % 4)), row_at(2 * (lane_index() % 4) + 1)} {}
 };
 
 template <class Format>
@@ -131,7 +139,8 @@ constexpr int SPAN_GROUPS = SPAN / Format::group_weights;
 // One group of a span, unpacked to signed codes.
 template <class Format>
 struct GroupWeights {
-  static constexpr int runs = Format::group_weights / 16, block_groups = Format::block_weights / Format::group_weights;
+  static constexpr int runs = Format::group_weights / 16,
+                       block_groups = Format::block_weights / Format::group_weights;
 
   INLINE void unpack(const u8* span, int group) {
     const BlockPair block = {span + tile_bytes<Format>(group * Format::group_weights), lane_index() / 4};
@@ -144,7 +153,9 @@ struct GroupWeights {
   }
 
   INLINE void add_to(float (&sums)[4], const LaneInputs& inputs, int group) const {
-    const auto block_of = [&](const u8* row) { return reinterpret_cast<const ActivationBlock*>(row) + group * runs / 2; };
+    const auto block_of = [&](const u8* row) {
+      return reinterpret_cast<const ActivationBlock*>(row) + group * runs / 2;
+    };
     // Starting from ROUNDER's bits turns the integer sums into floats with one subtraction.
     const int start = bits_of(ROUNDER);
     int products[4] = {start, start, start, start};
@@ -154,9 +165,12 @@ struct GroupWeights {
     for (int i = 0; i < 4; i++) {
       const ActivationBlock* input = block_of(inputs.for_sums[i % 2]);
       float2 factors = *reinterpret_cast<const float2*>(&input->scale);
-      if constexpr (Format::has_minimum && runs == 1) factors.y = factors.x * float(input->half_sums[group % 2]);
-      sums[i] = fused(from_bits(u32(products[i])) - ROUNDER, (i < 2 ? scale.x : scale.y) * factors.x, sums[i]);
-      if constexpr (Format::has_minimum) sums[i] = fused(-(i < 2 ? minimum.x : minimum.y), factors.y, sums[i]);
+      if constexpr (Format::has_minimum && runs == 1)
+        factors.y = factors.x * float(input->half_sums[group % 2]);
+      sums[i] =
+          fused(from_bits(u32(products[i])) - ROUNDER, (i < 2 ? scale.x : scale.y) * factors.x, sums[i]);
+      if constexpr (Format::has_minimum)
+        sums[i] = fused(-(i < 2 ? minimum.x : minimum.y), factors.y, sums[i]);
     }
   }
 
@@ -180,10 +194,12 @@ INLINE void add_float_span(const u8* span, const LaneInputs& inputs, int width, 
   for (int column = 0; column < width; column += 4) {
     float4 values[2];
 #pragma unroll
-    for (int i = 0; i < 2; i++) values[i] = load4(reinterpret_cast<const float*>(inputs.for_sums[i]) + column);
+    for (int i = 0; i < 2; i++)
+      values[i] = load4(reinterpret_cast<const float*>(inputs.for_sums[i]) + column);
     Floats weights[4];
 #pragma unroll
-    for (int i = 0; i < 4; i++) weights[i] = Format::value(BlockPair{span + tile_bytes<Format>(column + i), lane_index() / 4});
+    for (int i = 0; i < 4; i++)
+      weights[i] = Format::value(BlockPair{span + tile_bytes<Format>(column + i), lane_index() / 4});
     const float4 rows[2] = {{weights[0].x, weights[1].x, weights[2].x, weights[3].x},
                             {weights[0].y, weights[1].y, weights[2].y, weights[3].y}};
 #pragma unroll

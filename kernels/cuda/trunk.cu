@@ -34,7 +34,8 @@ INLINE void gate_logits(const GateArgs& args, int first_row, int rows, int first
     for (int j = 0; j < Size; j++) {
       inputs[j] = load4(router.x + i64(min(first_row + j, rows - 1)) * args.width + i);
       weights[j] = load4(router.matrix + min(first_expert + j, EXPERTS - 1) * args.width + i);
-      weights[j] = {weights[j].x * gain.x, weights[j].y * gain.y, weights[j].z * gain.z, weights[j].w * gain.w};
+      weights[j] = {weights[j].x * gain.x, weights[j].y * gain.y, weights[j].z * gain.z,
+                    weights[j].w * gain.w};
     }
 #pragma unroll
     for (int j = 0; j < Size * Size; j++) {
@@ -82,7 +83,8 @@ struct WholeBlock {
   INLINE u64 reduce(u64 value, Merge merge) const {
     __shared__ u64 by_warp[PICK_THREADS / 32];
     const auto across_warp = [&](u64 own) {
-      for (int distance = 16; distance > 0; distance /= 2) own = merge(own, __shfl_xor_sync(WHOLE_WARP, own, distance));
+      for (int distance = 16; distance > 0; distance /= 2)
+        own = merge(own, __shfl_xor_sync(WHOLE_WARP, own, distance));
       return own;
     };
     value = across_warp(value);
@@ -91,8 +93,12 @@ struct WholeBlock {
     __syncthreads();
     return across_warp(by_warp[lane_index()]);
   }
-  INLINE u64 largest(u64 value) const { return reduce(value, [](u64 a, u64 b) { return larger(a, b); }); }
-  INLINE u64 total(u64 value) const { return reduce(value, [](u64 a, u64 b) { return a + b; }); }
+  INLINE u64 largest(u64 value) const {
+    return reduce(value, [](u64 a, u64 b) { return larger(a, b); });
+  }
+  INLINE u64 total(u64 value) const {
+    return reduce(value, [](u64 a, u64 b) { return a + b; });
+  }
   INLINE int next_index() const { return atomicAdd(indices, 1); }
   INLINE bool leads() const { return threadIdx.x == 0; }
 

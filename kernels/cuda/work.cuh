@@ -5,7 +5,7 @@
 
 // Some entries of one expert: as many as one block of the matmul kernel takes.
 struct alignas(16) Item {
-  i64 blob;  // offset in the cache
+  i64 blob;   // offset in the cache
   int first;  // in order()
   int count;
 };
@@ -34,4 +34,6 @@ INLINE Work& work_of(const ExpertsArgs& args) { return *reinterpret_cast<Work*>(
 INLINE Item* items_of(const ExpertsArgs& args) { return reinterpret_cast<Item*>(args.lists); }
 
 // The entries, expert by expert.
-INLINE int* order_of(const ExpertsArgs& args) { return reinterpret_cast<int*>(items_of(args) + args.max_entries); }
+INLINE int* order_of(const ExpertsArgs& args) {
+  return reinterpret_cast<int*>(items_of(args) + args.max_entries);
+}

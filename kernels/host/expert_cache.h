@@ -42,7 +42,8 @@ class ExpertCache {
       pool_of_layer_.push_back(pool);
     }
     for (int key = 0; key < tables.layers * tables.experts; key++) {
-      if (tables.offset[key] >= 0) slots_.push_back({tables.offset[key], key, pool_of_layer_[key / tables.experts], {}});
+      if (tables.offset[key] >= 0)
+        slots_.push_back({tables.offset[key], key, pool_of_layer_[key / tables.experts], {}});
     }
     std::sort(slots_.begin(), slots_.end(), [](const Slot& a, const Slot& b) { return a.offset < b.offset; });
     for (int index = 0; index < int(slots_.size()); index++) {

@@ -16,7 +16,8 @@ bool serve_layer(Planner& planner, const Exchange& exchange, u32 step, int layer
   const i64 start = now_ns();
   if (layer == 0) planner.begin_step(mailbox.rows, header.advance, header.loan_bytes);
   Plan& plan = header.plan;
-  const int lacking = planner.plan(layer, mailbox.ids, mailbox.rows * exchange.top_k, mailbox, plan, exchange.entries);
+  const int lacking =
+      planner.plan(layer, mailbox.ids, mailbox.rows * exchange.top_k, mailbox, plan, exchange.entries);
   if (lacking != mailbox.misses) {
     exchange.fail(lacking < 0 ? BAD_EXPERT_ID : CACHES_DIFFER);
     return false;
@@ -53,8 +54,8 @@ EXPORT bool planner_serve(Planner* planner, const Exchange* exchange, i64 spin_n
 }
 
 // Plans and settles one window of one layer, as a step of its own and with the link idle.
-EXPORT int planner_plan(Planner* planner, int layer, const short* ids, int rows, const Guess* guess, int guesses,
-                        int trunk_ns, i64 loan_bytes, Plan* plan, int* entries) {
+EXPORT int planner_plan(Planner* planner, int layer, const short* ids, int rows, const Guess* guess,
+                        int guesses, int trunk_ns, i64 loan_bytes, Plan* plan, int* entries) {
   const auto mailbox = std::make_unique<Mailbox>();
   mailbox->guesses = guesses;
   mailbox->trunk_ns = trunk_ns;

@@ -17,7 +17,8 @@ struct Policy {
 // For each layer, call plan(), then look_ahead(), then settle(). The first two only read the cache.
 class Planner {
  public:
-  Planner(const CacheTables& tables, const Policy* policy) : tables_(tables), policy_(*policy), cache_(tables) {}
+  Planner(const CacheTables& tables, const Policy* policy)
+      : tables_(tables), policy_(*policy), cache_(tables) {}
 
   // Moves the clock. A prompt's rows age as if they had been decoded one by one.
   void begin_step(int rows, int advance, i64 loan_bytes) {
@@ -43,7 +44,8 @@ class Planner {
     if (plan.groups < 0) return -1;
     round_++;
     for (int i = 0; i < mailbox.guesses; i++) guessed_in_[mailbox.guess[i].expert] = round_;
-    for (int ahead = 0; ahead < 2; ahead++) victims_[ahead] = cache_.pool(std::min(layer + ahead, tables_.layers - 1)).begin();
+    for (int ahead = 0; ahead < 2; ahead++)
+      victims_[ahead] = cache_.pool(std::min(layer + ahead, tables_.layers - 1)).begin();
 
     int lacking = 0;
     misses_ = 0;
@@ -108,7 +110,8 @@ class Planner {
   // tiers: [experts]. An expert that a guess brought in came over the link, and so is no hit.
   void settle(const Plan& plan, const int* entries, u8* tiers, Counters& counters) {
     const int base = layer_ * tables_.experts;
-    for (int index = 0; index < plan.groups; index++) tiers[plan.group[index].expert] = plan.group[index].tier;
+    for (int index = 0; index < plan.groups; index++)
+      tiers[plan.group[index].expert] = plan.group[index].tier;
     for (const int key : fetched_on_guess_) {
       const bool used = grouper_.routed(key - base);
       if (used) tiers[key - base] = PCIE;
@@ -180,7 +183,8 @@ class Planner {
 
   double miss_ns(int layer, int rank) const {
     const double further_rows = ranked_[rank].rows - 1;
-    return tables_.layer[layer].blob_bytes * (policy_.cpu_ns_per_byte + policy_.cpu_row_ns_per_byte * further_rows);
+    return tables_.layer[layer].blob_bytes *
+           (policy_.cpu_ns_per_byte + policy_.cpu_row_ns_per_byte * further_rows);
   }
 
   double cpu_ns(int layer, int first_rank) const {
@@ -220,8 +224,10 @@ class Planner {
     const ExpertLayer& layer = tables_.layer[key / tables_.experts];
     const int index = plan.fetches + plan.later_fetches;
     const i64 source = layer.offset + key % tables_.experts * layer.blob_bytes;
-    const i64 target = slot < 0 ? tables_.staging_offset + staging_slot * tables_.staging_stride : cache_.slot(slot).offset;
-    plan.fetch[index] = {source, target, int(layer.blob_bytes), key, slot < 0 ? -1 : cache_.slot(slot).key, slot >= 0};
+    const i64 target =
+        slot < 0 ? tables_.staging_offset + staging_slot * tables_.staging_stride : cache_.slot(slot).offset;
+    plan.fetch[index] = {source,   target, int(layer.blob_bytes), key, slot < 0 ? -1 : cache_.slot(slot).key,
+                         slot >= 0};
     fetch_slot_[index] = slot;
     link_free_ns_ += layer.blob_bytes * policy_.link_ns_per_byte;
   }
@@ -235,14 +241,14 @@ class Planner {
   double layer_ageing_ = 0;
   std::vector<double> row_weight_;
   double share_owed_ = 0;
-  double later_ns_ = 0;      // what the last plan's later fetches take
-  double precision_ = 0.7;   // of the guesses that were fetched
+  double later_ns_ = 0;     // what the last plan's later fetches take
+  double precision_ = 0.7;  // of the guesses that were fetched
   std::vector<int> fetched_on_guess_;
 
   // Of the layer in hand.
   int layer_ = 0;
   double experts_ns_ = 0, trunk_ns_ = 0;  // what the primary takes when nothing holds it up
-  double link_free_ns_ = 0;  // after the post, when the copies planned so far should be over
+  double link_free_ns_ = 0;               // after the post, when the copies planned so far should be over
   i64 round_ = 0;
   i64 guessed_in_[MAX_EXPERTS] = {};  // the round
   ExpertCache::Pool::const_iterator victims_[2];

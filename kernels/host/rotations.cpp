@@ -32,7 +32,8 @@ EXPORT void fill_rotations(double base, int positions, int head_dim, float* tabl
   constexpr double turn = 6.283185307179586;
   const int pairs = head_dim / 2;
   double turns_per_position[MAX_HEAD_DIM / 2];
-  for (int pair = 0; pair < pairs; pair++) turns_per_position[pair] = 1 / (turn * power(base, double(pair) / pairs));
+  for (int pair = 0; pair < pairs; pair++)
+    turns_per_position[pair] = 1 / (turn * power(base, double(pair) / pairs));
   for (int position = 0; position < positions; position++, table += head_dim) {
     for (int pair = 0; pair < pairs; pair++) {
       const double turns = position * turns_per_position[pair];

@@ -29,7 +29,8 @@ u32 plane(u32 bits) { return swap_bits(swap_bits(bits, 0x00AA00AAu, 7), 0x0000CC
 
 // From four times seven signs and a nibble, to the order of with_parity().
 u32 plane_of_sevens(u32 bits) {
-  const u32 bytes = (bits & 0x7Fu) | (bits << 1 & 0x7F00u) | (bits << 2 & 0x7F0000u) | (bits << 3 & 0x7F000000u);
+  const u32 bytes =
+      (bits & 0x7Fu) | (bits << 1 & 0x7F00u) | (bits << 2 & 0x7F0000u) | (bits << 3 & 0x7F000000u);
   return plane(bytes) | (bits & 0xF0000000u);
 }
 
@@ -61,7 +62,8 @@ void reorder(IQ2_XS, u8* block) {
     u8 *first = block + offset * TILE_ROWS, *second = first + 4 * TILE_ROWS;
     for (int row = 0; row < TILE_ROWS; row++) {
       // Each word becomes two low bytes and then two high ones.
-      const u32 a = swap_bits(read<u32>(first + 4 * row), 0xFF00u, 8), b = swap_bits(read<u32>(second + 4 * row), 0xFF00u, 8);
+      const u32 a = swap_bits(read<u32>(first + 4 * row), 0xFF00u, 8),
+                b = swap_bits(read<u32>(second + 4 * row), 0xFF00u, 8);
       const u32 high = a >> 16 | (b & 0xFFFF0000u);
       write(first + 4 * row, (a & 0xFFFFu) | b << 16);
       write(second + 4 * row, plane((high >> 1 & 0x7F7F7F7Fu) | (high << 7 & 0x80808080u)));
@@ -97,7 +99,8 @@ void interleave(const u8* source, i64 row_bytes, int rows, int begin, int end, u
 
 template <class Format>
 void write_block(const u8* source, i64 row_bytes, int rows, u8* block) {
-  constexpr int halves_begin = Format::block_bytes % 2, words_begin = halves_begin + 2 * Format::leading_halves;
+  constexpr int halves_begin = Format::block_bytes % 2,
+                words_begin = halves_begin + 2 * Format::leading_halves;
   constexpr int words_end = Format::block_bytes - 2 * Format::trailing_halves;
   interleave<1>(source, row_bytes, rows, 0, halves_begin, block);
   interleave<2>(source, row_bytes, rows, halves_begin, words_begin, block);
@@ -116,7 +119,8 @@ template <class Format>
       const u8* blocks = source + first * row_bytes + start;
       if constexpr (Format::id == IQ1_M::id) {
         u8 gathered[TILE_ROWS * Format::block_bytes];
-        for (int row = 0; row < present; row++) gather_factor(blocks + row * row_bytes, gathered + row * Format::block_bytes);
+        for (int row = 0; row < present; row++)
+          gather_factor(blocks + row * row_bytes, gathered + row * Format::block_bytes);
         write_block<Format>(gathered, Format::block_bytes, present, target);
       } else {
         write_block<Format>(blocks, row_bytes, present, target);
