@@ -69,7 +69,7 @@ class Prefill(Table, frozen=True):
 class Speculation(Table, frozen=True):
     drafter: Literal["auto", "none", "suffix", "mtp"] = "auto"
     window: Annotated[int, Meta(ge=1, le=MAX_OUTPUTS)] = 8
-    min_p: Share = 0.5
+    min_p: Share = 0.25
 
 
 class Sampling(Table, frozen=True):

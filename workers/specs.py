@@ -31,7 +31,7 @@ class RunSpec(Struct, frozen=True, kw_only=True):
     profile: str | None = None  # read at the start if it exists, written at the end
     parked_bytes: int = 0  # of KV pages in RAM
     window: int = 1  # a request's next token and its drafts; 1 turns speculation off
-    min_p: float = 0.5  # the least chance of acceptance for which a draft is tried
+    min_p: float = 0.0  # the least chance of acceptance for which a draft is tried
     patience_s: float = 60.0  # the longest that one worker waits for another inside a step
 
     @property

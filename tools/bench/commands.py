@@ -151,7 +151,7 @@ def plan() -> None:
 @app.command()
 def speculation(
     model: Annotated[str, typer.Argument(help="A real chat model: a .gguf file, a folder or a hub id.")],
-    repeats: Annotated[int, typer.Option(min=1, help="Timed rounds.")] = 4,
+    repeats: Annotated[int, typer.Option(min=1, help="Timed rounds.")] = 6,
     overrides: Annotated[
         list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Change Strata's config.")
     ] = None,

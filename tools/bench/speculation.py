@@ -6,6 +6,7 @@ import statistics
 import textwrap
 import time
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 
 from strata.pipeline import Engine, Result, StrataError
 from strata.tools.bench.workload import manual_paragraphs
@@ -15,44 +16,60 @@ _MAX_TOKENS = 160
 _SETTLE_S = 0.05  # for the other engine's threads to stop spinning
 
 
+@dataclass
+class _Totals:
+    """Of one kind of prompt."""
+
+    tokens: int = 0  # in a round
+    plain_rates: list[float] = field(default_factory=list)
+    drafting_rates: list[float] = field(default_factory=list)
+    offered: int = 0
+    accepted: int = 0
+
+    def line(self) -> list[str]:
+        ratios = [ours / base for base, ours in zip(self.plain_rates, self.drafting_rates, strict=True)]
+        return [
+            str(self.tokens),
+            f"{statistics.median(self.plain_rates):.1f}",
+            f"{statistics.median(self.drafting_rates):.1f}",
+            f"{statistics.median(ratios):.2f}x ({min(ratios):.2f}-{max(ratios):.2f})",
+            str(self.offered // len(ratios)),
+            percent(self.accepted, self.offered),
+        ]
+
+
 def run(overrides: Mapping[str, object], repeats: int) -> None:
     base = {"model.context": 2048, "sampling.max_tokens": _MAX_TOKENS, **overrides}
-    with (
-        Engine(overrides={**base, "speculation.drafter": "none"}) as plain,
-        Engine(overrides={**base, "speculation.drafter": "suffix"}) as drafting,
-    ):
-        lines = [[kind, *_measure(plain, drafting, prompts, repeats)] for kind, prompts in _prompts().items()]
-        title = f"{plain.health().description}; {plain.machine.cpu}; window {drafting.spec.window}"
+    kinds = _prompts()
+    totals = {kind: _Totals() for kind in kinds}
+    for repeat in range(repeats):
+        # Fresh engines for each round, since where an engine's memory lies can change its speed.
+        with (
+            Engine(overrides={**base, "speculation.drafter": "none"}) as plain,
+            Engine(overrides={**base, "speculation.drafter": "suffix"}) as drafting,
+        ):
+            for kind, prompts in kinds.items():
+                _measure(plain, drafting, prompts, repeat, totals[kind])
+            title = f"{plain.health().description}; {plain.machine.cpu}; window {drafting.spec.window}"
     header = ("prompts", "tokens", "plain, tok/s", "drafting, tok/s", "ratio", "drafts", "accepted")
+    lines = [[kind, *total.line()] for kind, total in totals.items()]
     print_table(header, lines, f"{title}; the median of {repeats} runs")
 
 
-def _measure(plain: Engine, drafting: Engine, prompts: list[str], repeats: int) -> list[str]:
+def _measure(plain: Engine, drafting: Engine, prompts: list[str], repeat: int, totals: _Totals) -> None:
     before = drafting.statistics().drafts
-    rates = []
-    for repeat in range(repeats):
-        pairs = []
-        for turn, prompt in enumerate(prompts, start=repeat):  # each side goes first as often
-            results = {side: _answer(side, prompt) for side in (plain, drafting)[:: (-1) ** turn]}
-            pairs.append((results[plain], results[drafting]))
-        if any(first.tokens != second.tokens for first, second in pairs):
+    results: dict[Engine, list[Result]] = {plain: [], drafting: []}
+    for turn, prompt in enumerate(prompts, start=repeat):  # each side goes first as often
+        for side in (plain, drafting)[:: (-1) ** turn]:
+            results[side].append(_answer(side, prompt))
+        if results[plain][-1].tokens != results[drafting][-1].tokens:
             raise StrataError("the drafter changed an answer")
-        tokens = sum(len(first.tokens) - 1 for first, _ in pairs)
-        rates.append(
-            [
-                tokens / sum(r.last_token_s - r.first_token_s for r in side)
-                for side in zip(*pairs, strict=True)
-            ]
-        )
+    totals.tokens = sum(len(result.tokens) - 1 for result in results[plain])
+    for side, rates in ((plain, totals.plain_rates), (drafting, totals.drafting_rates)):
+        rates.append(totals.tokens / sum(r.last_token_s - r.first_token_s for r in results[side]))
     after = drafting.statistics().drafts
-    offered = after.offered - before.offered
-    return [
-        str(tokens),
-        *(f"{statistics.median(side):.1f}" for side in zip(*rates, strict=True)),
-        f"{statistics.median(with_drafts / without for without, with_drafts in rates):.2f}x",
-        str(offered // repeats),
-        percent(after.accepted - before.accepted, offered),
-    ]
+    totals.offered += after.offered - before.offered
+    totals.accepted += after.accepted - before.accepted
 
 
 def _answer(engine: Engine, prompt: str) -> Result:
@@ -75,10 +92,13 @@ def _prompts() -> dict[str, list[str]]:
             for function, change in edits
         ],
         "quoting": [
-            f"Repeat the following text exactly, and change nothing:\n\n{passage}" for passage in passages
+            f"```text\n{text}\n```\n\nReply with the same text block, unchanged." for text in passages
         ],
-        # Asked like this, a small model rewords much of the passage.
-        "loose quoting": [f"{passage}\n\nQuote the passage above, word for word." for passage in passages],
+        # Asked in these ways, a small model rewords much of the passage.
+        "loose quoting": [
+            *(f"{text}\n\nQuote the passage above, word for word." for text in passages),
+            *(f"Repeat the following text exactly, and change nothing:\n\n{text}" for text in passages),
+        ],
         "free prose": [
             "Write a short story about a lighthouse keeper.",
             "Explain why the sky is blue.",

@@ -4,7 +4,7 @@ from typing import Protocol
 
 _MATCH_LENGTHS = (2, 3, 4, 6, 12, 24)
 _PRIOR_CHANCES = (0.25, 0.4, 0.55, 0.75, 0.9, 0.95)
-_LEARNING_RATE = 1 / 32
+_LEARNING_RATE = 1 / 16
 
 
 class Drafter(Protocol):
