@@ -60,7 +60,8 @@ def job_bar(total: int, earlier: int, live: bool) -> Iterator[Callable[[int, int
 
     def show(finished: int, failed: int, tokens: int) -> None:
         nonlocal shown
-        if (now := time.monotonic()) - shown < (_BAR_EVERY_S if is_live else _LOG_EVERY_S):
+        is_due = (now := time.monotonic()) - shown >= (_BAR_EVERY_S if is_live else _LOG_EVERY_S)
+        if not is_due and not (is_live and finished == total):
             return
         shown, seconds = now, now - started
         left = timedelta(seconds=round((total - finished) * seconds / (finished - earlier)))

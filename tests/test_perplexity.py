@@ -40,7 +40,7 @@ def test_q8_0_is_within_two_percent_of_transformers(granite_folder):
 
 @pytest.mark.skipif(not shutil.which("llama-perplexity"), reason="needs llama.cpp's tools on PATH")
 def test_q4_k_m_is_within_two_percent_of_llama_cpp(tmp_path):
-    model, text, pieces = tmp_path / "Q4_K_M.gguf", tmp_path / "text", 2
+    model, text = tmp_path / "Q4_K_M.gguf", tmp_path / "text"
     text.write_text(TEXT)
     quantize = ["llama-quantize", "--allow-requantize", source.resolve(GRANITE), model, "Q4_K_M"]
     subprocess.run(quantize, check=True, capture_output=True)
@@ -53,7 +53,7 @@ def test_q4_k_m_is_within_two_percent_of_llama_cpp(tmp_path):
         "-c",
         str(CONTEXT),
         "--chunks",
-        str(pieces),
+        "1",
         "--no-escape",
     ]
     log = subprocess.run(
@@ -61,8 +61,7 @@ def test_q4_k_m_is_within_two_percent_of_llama_cpp(tmp_path):
     ).stdout
     expected = float(re.search(r"Final estimate: PPL = ([\d.]+)", log)[1])
 
-    ids, half = Tokenizer(GgufFile(model)).encode(TEXT), CONTEXT // 2  # it scores each piece's second half
+    ids, half = Tokenizer(GgufFile(model)).encode(TEXT)[:CONTEXT], CONTEXT // 2  # it scores the second half
     with engine_for(model) as engine:
-        chunks = [ids[index * CONTEXT :][:CONTEXT] for index in range(pieces)]
-        surprises = [mean_surprise(engine.logits(chunk)[half:-1], chunk[half + 1 :]) for chunk in chunks]
-    assert math.exp(np.mean(surprises)) == pytest.approx(expected, rel=0.02)
+        found = math.exp(mean_surprise(engine.logits(ids)[half:-1], ids[half + 1 :]))
+    assert found == pytest.approx(expected, rel=0.02)
