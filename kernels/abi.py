@@ -1,7 +1,9 @@
-"""The structs of types.h, exchange.h and op_args.h, field by field."""
+"""The structs of types.h and op_args.h, field by field."""
 
 from ctypes import Structure, c_float, c_int, c_int64, c_void_p
 from typing import Any
+
+from strata.kernels.exchange_view import ExchangeView
 
 PAGE = 64
 SPAN = 256
@@ -24,14 +26,6 @@ def fields(*groups: tuple[Any, str]) -> list[tuple[str, Any]]:
 
 class ExpertLayer(Structure):
     _fields_ = fields((c_int64, "offset blob_bytes"), (c_int, "gate_up_type down_type hidden width"))
-
-
-class ExchangeView(Structure):
-    _fields_ = fields(
-        (c_void_p, "header mailboxes tiers entries operands results"),
-        (c_int64, "mailbox_bytes spin_ns patience_ns"),
-        (c_int, "layers experts top_k unused"),
-    )
 
 
 class EmbedArgs(Structure):

@@ -79,13 +79,15 @@ struct ExchangeHeader {
   Counters counters;
   alignas(64) u32 fault;  // ends every wait
   int advance;            // positions by which the step moves its longest sequence
-  i64 loan_bytes;         // the start of the cache, which the step uses for its buffers
-  alignas(64) u64 hint;   // a Hint, written in one piece
-  Doorbell started;       // primary to planner, with the step
-  Doorbell drained;       // planner to primary, with the step
-  Doorbell planned;       // planner to primary, with the layer's stamp
-  Doorbell assigned;      // planner to CPU experts, likewise
-  Doorbell computed;      // CPU experts to primary, likewise
+  int first_layer;        // of those that the step posts
+  int end_layer;
+  i64 loan_bytes;        // the start of the cache, which the step uses for its buffers
+  alignas(64) u64 hint;  // a Hint, written in one piece
+  Doorbell started;      // primary to planner, with the step
+  Doorbell drained;      // planner to primary, with the step
+  Doorbell planned;      // planner to primary, with the layer's stamp
+  Doorbell assigned;     // planner to CPU experts, likewise
+  Doorbell computed;     // CPU experts to primary, likewise
   Plan plan;
 };
 

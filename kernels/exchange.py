@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from strata.kernels import native
-from strata.kernels.abi import ExchangeView
+from strata.kernels.exchange_view import ExchangeView
 from strata.kernels.experts import ExpertLayout
 from strata.shm.errors import StrataError
 from strata.shm.segment import Bytes
@@ -69,6 +69,7 @@ class Exchange:
         self.memory = memory
         self.spin_ns = SPIN_NS if spin else 0
         self.counters = memory[: 8 * COUNTER_WORDS].view(np.int64)
+        self.layers = range(layout.experts.layers)  # of the last step
         self._patience_s = patience_s
         self._host = native.host()
         self.pointer = ctypes.pointer(self.view_at(native.address(memory)))
@@ -88,8 +89,10 @@ class Exchange:
             start += size
         return view
 
-    def start_step(self, step: int, advance: int, loan_bytes: int) -> None:
-        self._host.exchange_start_step(self.pointer, step, advance, loan_bytes)
+    def start_step(self, step: int, advance: int, loan_bytes: int, layers: range | None = None) -> None:
+        """`layers` are those that the step posts, by default all. Each step needs a new number."""
+        self.layers = layers = range(self.layout.experts.layers) if layers is None else layers
+        self._host.exchange_start_step(self.pointer, step, advance, loan_bytes, layers.start, layers.stop)
 
     def finish_step(self, step: int) -> None:
         if not self.layout.alone:

@@ -24,14 +24,14 @@ _HOST: _Signatures = {
     "exchange_header_bytes": (c_int64,),
     "exchange_mailbox_bytes": (c_int64, c_int),
     "exchange_fault": (c_uint32, _P),
-    "exchange_start_step": (None, _P, c_uint32, c_int, c_int64),
+    "exchange_start_step": (None, _P, c_uint32, c_int, c_int64, c_int, c_int),
     "exchange_drain": (None, _P, c_uint32),
     "exchange_tally": (None, _P, c_int, _P, _P, _P),
     "planner_create": (_P, _P, _P),
     "planner_destroy": (None, _P),
     "planner_serve": (c_bool, _P, _P, c_int64, c_int64),
     "planner_plan": (c_int, _P, c_int, _P, c_int, _P, c_int, c_int, c_int64, _P, _P),
-    "planner_replay": (None, _P, _P, _P, _P, c_int, _P),
+    "planner_replay": (None, _P, _P, _P, _P, c_int, c_int, _P),
 }
 _CPU: _Signatures = {
     "set_codebook": (None, c_int, _P, _P),

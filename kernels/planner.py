@@ -113,7 +113,13 @@ class Planner:
     def replay(self, ids: NDArray[np.int16], rows: list[int], advances: list[int]) -> Replay:
         """Plans recorded steps. ids: [step][layer][rows[step] * top_k], flat."""
         totals, steps = Replay(), np.array([rows, advances], np.int32)
+        layers = ids.size // (sum(rows) * self._top_k)
         self._host.planner_replay(
-            self._handle, native.address(ids), *map(native.address, steps), len(rows), ctypes.byref(totals)
+            self._handle,
+            native.address(ids),
+            *map(native.address, steps),
+            len(rows),
+            layers,
+            ctypes.byref(totals),
         )
         return totals

@@ -9,7 +9,10 @@ EXPORT i64 exchange_mailbox_bytes(int entries) { return sizeof(Mailbox) + entrie
 
 EXPORT u32 exchange_fault(const Exchange* exchange) { return exchange->header->fault; }
 
-EXPORT void exchange_start_step(const Exchange* exchange, u32 step, int advance, i64 loan_bytes) {
+EXPORT void exchange_start_step(const Exchange* exchange, u32 step, int advance, i64 loan_bytes,
+                                int first_layer, int end_layer) {
+  exchange->header->first_layer = first_layer;
+  exchange->header->end_layer = end_layer;
   exchange->header->loan_bytes = loan_bytes;
   exchange->header->advance = advance;
   ring(exchange->header->started, step);
@@ -21,13 +24,14 @@ EXPORT void exchange_drain(const Exchange* exchange, u32 step) {
 }
 
 // Counts the last step's lookups. by_row: [rows][TIERS], overwritten. by_expert: [layers][experts][TIERS],
-// added to. trace: [layers][rows * top_k] or null.
+// added to. trace: [the step's layers][rows * top_k] or null.
 EXPORT void exchange_tally(const Exchange* exchange, int rows, i64* by_row, i64* by_expert, short* trace) {
   const int top_k = exchange->top_k;
   std::memset(by_row, 0, rows * TIERS * sizeof(i64));
-  for (int layer = 0; layer < exchange->layers; layer++) {
+  const int first = exchange->header->first_layer;
+  for (int layer = first; layer < exchange->header->end_layer; layer++) {
     const short* ids = exchange->mailbox(layer).ids;
-    if (trace) std::memcpy(trace + layer * rows * top_k, ids, rows * top_k * sizeof(short));
+    if (trace) std::memcpy(trace + (layer - first) * rows * top_k, ids, rows * top_k * sizeof(short));
     for (int row = 0; row < rows; row++) {
       for (int rank = 0; rank < top_k; rank++) {
         const int key = layer * exchange->experts + ids[row * top_k + rank];

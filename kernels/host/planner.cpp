@@ -14,7 +14,7 @@ bool serve_layer(Planner& planner, const Exchange& exchange, u32 step, int layer
   if (!exchange.await(mailbox.posted, step, PRIMARY_SILENT, GPU_NAP_NS)) return false;
 
   const i64 start = now_ns();
-  if (layer == 0) planner.begin_step(mailbox.rows, header.advance, header.loan_bytes);
+  if (layer == header.first_layer) planner.begin_step(mailbox.rows, header.advance, header.loan_bytes, layer);
   Plan& plan = header.plan;
   const int lacking =
       planner.plan(layer, mailbox.ids, mailbox.rows * exchange.top_k, mailbox, plan, exchange.entries);
@@ -46,7 +46,7 @@ EXPORT bool planner_serve(Planner* planner, const Exchange* exchange, i64 spin_n
   ExchangeHeader& header = *exchange->header;
   if (!wait_past(header.started, peek(header.drained), {spin_ns, idle_ns, idle_ns})) return false;
   const u32 step = peek(header.started);
-  for (int layer = 0; layer < exchange->layers; layer++) {
+  for (int layer = header.first_layer; layer < header.end_layer; layer++) {
     if (!serve_layer(*planner, *exchange, step, layer)) return false;
   }
   ring(header.drained, step);
@@ -61,7 +61,6 @@ EXPORT int planner_plan(Planner* planner, int layer, const short* ids, int rows,
   mailbox->trunk_ns = trunk_ns;
   std::copy_n(guess, guesses, mailbox->guess);
   planner->begin_step(rows, 1, loan_bytes);
-  planner->forget_copies();
   const int lacking = planner->plan(layer, ids, rows * planner->tables().top_k, *mailbox, *plan, entries);
   if (lacking < 0) return lacking;
   planner->look_ahead(*mailbox, *plan);
@@ -80,7 +79,7 @@ struct Replay {
 
 // ids: [step][layer][rows[step] * top_k]. There are no guesses.
 EXPORT void planner_replay(Planner* planner, const short* ids, const int* rows, const int* advance, int steps,
-                           Replay* totals) {
+                           int layers, Replay* totals) {
   const auto plan = std::make_unique<Plan>();
   const auto mailbox = std::make_unique<Mailbox>();
   u8 tiers[MAX_EXPERTS];
@@ -90,7 +89,7 @@ EXPORT void planner_replay(Planner* planner, const short* ids, const int* rows, 
     const int count = rows[step] * planner->tables().top_k;
     entries.resize(count);
     planner->begin_step(rows[step], advance[step], 0);
-    for (int layer = 0; layer < planner->tables().layers; layer++, ids += count) {
+    for (int layer = 0; layer < layers; layer++, ids += count) {
       planner->forget_copies();
       const i64 start = now_ns();
       if (planner->plan(layer, ids, count, *mailbox, *plan, entries.data()) < 0) continue;

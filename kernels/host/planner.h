@@ -20,24 +20,26 @@ class Planner {
   Planner(const CacheTables& tables, const Policy* policy)
       : tables_(tables), policy_(*policy), cache_(tables) {}
 
-  // Moves the clock. A prompt's rows age as if they had been decoded one by one.
-  void begin_step(int rows, int advance, i64 loan_bytes) {
+  // Moves the clock. A prompt's rows age as if they had been decoded one by one. A step that starts at a
+  // later layer goes over positions that have been counted.
+  void begin_step(int rows, int advance, i64 loan_bytes, int first_layer = 0) {
+    first_layer_ = first_layer;
     const double elapsed = advance / policy_.half_life;
     // In a long step each layer ages at its turn. Else the layers to come would look coldest, and be evicted.
     layer_ageing_ = advance > NARROW_ROWS ? elapsed : 0;
-    now_ += elapsed - layer_ageing_;
+    if (first_layer == 0) now_ += elapsed - layer_ageing_;
     row_weight_.resize(rows);
     for (int row = 0; row < rows; row++) row_weight_[row] = std::exp2(-elapsed * (rows - 1 - row) / rows);
     cache_.lend(loan_bytes);
-    later_ns_ = 0;
+    forget_copies();
   }
 
   // Returns the number of experts that the primary lacks, or -1 if an id is out of range.
   int plan(int layer, const short* ids, int count, const Mailbox& mailbox, Plan& plan, int* entries) {
     layer_ = plan.layer = layer;
-    // Before layer 0 lies the gap between two steps, and no layer of this size.
-    experts_ns_ = layer ? mailbox.experts_ns : 0;
-    trunk_ns_ = layer ? mailbox.trunk_ns : 0;
+    // Before the first layer lies the gap between two steps, and no layer of this size.
+    experts_ns_ = layer > first_layer_ ? mailbox.experts_ns : 0;
+    trunk_ns_ = layer > first_layer_ ? mailbox.trunk_ns : 0;
     link_free_ns_ = std::max(later_ns_ - mailbox.later_ns, 0.0);
     plan.fetches = plan.later_fetches = plan.cpu_groups = 0;
     plan.groups = grouper_.group(ids, count, tables_.experts, plan.group, entries);
@@ -138,7 +140,7 @@ class Planner {
     }
   }
 
-  // For plans that no primary carries out.
+  // Between steps, and for plans that no primary carries out.
   void forget_copies() {
     later_ns_ = 0;
     fetched_on_guess_.clear();
@@ -238,6 +240,7 @@ class Planner {
   Grouper grouper_;
 
   double now_ = 0;  // in half-lives
+  int first_layer_ = 0;
   double layer_ageing_ = 0;
   std::vector<double> row_weight_;
   double share_owed_ = 0;

@@ -50,9 +50,9 @@ class Ledger:
         self._traced = 0
 
     def tally(self, rows: int, advance: int) -> NDArray[np.int64]:
-        """The last step's lookups, [rows][tier]."""
+        """The last step's lookups, [rows][tier]. A drafter's passes are not for this to count."""
         by_row = np.empty((rows, TIERS), np.int64)
-        ids = np.empty(self._layout.layers * rows * self._layout.top_k, np.int16)
+        ids = np.empty(len(self._device.exchange.layers) * rows * self._layout.top_k, np.int16)
         self._device.exchange.tally(by_row, self._by_expert, ids)
         self._trace.append((ids, rows, advance))
         self._traced += len(ids)

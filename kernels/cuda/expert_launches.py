@@ -1,0 +1,92 @@
+"""The launches of a layer's experts; experts.cu has the kernels."""
+
+from collections.abc import Callable
+from ctypes import c_void_p
+
+from strata.kernels import abi
+from strata.kernels.abi import NARROW_ROWS
+from strata.kernels.cuda.queue import Queue
+from strata.kernels.cuda.sizing import NARROW_MATMUL_ROWS, ROW_THREADS, WIDE_ROWS, ceil, matmul_shape
+from strata.kernels.experts import ExpertLayout
+
+_FETCH_BLOCKS = 16  # enough reads in flight to fill the link; more would only delay the doorbells
+_NARROW_ITEM_BLOCKS = 32  # blocks that find no item still cost time
+
+
+class ExpertLaunches:
+    def __init__(
+        self,
+        queues: list[Queue],
+        layout: ExpertLayout,
+        window: int,
+        rows: int,
+        can_miss: bool,
+        processors: int,
+    ) -> None:
+        self._main, self._side = queues
+        self._layout = layout
+        self._window = c_void_p(window)
+        self._rows = rows
+        self._can_miss = can_miss
+        self._processors = processors
+        self._forked = False
+        self._narrow = rows <= NARROW_ROWS
+        self._item_rows = min(rows, NARROW_ROWS) if rows <= NARROW_MATMUL_ROWS else WIDE_ROWS
+
+    def layer(
+        self,
+        args: abi.ExpertsArgs,
+        gate: abi.GateArgs,
+        next_norm: abi.NormArgs,
+        meanwhile: Callable[[], None] = lambda: None,
+    ) -> None:
+        """`meanwhile` launches work that needs no expert's rows. It runs while the other tiers finish."""
+        main, side, window = self._main, self._side, self._window
+        operand_bytes = self._layout.shapes[args.layer].operand_bytes * self._can_miss
+        if self._narrow:
+            threads = max(256, 32 * gate.routers * self._rows, ceil(gate.experts, 32) * 32)
+            main.launch("experts.post", 1, threads, args, gate, window, operand_bytes, self._item_rows)
+        else:
+            if self._can_miss:
+                main.launch(
+                    "experts.send_operands",
+                    min(self._rows, self._processors),
+                    256,
+                    args,
+                    window,
+                    operand_bytes,
+                )
+            main.launch("experts.post", 1, 1024, args, abi.GateArgs(), window, 0, self._item_rows)
+        if self._can_miss:
+            self.join()
+            main.launch("experts.fetch_experts", _FETCH_BLOCKS, 128, args, False)
+            side.follow(main)
+            side.launch("experts.fetch_experts", _FETCH_BLOCKS, 128, args, True)
+            self._forked = True
+        self._run_items(args)
+        meanwhile()
+        if self._can_miss and self._rows > 1:
+            main.launch("experts.await_cpu", 1, 1, args, window)
+        main.launch("experts.combine", self._rows, ROW_THREADS, args, next_norm, window)
+
+    def join(self) -> None:
+        """Waits for the copies that run beside the main queue. A step ends with this."""
+        if self._forked:
+            self._main.follow(self._side)
+
+    def _run_items(self, args: abi.ExpertsArgs) -> None:
+        shape, batch = self._layout.shapes[args.layer], self._item_rows
+        entries = self._rows * self._layout.top_k
+        items = min(entries, self._layout.experts + entries // batch)
+        if batch != WIDE_ROWS:
+            items = min(items, _NARROW_ITEM_BLOCKS)
+
+        def multiply(kind: int, rows: int, columns: int, down: bool) -> None:
+            part_rows, threads, shared = matmul_shape([kind], columns, batch)
+            kernel = "matmul.experts_wide" if batch == WIDE_ROWS else "matmul.experts_narrow"
+            grid = (ceil(rows, part_rows), items)
+            self._main.launch(kernel, grid, threads, args, down, shape.down_offset, shared_bytes=shared)
+
+        multiply(shape.gate_up.id, 2 * shape.width, shape.hidden, down=False)
+        self._main.launch("experts.activate", items, 256, args, shape.down.quantized)
+        multiply(shape.down.id, shape.hidden, shape.width, down=True)
