@@ -1,109 +1,31 @@
-"""What a checkpoint's config.json means for its GGUF: the metadata, and each tensor's name and shape."""
+"""Reads a checkpoint's config.json, and refuses whatever a conversion would get wrong."""
 
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Any
 
 import msgspec
 
+from strata.model.decoder_config import ARCHITECTURES, DecoderConfig
+from strata.model.hybrid_config import FlashNextConfig, HybridConfig
 from strata.model.safetensors_folder import read_json
 from strata.shm.errors import InputError
 
-ARCHITECTURES = {"granitemoe": "granitemoe", "qwen3_moe": "qwen3moe"}  # model_type -> GGUF's name
-
-_Size = Annotated[int, msgspec.Meta(gt=0, lt=2**31)]
+_CLASSES: dict[str, type[DecoderConfig]] = {"qwen3_5_moe": HybridConfig, "qwen4_exp": FlashNextConfig}
 
 
-class CheckpointConfig(msgspec.Struct, kw_only=True):
-    """The fields that we use, with transformers' names and defaults."""
-
-    model_type: str
-    vocab_size: _Size
-    hidden_size: _Size
-    num_hidden_layers: _Size
-    num_attention_heads: _Size
-    num_key_value_heads: _Size
-    head_dim: _Size | None = None
-    intermediate_size: _Size
-    moe_intermediate_size: _Size | None = None
-    num_local_experts: _Size
-    num_experts_per_tok: _Size
-    max_position_embeddings: _Size
-    rms_norm_eps: float = 1e-6
-    rope_theta: float = 10000.0
-    tie_word_embeddings: bool = False
-    embedding_multiplier: float = 1.0
-    residual_multiplier: float = 1.0
-    attention_multiplier: float = 1.0
-    logits_scaling: float = 1.0
-
-    @property
-    def architecture(self) -> str:
-        return ARCHITECTURES[self.model_type]
-
-    @property
-    def head_size(self) -> int:
-        return self.head_dim or self.hidden_size // self.num_attention_heads
-
-    @property
-    def expert_width(self) -> int:
-        return self.moe_intermediate_size or self.intermediate_size
-
-    def metadata(self) -> dict[str, Any]:
-        values: dict[str, Any] = {
-            "vocab_size": self.vocab_size,
-            "block_count": self.num_hidden_layers,
-            "context_length": self.max_position_embeddings,
-            "embedding_length": self.hidden_size,
-            "feed_forward_length": self.intermediate_size,
-            "attention.head_count": self.num_attention_heads,
-            "attention.head_count_kv": self.num_key_value_heads,
-            "attention.key_length": self.head_size,
-            "attention.value_length": self.head_size,
-            "attention.layer_norm_rms_epsilon": self.rms_norm_eps,
-            "rope.dimension_count": self.head_size,
-            "rope.freq_base": self.rope_theta,
-            "expert_count": self.num_local_experts,
-            "expert_used_count": self.num_experts_per_tok,
-        }
-        if self.architecture == "granitemoe":
-            values["attention.scale"] = self.attention_multiplier
-            values["embedding_scale"] = self.embedding_multiplier
-            values["residual_scale"] = self.residual_multiplier
-            values["logit_scale"] = self.logits_scaling
-        else:
-            values["expert_feed_forward_length"] = self.expert_width
-        prefixed = {f"{self.architecture}.{key}": value for key, value in values.items()}
-        return {"general.architecture": self.architecture, **prefixed}
-
-    def tensor_shapes(self) -> dict[str, tuple[int, ...]]:
-        hidden, experts, width = self.hidden_size, self.num_local_experts, self.expert_width
-        queries, keys = self.num_attention_heads * self.head_size, self.num_key_value_heads * self.head_size
-        layer: dict[str, tuple[int, ...]] = {
-            "attn_norm": (hidden,),
-            "attn_q": (queries, hidden),
-            "attn_k": (keys, hidden),
-            "attn_v": (keys, hidden),
-            "attn_output": (hidden, queries),
-            "ffn_norm": (hidden,),
-            "ffn_gate_inp": (experts, hidden),
-            "ffn_gate_exps": (experts, width, hidden),
-            "ffn_up_exps": (experts, width, hidden),
-            "ffn_down_exps": (experts, hidden, width),
-        }
-        if self.architecture == "qwen3moe":
-            layer |= {"attn_q_norm": (self.head_size,), "attn_k_norm": (self.head_size,)}
-        shapes: dict[str, tuple[int, ...]] = {"token_embd.weight": (self.vocab_size, hidden)}
-        for index in range(self.num_hidden_layers):
-            shapes |= {f"blk.{index}.{name}.weight": shape for name, shape in layer.items()}
-        shapes["output_norm.weight"] = (hidden,)
-        if not self.tie_word_embeddings:
-            shapes["output.weight"] = (self.vocab_size, hidden)
-        return shapes
+def text_fields(path: Path) -> dict[str, Any]:
+    """The language model's fields. A checkpoint with a vision tower nests them."""
+    outer = read_json(path)
+    inner = outer["text_config"] if isinstance(outer.get("text_config"), dict) else {}
+    fields = {key: value for part in (outer, inner) for key, value in part.items() if value is not None}
+    if isinstance(fields.get("model_type"), str):
+        fields["model_type"] = fields["model_type"].removesuffix("_text")
+    return fields
 
 
-def read_config(path: Path, source: str) -> CheckpointConfig:
-    """Refuses whatever a conversion would get wrong. `source` names the model in errors."""
-    fields = {key: value for key, value in read_json(path).items() if value is not None}
+def read_config(path: Path, source: str) -> DecoderConfig:
+    """`source` names the model in errors."""
+    fields = text_fields(path)
     model_type = fields.get("model_type")
     if not isinstance(model_type, str) or model_type not in ARCHITECTURES:
         raise InputError(
@@ -111,17 +33,27 @@ def read_config(path: Path, source: str) -> CheckpointConfig:
             code="unsupported_architecture",
         )
     rope = fields.get("rope_scaling") or fields.get("rope_parameters") or {}
-    if feature := _unsupported_feature(fields, rope):
-        raise InputError(f"{source} cannot be converted: it has {feature}", code="unsupported_model")
-    if "rope_theta" in rope:
-        fields["rope_theta"] = rope["rope_theta"]
+    _refuse(source, _unsupported_feature(fields, rope))
+    fields |= {
+        key: rope[key] for key in ("rope_theta", "partial_rotary_factor", "mrope_section") if key in rope
+    }
     if "num_experts" in fields:
         fields["num_local_experts"] = fields["num_experts"]
     fields.setdefault("num_key_value_heads", fields.get("num_attention_heads"))
+    if model_type in _CLASSES:
+        fields.setdefault("intermediate_size", fields.get("shared_expert_intermediate_size"))
     try:
-        return msgspec.convert(fields, CheckpointConfig)
+        config = msgspec.convert(fields, _CLASSES.get(model_type, DecoderConfig))
     except msgspec.ValidationError as error:
         raise InputError(f"{source} has a bad config.json: {error}", code="bad_model_file") from None
+    if isinstance(config, HybridConfig):
+        _refuse(source, config.unsupported_feature())
+    return config
+
+
+def _refuse(source: str, feature: str | None) -> None:
+    if feature:
+        raise InputError(f"{source} cannot be converted: it has {feature}", code="unsupported_model")
 
 
 def _unsupported_feature(fields: dict[str, Any], rope: Any) -> str | None:
@@ -137,6 +69,6 @@ def _unsupported_feature(fields: dict[str, Any], rope: Any) -> str | None:
         return "sliding-window attention"
     if fields.get("mlp_only_layers") or fields.get("decoder_sparse_step", 1) != 1:
         return "layers without experts"
-    if fields["model_type"] == "qwen3_moe" and not fields.get("norm_topk_prob"):
+    if not fields.get("norm_topk_prob", fields["model_type"] != "qwen3_moe"):
         return "norm_topk_prob off, which GGUF cannot record"
     return None

@@ -7,6 +7,7 @@ from typing import Any
 import tokenizers
 from gguf import TokenType
 
+from strata.model.checkpoint_config import text_fields
 from strata.model.pre_tokenizers import PRE_TOKENIZERS
 from strata.model.safetensors_folder import read_json
 from strata.model.tokenizer import STOP_IDS_KEY
@@ -76,7 +77,7 @@ def _vocabulary(path: Path, tokenizer: tokenizers.Tokenizer, size: int) -> tuple
 
 
 def _special_ids(folder: Path, tokenizer: tokenizers.Tokenizer, settings: dict[str, Any]) -> dict[str, Any]:
-    config = read_json(folder / "config.json")
+    config = text_fields(folder / "config.json")
 
     def listed(source: dict[str, Any], key: str) -> list[int]:
         value = source.get(key)

@@ -7,7 +7,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from fcntl import LOCK_EX, flock
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, cast
 
 import gguf
 import numpy as np
@@ -18,6 +18,7 @@ from strata.model.progress import Progress
 from strata.shm.errors import InputError
 
 _ALIGNMENT = 32
+_WIDE_ARRAYS = (".ple.layer_multipliers", ".ple.head_offsets", ".ple.head_vocab_sizes")
 
 
 @dataclass(frozen=True)
@@ -40,7 +41,8 @@ def write_gguf(
     task: str = "Writing",
     durable: bool = True,
 ) -> None:
-    """Python's int is stored as uint32, float as float32, and a list of ints as int32.
+    """Python's int is stored as uint32, float as float32, and a list of ints as int32, or as uint64
+    where llama.cpp insists.
 
     A `durable` file reaches the disk before it gets its name, so that it survives a power cut.
     """
@@ -110,9 +112,11 @@ def _write_header(path: Path, metadata: Mapping[str, Any], tensors: Sequence[Pen
         if key == "general.architecture":
             continue
         kind = gguf.GGUFValueType.UINT32 if type(value) is int else gguf.GGUFValueType.get_type(value)
-        writer.add_key_value(key, value, kind)
+        writer.add_key_value(
+            key, value, kind, gguf.GGUFValueType.UINT64 if key.endswith(_WIDE_ARRAYS) else None
+        )
     for tensor in tensors:
-        ggml_type = gguf.GGMLQuantizationType[tensor.type_name]
+        ggml_type = cast(gguf.GGMLQuantizationType, TYPES_BY_NAME[tensor.type_name].id)  # it lacks Q2_0
         writer.add_tensor_info(tensor.name, tensor.shape, np.dtype(np.float32), tensor.nbytes, ggml_type)
     try:
         writer.write_header_to_file()

@@ -15,6 +15,7 @@ from strata.shm.errors import InputError
 
 INDEX_FILE, SINGLE_FILE = "model.safetensors.index.json", "model.safetensors"
 _ITEM_BYTES = {"F32": 4, "F16": 2, "BF16": 2}
+_INTEGER_TYPE, _INTEGER_BYTES = "I64", 8  # of the n-gram hash's constants
 _MOST_HEADER_BYTES = 100_000_000  # the format's own limit
 
 
@@ -33,11 +34,22 @@ class StoredTensor:
 
     def rows(self, first: int, count: int) -> NDArray[np.float32]:
         """Rows run along the last axis, and are numbered through all the others."""
+        if self.dtype == _INTEGER_TYPE:
+            raise bad_file(self.file.path, f"holds weights of the shape {self.shape} as integers")
         row_bytes = self.shape[-1] * _ITEM_BYTES[self.dtype]
         data = self.file.read(self.offset + first * row_bytes, count * row_bytes).reshape(count, row_bytes)
         if self.dtype == "BF16":
             return np.left_shift(data.view(np.uint16), 16, dtype=np.uint32).view(np.float32)
         return data.view(np.float16).astype(np.float32) if self.dtype == "F16" else data.view(np.float32)
+
+    def whole(self) -> NDArray[np.float32]:
+        return self.rows(0, math.prod(self.shape[:-1]))
+
+    def integers(self) -> list[int]:
+        if self.dtype != _INTEGER_TYPE:
+            raise bad_file(self.file.path, f"holds the n-gram hash as {self.dtype}, which has rounded it")
+        data = self.file.read(self.offset, math.prod(self.shape) * _INTEGER_BYTES)
+        return [int(value) for value in data.view(np.uint64)]
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -83,14 +95,15 @@ def _tensors_in(file: WeightFile) -> dict[str, StoredTensor]:
 
     data_offset = 8 + header_bytes
     for name, entry in entries.items():
-        if entry.dtype not in _ITEM_BYTES:
+        item_bytes = _INTEGER_BYTES if entry.dtype == _INTEGER_TYPE else _ITEM_BYTES.get(entry.dtype)
+        if item_bytes is None:
             raise InputError(
                 f"{file.path} holds {name} as {entry.dtype}; "
                 f"only unquantized checkpoints ({', '.join(_ITEM_BYTES)}) can be converted",
                 code="unsupported_model",
             )
         start, end = entry.data_offsets
-        if start < 0 or end - start != math.prod(entry.shape) * _ITEM_BYTES[entry.dtype]:
+        if start < 0 or end - start != math.prod(entry.shape) * item_bytes:
             raise bad_file(file.path, f"is damaged: {name} has {end - start:,} bytes for {entry.shape}")
     last_byte = max((entry.data_offsets[1] for entry in entries.values()), default=0)
     file.require(data_offset + last_byte, "its last tensor")

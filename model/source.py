@@ -5,9 +5,10 @@ from collections.abc import Callable
 from pathlib import Path, PurePosixPath
 
 from strata.model import model_cache
-from strata.model.checkpoint_config import ARCHITECTURES, read_config
+from strata.model.checkpoint_config import read_config
 from strata.model.checkpoint_tokenizer import TOKENIZER_FILES, tokenizer_metadata
 from strata.model.convert import DEFAULT_QUANT, checked_quant, converted_bytes
+from strata.model.decoder_config import ARCHITECTURES
 from strata.model.gguf_file import shard_names
 from strata.model.progress import Progress
 from strata.model.safetensors_folder import INDEX_FILE, SINGLE_FILE, weight_file_names

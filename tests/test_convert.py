@@ -8,14 +8,24 @@ from types import SimpleNamespace
 import gguf
 import numpy as np
 import pytest
-from tiny_models import ARCHITECTURES, FEW_EXPERTS, VOCABULARY, reference_logits, reference_model, retype
+from tiny_models import (
+    ARCHITECTURES,
+    END_OF_TEXT,
+    FEW_EXPERTS,
+    HYBRIDS,
+    VOCABULARY,
+    reference_logits,
+    reference_model,
+    retype,
+)
 
 from strata.model.checkpoint_config import read_config
 from strata.model.convert import FORMAT_VERSION, FORMAT_VERSION_KEY, convert, converted_bytes
 from strata.model.gguf_file import GgufFile
 from strata.shm.errors import InputError
 
-IDS = np.random.default_rng(0).integers(0, VOCABULARY, 24).tolist()
+IDS = np.random.default_rng(0).integers(0, VOCABULARY, 48).tolist()
+IDS[9] = END_OF_TEXT  # which restarts the n-grams
 
 
 @pytest.fixture
@@ -58,7 +68,8 @@ def llama_cpp_logits(path):
 
 
 @pytest.mark.parametrize(
-    ("architecture", "overrides"), [("granitemoe", {}), ("qwen3moe", {}), ("qwen3moe", {"head_dim": 32})]
+    ("architecture", "overrides"),
+    [*((name, {}) for name in (*ARCHITECTURES, *HYBRIDS)), ("qwen3moe", {"head_dim": 32})],
 )
 def test_llama_cpp_runs_the_conversion_as_transformers_runs_the_checkpoint(
     checkpoint, tiny_gguf, architecture, overrides

@@ -13,6 +13,7 @@ from strata.model.pre_tokenizers import PRE_TOKENIZERS
 from strata.tools.bench.random_weights import random_weights
 
 ARCHITECTURES = ("granitemoe", "qwen3moe")
+HYBRIDS = ("qwen35moe", "qwen4exp")  # with DeltaNet layers, and an MTP layer unless mtp=False
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 
 FEW_EXPERTS = {"num_experts": 4, "moe_intermediate_size": 32}  # qwen3moe in 3 MB, for tests that copy it
@@ -60,32 +61,110 @@ _QWEN = {
     "tie_word_embeddings": False,
     "rope_parameters": {"rope_type": "default", "rope_theta": 50000.0},
 }
+_HYBRID = {
+    "num_hidden_layers": 6,
+    "full_attention_interval": 3,
+    "head_dim": 64,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 6,
+    "linear_key_head_dim": 32,
+    "linear_value_head_dim": 32,
+    "num_experts": 16,
+    "moe_intermediate_size": 64,
+    "shared_expert_intermediate_size": 128,
+    "tie_word_embeddings": False,
+    "eos_token_id": END_OF_TEXT,  # as in the real configs, it is not the end of a turn
+    "rope_parameters": {
+        "rope_type": "default",
+        "rope_theta": 50000.0,
+        "partial_rotary_factor": 0.25,
+        "mrope_section": [3, 3, 2],
+        "mrope_interleaved": True,
+    },
+}
+DENSE_POSITIONS = 19  # the tiny qwen4exp's attention is sparse beyond these
+_FLASH_NEXT = {
+    "output_gate_type": "sigmoid",
+    "hc_count": 4,
+    "hc_lowrank": 32,
+    "indexer_n_heads": 16,  # with few heads, many blocks tie at a score of zero
+    "indexer_kv_heads": 1,
+    "indexer_head_dim": 32,
+    "indexer_budget": 16,
+    "indexer_compress_ratio": 4,
+    "ple_layer_ids": [2],
+    "heads_per_ngram": 2,
+    "ngram_vocab_size_base": 101,
+    "split_ngram_parts": 16,  # past ten, the order of names is not that of numbers
+}
+_MTP_NAMES = {  # transformers' module -> the checkpoint's
+    "mtp_block": "layers.0",
+    "enorm": "pre_fc_norm_embedding",
+    "hnorm": "pre_fc_norm_hidden",
+    "eh_proj": "fc",
+    "e_proj": "fc_embedding",
+    "h_proj": "fc_hidden",
+    "post_norm": "norm",
+    "hyper_connection_mixer": "hyper_connection_mixer",
+}
 
 
-def tiny_checkpoint(folder, architecture, seed=0, **config_overrides):
+def tiny_checkpoint(folder, architecture, seed=0, mtp=True, **config_overrides):
     """Saves a random transformers model and its tokenizer. Overrides use the config class's own names."""
     import torch
     import transformers
+    from safetensors.torch import load_file, save_file
 
     config_class, defaults = {
         "granitemoe": (transformers.GraniteMoeConfig, _GRANITE),
         "qwen3moe": (transformers.Qwen3MoeConfig, _QWEN),
+        "qwen35moe": (transformers.Qwen3_5MoeTextConfig, _HYBRID),
+        "qwen4exp": (transformers.Qwen4ExpTextConfig, _HYBRID | _FLASH_NEXT),
     }[architecture]
     config = config_class(**{**_COMMON, **defaults, **config_overrides})
     model = transformers.AutoModelForCausalLM.from_config(config, experts_implementation="eager")
     generator = torch.Generator().manual_seed(seed)
-    with torch.no_grad():
-        for name, parameter in model.named_parameters():
-            if parameter.ndim == 1:
-                parameter.uniform_(0.6, 1.4, generator=generator)
-            else:
-                parameter.normal_(
-                    0, _gain(name, config) / math.sqrt(parameter.shape[-1]), generator=generator
-                )
+    _randomize(model.requires_grad_(False), config, generator)
+    if architecture not in HYBRIDS:
         model.model.norm.weight[::2] *= -1  # or a tied head would mostly repeat the last token
+    elif mtp:
+        config.mtp_num_hidden_layers = 1
     model.save_pretrained(folder)
+    if architecture in HYBRIDS and mtp:
+        layer = _mtp_model(model).layers[0].requires_grad_(False)
+        _randomize(layer, config, generator)
+        path = Path(folder) / "model.safetensors"
+        tensors = load_file(path) | {_mtp_name(name): tensor for name, tensor in layer.state_dict().items()}
+        save_file({name: tensor.clone() for name, tensor in tensors.items()}, path, {"format": "pt"})
     _tokenizer(architecture).save_pretrained(folder)
     return Path(folder)
+
+
+def _randomize(module, config, generator):
+    adds_one = hasattr(config, "linear_num_key_heads")  # to every norm's weight but DeltaNet's
+    for name, parameter in module.named_parameters():
+        if name.endswith("A_log"):
+            parameter.uniform_(-5, 0, generator=generator)  # some heads remember a hundred tokens
+        elif name.endswith("dt_bias"):
+            parameter.uniform_(-1, 1, generator=generator)
+        elif parameter.ndim == 1:
+            parameter.uniform_(0.6, 1.4, generator=generator)
+            parameter -= float(adds_one and "linear_attn" not in name)
+        else:
+            parameter.normal_(0, _gain(name, config) / math.sqrt(parameter.shape[-1]), generator=generator)
+
+
+def _mtp_model(model):
+    from transformers.modeling_layers import MtpModel
+
+    model.config.num_mtp_layers = 1
+    model.config.mtp_layer_types = model.config.layer_types[-1:]
+    return MtpModel(model, 1).eval()
+
+
+def _mtp_name(name):
+    module, rest = name.split(".", 1)
+    return f"mtp.{_MTP_NAMES[module]}.{rest}"
 
 
 def reference_model(folder):
@@ -105,10 +184,41 @@ def reference_logits(folder, ids):
         return reference_model(folder)(torch.tensor([list(ids)])).logits[0].numpy()
 
 
+def reference_mtp_logits(folder, ids, drafts=()):
+    """The MTP layer's logits. Row t joins the trunk's state after ids[t] to the token ids[t + 1].
+
+    After those len(ids) - 1 rows comes one for each draft, which starts from the state of the row before.
+    """
+    import torch
+    from safetensors.torch import load_file
+
+    model = reference_model(folder)
+    mtp = _mtp_model(model)
+    layer, stored = mtp.layers[0], load_file(Path(folder) / "model.safetensors")
+    layer.load_state_dict({name: stored[_mtp_name(name)] for name in layer.state_dict()})
+    streams = hasattr(layer, "hyper_connection_mixer")
+    states = []
+    for module in (model.model.layers[-1], layer.mtp_block) if streams else (model.model.norm, layer):
+        module.register_forward_hook(lambda module, inputs, output: states.append(output))
+    with torch.no_grad():
+        model(torch.tensor([list(ids[:-1])]))
+        hidden = states[-1]
+        for count in range(len(drafts) + 1):
+            tokens = torch.tensor([[*ids[1:], *drafts[:count]]])
+            positions = torch.arange(tokens.shape[1]).expand(4, 1, -1)
+            outputs = mtp.forward_layer(0, hidden, positions, None, input_ids=tokens)
+            hidden = torch.cat([hidden, states[-1][:, -1:]], dim=1)
+        return model.lm_head(outputs)[0].numpy()
+
+
 def _gain(name, config):
     """The spread of a matrix's outputs, for inputs of unit size."""
+    if "ngram_embedding" in name or "input_mix_weight_down" in name or "block_inject" in name:
+        return 4.0
     if "embed_tokens" in name:
         return 1.5 if config.tie_word_embeddings else 8.0
+    if "lm_head" in name and hasattr(config, "hc_count"):
+        return 5.0  # the mean of four gated streams is small
     if "lm_head" in name or "router" in name or name.endswith("mlp.gate.weight"):
         return 2.0
     if "o_proj" in name or "down_proj" in name:
@@ -119,7 +229,7 @@ def _gain(name, config):
 def _tokenizer(architecture):
     import transformers
 
-    rule = PRE_TOKENIZERS["qwen2" if architecture == "qwen3moe" else "refact"]
+    rule = PRE_TOKENIZERS[{"granitemoe": "refact", "qwen3moe": "qwen2"}.get(architecture, "qwen35")]
     tokenizer = Tokenizer(models.BPE())
     if rule.composes:
         tokenizer.normalizer = normalizers.NFC()
