@@ -32,6 +32,7 @@ _HOST: _Signatures = {
     "planner_serve": (c_bool, _P, _P, c_int64, c_int64),
     "planner_plan": (c_int, _P, c_int, _P, c_int, _P, c_int, c_int, c_int64, _P, _P),
     "planner_replay": (None, _P, _P, _P, _P, c_int, c_int, _P),
+    "schedule_phase": (None, _P, c_int, _P, c_int, c_int, c_int64, _P, _P),
 }
 _CPU: _Signatures = {
     "set_codebook": (None, c_int, _P, _P),
