@@ -1,6 +1,8 @@
 """The segment of exchange.h: its layout, its counters and its faults."""
 
 import ctypes
+import functools
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -103,12 +105,12 @@ class Exchange:
         if fault := self._host.exchange_fault(self.pointer):
             raise StrataError(_FAULTS[fault].format(patience=self._patience_s))
 
-    def tally(
+    def prepare_tally(
         self, by_row: NDArray[np.int64], by_expert: NDArray[np.int64], trace: NDArray[np.int16] | None
-    ) -> None:
-        """Counts the last step's lookups; exchange.cpp has the shapes."""
+    ) -> Callable[[], None]:
+        """The call that counts a step's lookups once it is over; exchange.cpp has the shapes."""
         arrays = (None if array is None else native.address(array) for array in (by_row, by_expert, trace))
-        self._host.exchange_tally(self.pointer, len(by_row), *arrays)
+        return functools.partial(self._host.exchange_tally, self.pointer, len(by_row), *arrays)
 
 
 def _aligned(size: int) -> int:

@@ -11,10 +11,10 @@ from strata.model import source
 from strata.model.gguf_file import GgufFile
 from strata.pipeline import display
 from strata.pipeline.config import Config, Device
+from strata.pipeline.fitting import fit
 from strata.pipeline.machine import Gpu, Machine, find_gpus
 from strata.shm.errors import InputError
 from strata.shm.sizes import size
-from strata.workers.budget import plan_memory
 from strata.workers.specs import DeviceSpec, RunSpec
 
 _OLDEST_GPU = 75
@@ -44,6 +44,7 @@ def resolve(
         model_path=str(model_path),
         context=context,
         chunk=min(context, auto_chunk if config.prefill.chunk == "auto" else config.prefill.chunk),
+        paced=config.prefill.chunk == "auto",
         slots=_AUTO_SLOTS if config.job.slots == "auto" else config.job.slots,
         threads=threads,
         spin=spin,
@@ -57,7 +58,7 @@ def resolve(
         min_p=config.speculation.min_p,
         patience_s=config.supervisor.patience_s,
     )
-    memory = plan_memory(run)
+    memory = fit(run, machine.available_bytes)
     if run.route_prior:
         display.say("planner.route_prior is on: answers now depend on what the expert cache holds")
     parked_bytes, parked_share = config.prefill.parked_size()
@@ -65,7 +66,7 @@ def resolve(
         spare = max(0, machine.available_bytes - sum(memory.ram.values()))
         parked_bytes = min(spare // 4, _AUTO_PARKED) if parked_share is None else int(parked_share * spare)
     check_ram(memory.ram | ({"parked KV": parked_bytes} if parked_bytes else {}), machine)
-    return msgspec.structs.replace(run, parked_bytes=parked_bytes), memory.segments
+    return msgspec.structs.replace(memory.run, parked_bytes=parked_bytes), memory.segments
 
 
 def choose_threads(config: Config, device: DeviceSpec | None, machine: Machine) -> tuple[int, bool]:
@@ -93,7 +94,13 @@ def choose_device(config: Config) -> DeviceSpec | None:
         if gpus:
             display.say(f"{error}; using the CPU alone")
         return None
-    return DeviceSpec(backend="cuda", index=gpu.index, cache_bytes=cache_bytes, cache_fraction=cache_fraction)
+    return DeviceSpec(
+        backend="cuda",
+        index=gpu.index,
+        free_bytes=gpu.free_bytes,
+        cache_bytes=cache_bytes,
+        cache_fraction=cache_fraction,
+    )
 
 
 def check_ram(needs: Mapping[str, int], machine: Machine) -> None:

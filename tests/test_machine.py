@@ -111,7 +111,7 @@ def choose(monkeypatch):
 
 
 def test_the_usable_gpu_with_most_free_memory_is_taken(choose):
-    assert choose({}) == DeviceSpec(backend="cuda", index=1)
+    assert choose({}) == DeviceSpec(backend="cuda", index=1, free_bytes=8 * GIB)
     assert choose({"device.0.index": 0}).index == 0
     assert choose({"device": []}) is None
     assert choose({}, gpus=[]) is None

@@ -11,6 +11,7 @@ class DeviceSpec(Struct, frozen=True, kw_only=True):
     backend: Literal["cuda", "cpu"]
     index: int = 0  # CUDA's ordinal
     threads: int = 1  # of a `cpu` backend
+    free_bytes: int | None = None  # of a GPU, before the run
     # The expert cache. With neither size, it takes the memory that is free.
     cache_bytes: int | None = None
     cache_fraction: float | None = None  # of all experts' bytes
@@ -23,6 +24,7 @@ class RunSpec(Struct, frozen=True, kw_only=True):
     slots: int  # the most requests in flight
     threads: int  # of the CPU worker
     spin: bool  # whether every polling thread has a core of its own
+    paced: bool = False  # whether measured step times may choose windows narrower than `chunk`
     int8_kv: bool = False
     isa: str = "auto"
     device: DeviceSpec | None = None  # without one, the CPU worker is the primary and there is no planner

@@ -1,6 +1,7 @@
 """Counts what the steps did: time, lookups, drafts, and the routing for replays."""
 
 from collections import deque
+from collections.abc import Callable
 
 import msgspec
 import numpy as np
@@ -40,38 +41,46 @@ class _Totals:
 class Ledger:
     def __init__(self, device: Device, pcie_share: float | None) -> None:
         self.drafts = mail.Drafts()
+        self.by_row = np.empty((0, TIERS), np.int64)  # the lookups of the step that was tallied last
+        self._count: Callable[[], None] = lambda: None
         self._device = device
         self._pcie_share = pcie_share
         self._layout = device.backend.program.experts
         self._prompt, self._decode = _Totals(), _Totals()
-        self._counters = device.exchange.counters.copy()
+        self._counters = self._latest = device.exchange.counters.copy()
         self._by_expert = np.zeros((self._layout.layers, self._layout.experts, TIERS), np.int64)
         self._trace: deque[tuple[NDArray[np.int16], int, int]] = deque()  # ids, rows, advance
         self._traced = 0
 
-    def tally(self, rows: int, advance: int) -> NDArray[np.int64]:
-        """The last step's lookups, [rows][tier]. A drafter's passes are not for this to count."""
-        by_row = np.empty((rows, TIERS), np.int64)
-        ids = np.empty(len(self._device.exchange.layers) * rows * self._layout.top_k, np.int16)
-        self._device.exchange.tally(by_row, self._by_expert, ids)
+    def open_round(self, rows: int, advance: int) -> None:
+        """Readies `tally` while the step runs."""
+        self.by_row = np.empty((rows, TIERS), np.int64)
+        ids = np.empty(self._layout.layers * rows * self._layout.top_k, np.int16)
+        self._count = self._device.exchange.prepare_tally(self.by_row, self._by_expert, ids)
         self._trace.append((ids, rows, advance))
         self._traced += len(ids)
         while self._traced > _TRACE_LOOKUPS and len(self._trace) > 1:
             self._traced -= len(self._trace.popleft()[0])
-        return by_row
 
-    def add_round(self, decodes: bool, rows: int, tokens: int, lookups: mail.Lookups, seconds: float) -> None:
-        totals, counters = self._decode if decodes else self._prompt, self._device.exchange.counters.copy()
-        totals.counters += counters - self._counters
-        self._counters = counters
+    def tally(self) -> None:
+        """Takes what the next pass would overwrite, and no more: the device is idle meanwhile."""
+        self._count()
+        self._latest = self._device.exchange.counters.copy()
+
+    def add_round(self, decodes: bool, tokens: int, lookups: mail.Lookups) -> None:
+        totals, rows = self._decode if decodes else self._prompt, len(self.by_row)
+        totals.counters += self._latest - self._counters
+        self._counters = self._latest
         phase = totals.phase
         phase.rounds += 1
         phase.rows += rows
         phase.tokens += tokens
-        phase.seconds += seconds
         phase.lookups += lookups
         if decodes:
             self.drafts.windows[rows] = self.drafts.windows.get(rows, 0) + 1
+
+    def add_seconds(self, decodes: bool, seconds: float) -> None:
+        (self._decode if decodes else self._prompt).phase.seconds += seconds
 
     def statistics(
         self, asked: mail.AskStatistics, running: int, waiting: int, used_pages: int

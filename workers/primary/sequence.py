@@ -13,6 +13,7 @@ class Sequence:
     request: int
     tokens: list[int]
     computed: int = 0  # tokens whose state is in its pages
+    filed: int = 0  # those of them that the prefix cache has been told of
     slot: int | None = None  # None while it waits for pages
     pages: list[Page] = field(default_factory=list)
 
@@ -26,8 +27,17 @@ class Sequence:
         """How many of its first tokens may come from the prefix cache."""
         return 0
 
+    @property
+    def decodes(self) -> bool:
+        """Whether all that it lacks is the row of a token that it has drawn."""
+        return False
+
+    def attended(self, rows: int) -> int:
+        """The positions that its next rows attend to, together."""
+        return rows * (2 * self.computed + rows + 1) // 2
+
     def forget_state(self) -> None:
-        self.slot, self.pages, self.computed = None, [], 0
+        self.slot, self.pages, self.computed, self.filed = None, [], 0, 0
 
     @property
     def places(self) -> list[int]:
@@ -46,6 +56,10 @@ class Generation(Sequence):
     @property
     def reusable(self) -> int:
         return len(self.tokens) - (not self.finished)  # the last row gives the logits
+
+    @property
+    def decodes(self) -> bool:
+        return len(self.start.tokens) <= self.computed == len(self.tokens) - 1 and not self.finished
 
     @property
     def generated(self) -> int:
@@ -76,4 +90,9 @@ class Part:
     sequence: Sequence
     rows: int  # without the drafts
     outputs: int
+    decodes: bool  # its one row is an answer's latest token
     drafts: list[int] = field(default_factory=list)
+    # What came of it:
+    committed: int = 0  # its rows and the accepted drafts
+    picked: list[tuple[int, mail.TokenLogprobs | None]] = field(default_factory=list)
+    last_word: mail.Refused | mail.Scored | None = None  # the primary is done with the sequence

@@ -17,9 +17,9 @@ class Speculation:
         self._plain_seconds: dict[int, float] = {}  # of a step without drafts, by its rows
         self._draft_costs: dict[int, float] = {}  # a draft's time over that of such a step's token, likewise
 
-    def add_drafts(self, parts: list[Part]) -> None:
+    def add_drafts(self, parts: list[Part], room: int) -> None:
         rows, outputs = sum(part.rows for part in parts), sum(part.outputs for part in parts)
-        room = min(self._run.chunk - rows, MAX_OUTPUTS - outputs)
+        room = min(room, MAX_OUTPUTS - outputs)
         cost = self._draft_costs.get(rows, _PRIOR_COST)
         for part in parts:
             sequence = part.sequence

@@ -1,0 +1,76 @@
+"""Chooses how many rows a window that reads prompts may have, from the measured time of earlier ones."""
+
+import itertools
+import math
+from collections import deque
+from collections.abc import Callable
+
+import numpy as np
+from numpy.typing import NDArray
+
+_NARROWEST = 64
+_FEWEST_MEASURED = 17  # narrower windows run on other kernels
+_SAMPLES = 4  # of each power of two, so that one common width does not push out the others
+_TOLERANCE = 1.1  # a prompt may take so much longer, to stall the answers beside it less
+
+
+class Pace:
+    """A window's time is fitted as a sum of four terms, none negative: a constant; the root of its rows, as
+    they touch ever fewer new experts; its rows; and the positions that they attend to. So a wider window is
+    never slower for each row. Against it stand its loan, which must be refilled, and the answers that wait.
+    """
+
+    def __init__(self, ceiling: int, refill_seconds: Callable[[int], float]) -> None:
+        """`refill_seconds` is the cost of the experts that a window of so many rows would push out."""
+        self._ceiling = ceiling
+        self._refill_seconds = refill_seconds
+        self._samples: dict[int, deque[tuple[int, int, float]]] = {}
+        self._costs: list[float] | None = None
+
+    def measure(self, rows: int, attended: int, seconds: float) -> None:
+        if rows >= _FEWEST_MEASURED:
+            samples = self._samples.setdefault((rows - 1).bit_length(), deque(maxlen=_SAMPLES))
+            samples.append((rows, attended, seconds))
+            self._costs = None
+
+    def width(self, rows: int, attended: int, answers: int) -> int:
+        """For the next window, when `rows` of prompts wait and each window also has a row of each answer."""
+        if rows + answers <= _NARROWEST or max(self._samples, default=0) - min(self._samples, default=0) < 2:
+            return self._ceiling  # widths that are much alike cannot tell a window's cost from a row's
+        # It goes no further than one step below what it has measured.
+        narrowest = max(_NARROWEST, 2 * answers, 1 << min(self._samples) - 1)
+        if self._ceiling <= narrowest:
+            return self._ceiling
+        powers = [1 << power for power in reversed(range((self._ceiling - 1).bit_length()))]
+        widths = [self._ceiling, *(width for width in powers if width >= narrowest)]
+        seconds = {width: self._seconds(rows, attended, width, answers) for width in widths}
+        best = min(widths, key=seconds.__getitem__)
+        return min(w for w in widths if seconds[w] <= _TOLERANCE * seconds[best]) if answers else best
+
+    def _seconds(self, rows: int, attended: int, width: int, answers: int) -> float:
+        if self._costs is None:
+            self._costs = _fit(list(itertools.chain(*self._samples.values())))
+        per_window, per_root, per_row, per_position = self._costs
+        full, rest = divmod(rows, width - answers)
+        reading = full * (per_window + per_root * math.sqrt(width)) + per_row * rows + per_position * attended
+        if rest:
+            reading += per_window + per_root * math.sqrt(rest + answers)
+        return reading + self._refill_seconds(min(width, rows + answers))
+
+
+def _fit(samples: list[tuple[int, int, float]]) -> list[float]:
+    """Least squares of the relative errors, over each choice of terms. A stall thus weighs little."""
+    rows, attended, seconds = np.array(samples, np.float64).T
+    terms = np.stack([np.ones_like(rows), np.sqrt(rows), rows, attended + 1], axis=1) / seconds[:, None]
+    scales = terms.max(axis=0)
+    terms /= scales
+    best: NDArray[np.float64] = np.zeros(4)
+    least = math.inf
+    for count in range(1, min(len(samples), 4) + 1):
+        for chosen in map(list, itertools.combinations(range(4), count)):
+            costs = np.zeros(4)
+            costs[chosen] = np.linalg.lstsq(terms[:, chosen], np.ones_like(rows))[0]
+            error = float(np.square(terms @ costs - 1).sum())
+            if costs.min() >= 0 and error < least - 1e-9:
+                best, least = costs, error
+    return [float(cost) for cost in best / scales]
