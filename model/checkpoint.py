@@ -90,7 +90,8 @@ class Checkpoint:
         return f"model.layers.{self.config.ple_layer_ids[0] - 1}.ple.ple_embedding."
 
     def _ngram_table(self, shape: tuple[int, ...]) -> Reader:
-        stem, shards = f"{self._ngram_prefix}ngram_embedding", []
+        stem = f"{self._ngram_prefix}ngram_embedding"
+        shards: list[StoredTensor] = []
         while (name := f"{stem}.shard_{len(shards)}.weight") in self._stored:
             shards.append(self._take((name,), (*self._stored[name].shape[:1], shape[1])))
         shards = shards or [self._take((f"{stem}.weight",), shape)]
@@ -170,7 +171,7 @@ def _tile_value_heads(config: HybridConfig, rows: Floats) -> Floats:
     keys, heads = config.linear_num_key_heads, config.linear_num_value_heads
     start = 0 if len(rows) == heads else len(rows) - heads * config.linear_value_head_dim
     order = np.arange(start, len(rows)).reshape(keys, heads // keys, -1).swapaxes(0, 1).ravel()
-    return rows[np.concatenate([np.arange(start), order])]
+    return np.concatenate([rows[:start], rows[order]])
 
 
 def _all_rows(tensor: StoredTensor) -> tuple[StoredTensor, int, int]:

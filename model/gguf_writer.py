@@ -1,8 +1,10 @@
 """Writes a GGUF file piece by piece, so that it appears whole or not at all."""
 
+import itertools
 import os
 import shutil
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from fcntl import LOCK_EX, flock
@@ -39,27 +41,51 @@ def write_gguf(
     tensors: Sequence[PendingTensor],
     progress: Progress | None = None,
     task: str = "Writing",
-    durable: bool = True,
 ) -> None:
     """Python's int is stored as uint32, float as float32, and a list of ints as int32, or as uint64
-    where llama.cpp insists.
-
-    A `durable` file reaches the disk before it gets its name, so that it survives a power cut.
+    where llama.cpp insists. The file reaches the disk before it gets its name, so it survives a power cut.
     """
     total, done = sum(tensor.nbytes for tensor in tensors), 0
+    with _after_header(target, metadata, tensors) as partial, partial.open("ab") as file:
+        for tensor in tensors:
+            for size in _append(file, tensor):
+                done += size
+                if progress:
+                    progress(task, done, total)
+        file.flush()
+        os.fsync(file.fileno())
+
+
+def write_scratch_gguf(
+    target: Path,
+    metadata: Mapping[str, Any],
+    tensors: Sequence[PendingTensor],
+    progress: Progress | None = None,
+    task: str = "Writing",
+) -> None:
+    """`write_gguf` for a file that is cheap to make again: every core fills it, and nothing is synced."""
+    total, done = sum(tensor.nbytes for tensor in tensors), 0
+    with _after_header(target, metadata, tensors) as partial:
+        sizes = (tensor.nbytes + -tensor.nbytes % _ALIGNMENT for tensor in tensors)
+        *offsets, end = itertools.accumulate(sizes, initial=partial.stat().st_size)
+        os.truncate(partial, end)
+        with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+            for size in pool.map(_fill, itertools.repeat(partial), offsets, tensors):
+                done += size
+                if progress:
+                    progress(task, done, total)
+
+
+@contextmanager
+def _after_header(
+    target: Path, metadata: Mapping[str, Any], tensors: Sequence[PendingTensor]
+) -> Iterator[Path]:
+    total = sum(tensor.nbytes for tensor in tensors)
     try:
         with _atomically(target) as partial:
             _require_space(target, total)
             _write_header(partial, metadata, tensors)
-            with partial.open("ab") as file:
-                for tensor in tensors:
-                    for size in _append(file, tensor):
-                        done += size
-                        if progress:
-                            progress(task, done, total)
-                if durable:
-                    file.flush()
-                    os.fsync(file.fileno())
+            yield partial
     except OSError as error:
         reason = error.strerror or error
         raise InputError(f"cannot write {total:,} bytes to {target}: {reason}", code="cannot_write") from None
@@ -135,6 +161,18 @@ def _append(file: BinaryIO, tensor: PendingTensor) -> Iterator[int]:
     if file.tell() - start != tensor.nbytes:
         raise ValueError(f"{tensor.name} came to {file.tell() - start} bytes, not {tensor.nbytes}")
     _pad(file)
+
+
+def _fill(path: Path, offset: int, tensor: PendingTensor) -> int:
+    # Mapped, since writes to one file take turns.
+    rest = np.asarray(np.memmap(path, np.uint8, "r+", offset, (tensor.nbytes,)))
+    for piece in tensor.pieces():
+        data = np.ascontiguousarray(piece).reshape(-1).view(np.uint8)
+        rest[: data.size] = data
+        rest = rest[data.size :]
+    if rest.size:
+        raise ValueError(f"{tensor.name} lacks {rest.size} of its {tensor.nbytes} bytes")
+    return tensor.nbytes
 
 
 def _pad(file: BinaryIO) -> None:

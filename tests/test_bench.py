@@ -52,6 +52,11 @@ def test_the_stand_in_counts_upwards(stand_in):
     assert model.scores[:16].argmax(axis=1).tolist() == list(range(2041, 2057))
 
 
+def test_windows_have_the_rows_that_they_are_listed_under(stand_in):
+    output = bench("windows", stand_in, "--repeats", 3, "--set", "device=[]")
+    assert re.findall(r"^(\d) +[\d.]+ +[\d.]+x +100.0% +\d", output, re.MULTILINE)[:2] == ["1", "2"]
+
+
 def test_other_models_read_real_text(tiny_gguf, tmp_path):
     file = GgufFile(tiny_gguf("qwen3moe"))
     assert len(source_ids(file, None)) > 50_000

@@ -8,7 +8,7 @@ import numpy as np
 from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, pre_tokenizers, trainers
 
 from strata.model.gguf_file import GgufFile
-from strata.model.gguf_writer import PendingTensor, write_gguf
+from strata.model.gguf_writer import PendingTensor, write_scratch_gguf
 from strata.model.pre_tokenizers import PRE_TOKENIZERS
 from strata.tools.bench.random_weights import random_weights
 
@@ -259,7 +259,7 @@ def rewrite(gguf_in, gguf_out, metadata=None, change_tensor=lambda tensor: tenso
         change_tensor(PendingTensor(t.name, t.shape, t.type_name, lambda t=t: [file.read(t)]))
         for t in file.tensors.values()
     ]
-    write_gguf(Path(gguf_out), values, [tensor for tensor in tensors if tensor is not None], durable=False)
+    write_scratch_gguf(Path(gguf_out), values, [tensor for tensor in tensors if tensor is not None])
     return Path(gguf_out)
 
 

@@ -14,15 +14,24 @@ app.command()(server)
 @app.command("stand-in")
 def stand_in(
     path: Annotated[Path, typer.Argument(dir_okay=False, help="The GGUF file to write.")],
-    layers: Annotated[int, typer.Option(min=1, help="48 layers take 18.8 GB.")] = 48,
-    vocab: Annotated[int, typer.Option(min=2048, help="Tokens in the vocabulary.")] = 151936,
+    kind: Annotated[
+        str, typer.Option(help="qwen3-30b (18.8 GB), flash-next-q2_0 (38 GB) or flash-next-iq2_xs (40 GB).")
+    ] = "qwen3-30b",
+    layers: Annotated[int, typer.Option(min=1, help="Layers.")] = 48,
+    vocab: Annotated[
+        int | None, typer.Option(min=2048, show_default="the model's", help="Tokens in the vocabulary.")
+    ] = None,
+    experts: Annotated[
+        int | None, typer.Option(min=10, max=1024, show_default="the model's", help="Experts in a layer.")
+    ] = None,
+    mtp: Annotated[bool, typer.Option("--mtp", help="Add Flash-Next's MTP layer.")] = False,
 ) -> None:
-    """Write a model with the shapes of Qwen3-30B-A3B Q4_K_M, random weights and realistic routing."""
+    """Write a model with a large one's shapes and types, random weights and realistic routing."""
     from strata.pipeline.display import progress_bars
     from strata.tools.bench.stand_in import write_stand_in
 
     with progress_bars() as progress:
-        write_stand_in(path, layers, vocab, progress)
+        write_stand_in(path, kind, progress, layers=layers, vocabulary=vocab, experts=experts, mtp=mtp)
 
 
 @app.command()
@@ -41,6 +50,10 @@ def compare(
     vram_share: Annotated[
         float, typer.Option(min=0, max=1, help="The share of the experts that each side keeps on the GPU.")
     ] = 0.25,
+    vram: Annotated[
+        str | None,
+        typer.Option(metavar="SIZE", help="In place of a share: all the VRAM that a side may hold."),
+    ] = None,
     cores: Annotated[
         int | None, typer.Option(min=1, show_default="all", help="Confine both sides to the same cores.")
     ] = None,
@@ -62,17 +75,19 @@ def compare(
     from strata.pipeline.config import parse_override
     from strata.tools.bench.compare import Options, run
     from strata.tools.bench.report import check_writable, print_report, write_json
+    from strata.tools.bench.vram_limit import parse_total
 
     if json:
         check_writable(json)
     options = Options(
         model=model,
-        prompts=prompt,
+        prompts=prompt or None,
         decode=decode,
         depth=depth,
         requests=requests,
         repeats=repeats,
         vram_share=vram_share,
+        vram_total=None if vram is None else parse_total(vram),
         cores=cores,
         text=text,
         peer=peer,
@@ -83,6 +98,71 @@ def compare(
     print_report(report)
     if json:
         write_json(report, json)
+
+
+@app.command()
+def table(
+    folder: Annotated[
+        Path, typer.Argument(file_okay=False, help="Where the stand-ins lie or are written: 40 GB.")
+    ],
+    row: Annotated[
+        list[str] | None,
+        typer.Option(
+            show_default="all that can run here",
+            help="quarter, six-cores, eighth, half, deep, all, launch, flash-next, flash-next-iq2 or cpu; "
+            "repeatable.",
+        ),
+    ] = None,
+    cpu_model: Annotated[str | None, typer.Option(help="The model for the row without a GPU.")] = None,
+    repeats: Annotated[int, typer.Option(min=3, help="Timed rounds, after one to warm up.")] = 3,
+    json: Annotated[
+        Path | None, typer.Option(dir_okay=False, help="The report to write, or to add these rows to.")
+    ] = None,
+) -> None:
+    """Measure the headline table beside llama.cpp, and print each row as it is done."""
+    from strata.tools.bench.table import run
+
+    run(folder, row or [], cpu_model, repeats, json)
+
+
+@app.command()
+def chart(
+    report: Annotated[Path, typer.Argument(dir_okay=False, help="A report of `strata bench table`.")],
+    path: Annotated[Path, typer.Argument(dir_okay=False, help="The SVG file to write.")],
+    row: Annotated[
+        list[str] | None, typer.Option(show_default="all", help="A row to draw; repeatable.")
+    ] = None,
+) -> None:
+    """Draw a table's speed ratios."""
+    from strata.tools.bench.chart import write_chart
+    from strata.tools.bench.table_report import read_lines
+
+    lines = read_lines(report)
+    write_chart([line for name in row for line in lines if line.row == name] if row else lines, path)
+
+
+@app.command()
+def windows(
+    model: Annotated[str, typer.Argument(help="A stand-in.")],
+    repeats: Annotated[int, typer.Option(min=1, max=1000, help="Timed steps of each size.")] = 20,
+    vram: Annotated[
+        str | None, typer.Option(metavar="SIZE", help="All the VRAM that Strata may hold.")
+    ] = None,
+    overrides: Annotated[
+        list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Change Strata's config.")
+    ] = None,
+) -> None:
+    """Time decode steps of 1, 2, 4 and 6 rows from one answer."""
+    from strata.pipeline.config import parse_override
+    from strata.tools.bench.vram_limit import parse_total
+    from strata.tools.bench.windows import run
+
+    run(
+        model,
+        dict(map(parse_override, overrides or [])),
+        repeats,
+        None if vram is None else parse_total(vram),
+    )
 
 
 @app.command()

@@ -1,7 +1,6 @@
-"""Times Strata and llama.cpp in turns, so that whatever else the machine does falls on both."""
+"""Sets Strata and llama.cpp up on the same file, token ids, cores and VRAM, and reports their rounds."""
 
 import os
-import time
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
 from functools import partial
@@ -15,193 +14,200 @@ from strata.pipeline import display, machine
 from strata.pipeline.config import Config
 from strata.pipeline.engine import Engine
 from strata.pipeline.resolve import choose_device
-from strata.shm.errors import InputError, StrataError
-from strata.tools.bench import resources
-from strata.tools.bench.peer import Peer, cpu_settings, gpu_settings, require_peer
-from strata.tools.bench.peer_messages import Close, Load, Time, TimeTogether
-from strata.tools.bench.report import Report, Side
+from strata.shm.errors import InputError
+from strata.tools.bench import resources, vram_limit
+from strata.tools.bench.peer import Peer, PeerPool, cpu_settings, expert_bytes, gpu_settings, require_peer
+from strata.tools.bench.peer_messages import Close, Load, Setting
+from strata.tools.bench.report import Report
+from strata.tools.bench.rounds import Rounds
 from strata.tools.bench.workload import Figure, FreshPrompts, source_ids
-from strata.workers.specs import DeviceSpec
 
 _CPU_PROMPTS, _GPU_PROMPTS = (150, 512), (150, 512, 4096)
-_SETTLE_S = 0.1  # for the last side's threads to stop spinning
 
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
     model: str
-    prompts: list[int] | None
+    prompts: list[int] | None  # None: the usual sizes
     decode: int
     depth: int
     repeats: int
-    vram_share: float
+    vram_share: float = 0.25
+    vram_total: int | None = None  # in place of the share
     requests: int = 1
     cores: int | None = None
     text: Path | None = None
     peer: bool = True
     peer_threads: int | None = None
+    peer_layers: bool = True  # whether it also tries whole layers on the GPU where it could have a cache
+    one_text: bool = False  # whether each round of decode goes on from the one before
     overrides: dict[str, object] = field(default_factory=dict)
 
 
-def run(options: Options) -> Report:
+def run(options: Options, pool: PeerPool | None = None) -> Report:
+    """The peers in a `pool` stay loaded, which leaves their VRAM unmeasured unless there is a total."""
     if options.peer:
         require_peer()
     with resources.confined(options.cores), ExitStack() as running:
-        return _Comparison(options, running).run()
+        return _Comparison(options, running, pool).run()
+
+
+def hardware(found: machine.Machine, gpu: int | None) -> str:
+    return found.cpu if gpu is None else f"{machine.find_gpus()[gpu].name}; {found.cpu}"
+
+
+def peer_threads(found: machine.Machine, gpu: int | None) -> int:
+    # Where cores are plenty, one left to the GPU's driver keeps it from stalling the others' barriers.
+    return found.usable_cores - (gpu is not None and found.usable_cores > 8)
 
 
 class _Comparison:
-    def __init__(self, options: Options, running: ExitStack) -> None:
-        self._options = options
+    def __init__(self, options: Options, running: ExitStack, pool: PeerPool | None) -> None:
+        self._options, self._running, self._keeps_peers = options, running, pool is not None
+        self._pool = pool or running.enter_context(closing(PeerPool()))
         self._machine = machine.probe()
         base = _base_config(options)
         self._device = choose_device(base)
         self._gpu = self._device.index if self._device and self._device.backend == "cuda" else None
-        self._hardware = self._machine.cpu
-        if self._gpu is not None:
-            self._hardware = f"{machine.find_gpus()[self._gpu].name}; {self._hardware}"
+        if options.vram_total and (self._gpu is None or options.requests > 1):
+            raise InputError("--vram needs a GPU, and goes with one request only")
+        self._hardware = hardware(self._machine, self._gpu)
+        self._threads = options.peer_threads or peer_threads(self._machine, self._gpu)
+        self._version = ""
 
-        usual_sizes = _CPU_PROMPTS if self._gpu is None else _GPU_PROMPTS
-        sizes = options.prompts or (usual_sizes if options.requests == 1 else ())
-        self._figures = [Figure(options.depth, options.decode)] if options.decode else []
+        sizes = options.prompts
+        if sizes is None:
+            sizes = list(_CPU_PROMPTS if self._gpu is None else _GPU_PROMPTS) if options.requests == 1 else []
+        turns = options.repeats + 1 if options.one_text else 1
+        self._figures = [Figure(options.depth, options.decode, turns)] if options.decode else []
         self._figures += map(Figure, dict.fromkeys(sizes))
         if not self._figures:
             raise InputError("with --decode 0 and several requests, name a --prompt size")
+        self._longest = max(figure.prompt for figure in self._figures)
         with display.progress_bars() as progress:
             self._file = GgufFile(source.resolve(options.model, progress))
-        ids, count = source_ids(self._file, options.text), options.requests
-        stretches = [
-            ids[len(ids) * index // count : len(ids) * (index + 1) // count] for index in range(count)
-        ]
-        self._prompts = [FreshPrompts(stretch, self._figures, options.repeats + 1) for stretch in stretches]
-        config = self._complete(base, self._device)
-
-        # The peers load while Strata does.
-        self._peers = self._start_peers(running) if options.peer else []
-        self._engine = running.enter_context(Engine(config))
-        versions = [peer.finish_loading() for peer in self._peers]
-        self._peer_setup = f"{versions[0]}, {self._peer_threads()} threads" if versions else None
-        self._strata = Side(name="Strata")
-        self._sides = {
-            s.name: Side(name=f"llama.cpp: {s.name}") for peer in self._peers for s in peer.settings
-        }
+        self._ids = ids = source_ids(self._file, options.text)
+        count, rounds = options.requests, (options.repeats + 1) * (2 if options.vram_total else 1)
+        stretches = [ids[len(ids) * n // count : len(ids) * (n + 1) // count] for n in range(count)]
+        self._prompts = [FreshPrompts(stretch, self._figures, rounds) for stretch in stretches]
+        self._config = self._complete(base)
 
     def run(self) -> Report:
-        display.say("warming up")
-        self._round(record=False)
-        warm_lookups = self._decode_lookups()
-        for number in range(self._options.repeats):
-            display.say(f"round {number + 1} of {self._options.repeats}")
-            self._round(record=True)
+        options = self._options
+        if options.vram_total and self._gpu is not None:
+            engine, rounds = self._within_total(self._gpu, options.vram_total)
+            peers = []
+        else:
+            peers = self._start_peers(self._share_settings() if options.peer else [])  # they load meanwhile
+            engine, rounds = self._start_strata()
+            self._time(rounds, peers)
 
-        health = self._engine.health()
+        health = engine.health()
         pids = {"supervisor": os.getpid(), **health.pids}
         report = Report(
             model=str(self._file.paths[0]),
             file_bytes=sum(path.stat().st_size for path in self._file.paths),
             hardware=self._hardware,
             cores=self._machine.usable_cores,
-            vram_share=self._options.vram_share if self._device else None,
-            requests=self._options.requests,
-            decode_tokens=self._options.decode,
-            decode_depth=self._options.depth,
-            strata=self._strata,
+            vram_share=options.vram_share if self._device and not options.vram_total else None,
+            vram_total=options.vram_total,
+            requests=options.requests,
+            decode_tokens=options.decode,
+            decode_depth=options.depth,
+            strata=rounds.strata,
             strata_setup=health.description,
             strata_ram_bytes={name: resources.proportional_bytes(pid) for name, pid in pids.items()},
-            strata_decode_lookups=[n - w for n, w in zip(self._decode_lookups(), warm_lookups, strict=True)],
-            strata_statistics=self._engine.statistics(),
-            peer_setup=self._peer_setup,
-            peers=list(self._sides.values()),
+            strata_decode_lookups=rounds.decode_lookups,
+            strata_statistics=engine.statistics(),
+            peer_setup=f"{self._version}, {self._threads} threads" if options.peer else None,
+            peers=list(rounds.peer_sides.values()),
         )
         if self._gpu is not None:
-            self._measure_vram_by_closing()
+            rounds.strata.vram_bytes = resources.vram_freed_by(engine.close)
+            for peer in [] if self._keeps_peers else peers:
+                _measure_vram_by_closing(peer, rounds)
         return report
 
-    def _round(self, record: bool) -> None:
-        for figure in self._figures:
-            prompts = [source.take(figure) for source in self._prompts[: None if figure.decode else 1]]
-            strata_rate, continuations = self._time_strata(figure, prompts)
-            rates = [(self._strata, strata_rate)]
-            for peer in self._peers:
-                for setting in peer.settings:
-                    if setting.decodes or not figure.decode:
-                        time.sleep(_SETTLE_S)
-                        if len(prompts) == 1:
-                            reply = peer.ask(Time(setting.name, prompts[0], continuations[0]))
-                        else:
-                            reply = peer.ask(TimeTogether(setting.name, prompts, continuations))
-                        rates.append(
-                            (self._sides[setting.name], len(prompts) * figure.timed_tokens / reply.seconds)
-                        )
-            if record:
-                for side, rate in rates:
-                    side.rates.setdefault(figure.name, []).append(rate)
+    def _within_total(self, gpu: int, total: int) -> tuple[Engine, Rounds]:
+        """The peer's two loads come one after the other, as each takes the RAM of all experts."""
+        self._pool.close()
+        peer, loaded_bytes, idle_bytes = None, 0, vram_limit.used_vram()
+        if self._options.peer:
+            (peer,) = self._pool.take({self._load(len(expert_bytes(self._file)), announces=True): []})
+            peer.wait_for_buffers()
+            loaded_bytes = vram_limit.used_vram() - idle_bytes
+        with vram_limit.smaller_card(gpu, total):
+            engine, rounds = self._start_strata()
+        if peer is None:
+            self._time(rounds, [])
+            return engine, rounds
 
-    def _time_strata(self, figure: Figure, prompts: list[list[int]]) -> tuple[float, list[list[int]]]:
-        """Tokens per second, and the tokens that the decode steps read."""
-        decoded_before = self._engine.statistics().decode.tokens
-        time.sleep(_SETTLE_S)
-        start = time.perf_counter()
-        futures = [
-            self._engine.submit(prompt, max_tokens=figure.decode + 1, ignore_eos=True) for prompt in prompts
-        ]
-        results = [future.result() for future in futures]
-        seconds, tokens = time.perf_counter() - start, figure.prompt
-        if any(len(result.tokens) != figure.decode + 1 for result in results):
-            raise StrataError(f"an answer ended before its {figure.decode + 1} tokens")
-        if figure.decode:  # from when the last prompt has been read
-            seconds = max(r.last_token_s for r in results) - max(r.first_token_s for r in results)
-            tokens = self._engine.statistics().decode.tokens - decoded_before
-        return tokens / seconds, [result.tokens[:-1] for result in results]
+        peer.finish_loading()
+        display.say("fitting llama.cpp into the VRAM")
+        fit = vram_limit.PeerFit(peer, self._file, self._ids, total, loaded_bytes)
+        settings = fit.for_decode(self._options.depth) if self._options.decode else []
+        cached, layers = fit.for_prompts(self._longest)
+        peer.settings = settings + [cached] * any(not figure.decode for figure in self._figures)
+        for setting in peer.settings:
+            peer.ask(setting)
+        rounds.run([peer], self._options.repeats, prunes=True)
+        _measure_vram_by_closing(peer, rounds)
+        peers = self._start_peers([layers])
+        self._time(rounds, peers)
+        _measure_vram_by_closing(peers[0], rounds)
+        return engine, rounds
 
-    def _decode_lookups(self) -> tuple[int, ...]:
-        return msgspec.structs.astuple(self._engine.statistics().decode.lookups)
+    def _start_strata(self) -> tuple[Engine, Rounds]:
+        engine = self._running.enter_context(Engine(self._config))
+        return engine, Rounds(engine, self._figures, self._prompts)
 
-    def _measure_vram_by_closing(self) -> None:
-        self._strata.vram_bytes = resources.vram_freed_by(self._engine.close)
-        for peer in self._peers:
-            own = {s.name: resources.vram_freed_by(partial(peer.ask, Close(s.name))) for s in peer.settings}
-            shared = resources.vram_freed_by(peer.close)  # the weights, and CUDA's own
-            for name, size in own.items():
-                self._sides[name].vram_bytes = None if size is None or shared is None else size + shared
+    def _time(self, rounds: Rounds, peers: list[Peer]) -> None:
+        for peer in peers:
+            self._version = peer.finish_loading()
+        rounds.run(peers, self._options.repeats, prunes=self._gpu is not None)
 
-    def _complete(self, base: Config, device: DeviceSpec | None) -> Config:
+    def _complete(self, base: Config) -> Config:
         needed = self._options.requests * max(figure.context for figure in self._figures)
         context = needed if base.model.context == "auto" else base.model.context
         if context < needed:
             raise InputError(f"model.context is {context}, and the benchmark needs {needed}")
         overrides: dict[str, object] = {"model.source": str(self._file.paths[0]), "model.context": context}
-        if device:
-            overrides["device.0.index"] = device.index
+        if self._device:
+            overrides["device.0.index"] = self._device.index
+        if self._device and not self._options.vram_total:
             overrides["device.0.expert_cache"] = f"{100 * self._options.vram_share:f}%"
         return Config.load(base, overrides)
 
-    def _start_peers(self, running: ExitStack) -> list[Peer]:
-        longest = max(figure.prompt for figure in self._figures)
+    def _share_settings(self) -> list[Setting]:
         if self._gpu is None:
-            settings = cpu_settings(longest)
-        else:
-            settings = gpu_settings(self._file, self._options.vram_share, longest)
-        settings = [
-            msgspec.structs.replace(setting, sequences=self._options.requests) for setting in settings
-        ]
-        peers = []
-        for cpu_layers in dict.fromkeys(setting.cpu_layers for setting in settings):
-            load = Load(
-                path=str(self._file.paths[0]),
-                gpu=self._gpu,
-                cpu_layers=cpu_layers,
-                threads=self._peer_threads(),
-                context=max(figure.context for figure in self._figures),
-            )
-            peer = Peer(load, [setting for setting in settings if setting.cpu_layers == cpu_layers])
-            peers.append(running.enter_context(closing(peer)))
-        return peers
+            return cpu_settings(self._longest)
+        settings = gpu_settings(self._file, self._options.vram_share, self._longest)
+        return settings if self._options.peer_layers else settings[1:] or settings
 
-    def _peer_threads(self) -> int:
-        cores = self._machine.usable_cores
-        # Where cores are plenty, one left to the GPU's driver keeps it from stalling the others' barriers.
-        return self._options.peer_threads or (cores - 1 if self._gpu is not None and cores > 8 else cores)
+    def _start_peers(self, settings: list[Setting]) -> list[Peer]:
+        wanted: dict[Load, list[Setting]] = {}
+        for setting in settings:
+            setting = msgspec.structs.replace(setting, sequences=self._options.requests)
+            wanted.setdefault(self._load(setting.cpu_layers), []).append(setting)
+        return self._pool.take(wanted)
+
+    def _load(self, cpu_layers: int, announces: bool = False) -> Load:
+        return Load(
+            path=str(self._file.paths[0]),
+            gpu=self._gpu,
+            cpu_layers=cpu_layers,
+            threads=self._threads,
+            context=max(figure.context for figure in self._figures),
+            announces=announces,
+        )
+
+
+def _measure_vram_by_closing(peer: Peer, rounds: Rounds) -> None:
+    own = {s.name: resources.vram_freed_by(partial(peer.ask, Close(s.name))) for s in peer.settings}
+    shared = resources.vram_freed_by(peer.close)  # the weights, and CUDA's own
+    for name, size in own.items():
+        if name in rounds.peer_sides and size is not None and shared is not None:
+            rounds.peer_sides[name].vram_bytes = size + shared
 
 
 def _base_config(options: Options) -> Config:
@@ -212,5 +218,7 @@ def _base_config(options: Options) -> Config:
     if config.model.source is not None:
         raise InputError("both sides read MODEL, so model.source cannot be set")
     if any(device.expert_cache != "auto" for device in config.device or []):
-        raise InputError("use --vram-share in place of expert_cache, so that both sides get the same")
+        raise InputError(
+            "use --vram-share or --vram in place of expert_cache, so that both sides get the same"
+        )
     return config

@@ -9,6 +9,8 @@ import subprocess
 import sys
 import tempfile
 from collections import Counter
+from collections.abc import Mapping
+from pathlib import Path
 
 import msgspec
 
@@ -42,13 +44,21 @@ def cpu_settings(longest_prompt: int) -> list[Setting]:
     ]
 
 
-def gpu_settings(file: GgufFile, vram_share: float, longest_prompt: int) -> list[Setting]:
-    """Its two ways to spend the VRAM: on an expert cache, or on all the experts of the last layers."""
-    ubatch = min(max(longest_prompt, 512), 4096)
+def expert_bytes(file: GgufFile) -> Counter[int]:
+    """By layer. The peer does not load an MTP layer."""
     layer_bytes = Counter[int]()
     for tensor in file.tensors.values():
         if "_exps." in tensor.name:
             layer_bytes[int(tensor.name.split(".")[1])] += tensor.nbytes
+    if file.metadata.get(f"{file.architecture}.nextn_predict_layers"):
+        del layer_bytes[file.metadata[f"{file.architecture}.block_count"] - 1]
+    return layer_bytes
+
+
+def gpu_settings(file: GgufFile, vram_share: float, longest_prompt: int) -> list[Setting]:
+    """Its two ways to spend the VRAM: on an expert cache, or on all the experts of the last layers."""
+    ubatch = min(max(longest_prompt, 512), 4096)
+    layer_bytes = expert_bytes(file)
     layers, budget = max(layer_bytes, default=-1) + 1, int(vram_share * layer_bytes.total())
     from_the_end = itertools.accumulate(layer_bytes[layer] for layer in reversed(range(layers)))
     whole = sum(size <= budget for size in from_the_end)
@@ -74,6 +84,7 @@ class Peer:
 
     def __init__(self, load: Load, settings: list[Setting]) -> None:
         self.settings = settings
+        self._load, self._first_cpus = load, os.sched_getaffinity(0)
         self._log = tempfile.TemporaryFile()  # noqa: SIM115 (closed in `close`)
         # Even with no layers there, a CUDA build would send prompts to any GPU that it can see.
         hidden = {"CUDA_VISIBLE_DEVICES": ""} if load.gpu is None else {}
@@ -85,6 +96,23 @@ class Peer:
             env=os.environ | hidden,
         )
         self._send(load)
+
+    def can_serve(self, load: Load) -> bool:
+        # OpenMP counts the CPUs once, and with more threads than that it stops spinning.
+        same_weights = load == msgspec.structs.replace(self._load, threads=load.threads, context=load.context)
+        return same_weights and os.sched_getaffinity(0) <= self._first_cpus and self._process.poll() is None
+
+    def reuse(self, load: Load, settings: list[Setting]) -> None:
+        """Starts afresh on the caller's cores, without reading the weights again."""
+        self.settings = settings
+        for thread in Path(f"/proc/{self._process.pid}/task").iterdir():
+            with contextlib.suppress(ProcessLookupError):
+                os.sched_setaffinity(int(thread.name), os.sched_getaffinity(0))
+        self._send(load)
+
+    def wait_for_buffers(self) -> None:
+        """After a load that `announces`. From here on, loading takes no more VRAM."""
+        self._receive()
 
     def finish_loading(self) -> str:
         """Returns the peer's version."""
@@ -119,3 +147,28 @@ class Peer:
         self._log.seek(0)
         last_lines = self._log.read().decode(errors="replace").splitlines()[-_LOG_LINES:]
         raise StrataError("\n  ".join([f"llama.cpp ended with status {status}:", *last_lines]))
+
+
+class PeerPool:
+    """Keeps the peers of one comparison for the next, as loading takes longer than timing."""
+
+    def __init__(self) -> None:
+        self._peers: list[Peer] = []
+
+    def take(self, wanted: Mapping[Load, list[Setting]]) -> list[Peer]:
+        """Closes every other peer."""
+        kept = {load: peer for load in wanted for peer in self._peers if peer.can_serve(load)}
+        for peer in self._peers:
+            if peer not in kept.values():
+                peer.close()
+        self._peers = list(kept.values())
+        for load, settings in wanted.items():
+            if load in kept:
+                kept[load].reuse(load, settings)
+            else:
+                kept[load] = Peer(load, settings)
+                self._peers.append(kept[load])
+        return [kept[load] for load in wanted]
+
+    def close(self) -> None:
+        self.take({})

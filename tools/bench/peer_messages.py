@@ -4,11 +4,15 @@ from msgspec import Struct
 
 
 class Load(Struct, frozen=True, tag=True, kw_only=True):
+    """Sent again, it keeps the weights, closes the contexts, and takes the new `threads` and `context`."""
+
     path: str
     gpu: int | None
     cpu_layers: int  # with a GPU, the leading layers whose experts stay in RAM
     threads: int
     context: int
+    pinned: bool = True  # else those experts are mapped, which starts sooner and copies more slowly
+    announces: bool = False  # whether an extra reply says that the weights have their buffers
 
 
 class Setting(Struct, frozen=True, tag=True, kw_only=True):
@@ -21,12 +25,16 @@ class Setting(Struct, frozen=True, tag=True, kw_only=True):
     cache_bytes: int = 0
     cpu_share: float = 0.0
     decodes: bool = True  # false if another setting decodes in the same way
+    reads_prompts: bool = True  # false if it is there for decode alone
     sequences: int = 1  # each has the whole of `Load.context`
     unified: bool = False  # whether they share one KV cache
 
 
 class Time(Struct, frozen=True, tag=True):
-    """Times the steps that read `continuation` one token at a time, or without one, the prompt."""
+    """Times the steps that read `continuation` one token at a time, or without one, the prompt.
+
+    Before a continuation, a prompt that goes on from all that the context holds is not read again.
+    """
 
     setting: str
     prompt: list[int]

@@ -4,6 +4,7 @@ import ctypes
 import os
 import sys
 import time
+from collections.abc import Callable
 from typing import Any
 
 import llama_cpp
@@ -27,8 +28,9 @@ class _Override(ctypes.Structure):
 
 
 class _Model:
-    def __init__(self, load: Load) -> None:
+    def __init__(self, load: Load, announce: Callable[[], object]) -> None:
         self._load = load
+        self._held: dict[str, list[int]] = {}  # the tokens in each context
         self._contexts: dict[str, Any] = {}
         llama_cpp.llama_backend_init()
         parameters = llama_cpp.llama_model_default_params()
@@ -41,10 +43,24 @@ class _Model:
         self._overrides = _experts_on_cpu(load.cpu_layers)  # llama.cpp keeps only the address
         if load.cpu_layers:
             parameters.tensor_buft_overrides = ctypes.addressof(self._overrides)
+        if load.cpu_layers and load.pinned:
             parameters.load_mode = llama_cpp.LLAMA_LOAD_MODE_NONE  # reads the experts into pinned memory
+        pending = [announce] if load.announces else []
+
+        def on_progress(fraction: float, _: object) -> bool:
+            if pending:
+                pending.pop()()
+            return True
+
+        parameters.progress_callback = llama_cpp.llama_progress_callback(on_progress)
         self._model = llama_cpp.llama_model_load_from_file(os.fsencode(load.path), parameters)
         if not self._model:
             sys.exit(f"llama.cpp cannot load {load.path}")
+
+    def reuse(self, load: Load) -> None:
+        self._load = load
+        for setting in list(self._contexts):
+            self.close(setting)
 
     def open(self, setting: Setting) -> None:
         parameters = llama_cpp.llama_context_default_params()
@@ -54,6 +70,7 @@ class _Model:
         )
         parameters.n_seq_max, parameters.kv_unified = setting.sequences, setting.unified
         parameters.n_ubatch = setting.ubatch
+        parameters.n_outputs_max = setting.sequences  # or it reserves logits for every row of a prompt
         parameters.n_threads = parameters.n_threads_batch = self._load.threads
         parameters.moe_cache_size, parameters.moe_cache_cpu_share = setting.cache_bytes, setting.cpu_share
         if setting.flash_attention is not None:
@@ -64,17 +81,22 @@ class _Model:
 
     def time(self, request: Time | TimeBatch | TimeTogether) -> float:
         context = self._contexts[request.setting]
+        held = self._held.pop(request.setting, [])
         if isinstance(request, TimeBatch):
             return time_batch(context, request)
         if isinstance(request, TimeTogether):
             return time_together(context, request)
-        llama_cpp.llama_memory_clear(llama_cpp.llama_get_memory(context), False)
-        prompt_seconds = _time_steps(context, [request.prompt])
+        if not (held and request.continuation and request.prompt[:-1][: len(held)] == held):
+            llama_cpp.llama_memory_clear(llama_cpp.llama_get_memory(context), False)
+            held = []
+        self._held[request.setting] = request.prompt + request.continuation
+        prompt_seconds = _time_steps(context, [request.prompt[len(held) :]])
         steps = [[token] for token in request.continuation]
         return _time_steps(context, steps) if steps else prompt_seconds
 
     def close(self, setting: str) -> None:
         llama_cpp.llama_free(self._contexts.pop(setting))
+        self._held.pop(setting, None)
 
 
 def _experts_on_cpu(layers: int) -> ctypes.Array[_Override]:
@@ -97,19 +119,25 @@ def _time_steps(context: Any, steps: list[list[int]]) -> float:
 def main() -> None:
     replies = os.fdopen(os.dup(1), "wb", buffering=0)
     os.dup2(2, 1)  # whatever the library prints goes to the log
+
+    def send(seconds: float = 0.0) -> None:
+        reply = Reply(seconds=seconds, version=f"llama-cpp-python {llama_cpp.__version__}")
+        replies.write(msgspec.json.encode(reply) + b"\n")
+
+    model = _Model(msgspec.json.decode(sys.stdin.buffer.readline(), type=Load), send)
+    send()
     for line in sys.stdin.buffer:
-        reply = Reply()
+        seconds = 0.0
         match request := msgspec.json.decode(line, type=Request):
             case Load():
-                model = _Model(request)
-                reply = Reply(version=f"llama-cpp-python {llama_cpp.__version__}")
+                model.reuse(request)
             case Setting():
                 model.open(request)
             case Time() | TimeBatch() | TimeTogether():
-                reply = Reply(seconds=model.time(request))
+                seconds = model.time(request)
             case Close():
                 model.close(request.setting)
-        replies.write(msgspec.json.encode(reply) + b"\n")
+        send(seconds)
 
 
 if __name__ == "__main__":

@@ -37,6 +37,7 @@ class Report(Struct, kw_only=True):
     hardware: str
     cores: int
     vram_share: float | None
+    vram_total: int | None = None  # that each side may hold, in place of a share
     requests: int = 1
     decode_tokens: int
     decode_depth: int
@@ -69,8 +70,7 @@ def print_report(report: Report) -> None:
     if report.peers:
         rows.append(["llama.cpp at its best", *(f"{v.peer:,.1f}" for v in verdicts.values()), ""])
         rows.append(["Strata / llama.cpp", *(f"{v.ratio:.2f}x" for v in verdicts.values()), ""])
-    rounds = len(next(iter(report.strata.rates.values())))
-    title = f"Tokens per second: the median of {rounds} runs, and their range"
+    title = "Tokens per second: the median, the range and the number of runs"
     print_table(["", *verdicts, "VRAM"], rows, title)
 
 
@@ -94,6 +94,12 @@ def _circumstances(report: Report) -> dict[str, str]:
         lines["llama.cpp"] = report.peer_setup
     if report.vram_share is not None:
         lines["Experts"] = f"{100 * report.vram_share:g}% on the device"
+    if total := report.vram_total:
+        totals = report.strata_statistics
+        share = percent(totals.cache_bytes, totals.expert_bytes)
+        lines["VRAM"] = f"{size(total)} in all, where Strata has {share} of the experts"
+        if over := [s.name for s in (report.strata, *report.peers) if (s.vram_bytes or 0) > total]:
+            lines["VRAM"] += f"; EXCEEDED by {' and '.join(over)}"
     if report.decode_tokens:
         lookups = report.strata_decode_lookups
         tiers = ", ".join(
@@ -116,6 +122,10 @@ def _circumstances(report: Report) -> dict[str, str]:
 def _row(side: Side, figures: list[str]) -> list[str]:
     def cell(figure: str) -> str:
         rates = side.rates.get(figure)
-        return f"{side.median(figure):,.1f} ({min(rates):,.0f}-{max(rates):,.0f})" if rates else "-"
+        return (
+            f"{side.median(figure):,.1f} ({min(rates):,.0f}-{max(rates):,.0f}; {len(rates)})"
+            if rates
+            else "-"
+        )
 
     return [side.name, *map(cell, figures), "-" if side.vram_bytes is None else size(side.vram_bytes)]

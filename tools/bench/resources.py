@@ -34,13 +34,13 @@ def proportional_bytes(pid: int) -> int:
 
 def vram_freed_by(release: Callable[[], object]) -> int | None:
     """The drop in the GPUs' used memory. Unlike the rise at the start, it includes late buffers."""
-    before = _used_vram()
+    before = used_vram()
     release()
-    after = _used_vram()
+    after = used_vram()
     return None if before is None or after is None else before - after
 
 
-def _used_vram() -> int | None:
+def used_vram() -> int | None:
     command = ["nvidia-smi", "--query-gpu=memory.used", "--format=csv,noheader,nounits"]
     try:
         answer = subprocess.run(command, capture_output=True, check=True, timeout=60)

@@ -16,6 +16,7 @@ class Figure:
 
     prompt: int
     decode: int = 0
+    turns: int = 1  # rounds that each go on from the one before, so that a deep prompt is read only once
 
     @property
     def name(self) -> str:
@@ -27,7 +28,7 @@ class Figure:
 
     @property
     def context(self) -> int:
-        return self.prompt + self.decode + 1  # the prompt itself yields the first token
+        return self.prompt + self.turns * (self.decode + 1)  # the prompt itself yields the first token
 
 
 class FreshPrompts:
@@ -51,7 +52,7 @@ class FreshPrompts:
 
 
 def source_ids(file: GgufFile, text: Path | None) -> Sequence[int]:
-    if text is None and file.metadata.get("general.name") == stand_in.NAME:
+    if text is None and stand_in.is_stand_in(file):
         return range(stand_in.FIRST_ID, file.tensors["token_embd.weight"].shape[0])
     content = text.read_text(encoding="utf-8-sig", errors="replace") if text else _python_manual()
     return Tokenizer(file).encode(content)

@@ -1,0 +1,92 @@
+"""Times Strata and llama.cpp in turns, so that whatever else the machine does falls on both."""
+
+import time
+from collections.abc import Sequence
+
+import msgspec
+
+from strata.pipeline import display
+from strata.pipeline.engine import Engine
+from strata.shm.errors import StrataError
+from strata.tools.bench.peer import Peer
+from strata.tools.bench.peer_messages import Setting, Time, TimeTogether
+from strata.tools.bench.report import Side
+from strata.tools.bench.workload import Figure, FreshPrompts
+
+_SETTLE_S = 0.1  # for the last side's threads to stop spinning
+_HOPELESS = 0.75  # of the peer's best rate, for a setting's better run of two
+
+
+class Rounds:
+    def __init__(self, engine: Engine, figures: Sequence[Figure], prompts: Sequence[FreshPrompts]) -> None:
+        self._engine, self._figures, self._prompts = engine, figures, prompts
+        self.strata = Side(name="Strata")
+        self.peer_sides: dict[str, Side] = {}  # by setting
+        self.decode_lookups = [0] * len(self._decode_lookups())  # by tier, in the timed rounds
+        self._fastest: dict[Figure, dict[str, float]] = {figure: {} for figure in figures}
+        self._texts: dict[Figure, list[list[int]]] = {}  # of the figures that take turns
+
+    def run(self, peers: Sequence[Peer], repeats: int, prunes: bool) -> None:
+        """With `prunes`, a setting that is far behind after the first timed round takes no further part."""
+        self._texts.clear()
+        for number in range(repeats + 1):
+            display.say(f"round {number} of {repeats}" if number else "warming up")
+            before = self._decode_lookups()
+            for figure in self._figures:
+                entrants = [(p, s) for p in peers for s in p.settings if self._takes_part(s, figure)]
+                if prunes and number > 1:
+                    fastest = self._fastest[figure]
+                    entrants = [
+                        (p, s) for p, s in entrants if fastest[s.name] >= _HOPELESS * max(fastest.values())
+                    ]
+                for side, rate in self._time(figure, entrants):
+                    if number:
+                        side.rates.setdefault(figure.name, []).append(rate)
+            if number:
+                counts = zip(self.decode_lookups, before, self._decode_lookups(), strict=True)
+                self.decode_lookups = [total + end - start for total, start, end in counts]
+
+    @staticmethod
+    def _takes_part(setting: Setting, figure: Figure) -> bool:
+        return setting.decodes if figure.decode else setting.reads_prompts
+
+    def _time(self, figure: Figure, entrants: list[tuple[Peer, Setting]]) -> list[tuple[Side, float]]:
+        sources = self._prompts[: None if figure.decode else 1]
+        prompts = self._texts.get(figure) or [source.take(figure) for source in sources]
+        strata_rate, answers = self._time_strata(figure, prompts)
+        if figure.turns > 1:
+            self._texts[figure] = [prompt + answer for prompt, answer in zip(prompts, answers, strict=True)]
+        continuations = [answer[:-1] for answer in answers]  # what the decode steps read
+        rates, fastest = [(self.strata, strata_rate)], self._fastest[figure]
+        for peer, setting in entrants:
+            time.sleep(_SETTLE_S)
+            if len(prompts) == 1:
+                reply = peer.ask(Time(setting.name, prompts[0], continuations[0]))
+            else:
+                reply = peer.ask(TimeTogether(setting.name, prompts, continuations))
+            rate = len(prompts) * figure.timed_tokens / reply.seconds
+            fastest[setting.name] = max(rate, fastest.get(setting.name, 0))
+            rates.append(
+                (self.peer_sides.setdefault(setting.name, Side(name=f"llama.cpp: {setting.name}")), rate)
+            )
+        return rates
+
+    def _time_strata(self, figure: Figure, prompts: list[list[int]]) -> tuple[float, list[list[int]]]:
+        """Tokens per second, and the answers."""
+        decoded_before = self._engine.statistics().decode.tokens
+        time.sleep(_SETTLE_S)
+        start = time.perf_counter()
+        futures = [
+            self._engine.submit(prompt, max_tokens=figure.decode + 1, ignore_eos=True) for prompt in prompts
+        ]
+        results = [future.result() for future in futures]
+        seconds, tokens = time.perf_counter() - start, figure.prompt
+        if any(len(result.tokens) != figure.decode + 1 for result in results):
+            raise StrataError(f"an answer ended before its {figure.decode + 1} tokens")
+        if figure.decode:  # from when the last prompt has been read
+            seconds = max(r.last_token_s for r in results) - max(r.first_token_s for r in results)
+            tokens = self._engine.statistics().decode.tokens - decoded_before
+        return tokens / seconds, [result.tokens for result in results]
+
+    def _decode_lookups(self) -> tuple[int, ...]:
+        return msgspec.structs.astuple(self._engine.statistics().decode.lookups)
