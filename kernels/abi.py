@@ -6,16 +6,17 @@ from typing import Any
 from strata.kernels.exchange_view import ExchangeView
 
 PAGE = 64
+BLOCK = 4
 SPAN = 256
 NARROW_ROWS = 8
 MAX_OUTPUTS = 64
+MAX_DRAFTS = 16
 MAX_ALTERNATIVES = 20
 MAX_VOCABULARY = 1 << 20
 MAX_EXPERTS = 1024
 MAX_TOP_K = 16
 MAX_HEAD_DIM = 256
 MAX_HEAD_GROUP = 16
-PARTIAL_TAIL = 4
 ACTIVATION_BLOCK_BYTES = 48  # for 32 values
 PRIMARY, OTHER_GPU, PCIE, CPU, TIERS = range(5)
 
@@ -29,7 +30,7 @@ class ExpertLayer(Structure):
 
 
 class EmbedArgs(Structure):
-    _fields_ = fields((c_void_p, "table out"), (c_int, "type width"), (c_float, "scale"))
+    _fields_ = fields((c_void_p, "table out"), (c_int, "type width by_row"), (c_float, "scale"))
 
 
 class NormArgs(Structure):
@@ -42,17 +43,9 @@ class MatrixArgs(Structure):
 
 class MatmulArgs(Structure):
     _fields_ = fields(
-        (MatrixArgs * 3, "matrix"), (c_int, "matrices columns outputs_only accumulate"), (c_float, "scale")
-    )
-
-
-class AttentionArgs(Structure):
-    _fields_ = fields(
-        (c_void_p, "queries keys new_values query_gain key_gain rotations page_table cache"),
-        (c_void_p, "partials values blocks"),
-        (c_int64, "page_stride"),
-        (c_int, "heads kv_heads head_dim slot_pages int8 adjacent_pairs"),
-        (c_float, "epsilon scale"),
+        (MatrixArgs * 6, "matrix"),
+        (c_int, "matrices columns streams outputs_only accumulate"),
+        (c_float, "scale"),
     )
 
 

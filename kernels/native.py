@@ -20,6 +20,7 @@ _HOST: _Signatures = {
     "supports_avx512": (c_bool,),
     "tile_matrix": (None, c_int, _P, c_int, c_int, _P),
     "tile_expert": (None, _P, _P, _P, _P, _P),
+    "gather_ngrams": (c_int, _P, _P, _P, _P),
     "fill_rotations": (None, ctypes.c_double, c_int, c_int, _P),
     "exchange_header_bytes": (c_int64,),
     "exchange_mailbox_bytes": (c_int64, c_int),
@@ -34,6 +35,7 @@ _HOST: _Signatures = {
     "planner_replay": (None, _P, _P, _P, _P, c_int, c_int, _P),
     "schedule_phase": (None, _P, c_int, _P, c_int, c_int, c_int64, _P, _P),
 }
+_OPS = "embed norm matmul attention index gate experts pick activate streams agreement gather convolve delta"
 _CPU: _Signatures = {
     "set_codebook": (None, c_int, _P, _P),
     "machine_create": (_P, c_int, c_int64, _P),
@@ -43,10 +45,7 @@ _CPU: _Signatures = {
     "probe_experts": (None, _P, _P, _P, c_int, _P),
     "probe_reading": (c_uint32, _P, _P, c_int),
     "serve_misses": (c_bool, _P, _P, _P, _P, _P, c_int64, c_int64, c_int64),
-    **{
-        f"record_{op}": (None, _P, _P)
-        for op in ("embed", "norm", "matmul", "attention", "gate", "experts", "pick")
-    },
+    **{f"record_{op}": (None, _P, _P) for op in _OPS.split()},
 }
 
 

@@ -9,6 +9,7 @@ struct EmbedArgs {
   float* out;       // [rows][width]
   int type;
   int width;
+  int by_row;  // the table has a line for each row of the window, not for each token
   float scale;
 };
 
@@ -30,59 +31,15 @@ struct Matrix {
   int rows;
 };
 
-// Up to three matrices with one input. out = scale * product, plus the old out if `accumulate`.
+// Up to six matrices with one input. out = scale * product, plus the old out if `accumulate`.
+constexpr int MAX_MATRICES = 6;
 struct MatmulArgs {
-  Matrix matrix[3];
+  Matrix matrix[MAX_MATRICES];
   int matrices;
   int columns;
+  int streams;  // input rows for each row of the window
   int outputs_only;
   int accumulate;
-  float scale;
-};
-
-// One page's partial result is [head_dim] unnormalised values, the largest score, the weights' sum, padding.
-constexpr int PARTIAL_TAIL = 4;
-
-// One head's keys or values in a page: [PAGE * head_dim] fp16 numbers, in the back end's own order, or as
-// many int8 codes and then their fp16 scales, [head_dim / 32][PAGE].
-struct HeadCache {
-  u8* start;
-  int head_dim;
-
-  static INLINE int bytes(int head_dim, bool int8) {
-    return int8 ? PAGE * (head_dim + head_dim / 16) : 2 * PAGE * head_dim;
-  }
-  INLINE u16* halves() const { return reinterpret_cast<u16*>(start); }
-  INLINE signed char* codes() const { return reinterpret_cast<signed char*>(start); }
-  INLINE u16* scales(int dimension) const {
-    return reinterpret_cast<u16*>(start + PAGE * head_dim) + dimension / 32 * PAGE;
-  }
-};
-
-struct PageCache {
-  HeadCache keys, values;
-};
-
-struct AttentionArgs {
-  float* queries;           // [rows][heads][head_dim], normed and rotated in place
-  const float* keys;        // [rows][kv_heads][head_dim]
-  const float* new_values;  // likewise
-  const float* query_gain;  // [head_dim], optional
-  const float* key_gain;    // likewise
-  const float* rotations;   // [context][cos, sin][head_dim / 2]
-  const int* page_table;    // [slots][slot_pages]
-  u8* cache;                // this layer's part of page 0: [kv_heads][K, V], each a HeadCache
-  float* partials;          // [NARROW_ROWS][heads][slot_pages][head_dim + PARTIAL_TAIL]
-  float* values;            // [rows][heads * head_dim]
-  ActivationBlock* blocks;  // the same, quantized
-  i64 page_stride;          // A page holds every layer, so that it moves in one copy.
-  int heads;
-  int kv_heads;
-  int head_dim;
-  int slot_pages;
-  int int8;
-  int adjacent_pairs;  // rotate (2i, 2i + 1) rather than (i, i + head_dim / 2)
-  float epsilon;
   float scale;
 };
 

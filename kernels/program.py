@@ -1,15 +1,17 @@
 """A recorded step: its ops, and the place of every buffer. The budget and the back ends both read it."""
 
 import ctypes
+import itertools
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
-from enum import Enum, auto
+from enum import Enum, IntEnum, auto
 from typing import Any
 
 from numpy.typing import NDArray
 
 from strata.kernels.experts import ExpertLayout
-from strata.kernels.kv_layout import KvLayout
+from strata.kernels.kv_layout import IndexLayout, KvLayout
+from strata.kernels.ngrams import NgramTable
 
 _ALIGNMENT = 256
 
@@ -20,6 +22,16 @@ class Region(Enum):
     SCRATCH = auto()  # laid out anew for each capacity of window
     TABLES = auto()
     PAGES = auto()  # state that can be cut back to any position; an offset counts from the start of a page
+    INDEX = auto()  # likewise, but on the device even when the KV is not
+    STATES = auto()  # recurrent state, which needs snapshots; an offset counts from the start of a slot
+    RESIDENT = auto()  # the KV that a GPU keeps when the pages lie in RAM
+
+
+class Pass(IntEnum):
+    STEP = 0
+    KEEP = 1  # replays accepted drafts into the recurrent state
+    FOLLOW = 2  # the MTP layer over the step's rows, each with its next token
+    DRAFT = 3  # the MTP layer over its own last outputs
 
 
 @dataclass(eq=False)
@@ -29,6 +41,8 @@ class Buffer:
     content: Callable[[], NDArray[Any]] | None = None
     most_rows: int | None = None  # in scratch: it holds no more than so many of a window's rows
     offset: int = 0  # outside scratch
+    part: str | None = None  # of the state hash; a drafter's state is in none
+    cells: KvLayout | IndexLayout | None = None  # in a page
 
     def bytes_for(self, rows: int) -> int:
         return _aligned(self.size * min(rows, self.most_rows or rows))
@@ -41,19 +55,20 @@ class Limits:
     slots: int
     pages: int
     int8_kv: bool = False
+    mtp: bool = False  # whether to load the MTP layer, if the model has one
+    resident_pages: int | None = (
+        None  # if sparse attention is to keep its KV in RAM: so many stay on the device
+    )
 
 
 @dataclass(frozen=True, eq=False)
 class Op:
     name: str
     args: type[ctypes.Structure]
-    values: dict[str, Any]  # by field: numbers, buffers, or a list of such mappings
+    values: dict[str, Any]  # by field: numbers, buffers, such mappings, or lists of them
 
     def buffers(self) -> Iterator[Buffer]:
-        for value in self.values.values():
-            for item in (v for part in value for v in part.values()) if isinstance(value, list) else (value,):
-                if isinstance(item, Buffer):
-                    yield item
+        return _buffers_in(self.values)
 
     def bind(self, address_of: Callable[[Buffer], int], provided: Mapping[str, Any]) -> Any:
         """The op's struct. `provided` has the fields that only the back end knows."""
@@ -63,6 +78,8 @@ class Op:
                 if isinstance(value, list):
                     for part, part_values in zip(getattr(struct, name), value, strict=False):
                         fill(part, part_values)
+                elif isinstance(value, dict):
+                    fill(getattr(struct, name), value)
                 else:
                     setattr(struct, name, address_of(value) if isinstance(value, Buffer) else value)
             return struct
@@ -74,27 +91,59 @@ class Op:
 @dataclass
 class Program:
     limits: Limits
-    ops: list[Op]
+    passes: dict[Pass, list[Op]]
     experts: ExpertLayout
     page_table: Buffer  # int32 [slots][slot_pages]
-    logits: Buffer  # float32 [outputs][vocabulary]
     vocabulary: int
-    kv: KvLayout
-    constants: list[Buffer] = field(init=False)
+    ngrams: NgramTable | None = None
+    resident_tags: Buffer | None = None  # which blocks of KV the device holds; zero for none
+    ops: list[Op] = field(init=False)  # of all passes, in an order that their scratch lives through
+    buffers: list[Buffer] = field(init=False)
     sizes: dict[Region, int] = field(init=False)
-    page_bytes: int = field(init=False)
+    strides: dict[Region, int] = field(init=False)  # of a page or a slot
     _scratch: dict[int, tuple[dict[Buffer, int], int]] = field(init=False, default_factory=dict)
 
     def __post_init__(self) -> None:
-        buffers = list(dict.fromkeys(buffer for op in self.ops for buffer in op.buffers()))
-        self.constants = [buffer for buffer in buffers if buffer.content]
+        order = (Pass.STEP, Pass.DRAFT, Pass.KEEP)  # FOLLOW is the end of DRAFT
+        self.ops = list(itertools.chain.from_iterable(self.passes.get(each, ()) for each in order))
+        self.buffers = list(dict.fromkeys(buffer for op in self.ops for buffer in op.buffers()))
         self.sizes = {region: 0 for region in Region if region is not Region.SCRATCH}
-        for buffer in buffers:
+        for buffer in self.buffers:
             if buffer.region is not Region.SCRATCH:
                 buffer.offset = self.sizes[buffer.region]
                 self.sizes[buffer.region] += _aligned(buffer.size)
-        self.page_bytes = self.sizes[Region.PAGES]
-        self.sizes[Region.PAGES] *= self.limits.pages
+        limits = self.limits
+        copies = {Region.PAGES: limits.pages, Region.INDEX: limits.pages, Region.STATES: limits.slots}
+        self.strides = {region: self.sizes[region] for region in copies}
+        self.sizes |= {region: self.strides[region] * count for region, count in copies.items()}
+
+    @property
+    def constants(self) -> list[Buffer]:
+        return [buffer for buffer in self.buffers if buffer.content]
+
+    @property
+    def page_bytes(self) -> int:
+        return self.strides[Region.PAGES] + self.strides[Region.INDEX]
+
+    @property
+    def state_bytes(self) -> int:
+        """Of one slot's recurrent state."""
+        return self.strides[Region.STATES]
+
+    @property
+    def host_regions(self) -> tuple[Region, ...]:
+        """What a GPU leaves in RAM."""
+        return (Region.HOST_WEIGHTS, Region.PAGES) if self.sizes[Region.RESIDENT] else (Region.HOST_WEIGHTS,)
+
+    def logits(self, kind: Pass = Pass.STEP) -> Buffer:
+        """float32 [outputs][vocabulary]"""
+        logits: Buffer = self.passes[kind][-1].values["logits"]
+        return logits
+
+    def expert_layers(self, kind: Pass = Pass.STEP) -> range:
+        """The layers of experts that a pass posts."""
+        layers = [op.values["layer"] for op in self.passes[kind] if op.name == "experts"]
+        return range(layers[0], layers[-1] + 1) if layers else range(0)
 
     def capacity(self, rows: int) -> int:
         """Windows are recorded for a few sizes. A smaller one leaves the last rows idle."""
@@ -107,15 +156,26 @@ class Program:
         return self._scratch[capacity]
 
 
+def _buffers_in(value: Any) -> Iterator[Buffer]:
+    if isinstance(value, Buffer):
+        yield value
+    elif isinstance(value, dict | list):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _buffers_in(item)
+
+
 def _share_scratch(ops: list[Op], rows: int) -> tuple[dict[Buffer, int], int]:
     uses = [[buffer for buffer in op.buffers() if buffer.region is Region.SCRATCH] for op in ops]
     last_use = {buffer: index for index, buffers in enumerate(uses) for buffer in buffers}
     offsets: dict[Buffer, int] = {}
     live: dict[Buffer, tuple[int, int]] = {}
-    size = 0
+    size, routed = 0, False
     for index, buffers in enumerate(uses):
         # A buffer lives for one op longer than it is used, so that a back end may fuse adjacent ops.
-        live = {buffer: span for buffer, span in live.items() if last_use[buffer] + 1 >= index}
+        # What lies between a gate and its experts may run beside them.
+        if not routed:
+            live = {buffer: span for buffer, span in live.items() if last_use[buffer] + 1 >= index}
+        routed = {"gate": True, "experts": False}.get(ops[index].name, routed)
         for buffer in buffers:
             if buffer not in live:
                 offsets[buffer] = start = _first_gap(sorted(live.values()), buffer.bytes_for(rows))

@@ -1,20 +1,20 @@
-"""The op interface. An architecture calls it once, over the rows of a window, and gets a Program."""
+"""The op interface. An architecture calls it once, over the rows of a window, and gets a Program.
+
+The ops of attention, recurrent layers and residual streams are in files of their own, and take a Trace.
+"""
 
 import ctypes
 import dataclasses
-import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
-from numpy.typing import NDArray
-
-from strata.kernels import abi, native
-from strata.kernels.abi import ACTIVATION_BLOCK_BYTES, MAX_OUTPUTS, NARROW_ROWS, PAGE, PARTIAL_TAIL
+from strata.kernels import abi
+from strata.kernels.abi import ACTIVATION_BLOCK_BYTES, MAX_OUTPUTS, PAGE
 from strata.kernels.experts import ExpertLayout, ExpertShape
 from strata.kernels.formats import Format
-from strata.kernels.kv_layout import KvLayout
-from strata.kernels.program import Buffer, Limits, Op, Program, Region
+from strata.kernels.mixer_abi import ActivateArgs, GatherArgs
+from strata.kernels.ngrams import NgramTable
+from strata.kernels.program import Buffer, Limits, Op, Pass, Program, Region
 
 _WORK_BYTES, _LIST_ENTRY_BYTES = 132 * 1024, 20  # see cuda/work.cuh
 
@@ -33,6 +33,7 @@ class Rows:
 
     values: Buffer
     width: int
+    outputs_only: bool = field(default=False, kw_only=True)  # it has just the rows that get logits
 
 
 @dataclass(frozen=True)
@@ -40,7 +41,6 @@ class Operand(Rows):
     """Rows that are quantized too, and so can go into a matrix of any format."""
 
     blocks: Buffer
-    outputs_only: bool = False
     normed: tuple[Buffer, Buffer] | None = None  # if it comes from a norm: its input and its gain
 
     def for_format(self, kind: Format) -> Buffer:
@@ -53,32 +53,29 @@ class Routing:
     weights: Buffer
 
 
-@dataclass(frozen=True, kw_only=True)
-class Attention:
-    heads: int
-    kv_heads: int
-    head_dim: int
-    scale: float
-    rope_base: float
-    adjacent_pairs: bool  # rotates (2i, 2i + 1) rather than (i, i + head_dim / 2)
-
-
 class Trace:
     def __init__(self, limits: Limits, experts: int, top_k: int, epsilon: float) -> None:
-        self._limits = limits
-        self._epsilon = epsilon
+        self.limits = limits
+        self.epsilon = epsilon
+        self.slot_pages = -(-limits.context // PAGE)
+        self.page_table = Buffer(Region.TABLES, 4 * limits.slots * self.slot_pages)
+        self.resident_tags: Buffer | None = None
         self._ops: list[Op] = []
+        self._passes = {Pass.STEP: self._ops}
         self._experts = ExpertLayout(experts, top_k)
-        self._slot_pages = -(-limits.context // PAGE)
-        self._page_table = Buffer(Region.TABLES, 4 * limits.slots * self._slot_pages)
         self._work = Buffer(Region.TABLES, _WORK_BYTES)
-        self._last_gate: tuple[Op, Buffer] | None = None  # with the residual that it normed
-        self._rotations: dict[Attention, Buffer] = {}
-        self._kv = KvLayout(0, limits.int8_kv)
+        self._last_gate: tuple[Op, Buffer] | None = None  # with the rows from which to guess the next
+        self._ngrams: NgramTable | None = None
+        self._vocabulary = 0
+
+    @property
+    def drafts(self) -> bool:
+        """Whether the ops are now the MTP layer's."""
+        return Pass.DRAFT in self._passes
 
     def embed(self, table: Matrix, scale: float = 1.0) -> Rows:
-        out = self._rows(table.columns)
-        self._add(
+        out = self.rows(table.columns)
+        self.add(
             "embed",
             abi.EmbedArgs,
             table=table.tiles,
@@ -89,10 +86,23 @@ class Trace:
         )
         return out
 
+    def embed_ngrams(self, table: NgramTable) -> Operand:
+        out, self._ngrams = self.rows(table.width), table
+        self.add(
+            "embed",
+            abi.EmbedArgs,
+            out=out.values,
+            type=table.format.id,
+            width=out.width,
+            by_row=True,
+            scale=1.0,
+        )
+        return self.activate(None, out)
+
     def norm(self, x: Rows, gain: Buffer, outputs_only: bool = False) -> Operand:
         """RMS norm. With `outputs_only`, of just the rows that get logits."""
-        out = dataclasses.replace(self._operand(x.width, outputs_only), normed=(x.values, gain))
-        self._add(
+        out = dataclasses.replace(self.operand(x.width, outputs_only), normed=(x.values, gain))
+        self.add(
             "norm",
             abi.NormArgs,
             x=x.values,
@@ -101,75 +111,72 @@ class Trace:
             blocks=out.blocks,
             width=x.width,
             outputs_only=outputs_only,
-            epsilon=self._epsilon,
+            epsilon=self.epsilon,
+        )
+        return out
+
+    def activate(
+        self,
+        x: Rows | None,
+        y: Rows | None = None,
+        *,
+        silu: bool = False,
+        x_scale: float = 1.0,
+        streams: int = 1,
+        head_norm: tuple[Buffer, int] | None = None,
+        row_gate: Rows | None = None,
+    ) -> Operand:
+        """sigmoid(row_gate) * the mean over streams of f(x * x_scale) * y, where f is SiLU or the sigmoid.
+
+        `head_norm` is a gain and its length, by which each head of y is normed first.
+        """
+        shape = x or y
+        assert shape
+        out = self.operand(shape.width // streams, shape.outputs_only)
+        gain, head_dim = head_norm or (None, 0)
+        self.add(
+            "activate",
+            ActivateArgs,
+            x=x and x.values,
+            y=y and y.values,
+            gain=gain,
+            row_gate=row_gate and row_gate.values,
+            values=out.values,
+            blocks=out.blocks,
+            width=out.width,
+            streams=streams,
+            head_dim=head_dim,
+            silu=silu,
+            outputs_only=out.outputs_only,
+            x_scale=x_scale,
+            epsilon=self.epsilon,
         )
         return out
 
     def matmul(self, operand: Operand, *matrices: Matrix, scale: float = 1.0) -> list[Rows]:
-        """The products with up to three matrices."""
-        outs = [self._rows(matrix.rows, operand.outputs_only) for matrix in matrices]
+        """The products with up to six matrices. Narrower ones take each stream of the operand as a row."""
+        streams = operand.width // matrices[0].columns
+        outs = [self.rows(streams * matrix.rows, operand.outputs_only) for matrix in matrices]
         self._multiply(operand, list(zip(matrices, outs, strict=True)), scale, accumulate=False)
         return outs
 
     def add_matmul(self, x: Rows, operand: Operand, matrix: Matrix, scale: float = 1.0) -> None:
         self._multiply(operand, [(matrix, x)], scale, accumulate=True)
 
-    def attention(
-        self,
-        shape: Attention,
-        queries: Rows,
-        keys: Rows,
-        values: Rows,
-        query_gain: Buffer | None = None,
-        key_gain: Buffer | None = None,
-    ) -> Operand:
-        """Norms each head if it has a gain, rotates, appends to this layer's KV, and attends causally."""
-        if shape not in self._rotations:
-            content = functools.partial(_rotations, shape, self._limits.context)
-            self._rotations[shape] = Buffer(
-                Region.WEIGHTS, 4 * self._limits.context * shape.head_dim, content
-            )
-        self._kv = KvLayout(shape.head_dim, self._limits.int8_kv)
-        partials = shape.heads * self._slot_pages * (shape.head_dim + PARTIAL_TAIL)
-        out = self._operand(queries.width)
-        self._add(
-            "attention",
-            abi.AttentionArgs,
-            queries=queries.values,
-            keys=keys.values,
-            new_values=values.values,
-            query_gain=query_gain,
-            key_gain=key_gain,
-            rotations=self._rotations[shape],
-            page_table=self._page_table,
-            cache=Buffer(Region.PAGES, 2 * shape.kv_heads * self._kv.head_bytes),
-            partials=Buffer(Region.SCRATCH, 4 * partials, most_rows=NARROW_ROWS),
-            values=out.values,
-            blocks=out.blocks,
-            heads=shape.heads,
-            kv_heads=shape.kv_heads,
-            head_dim=shape.head_dim,
-            slot_pages=self._slot_pages,
-            int8=self._kv.int8,
-            adjacent_pairs=shape.adjacent_pairs,
-            epsilon=self._epsilon,
-            scale=shape.scale,
-        )
-        return out
-
     def gate(self, operand: Operand, matrix: Buffer) -> Routing:
         """The top k of the router's logits, and the softmax over those."""
         experts, top_k = self._experts.experts, self._experts.top_k
-        routing = Routing(self._scratch(2 * top_k), self._scratch(4 * top_k))
+        routing = Routing(self.scratch(2 * top_k), self.scratch(4 * top_k))
         own = {
             "x": operand.values,
             "matrix": matrix,
-            "logits": self._scratch(4 * experts),
+            "logits": self.scratch(4 * experts),
             "ids": routing.ids,
         }
-        if operand.normed and self._last_gate:
-            self._add_guess(*self._last_gate, operand.normed[1], matrix)
-        self._add(
+        guess_from, gain = operand.normed or (operand.values, None)
+        if self._last_gate:
+            self._add_guess(*self._last_gate, gain, matrix)
+        self.add(
             "gate",
             abi.GateArgs,
             router=[own],
@@ -180,48 +187,87 @@ class Trace:
             experts=experts,
             top_k=top_k,
         )
-        self._last_gate = (self._ops[-1], operand.normed[0]) if operand.normed else None
+        self._last_gate = self._ops[-1], guess_from
         return routing
 
     def add_experts(
         self, x: Rows, operand: Operand, routing: Routing, shape: ExpertShape, scale: float = 1.0
     ) -> None:
-        """Adds the next layer of experts' weighted rows to x."""
+        """Adds the next layer of experts' weighted rows to x. Ops since the gate may run beside them."""
         top_k = self._experts.top_k
-        self._add(
+        self.add(
             "experts",
             abi.ExpertsArgs,
             operand=operand.for_format(shape.gate_up),
             ids=routing.ids,
             weights=routing.weights,
             work=self._work,
-            lists=self._scratch(top_k * _LIST_ENTRY_BYTES),
-            gate_up=self._scratch(top_k * 4 * 2 * shape.width),
-            activated=self._scratch(top_k * shape.activated_bytes),
-            products=self._scratch(top_k * 4 * shape.hidden),
+            lists=self.scratch(top_k * _LIST_ENTRY_BYTES),
+            gate_up=self.scratch(top_k * 4 * 2 * shape.width),
+            activated=self.scratch(top_k * shape.activated_bytes),
+            products=self.scratch(top_k * 4 * shape.hidden),
             x=x.values,
             layer=self._experts.layers,
             scale=scale,
         )
         self._experts.shapes.append(shape)
 
-    def pick(self, logits: Rows) -> Program:
-        """Ends the step with a token for each output."""
-        candidates = self._scratch(8 * logits.width, outputs_only=True)
-        self._add("pick", abi.PickArgs, logits=logits.values, candidates=candidates, vocabulary=logits.width)
-        return Program(
-            self._limits,
-            self._ops,
-            self._experts,
-            self._page_table,
-            logits.values,
-            logits.width,
-            self._kv,
+    def pick(self, logits: Rows) -> None:
+        """Ends a pass with a token for each output."""
+        candidates, self._vocabulary = self.scratch(8 * logits.width, MAX_OUTPUTS), logits.width
+        self.add("pick", abi.PickArgs, logits=logits.values, candidates=candidates, vocabulary=logits.width)
+
+    def start_drafting(self, hidden: Rows) -> None:
+        """From here on the ops are the MTP layer's. It reads `hidden` as the step or a draft left it."""
+        self._ops = self._passes[Pass.DRAFT] = []
+        self._last_gate = None
+        carried = Buffer(Region.TABLES, 4 * MAX_OUTPUTS * hidden.width)
+        self.add("gather", GatherArgs, source=carried, target=hidden.values, width=hidden.width)
+
+    def carry(self, hidden: Rows) -> None:
+        """Keeps the outputs' rows for the next draft."""
+        carried = self._ops[0].values["source"]
+        self.add(
+            "gather", GatherArgs, source=hidden.values, target=carried, width=hidden.width, outputs_only=True
         )
 
-    def _add_guess(self, gate: Op, residual: Buffer, gain: Buffer, matrix: Buffer) -> None:
+    def finish(self) -> Program:
+        if self.drafts:
+            self._passes[Pass.FOLLOW] = self._ops[1:]
+        return Program(
+            self.limits,
+            self._passes,
+            self._experts,
+            self.page_table,
+            self._vocabulary,
+            self._ngrams,
+            self.resident_tags,
+        )
+
+    def add(self, name: str, args: type[ctypes.Structure], /, **values: Any) -> Op:
+        self._ops.append(Op(name, args, values))
+        return self._ops[-1]
+
+    def add_replay(self, op: Op, **changes: Any) -> None:
+        """Repeats a recurrent op in the pass that keeps accepted drafts."""
+        self._passes.setdefault(Pass.KEEP, []).append(Op(op.name, op.args, op.values | changes))
+
+    def scratch(self, row_bytes: int, most_rows: int | None = None) -> Buffer:
+        return Buffer(Region.SCRATCH, row_bytes, most_rows=most_rows)
+
+    def rows(self, width: int, outputs_only: bool = False) -> Rows:
+        return Rows(
+            self.scratch(4 * width, MAX_OUTPUTS if outputs_only else None), width, outputs_only=outputs_only
+        )
+
+    def operand(self, width: int, outputs_only: bool = False) -> Operand:
+        values = self.rows(width, outputs_only).values
+        blocks = self.scratch(width // 32 * ACTIVATION_BLOCK_BYTES, values.most_rows)
+        return Operand(values, width, blocks, outputs_only=outputs_only)
+
+    def _add_guess(self, gate: Op, residual: Buffer, gain: Buffer | None, matrix: Buffer) -> None:
         """Has the last layer's gate run this layer's router too. A norm's factor changes no ranking."""
-        logits, ids = self._scratch(4 * self._experts.experts), self._scratch(2 * self._experts.top_k)
+        logits, ids = self.scratch(4 * self._experts.experts), self.scratch(2 * self._experts.top_k)
         gate.values["router"].append(
             {"x": residual, "gain": gain, "matrix": matrix, "logits": logits, "ids": ids}
         )
@@ -241,32 +287,14 @@ class Trace:
             }
             for matrix, out in products
         ]
-        self._add(
+        self.add(
             "matmul",
             abi.MatmulArgs,
             matrix=matrices,
             matrices=len(matrices),
-            columns=operand.width,
+            columns=products[0][0].columns,
+            streams=operand.width // products[0][0].columns,
             outputs_only=operand.outputs_only,
             accumulate=accumulate,
             scale=scale,
         )
-
-    def _add(self, name: str, args: type[ctypes.Structure], /, **values: Any) -> None:
-        self._ops.append(Op(name, args, values))
-
-    def _scratch(self, row_bytes: int, outputs_only: bool = False) -> Buffer:
-        return Buffer(Region.SCRATCH, row_bytes, most_rows=MAX_OUTPUTS if outputs_only else None)
-
-    def _rows(self, width: int, outputs_only: bool = False) -> Rows:
-        return Rows(self._scratch(4 * width, outputs_only), width)
-
-    def _operand(self, width: int, outputs_only: bool = False) -> Operand:
-        blocks = self._scratch(width // 32 * ACTIVATION_BLOCK_BYTES, outputs_only)
-        return Operand(self._scratch(4 * width, outputs_only), width, blocks, outputs_only)
-
-
-def _rotations(shape: Attention, positions: int) -> NDArray[np.float32]:
-    table = np.empty((positions, shape.head_dim), np.float32)
-    native.host().fill_rotations(shape.rope_base, positions, shape.head_dim, native.address(table))
-    return table

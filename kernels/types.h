@@ -19,6 +19,9 @@ constexpr int SPAN = 256;        // a row's sum restarts after this many weights
 constexpr int PAGE = 64;         // positions in a KV page, and in one split of attention
 constexpr int NARROW_ROWS = 8;   // a window up to this size is bound by latency, not by arithmetic
 constexpr int MAX_OUTPUTS = 64;  // rows of a window that get logits
+constexpr int MAX_DRAFTS = 16;   // rows of a window that leave the recurrent state alone
+constexpr int BLOCK = 4;         // positions that sparse attention chooses together
+constexpr int PAGE_BLOCKS = PAGE / BLOCK;
 constexpr int MAX_ALTERNATIVES = 20;
 constexpr int MAX_VOCABULARY = 1 << 20;  // exclusive
 constexpr int MAX_EXPERTS = 1024;
@@ -38,8 +41,17 @@ struct alignas(16) ActivationBlock {
 struct Row {
   int token;
   int position;
-  int slot;  // the sequence's line in the page table
-  int unused;
+  int slot;    // the sequence's line in the page table
+  int source;  // in a pass that drafts from a draft: the output that left its hidden state
+};
+
+// The rows of one sequence. Only the first `kept` advance its recurrent state. The others are drafts, whose
+// inputs are saved in a journal, so that those that are accepted can be replayed.
+struct alignas(16) Run {
+  int first;
+  int rows;
+  int kept;
+  int line;  // in the journal, of the first draft or of the first row that is replayed
 };
 
 struct Output {
@@ -61,8 +73,9 @@ struct alignas(16) Window {
   int rows;
   int outputs;
   u32 step;
-  int unused;
+  int runs;  // only recurrent ops read these
   Output output[MAX_OUTPUTS];
+  Run run[MAX_OUTPUTS];
   Row row[1];  // [rows]
 };
 

@@ -26,7 +26,8 @@ _TOKEN = [("token", "<i4"), ("logprob", "<f4")]
 PICK = np.dtype([*_TOKEN, ("alternatives", _TOKEN, MAX_ALTERNATIVES)])
 
 _HEADER_BYTES = 16
-_ROWS_START = _HEADER_BYTES + MAX_OUTPUTS * OUTPUT.itemsize
+_RUNS_START = _HEADER_BYTES + MAX_OUTPUTS * OUTPUT.itemsize
+_ROWS_START = _RUNS_START + MAX_OUTPUTS * 16
 _ROW_BYTES = 16
 
 
@@ -38,13 +39,22 @@ class Window:
     def __init__(self, max_rows: int, vocabulary: int, allocate: Callable[[int], Bytes]) -> None:
         self.memory = allocate(window_bytes(max_rows))
         self._header = self.memory[:_HEADER_BYTES].view(np.uint32)
-        self.outputs = self.memory[_HEADER_BYTES:_ROWS_START].view(OUTPUT)
+        self.outputs = self.memory[_HEADER_BYTES:_RUNS_START].view(OUTPUT)
+        # [run][first row, rows, kept, journal line]
+        self.runs = self.memory[_RUNS_START:_ROWS_START].view(np.int32).reshape(MAX_OUTPUTS, -1)
         rows = self.memory[_ROWS_START:].view(np.int32).reshape(max_rows, -1)
-        self.tokens, self.positions, self.slots = rows[:, 0], rows[:, 1], rows[:, 2]
+        self.tokens, self.positions, self.slots, self.sources = rows.T
+        self.earlier = np.full(
+            (max_rows, 2), -1, np.int32
+        )  # the token before each row's, then the one before that
         self.picks = allocate(MAX_OUTPUTS * PICK.itemsize).view(PICK)
         lines = min(max_rows, MAX_OUTPUTS)
         self.bias = allocate(4 * lines * vocabulary).view(np.float32).reshape(lines, vocabulary)
         self.seen = allocate(lines * vocabulary).reshape(lines, vocabulary)
 
-    def seal(self, rows: int, outputs: int, step: int) -> None:
-        self._header[:3] = rows, outputs, step
+    @property
+    def rows(self) -> int:
+        return int(self._header[0])
+
+    def seal(self, rows: int, outputs: int, step: int, runs: int = 0) -> None:
+        self._header[:] = rows, outputs, step, runs

@@ -9,7 +9,9 @@ from strata.kernels.cuda.modules import format_defines
 from strata.kernels.formats import FORMATS
 
 MODULES = {
-    "attention": {"HEAD_DIM": 128, "GROUP": 8, "INT8": 1},
+    "attention": {"HEAD_DIM": 128, "GROUP": 8, "KV_HEADS": 2, "INT8": 1, "BUDGET": 512, "RESIDENT": 1},
+    "indexer": {"DIM": 128, "HEADS": 4},
+    "mixers": {"DELTA_DIM": 128},
     "trunk": {"EXPERTS": 512},
     "experts": {"EXPERTS": 512},
 }

@@ -59,7 +59,8 @@ def expert_backend(name, shape, weights, inputs, routes):
     trace.add_experts(
         x, Operand(constant(inputs), shape.hidden, constant(activation_blocks(inputs))), routing, shape
     )
-    program = trace.pick(x)
+    trace.pick(x)
+    program = trace.finish()
     arena, layer = segment.private(program.experts.total_bytes), program.experts.native_layers()[0]
     for blob in arena.reshape(EXPERTS, -1):
         native.host().tile_expert(ctypes.byref(layer), *map(native.address, weights), native.address(blob))

@@ -20,17 +20,14 @@ class Device:
         self.cells = np.zeros((PAGES, PAGE), np.int64)
         self.buffers = set()
 
-    def page_address(self, place):
-        return place
-
-    def write(self, place, data):
+    def write_page(self, place, data):
         self.cells[place] = data.view(np.int64)
 
-    def read_into(self, data, place):
+    def read_page(self, place, data):
         self.buffers.add(id(data))
         data.view(np.int64)[:] = self.cells[place]
 
-    def copy(self, target, source, size):
+    def copy_page(self, target, source):
         self.cells[target] = self.cells[source]
 
 

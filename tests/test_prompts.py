@@ -138,14 +138,14 @@ def test_a_step_writes_nothing_past_its_buffers(model, name):
     backend.share(exchange, arena)
     workspace, sizes = Workspace(program, arena.nbytes), np.repeat([s.blob_bytes for s in experts.shapes], 16)
     backend.start(exchange, arena, workspace, np.cumsum(sizes) - sizes)
-    backend.write(backend.address_of(program.page_table), np.arange(5, dtype=np.int32))
+    backend.write_page_table(0, list(range(5)))
     backend.window.tokens[:], backend.window.positions[:] = random_ids(300, seed=0), range(300)
     backend.window.outputs["temperature"] = backend.window.outputs["top_p"] = 1
 
     lender = Workspace(program, arena.nbytes // 2)
     for rows in (1, 8, 16, 64, 128, 256, 300):
         backend.prepare(rows)
-        start = backend.address_of(program.logits) - program.scratch(rows)[0][program.logits]
+        start = backend.address_of(program.logits()) - program.scratch(rows)[0][program.logits()]
         end = lender.cache_start + lender.loan_bytes(rows)
         guard = np.full(workspace.cache_start - end, 0xA5, np.uint8)
         backend.write(start + end, guard)

@@ -29,7 +29,8 @@ class Picker:
         zeros = Operand(constant(np.zeros((OUTPUTS, 32), np.float32)), 32, None)
         trace.add_experts(zeros, zeros, trace.gate(zeros, zeros.values), ExpertShape(F32, F32, 32, 32))
         self.logits = constant(np.tile(LOGITS, (OUTPUTS, 1)))
-        program = trace.pick(Rows(self.logits, VOCABULARY))
+        trace.pick(Rows(self.logits, VOCABULARY))
+        program = trace.finish()
         self.backend = started(name, program, segment.private(program.experts.total_bytes))
 
     def pick(self, seeds, answer=(), **options):

@@ -3,18 +3,58 @@
 // In a page K is [head_dim][PAGE] and V is [PAGE][head_dim]: both products then run along the lanes.
 #include <cmath>
 
-#include "kernels/cpu/machine.h"
-#include "kernels/op_args.h"
+#include "kernels/cpu/rotation.h"
 
 namespace {
 
 constexpr int MAX_PARTIAL = MAX_HEAD_DIM + PARTIAL_TAIL;
 
+using HeadCache = HeadCells<PAGE>;
+
+struct PageCache {
+  HeadCache keys, values;
+};
+
+PageCache cache_at(const AttentionArgs& args, u8* start) {
+  return {{start, args.head_dim}, {start + HeadCache::bytes(args.head_dim, args.int8), args.head_dim}};
+}
+
+PageCache page_at(const AttentionArgs& args, i64 place, int kv_head) {
+  return cache_at(
+      args, args.cache + place * args.page_stride + kv_head * 2 * HeadCache::bytes(args.head_dim, args.int8));
+}
+
 PageCache page_of(const AttentionArgs& args, const Row& row, int page, int kv_head) {
-  const i64 number = args.page_table[row.slot * args.slot_pages + page],
-            bytes = HeadCache::bytes(args.head_dim, args.int8);
-  u8* start = args.cache + number * args.page_stride + kv_head * 2 * bytes;
-  return {{start, args.head_dim}, {start + bytes, args.head_dim}};
+  return page_at(args, args.page_table[row.slot * args.slot_pages + page], kv_head);
+}
+
+// Copies a block's cells in each of some lines of PAGE numbers.
+template <class Number>
+INLINE void copy_columns(const Number* source, Number* target, int lines) {
+  for (int line = 0; line < lines; line++)
+    std::memcpy(target + line * PAGE, source + line * PAGE, BLOCK * sizeof(Number));
+}
+
+// Puts the blocks of one page of a row's list side by side.
+void assemble_page(const AttentionArgs& args, const int* blocks, int visible, int kv_head, PageCache page) {
+  const int dim = args.head_dim;
+  for (int to = 0; to < visible; to += BLOCK) {
+    const PageCache source = page_at(args, blocks[to / BLOCK] / PAGE_BLOCKS, kv_head);
+    const int from = blocks[to / BLOCK] % PAGE_BLOCKS * BLOCK;
+    if (args.int8) {
+      copy_columns(source.keys.codes() + from, page.keys.codes() + to, dim);
+      copy_columns(source.keys.scales(0) + from, page.keys.scales(0) + to, dim / 32);
+      copy_columns(source.values.scales(0) + from, page.values.scales(0) + to, dim / 32);
+      std::copy_n(source.values.codes() + from * dim, BLOCK * dim, page.values.codes() + to * dim);
+    } else {
+      copy_columns(source.keys.halves() + from, page.keys.halves() + to, dim);
+      std::copy_n(source.values.halves() + from * dim, BLOCK * dim, page.values.halves() + to * dim);
+    }
+  }
+}
+
+int last_page(const AttentionArgs& args, const Row& row) {
+  return last_cell(row.position, args.budget) / PAGE;
 }
 
 // Dimension i goes to first + i * stride.
@@ -29,32 +69,16 @@ void write_cell(HeadCache cache, bool int8, int cell, int first, int stride, con
   for (int i = 0; i < cache.head_dim; i += 32) cache.scales(i)[cell] = to_half(blocks[i / 32].scale);
 }
 
-void norm_and_rotate(const AttentionArgs& args, float* head, const float* gain, int position) {
-  if (gain) rms_normalize(head, gain, args.head_dim, args.epsilon, head);
-  const int pairs = args.head_dim / 2;
-  const float* cosines = args.rotations + i64(position) * args.head_dim;
-  const float* sines = cosines + pairs;
-  const auto rotate = [&](int pair, float& first, float& second) {
-    const float x = first, y = second;
-    first = x * cosines[pair] - y * sines[pair];
-    second = y * cosines[pair] + x * sines[pair];
-  };
-  if (args.adjacent_pairs) {
-    for (int pair = 0; pair < pairs; pair++) rotate(pair, head[2 * pair], head[2 * pair + 1]);
-  } else {
-    for (int pair = 0; pair < pairs; pair++) rotate(pair, head[pair], head[pair + pairs]);
-  }
-}
-
 void prepare(const AttentionArgs& args, const Row& row, i64 index, int kv_head) {
   const int dim = args.head_dim, group = args.heads / args.kv_heads;
   for (int head = kv_head * group; head < (kv_head + 1) * group; head++) {
-    norm_and_rotate(args, args.queries + (index * args.heads + head) * dim, args.query_gain, row.position);
+    float* query = args.queries + (index * args.heads + head) * dim;
+    norm_and_rotate(args.rotation, query, dim, args.query_gain, args.epsilon, row.position);
   }
   const i64 source = (index * args.kv_heads + kv_head) * dim;
   float key[MAX_HEAD_DIM];
   std::copy_n(args.keys + source, dim, key);
-  norm_and_rotate(args, key, args.key_gain, row.position);
+  norm_and_rotate(args.rotation, key, dim, args.key_gain, args.epsilon, row.position);
   const PageCache page = page_of(args, row, row.position / PAGE, kv_head);
   const int cell = row.position % PAGE;
   write_cell(page.keys, args.int8, cell, cell, PAGE, key);
@@ -148,9 +172,16 @@ void attend_page(const AttentionArgs& args, float* queries, int count, PageCache
 void attend_page(const AttentionArgs& args, const Row& row, i64 index, int kv_head, int page, Strided out) {
   const int group = args.heads / args.kv_heads;
   float* queries = args.queries + (index * args.heads + kv_head * group) * args.head_dim;
-  const int visible = std::min(PAGE, row.position + 1 - page * PAGE);
+  const int visible = std::min(PAGE, last_cell(row.position, args.budget) + 1 - page * PAGE);
   constexpr int most = LANES == 16 ? 8 : 2;
   const auto attend = args.int8 ? attend_page<most, true> : attend_page<most, false>;
+  if (last_cell(row.position, args.budget) < row.position) {
+    alignas(64) u8 bytes[4 * PAGE * MAX_HEAD_DIM];
+    const PageCache cells = cache_at(args, bytes);
+    assemble_page(args, args.chosen + index * list_length(args.budget) + page * PAGE_BLOCKS, visible, kv_head,
+                  cells);
+    return attend(args, queries, group, cells, cells, visible, out);
+  }
   // What this thread most likely reads next.
   const bool is_last = page == row.position / PAGE;
   const PageCache next = page_of(args, row, is_last ? 0 : page + 1, kv_head + is_last);
@@ -180,7 +211,7 @@ void attend_whole_row(const AttentionArgs& args, const Row& row, int index, int 
   const int group = args.heads / args.kv_heads;
   float totals[MAX_HEAD_GROUP][MAX_PARTIAL], partials[MAX_HEAD_GROUP][MAX_PARTIAL];
   attend_page(args, row, index, kv_head, 0, {totals[0], MAX_PARTIAL});
-  for (int page = 1; page <= row.position / PAGE; page++) {
+  for (int page = 1; page <= last_page(args, row); page++) {
     attend_page(args, row, index, kv_head, page, {partials[0], MAX_PARTIAL});
     for (int head = 0; head < group; head++) fold(totals[head], partials[head], args.head_dim);
   }
@@ -191,21 +222,21 @@ void attend_whole_row(const AttentionArgs& args, const Row& row, int index, int 
 void attend_by_pages(Machine& machine, const AttentionArgs& args) {
   const Window& window = *machine.window;
   const int group = args.heads / args.kv_heads, size = args.head_dim + PARTIAL_TAIL,
-            head_stride = args.slot_pages * size;
+            head_stride = args.row_pages * size;
   int pages = 0;
   for (int index = 0; index < window.rows; index++)
-    pages = std::max(pages, window.row[index].position / PAGE + 1);
+    pages = std::max(pages, last_page(args, window.row[index]) + 1);
   machine.pool.run(window.rows * args.kv_heads * pages, [&](int task, int) {
     const int page = task % pages, kv_head = task / pages % args.kv_heads,
               index = task / pages / args.kv_heads;
-    if (page > window.row[index].position / PAGE) return;
+    if (page > last_page(args, window.row[index])) return;
     float* partials = args.partials + i64(index * args.heads + kv_head * group) * head_stride + page * size;
     attend_page(args, window.row[index], index, kv_head, page, {partials, head_stride});
   });
   machine.each_row(window.rows * args.heads, [&](int task) {
     float* total = args.partials + i64(task) * head_stride;
     const int index = task / args.heads;
-    for (int page = 1; page <= window.row[index].position / PAGE; page++)
+    for (int page = 1; page <= last_page(args, window.row[index]); page++)
       fold(total, total + page * size, args.head_dim);
     finish(args, total, index, task % args.heads);
   });

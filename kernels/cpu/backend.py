@@ -20,7 +20,7 @@ def describe(isa: str, threads: int) -> str:
 
 
 class CpuBackend(Backend):
-    swaps_kv_axes = True
+    blocked_kv = False
 
     def __init__(self, program: Program, isa: str, threads: int, spin: bool) -> None:
         super().__init__(program)
@@ -39,12 +39,18 @@ class CpuBackend(Backend):
     def share(self, exchange: Exchange, arena: Bytes) -> None:
         self._memory += [exchange.memory, arena]
 
-    def run(self) -> None:
-        self._library.machine_select(self._machine, self._capacity)
+    def wait(self) -> None:
+        self._library.machine_select(self._machine, self._recording)
         self._library.machine_run(self._machine)
 
     def copy(self, target: int, source: int, size: int) -> None:
         ctypes.memmove(target, source, size)
+
+    def _launch(self) -> None:
+        """The caller is one of the pool's threads, so the work is done in `wait`."""
+
+    def _reachable_memory(self, size: int) -> Bytes:
+        return segment.private(size)
 
     def _allocate(self, size: int, region: Region | None = None) -> int:
         self._memory.append(segment.private(size))
@@ -54,6 +60,6 @@ class CpuBackend(Backend):
         return native.address(memory)
 
     def _record(self, ops: list[tuple[str, Any]]) -> None:
-        self._library.machine_select(self._machine, self._capacity)
+        self._library.machine_select(self._machine, self._recording)
         for name, args in ops:
             getattr(self._library, f"record_{name}")(self._machine, ctypes.byref(args))

@@ -29,7 +29,7 @@ struct Machine {
   Pool pool;
   const Window* window;
   using Ops = std::vector<std::function<void()>>;
-  std::map<int, Ops> ops_by_capacity;
+  std::map<int, Ops> recordings;
   Ops* ops = nullptr;
   Grouper grouper;
   std::vector<int> entries;

@@ -1,4 +1,4 @@
-// The machine, and its ops other than attention and experts.
+// The machine, and its ops that every architecture needs.
 #include <cmath>
 
 #include "kernels/cpu/machine.h"
@@ -9,7 +9,7 @@ namespace {
 
 void embed(Machine& machine, const EmbedArgs& args) {
   machine.each_row(machine.window->rows, [&](int row) {
-    const int token = machine.window->row[row].token;
+    const int token = args.by_row ? row : machine.window->row[row].token;
     dequantize_row(args.type, args.table, args.width, token, args.scale, args.out + i64(row) * args.width);
   });
 }
@@ -43,8 +43,8 @@ void multiply_tiles(const MatmulArgs& args, const Matrix& matrix, int first_tile
 }
 
 void matmul(Machine& machine, const MatmulArgs& args) {
-  const int rows = args.outputs_only ? machine.window->outputs : machine.window->rows;
-  int tiles[3], all_tiles = 0;
+  const int rows = args.streams * (args.outputs_only ? machine.window->outputs : machine.window->rows);
+  int tiles[MAX_MATRICES], all_tiles = 0;
   for (int m = 0; m < args.matrices; m++) all_tiles += tiles[m] = divide_up(args.matrix[m].rows, TILE_ROWS);
 
   // A strip of tiles is long enough to stream, short enough to share out, and stays in L2 for the next batch.
@@ -142,8 +142,8 @@ EXPORT Machine* machine_create(int threads, i64 spin_ns, const Window* window) {
 EXPORT void machine_destroy(Machine* machine) { delete machine; }
 
 // Chooses the list of ops that is recorded or run next.
-EXPORT void machine_select(Machine* machine, int capacity) {
-  machine->ops = &machine->ops_by_capacity[capacity];
+EXPORT void machine_select(Machine* machine, int recording) {
+  machine->ops = &machine->recordings[recording];
 }
 
 EXPORT void machine_run(Machine* machine) {

@@ -1,112 +1,77 @@
 // Attention over paged K and V, on the tensor cores. HEAD_DIM and GROUP (query heads per KV head) are
 // set at compile time. Each page gives a partial result, and those are folded in ascending order: in
 // registers for prompts, through memory for decode, with the same bits.
+#include "kernels/cuda/heads.cuh"
 #include "kernels/cuda/kv_cache.cuh"
+#include "kernels/cuda/kv_resident.cuh"
 
 constexpr int PARTIAL = HEAD_DIM + PARTIAL_TAIL;
-constexpr int TILE_POSITIONS = 16 / GROUP;  // a warp's 16 queries are these rows times the group's heads
+// A warp's 16 queries are so many rows times the group's heads. In sparse attention rows share no list.
+constexpr int TILE_POSITIONS = BUDGET ? 1 : 16 / GROUP;
 
 // Norms and rotates queries and keys, and fills the cache. Grid: [rows][heads + kv_heads, a warp each].
 KERNEL(128) attention_prepare(const AttentionArgs args, const Window* window) {
-  constexpr int pairs = HEAD_DIM / 2, steps = HEAD_DIM / 32;
-  __shared__ float normed_by_warp[4][HEAD_DIM];
-  float* normed = normed_by_warp[warp_index()];
-  const int head = 4 * blockIdx.y + warp_index(), kv_head = head - args.heads;
+  constexpr int steps = HEAD_DIM / 32;
+  __shared__ float shared[4][HEAD_DIM];
+  const int number = 4 * blockIdx.y + warp_index(), kv_head = number - args.heads;
   const i64 index = blockIdx.x;
   const bool is_query = kv_head < 0;
-  const float* gain = is_query ? args.query_gain : args.key_gain;
   await_previous_kernel();
-  if (kv_head >= args.kv_heads) return;
+  if (kv_head >= KV_HEADS) return;
 
-  // The time is that of the longest chain of loads, so every load starts as soon as its address is known.
   const Row row = window->row[index];
-  const i64 start = (is_query ? index * args.heads + head : index * args.kv_heads + kv_head) * HEAD_DIM;
-  float inputs[steps], gains[steps], values[steps], cosines[steps], sines[steps];
+  const i64 start = (is_query ? index * args.heads + number : index * KV_HEADS + kv_head) * HEAD_DIM;
+  Head<HEAD_DIM> head((is_query ? args.queries : args.keys) + start,
+                      is_query ? args.query_gain : args.key_gain);
+  float values[steps];
+#pragma unroll
+  for (int step = 0; step < steps; step++)
+    values[step] = is_query ? 0.0f : args.new_values[start + 32 * step + lane_index()];
+  if (index >= window->rows) return;
+  u8* block = block_on_device(args, own_block(args, row));
+  head.rotate(args.rotation, row.position, args.epsilon, shared[warp_index()]);
+
+  // V stays finite, since hidden cells are multiplied by 0. A bad value spoils its key instead.
+  bool spoiled = false;
+#pragma unroll
+  for (int step = 0; step < steps; step++) spoiled |= !(fabsf(values[step]) < 65000.0f);
+  spoiled = __any_sync(WHOLE_WARP, spoiled);
+  const int cell = row.position % BLOCK;
 #pragma unroll
   for (int step = 0; step < steps; step++) {
     const int i = 32 * step + lane_index();
-    inputs[step] = (is_query ? args.queries : args.keys)[start + i];
-    gains[step] = gain ? gain[i] : 1.0f;
-    values[step] = is_query ? 0.0f : args.new_values[start + i];
-  }
-  if (index >= window->rows) return;
-  const PageCache page = page_of(args, row.slot, row.position / PAGE, kv_head);
-  float squares = 0;
-  bool spoiled = false;
-#pragma unroll
-  for (int step = 0; step < steps; step++) {
-    const int i = 32 * step + lane_index(), pair = args.adjacent_pairs ? i / 2 : i % pairs;
-    cosines[step] = args.rotations[i64(row.position) * HEAD_DIM + pair];
-    sines[step] = args.rotations[i64(row.position) * HEAD_DIM + pairs + pair];
-    squares = fused(inputs[step], inputs[step], squares);
-    spoiled |= !(fabsf(values[step]) < 65000.0f);
-  }
-  // V stays finite, since hidden cells are multiplied by 0. A bad value spoils its key instead.
-  spoiled = __any_sync(WHOLE_WARP, spoiled);
-  float factor = gain ? rsqrtf(warp_sum(squares) * (1.0f / HEAD_DIM) + args.epsilon) : 1.0f;
-  if (spoiled) factor = from_bits(0x7FFFFFFFu);
-#pragma unroll
-  for (int step = 0; step < steps; step++)
-    normed[32 * step + lane_index()] = inputs[step] * factor * gains[step];
-  __syncwarp();
-
-  const int cell = row.position % PAGE;
-#pragma unroll
-  for (int step = 0; step < steps; step++) {
-    const int i = 32 * step + lane_index(), partner = args.adjacent_pairs ? i ^ 1 : (i + pairs) % HEAD_DIM;
-    const float rotated =
-        normed[i] * cosines[step] + (partner > i ? -normed[partner] : normed[partner]) * sines[step];
     if (is_query) {
-      args.queries[start + i] = rotated;
+      args.queries[start + i] = head.numbers[step];
     } else {
-      write_number(page.keys, cell, i, cell * HEAD_DIM + i, rotated);
-      write_number(page.values, cell, i, i * PAGE + cell, spoiled ? 0.0f : values[step]);
+      const float key = spoiled ? from_bits(0x7FFFFFFFu) : head.numbers[step];
+      write_number(keys_in(block, kv_head), cell, i, cell * HEAD_DIM + i, key);
+      write_number(values_in(block, kv_head), cell, i, i * BLOCK + cell, spoiled ? 0.0f : values[step]);
     }
   }
 }
 
-INLINE u32 pack_halves(float low, float high) { return to_half(low) | u32(to_half(high)) << 16; }
-
-// sums += a (16 x 16) times b (16 x 8)
-INLINE void multiply(const u32 (&a)[4], u32 b_low, u32 b_high, float (&sums)[4]) {
-#if __CUDA_ARCH__ >= 800
-  asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, "
-      "{%0,%1,%2,%3};"
-      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
-      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b_low), "r"(b_high));
-#else
-#pragma unroll
-  for (int half = 0; half < 2; half++) {
-    asm("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 {%0,%1,%2,%3}, {%4,%5}, {%6}, {%0,%1,%2,%3};"
-        : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
-        : "r"(a[2 * half]), "r"(a[2 * half + 1]), "r"(half ? b_high : b_low));
-  }
-#endif
-}
-
-// sums += two fragments of a, times the 32 halves of which each lane holds eight
-INLINE void multiply(const u32 (&a)[2][4], uint4 eight, float (&sums)[4]) {
-  multiply(a[0], eight.x, eight.y, sums);
-  multiply(a[1], eight.z, eight.w, sums);
-}
-
 // A warp's 16 queries. A lane has two of them, its sides: lane / 4 and lane / 4 + 8.
 struct Queries {
-  u32 fragments[HEAD_DIM / 32][2][4];
-  i64 index[2];  // row * heads + head, or -1
+  using Fragments = uint4[HEAD_DIM / 16][32];
+  Fragments& fragments;  // in shared memory, as a wide head leaves no registers for them
+  i64 index[2];          // row * heads + head, or -1
 
-  INLINE Queries(const AttentionArgs& args, int first_row, int end_row, int kv_head) {
+  INLINE Queries(const AttentionArgs& args, int first_row, int end_row, int kv_head, Fragments& shared)
+      : fragments(shared) {
 #pragma unroll
     for (int side = 0; side < 2; side++) {
       const int query = lane_index() / 4 + 8 * side, row = first_row + query / GROUP;
       index[side] = row < end_row ? i64(row) * args.heads + kv_head * GROUP + query % GROUP : -1;
+    }
 #pragma unroll
-      for (int i = 0; i < HEAD_DIM / 16; i++) {
-        const int dim = 32 * (i / 2) + 8 * (lane_index() % 4) + 4 * (i % 2);
-        const float4 four = index[side] < 0 ? float4{} : load4(args.queries + index[side] * HEAD_DIM + dim);
-        fragments[i / 2][i % 2][side] = pack_halves(four.x, four.y);
-        fragments[i / 2][i % 2][side + 2] = pack_halves(four.z, four.w);
-      }
+    for (int i = 0; i < HEAD_DIM / 16; i++) {
+      const int dim = 32 * (i / 2) + 8 * (lane_index() % 4) + 4 * (i % 2);
+      const auto four = [&](int side) {
+        return index[side] < 0 ? float4{} : load4(args.queries + index[side] * HEAD_DIM + dim);
+      };
+      const float4 upper = four(0), lower = four(1);
+      fragments[i][lane_index()] = {pack_halves(upper.x, upper.y), pack_halves(lower.x, lower.y),
+                                    pack_halves(upper.z, upper.w), pack_halves(lower.z, lower.w)};
     }
   }
 };
@@ -117,7 +82,7 @@ struct PageWeights {
   float peak[2];
   float sum[2];
 
-  INLINE PageWeights(const Queries& queries, PageCache page, const int (&visible)[2], float scale) {
+  INLINE PageWeights(const Queries& queries, const PageCache& page, const int (&visible)[2], float scale) {
     // Keys are dealt to the eight products so that a lane ends up with eight adjacent cells, as V's loads
     // have.
     const auto cell_of = [](int product, int column) {
@@ -126,11 +91,15 @@ struct PageWeights {
     float scores[8][4] = {};
 #pragma unroll
     for (int i = 0; i < HEAD_DIM / 32; i++) {
+      const uint4 first = queries.fragments[2 * i][lane_index()],
+                  second = queries.fragments[2 * i + 1][lane_index()];
 #pragma unroll
       for (int product = 0; product < 8; product++) {
         const uint4 keys =
-            read_keys(page.keys, cell_of(product, lane_index() / 4), 32 * i + 8 * (lane_index() % 4));
-        multiply(queries.fragments[i], keys, scores[product]);
+            read_keys(page.keys[product / 4][product % 4 / 2], cell_of(product, lane_index() / 4) % BLOCK,
+                      32 * i + 8 * (lane_index() % 4));
+        multiply(first, keys.x, keys.y, scores[product]);
+        multiply(second, keys.z, keys.w, scores[product]);
       }
     }
 #pragma unroll
@@ -159,14 +128,18 @@ struct PageWeights {
     }
   }
 
-  // out[2 * side + i] is dimension 8 * eighth + 2 * (lane % 4) + i of the weighted values.
-  INLINE void apply(PageCache page, int eighth, float (&out)[4]) const {
-    out[0] = out[1] = out[2] = out[3] = 0;
+  // out[side] is four dimensions of the weighted values, from 16 * sixteenth + 4 * (lane % 4) on.
+  INLINE void apply(const PageCache& page, int sixteenth, float4 (&out)[2]) const {
+    float even[4] = {}, odd[4] = {};
 #pragma unroll
-    for (int half = 0; half < 2; half++) {
-      const int cell = 32 * half + 8 * (lane_index() % 4);
-      multiply(fragments[half], read_values(page.values, cell, 8 * eighth + lane_index() / 4), out);
+    for (int i = 0; i < 4; i++) {
+      const uint4 values = read_values(page.values[i / 2][i % 2], 16 * sixteenth + lane_index() / 4 * 2);
+      const u32(&weights)[4] = fragments[i / 2][i % 2];
+      multiply({weights[0], weights[1], weights[2], weights[3]}, values.x, values.y, even);
+      multiply({weights[0], weights[1], weights[2], weights[3]}, values.z, values.w, odd);
     }
+    out[0] = {even[0], odd[0], even[1], odd[1]};
+    out[1] = {even[2], odd[2], even[3], odd[3]};
   }
 };
 
@@ -183,34 +156,36 @@ struct Fold {
     sum = merge(sum, page_sum);
   }
   INLINE float merge(float total, float partial) const { return fused(partial, add, total * keep); }
+  INLINE float4 merge(float4 total, float4 partial) const {
+    return fused(partial, add, {total.x * keep, total.y * keep, total.z * keep, total.w * keep});
+  }
 };
 
 // Decode, for up to NARROW_ROWS rows from first_row on. Grid: [pages, strided][kv_heads][rows], a warp each.
 KERNEL(32) attention_pages(const AttentionArgs args, const Window* window, int first_row) {
+  __shared__ Queries::Fragments shared;
   await_previous_kernel();
   const int index = first_row + blockIdx.z;
   const Row row = window->row[index];
-  if ((index >= window->rows) | (blockIdx.x > row.position / PAGE)) return;
-  const Queries queries(args, index, index + 1, blockIdx.y);
-  for (int number = blockIdx.x; number <= row.position / PAGE; number += gridDim.x) {
-    const PageCache page = page_of(args, row.slot, number, blockIdx.y);
-    prefetch(page.keys.start, 2 * HeadCache::bytes(HEAD_DIM, INT8));
-    const int visible[2] = {row.position + 1 - number * PAGE, row.position + 1 - number * PAGE};
+  const int last = last_cell(row.position, BUDGET);
+  if ((index >= window->rows) | (blockIdx.x > last / PAGE)) return;
+  const Queries queries(args, index, index + 1, blockIdx.y, shared);
+  for (int number = blockIdx.x; number <= last / PAGE; number += gridDim.x) {
+    const PageCache page(args, index, row.slot, number, blockIdx.y);
+    page.ask_for_all();
+    const int visible[2] = {last + 1 - number * PAGE, last + 1 - number * PAGE};
     const PageWeights weights(queries, page, visible, args.scale);
-    float out[HEAD_DIM / 8][4];
+    float4 out[HEAD_DIM / 16][2];
 #pragma unroll
-    for (int eighth = 0; eighth < HEAD_DIM / 8; eighth++) weights.apply(page, eighth, out[eighth]);
+    for (int i = 0; i < HEAD_DIM / 16; i++) weights.apply(page, i, out[i]);
 #pragma unroll
     for (int side = 0; side < 2; side++) {
       if (queries.index[side] < 0) continue;
       const i64 query = queries.index[side] - first_row * args.heads;
-      float2* partial =
-          reinterpret_cast<float2*>(args.partials + (query * args.slot_pages + number) * PARTIAL);
+      float* partial = args.partials + (query * args.row_pages + number) * PARTIAL;
 #pragma unroll
-      for (int eighth = 0; eighth < HEAD_DIM / 8; eighth++) {
-        partial[4 * eighth + lane_index() % 4] = {out[eighth][2 * side], out[eighth][2 * side + 1]};
-      }
-      partial[HEAD_DIM / 2] = {weights.peak[side], weights.sum[side]};
+      for (int i = 0; i < HEAD_DIM / 16; i++) store4(partial + 16 * i + 4 * (lane_index() % 4), out[i][side]);
+      *reinterpret_cast<float2*>(partial + HEAD_DIM) = {weights.peak[side], weights.sum[side]};
     }
   }
 }
@@ -218,10 +193,10 @@ KERNEL(32) attention_pages(const AttentionArgs args, const Window* window, int f
 // Decode. Grid: [heads][rows], a dimension a thread.
 KERNEL(HEAD_DIM) attention_fold(const AttentionArgs args, const Window* window, int first_row) {
   await_previous_kernel();
-  const int row = first_row + blockIdx.y, pages = window->row[row].position / PAGE + 1;
+  const int row = first_row + blockIdx.y, pages = last_cell(window->row[row].position, BUDGET) / PAGE + 1;
   if (row >= window->rows) return;
   const i64 index = row * args.heads + blockIdx.x;
-  const float* partials = args.partials + (index - first_row * args.heads) * args.slot_pages * PARTIAL;
+  const float* partials = args.partials + (index - first_row * args.heads) * args.row_pages * PARTIAL;
   Fold fold;
   float total = 0;
   // Each lane works out the factors of one page, which leaves two operations a page in sequence.
@@ -259,24 +234,26 @@ KERNEL(HEAD_DIM) attention_fold(const AttentionArgs args, const Window* window, 
 
 // Prompts. Grid: [tiles of rows, a warp each, the longest first][kv_heads].
 KERNEL(128) attention_rows(const AttentionArgs args, const Window* window) {
+  __shared__ Queries::Fragments shared[4];
   await_previous_kernel();
   const int first_row = (4 * (gridDim.x - 1 - blockIdx.x) + warp_index()) * TILE_POSITIONS;
   const int end_row = min(window->rows, first_row + TILE_POSITIONS), kv_head = blockIdx.y;
   if (first_row >= end_row) return;
-  const Queries queries(args, first_row, end_row, kv_head);
+  const Queries queries(args, first_row, end_row, kv_head, shared[warp_index()]);
   Row own[2];
 #pragma unroll
   for (int side = 0; side < 2; side++) {
     own[side] = queries.index[side] < 0 ? Row{0, 0, -1} : window->row[queries.index[side] / args.heads];
+    own[side].position = last_cell(own[side].position, BUDGET);
   }
 
   Fold folds[2];
-  float totals[HEAD_DIM / 8][4] = {};
+  float4 totals[HEAD_DIM / 16][2] = {};
   for (int row = first_row; row < end_row; row++) {  // a pass for each sequence, at its last row
     const Row last = window->row[row];
     if (row + 1 < end_row && window->row[row + 1].slot == last.slot) continue;
-    for (int number = 0; number <= last.position / PAGE; number++) {
-      const PageCache page = page_of(args, last.slot, number, kv_head);
+    for (int number = 0; number <= last_cell(last.position, BUDGET) / PAGE; number++) {
+      const PageCache page(args, row, last.slot, number, kv_head);
       const int visible[2] = {own[0].slot == last.slot ? own[0].position + 1 - number * PAGE : 0,
                               own[1].slot == last.slot ? own[1].position + 1 - number * PAGE : 0};
       const PageWeights weights(queries, page, visible, args.scale);
@@ -285,12 +262,12 @@ KERNEL(128) attention_rows(const AttentionArgs args, const Window* window) {
         if (visible[side] > 0) folds[side].next(weights.peak[side], weights.sum[side]);
       }
 #pragma unroll
-      for (int eighth = 0; eighth < HEAD_DIM / 8; eighth++) {
-        float out[4];
-        weights.apply(page, eighth, out);
+      for (int i = 0; i < HEAD_DIM / 16; i++) {
+        float4 out[2];
+        weights.apply(page, i, out);
 #pragma unroll
-        for (int i = 0; i < 4; i++) {
-          if (visible[i / 2] > 0) totals[eighth][i] = folds[i / 2].merge(totals[eighth][i], out[i]);
+        for (int side = 0; side < 2; side++) {
+          if (visible[side] > 0) totals[i][side] = folds[side].merge(totals[i][side], out[side]);
         }
       }
     }
@@ -299,11 +276,12 @@ KERNEL(128) attention_rows(const AttentionArgs args, const Window* window) {
 #pragma unroll
   for (int side = 0; side < 2; side++) {
     if (queries.index[side] < 0) continue;
-    float2* out = reinterpret_cast<float2*>(args.values + queries.index[side] * HEAD_DIM) + lane_index() % 4;
+    float* out = args.values + queries.index[side] * HEAD_DIM + 4 * (lane_index() % 4);
 #pragma unroll
-    for (int eighth = 0; eighth < HEAD_DIM / 8; eighth++) {
-      out[4 * eighth] = {totals[eighth][2 * side] / folds[side].sum,
-                         totals[eighth][2 * side + 1] / folds[side].sum};
+    for (int i = 0; i < HEAD_DIM / 16; i++) {
+      const float4 total = totals[i][side];
+      const float sum = folds[side].sum;
+      store4(out + 16 * i, {total.x / sum, total.y / sum, total.z / sum, total.w / sum});
     }
   }
   __syncwarp();

@@ -1,5 +1,6 @@
 """An NVIDIA GPU as a device: a step is one replay of a CUDA graph."""
 
+import contextlib
 import weakref
 from typing import Any
 
@@ -25,7 +26,7 @@ _MAPPED = 2  # cudaHostRegisterMapped
 
 
 class CudaBackend(Backend):
-    swaps_kv_axes = False
+    blocked_kv = True
 
     def __init__(self, program: Program, index: int) -> None:
         super().__init__(program)
@@ -42,7 +43,7 @@ class CudaBackend(Backend):
         self._graphs: dict[int, int] = {}
         self._allocations: list[int] = []
         weakref.finalize(self, _release, self._allocations, self._pinned).atexit = False
-        self.window = Window(program.limits.rows, program.vocabulary, self._pinned_memory)
+        self.window = Window(program.limits.rows, program.vocabulary, self._reachable_memory)
         self._device_window = self._allocate(window_bytes(program.limits.rows))
 
     def free_bytes(self) -> int:
@@ -56,8 +57,7 @@ class CudaBackend(Backend):
             return str(error)
         return None
 
-    def run(self) -> None:
-        runtime.graphLaunch(self._graphs[self._capacity], self._stream)
+    def wait(self) -> None:
         runtime.streamSynchronize(self._stream)
 
     def copy(self, target: int, source: int, size: int) -> None:
@@ -65,16 +65,25 @@ class CudaBackend(Backend):
         runtime.memcpyAsync(target, source, size, runtime.memcpyDefault, self._stream)
         runtime.streamSynchronize(self._stream)
 
+    def host_memory(self, size: int) -> Bytes:
+        memory = segment.private(size)
+        with contextlib.suppress(runtime.CUDARuntimeError):
+            self._pin(memory)
+        return memory
+
+    def _launch(self) -> None:
+        runtime.graphLaunch(self._graphs[self._recording], self._stream)
+
     def _allocate(self, size: int, region: Region | None = None) -> int:
         size = max(size, 1)
-        if region is Region.HOST_WEIGHTS:
-            return self._mapped(self._pinned_memory(size))
+        if region in self.program.host_regions:
+            return self._mapped(self._reachable_memory(size))
         address: int = runtime.malloc(size)
         self._allocations.append(address)
         runtime.memsetAsync(address, 0, size, self._stream)
         return address
 
-    def _pinned_memory(self, size: int) -> Bytes:
+    def _reachable_memory(self, size: int) -> Bytes:
         memory = segment.private(size)
         self._pin_or_fail(memory)
         return memory
@@ -101,7 +110,9 @@ class CudaBackend(Backend):
             self._queues, layout, self._device_window, self._capacity, can_miss, self._processors
         )
         host_window = self._mapped(self.window.memory)
-        self._graphs[self._capacity] = self._queues[0].capture(lambda: launches.step(host_window, ops))
+        self._graphs[self._recording] = self._queues[0].capture(
+            lambda: launches.step(host_window, ops, self.program.limits.slots)
+        )
 
 
 def _release(allocations: list[int], pinned: list[Bytes]) -> None:

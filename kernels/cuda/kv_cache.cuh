@@ -1,14 +1,68 @@
-// Reads and writes the KV pages. HEAD_DIM and INT8 are set at compile time.
-// In a page K is [PAGE][HEAD_DIM] and V is [HEAD_DIM][PAGE], so that adjacent numbers are matrix fragments.
+// Reads and writes the KV pages. HEAD_DIM, KV_HEADS, INT8, BUDGET and RESIDENT are set at compile time.
+// A page is [PAGE_BLOCKS][KV_HEADS][K as [BLOCK][HEAD_DIM], V as [HEAD_DIM][BLOCK]], so that a block is
+// contiguous and adjacent numbers are matrix fragments.
 #pragma once
 
+#include "kernels/attention_args.h"
 #include "kernels/cuda/common.cuh"
 
-INLINE PageCache page_of(const AttentionArgs& args, int slot, int page, int kv_head) {
-  const i64 number = args.page_table[slot * args.slot_pages + page], bytes = HeadCache::bytes(HEAD_DIM, INT8);
-  u8* start = args.cache + number * args.page_stride + kv_head * 2 * bytes;
-  return {{start, HEAD_DIM}, {start + bytes, HEAD_DIM}};
+using HeadCache = HeadCells<BLOCK>;
+
+constexpr int HEAD_BYTES = INT8 ? BLOCK * (HEAD_DIM + HEAD_DIM / 16) : 2 * BLOCK * HEAD_DIM;
+constexpr int BLOCK_BYTES = KV_HEADS * 2 * HEAD_BYTES;
+
+INLINE u8* block_in_pages(const AttentionArgs& args, u32 number) {
+  return args.cache + number / PAGE_BLOCKS * args.page_stride + number % PAGE_BLOCKS * BLOCK_BYTES;
 }
+
+INLINE int resident_place(const AttentionArgs& args, int number) {
+  const int place = number + args.resident.shift;
+  return place < args.resident.places ? place : place - args.resident.places;
+}
+
+INLINE u8* block_on_device(const AttentionArgs& args, int number) {
+  if (RESIDENT) return args.resident.blocks + i64(resident_place(args, number)) * BLOCK_BYTES;
+  return block_in_pages(args, number);
+}
+
+// The number of the block that a row writes.
+INLINE int own_block(const AttentionArgs& args, const Row& row) {
+  return args.page_table[row.slot * args.slot_pages + row.position / PAGE] * PAGE_BLOCKS +
+         row.position % PAGE / BLOCK;
+}
+
+INLINE HeadCache keys_in(u8* block, int kv_head) { return {block + 2 * kv_head * HEAD_BYTES, HEAD_DIM}; }
+INLINE HeadCache values_in(u8* block, int kv_head) {
+  return {block + (2 * kv_head + 1) * HEAD_BYTES, HEAD_DIM};
+}
+
+// The blocks that one lane reads of one page of what a row attends to.
+struct PageCache {
+  HeadCache keys[2][2];    // blocks 8 * i + 2 * (lane / 8) + j
+  HeadCache values[2][2];  // blocks 8 * i + 2 * (lane % 4) + j
+
+  INLINE PageCache(const AttentionArgs& args, int row, int slot, int page, int kv_head) {
+    const int* list = args.chosen + i64(row) * list_length(BUDGET) + page * PAGE_BLOCKS;
+    u8* dense =
+        BUDGET ? nullptr : args.cache + args.page_table[slot * args.slot_pages + page] * args.page_stride;
+    const auto block = [&](int i) {
+      return BUDGET ? block_on_device(args, list[i]) : dense + i * BLOCK_BYTES;
+    };
+#pragma unroll
+    for (int i = 0; i < 4; i++) {
+      keys[i / 2][i % 2] = keys_in(block(8 * (i / 2) + 2 * (lane_index() / 8) + i % 2), kv_head);
+      values[i / 2][i % 2] = values_in(block(8 * (i / 2) + 2 * (lane_index() % 4) + i % 2), kv_head);
+    }
+  }
+
+  INLINE void ask_for_all() const {
+#pragma unroll
+    for (int i = 0; i < 4; i++) {
+      prefetch(keys[i / 2][i % 2].start, HEAD_BYTES, lane_index() % 8, 8);
+      prefetch(values[i / 2][i % 2].start, HEAD_BYTES, lane_index() / 4, 8);
+    }
+  }
+};
 
 // A warp writes 32 dimensions of one cell, each lane at its own index.
 INLINE void write_number(HeadCache cache, int cell, int dimension, int index, float value) {
@@ -42,9 +96,9 @@ INLINE uint4 read_keys(HeadCache keys, int cell, int dimension) {
   return widen(keys.codes() + cell * HEAD_DIM + dimension, {scale, scale, scale, scale});
 }
 
-// One dimension of eight cells' values.
-INLINE uint4 read_values(HeadCache values, int cell, int dimension) {
-  if (!INT8) return *reinterpret_cast<const uint4*>(values.halves() + dimension * PAGE + cell);
-  return widen(values.codes() + dimension * PAGE + cell,
-               *reinterpret_cast<const uint4*>(values.scales(dimension) + cell));
+// Two dimensions of a block's values.
+INLINE uint4 read_values(HeadCache values, int dimension) {
+  if (!INT8) return *reinterpret_cast<const uint4*>(values.halves() + dimension * BLOCK);
+  const uint2 scales = *reinterpret_cast<const uint2*>(values.scales(dimension));
+  return widen(values.codes() + dimension * BLOCK, {scales.x, scales.y, scales.x, scales.y});
 }

@@ -1,10 +1,12 @@
 """Turns a step's ops into kernel launches, for windows of up to some number of rows."""
 
+from collections import deque
 from ctypes import c_void_p
 from typing import Any
 
-from strata.kernels import abi
-from strata.kernels.abi import MAX_OUTPUTS, NARROW_ROWS
+from strata.kernels import abi, mixer_abi
+from strata.kernels.abi import BLOCK, MAX_OUTPUTS, NARROW_ROWS, PAGE
+from strata.kernels.attention_abi import INDEX_ROWS, AttentionArgs, IndexArgs
 from strata.kernels.cuda.expert_launches import ExpertLaunches
 from strata.kernels.cuda.queue import Queue
 from strata.kernels.cuda.sizing import NARROW_MATMUL_ROWS, ROW_THREADS, WIDE_ROWS, ceil, matmul_shape
@@ -12,6 +14,7 @@ from strata.kernels.experts import ExpertLayout
 from strata.kernels.window import window_bytes
 
 _PAGED_ATTENTION_ROWS = 64  # fewer rows cannot fill the card unless a long context is split too
+_CONVOLUTION_TILE, _DELTA_COLUMNS = 16, 32  # as in mixers.cu
 
 
 class Launches:
@@ -30,49 +33,103 @@ class Launches:
         self._rows = rows
         self._narrow = rows <= NARROW_ROWS
 
-    def step(self, host_window: int, ops: list[tuple[str, Any]]) -> None:
+    def step(self, host_window: int, ops: list[tuple[str, Any]], slots: int) -> None:
+        self._runs = min(self._rows, slots, MAX_OUTPUTS)
         blocks = ceil(window_bytes(self._rows), 16 * 256)
         self._main.launch("trunk.load_window", blocks, 256, c_void_p(host_window), self._window, self._rows)
-        fused = None
-        for index, (name, args) in enumerate(ops):
-            if name == "experts":
-                next_name, fused = ops[index + 1]
-                if next_name != "norm" or fused.outputs_only or fused.x != args.x:
-                    fused = abi.NormArgs()
-                self._experts.layer(args, ops[index - 1][1], fused)
-            elif args is not fused:
-                getattr(self, f"_{name}")(args)
+        waiting = deque(ops)
+        while waiting:
+            name, args = waiting.popleft()
+            getattr(self, f"_{name}")(args)
+            if name == "gate":
+                self._routed(args, waiting)
         self._experts.join()
+
+    def _routed(self, gate: abi.GateArgs, waiting: deque[tuple[str, Any]]) -> None:
+        """Takes the ops up to the gate's experts, which run beside those, and a norm that can be fused."""
+        beside = []
+        while (op := waiting.popleft())[0] != "experts":
+            beside.append(op)
+        name, norm = waiting[0] if waiting else ("", abi.NormArgs())
+        fuses = name == "norm" and not norm.outputs_only and norm.x == op[1].x
+
+        def meanwhile() -> None:
+            for name, args in beside:
+                getattr(self, f"_{name}")(args)
+
+        self._experts.layer(op[1], gate, waiting.popleft()[1] if fuses else abi.NormArgs(), meanwhile)
+
+    def _rows_of(self, args: Any) -> int:
+        return min(self._rows, MAX_OUTPUTS) if args.outputs_only else self._rows
 
     def _embed(self, args: abi.EmbedArgs) -> None:
         self._main.launch("matmul.embed", self._rows, 512, args, self._window)
 
     def _norm(self, args: abi.NormArgs) -> None:
-        rows = min(self._rows, MAX_OUTPUTS) if args.outputs_only else self._rows
-        self._main.launch("trunk.norm_rows", rows, ROW_THREADS, args, self._window)
+        self._main.launch("trunk.norm_rows", self._rows_of(args), ROW_THREADS, args, self._window)
 
     def _matmul(self, args: abi.MatmulArgs) -> None:
-        matrices = args.matrix[: args.matrices]
-        wide = self._rows > NARROW_MATMUL_ROWS and not args.outputs_only
-        batch = WIDE_ROWS if wide else min(self._rows, NARROW_ROWS)
+        matrices, rows = args.matrix[: args.matrices], self._rows * args.streams
+        wide = rows > NARROW_MATMUL_ROWS and not args.outputs_only
+        batch = WIDE_ROWS if wide else min(rows, NARROW_ROWS)
         part_rows, threads, shared = matmul_shape([matrix.type for matrix in matrices], args.columns, batch)
         parts = sum(ceil(matrix.rows, part_rows) for matrix in matrices)
-        grid = (parts, 1 if args.outputs_only else ceil(self._rows, batch))
+        grid = (parts, 1 if args.outputs_only else ceil(rows, batch))
         kernel = "matmul.matmul_wide" if wide else "matmul.matmul_narrow"
         self._main.launch(kernel, grid, threads, args, self._window, shared_bytes=shared)
 
-    def _attention(self, args: abi.AttentionArgs) -> None:
+    def _attention(self, args: AttentionArgs) -> None:
         launch, rows, both = self._main.launch, self._rows, (args, self._window)
+        if args.resident.blocks:
+            launch(
+                "attention.bring_blocks", (rows, ceil(args.budget + 1, 8 if self._narrow else 32)), 32, *both
+            )
         launch("attention.attention_prepare", (rows, ceil(args.heads + args.kv_heads, 4)), 128, *both)
+        if args.resident.blocks:
+            launch("attention.save_blocks", rows, 32, *both)
         if rows <= _PAGED_ATTENTION_ROWS:
             for first in range(0, rows, NARROW_ROWS):
                 count = min(NARROW_ROWS, rows - first)
-                pages = min(args.slot_pages, max(64, 512 // count))
+                pages = min(args.row_pages, max(64, 512 // count))
                 launch("attention.attention_pages", (pages, args.kv_heads, count), 32, *both, first)
                 launch("attention.attention_fold", (args.heads, count), args.head_dim, *both, first)
         else:
-            tiles = ceil(rows, 16 // (args.heads // args.kv_heads))
+            tiles = rows if args.budget else ceil(rows, 16 // (args.heads // args.kv_heads))
             launch("attention.attention_rows", (ceil(tiles, 4), args.kv_heads), 128, *both)
+
+    def _index(self, args: IndexArgs) -> None:
+        launch, both = self._main.launch, (args, self._window)
+        launch("indexer.index_prepare", (self._rows, args.heads + 1), 32, *both)
+        for first in range(0, self._rows, INDEX_ROWS):
+            count = min(INDEX_ROWS, self._rows - first)
+            if args.slot_pages * PAGE > args.budget * BLOCK:
+                warps = min(count, 8)
+                grid = (min(args.slot_pages, max(16, 512 // count)), ceil(count, warps))
+                launch("indexer.index_scores", grid, 32 * warps, *both, first)
+            launch("indexer.index_choose", count, 512, *both, first)
+
+    def _activate(self, args: mixer_abi.ActivateArgs) -> None:
+        grid = (self._rows_of(args), ceil(args.width, 4 * 128))
+        self._main.launch("mixers.activate_rows", grid, 128, args, self._window)
+
+    def _streams(self, args: mixer_abi.StreamsArgs) -> None:
+        grid = (self._rows_of(args), args.streams)
+        self._main.launch("mixers.write_streams", grid, ROW_THREADS, args, self._window)
+
+    def _agreement(self, args: mixer_abi.AgreementArgs) -> None:
+        self._main.launch("mixers.agreement", (self._rows, args.streams), ROW_THREADS, args, self._window)
+
+    def _gather(self, args: mixer_abi.GatherArgs) -> None:
+        grid = (self._rows_of(args), ceil(args.width, 4 * 128))
+        self._main.launch("mixers.gather_rows", grid, 128, args, self._window)
+
+    def _convolve(self, args: mixer_abi.ConvolveArgs) -> None:
+        grid = (ceil(args.channels, 4 * 128), min(ceil(self._rows, _CONVOLUTION_TILE), 128), self._runs)
+        self._main.launch("mixers.convolve", grid, 128, args, self._window)
+
+    def _delta(self, args: mixer_abi.DeltaArgs) -> None:
+        grid = (args.dim // _DELTA_COLUMNS, args.heads, self._runs)
+        self._main.launch("mixers.delta_rule", grid, 128, args, self._window)
 
     def _gate(self, args: abi.GateArgs) -> None:
         launch, rows, both = self._main.launch, self._rows, (args, self._window)

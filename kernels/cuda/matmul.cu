@@ -71,6 +71,10 @@ INLINE void narrow_span(const Job& job, const u8* tile, int column, u8* shared, 
       weights.add_to(sums, inputs, group);
     });
     __syncwarp();
+  } else if constexpr (ON_TENSOR_CORES<Format>) {
+    const u8* input = job.input<Format>(min(lane_index() / 4, job.count - 1)) + start;
+#pragma unroll 4
+    for (int i = 0; i < width; i += 16) BfloatWeights(span, i).add_to(sums, input, i);
   } else {
     const LaneInputs inputs([&](int i) { return job.input<Format>(min(i, job.count - 1)) + start; });
     add_float_span<Format>(span, inputs, width, sums);
@@ -124,6 +128,17 @@ INLINE void wide_span(const u8* span, int width, int rows, RowAt row_at, float (
     each_batch([&](const LaneInputs& inputs, float(&sums)[4]) {
       each_group<Format>(width, [&](int group) { weights[group].add_to(sums, inputs, group); });
     });
+  } else if constexpr (ON_TENSOR_CORES<Format>) {
+    float sums[WIDE_ROWS / 8][4] = {};
+#pragma unroll 2
+    for (int i = 0; i < width; i += 16) {
+      const BfloatWeights weights(span, i);
+#pragma unroll
+      for (int batch = 0; batch < WIDE_ROWS / 8; batch++)
+        weights.add_to(sums[batch], row_at(8 * batch + lane_index() / 4), i);
+    }
+#pragma unroll
+    for (int i = 0; i < WIDE_ROWS / 2; i++) totals[i / 4][i % 4] += sums[i / 4][i % 4];
   } else {
     each_batch([&](const LaneInputs& inputs, float(&sums)[4]) {
       add_float_span<Format>(span, inputs, width, sums);
@@ -172,13 +187,22 @@ INLINE void wide_product(const Job& job, int strip) {
   }
 }
 
-template <bool Wide>
+template <bool Wide, class Format>
+INLINE void run_job_as(const Job& job, int part) {
+  if constexpr (Wide) {
+    wide_product<Format>(job, part);
+  } else {
+    narrow_product<Format>(job, part);
+  }
+}
+
+template <bool Wide, bool InTrunk>
 INLINE void run_job(const Job& job, int part) {
   with_format(job.matrix.type, [&](auto format) {
-    if constexpr (Wide) {
-      wide_product<decltype(format)>(job, part);
+    if constexpr (InTrunk && decltype(format)::id == BF16::id) {
+      run_job_as<Wide, TensorBF16>(job, part);
     } else {
-      narrow_product<decltype(format)>(job, part);
+      run_job_as<Wide, decltype(format)>(job, part);
     }
   });
 }
@@ -190,7 +214,7 @@ INLINE void trunk_matmul(const MatmulArgs& args, const Window* window) {
   int part = blockIdx.x;
   Matrix matrix = args.matrix[0];
 #pragma unroll
-  for (int next = 1; next < 3; next++) {
+  for (int next = 1; next < MAX_MATRICES; next++) {
     if (part < divide_up(matrix.rows, part_rows)) break;
     part -= divide_up(matrix.rows, part_rows);
     matrix = args.matrix[next];
@@ -202,9 +226,9 @@ INLINE void trunk_matmul(const MatmulArgs& args, const Window* window) {
     });
   }
   await_previous_kernel();
-  const int rows = args.outputs_only ? window->outputs : window->rows;
+  const int rows = args.streams * (args.outputs_only ? window->outputs : window->rows);
   for (int first = blockIdx.y * batch; first < rows; first += gridDim.y * batch) {
-    run_job<Wide>(
+    run_job<Wide, true>(
         {matrix, args.columns, nullptr, 1, first, min(batch, rows - first), args.scale, args.accumulate != 0},
         part);
     if (Wide) break;  // a loop would cost it registers
@@ -225,8 +249,9 @@ INLINE void expert_matmul(const ExpertsArgs& args, bool down, i64 down_offset) {
              : Matrix{blob, args.operand, args.gate_up, shape.gate_up_type, 2 * shape.width};
     const int columns = down ? shape.width : shape.hidden,
               entries_per_operand = down ? 1 : args.exchange.top_k;
-    run_job<Wide>({matrix, columns, order_of(args), entries_per_operand, item.first, item.count, 1.0f, false},
-                  blockIdx.x);
+    run_job<Wide, false>(
+        {matrix, columns, order_of(args), entries_per_operand, item.first, item.count, 1.0f, false},
+        blockIdx.x);
     if (Wide) break;
     __syncthreads();
   }
@@ -251,7 +276,7 @@ KERNEL(256, 2) experts_wide(const ExpertsArgs args, int down, int down_offset) {
 KERNEL(512) embed(const EmbedArgs args, const Window* window) {
   await_previous_kernel();
   if (blockIdx.x >= window->rows) return;
-  const int token = window->row[blockIdx.x].token;
+  const int token = args.by_row ? blockIdx.x : window->row[blockIdx.x].token;
   const auto own = [&](auto pair) { return token % 2 ? pair.y : pair.x; };
   with_format(args.type, [&](auto format) {
     using Format = decltype(format);

@@ -24,8 +24,17 @@ def compile_modules(program: Program, architecture: int) -> dict[str, bytes]:
             defines["attention"] = {
                 "HEAD_DIM": values["head_dim"],
                 "GROUP": group,
+                "KV_HEADS": values["kv_heads"],
                 "INT8": int(values["int8"]),
+                "BUDGET": values["budget"],
+                "RESIDENT": int(bool(values["resident"])),
             }
+        elif op.name == "index":
+            defines["indexer"] = {"DIM": values["dim"], "HEADS": values["heads"]}
+        elif op.name == "delta":
+            defines["mixers"] = {"DELTA_DIM": values["dim"]}
+        elif op.name in ("activate", "streams"):
+            defines.setdefault("mixers", {"DELTA_DIM": 32})
     defines["matmul"] = format_defines([FORMATS_BY_ID[kind] for kind in sorted(types)])
     with ThreadPoolExecutor() as pool:
         cubins = pool.map(lambda name: compile_module(name, architecture, defines[name]), defines)

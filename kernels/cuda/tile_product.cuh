@@ -206,3 +206,40 @@ INLINE void add_float_span(const u8* span, const LaneInputs& inputs, int width, 
     for (int i = 0; i < 4; i++) sums[i] = add_products(rows[i / 2], values[i % 2], sums[i]);
   }
 }
+
+// The trunk's BF16 weights run on the tensor cores, with their inputs rounded to BF16. The experts' cannot,
+// as they must agree with the CPU, and older cards lack the instruction.
+struct TensorBF16 : BF16 {};
+
+template <class Format>
+constexpr bool ON_TENSOR_CORES = false;
+template <>
+constexpr bool ON_TENSOR_CORES<TensorBF16> = __CUDA_ARCH__ >= 800;
+
+// Sixteen columns of a tile. A lane has four of them, from 4 * (lane % 4) on.
+struct BfloatWeights {
+  u32 fragment[4];
+
+  INLINE BfloatWeights(const u8* span, int column) {
+    const BlockPair block = {span + tile_bytes<BF16>(column + 4 * (lane_index() % 4)), lane_index() / 4};
+#pragma unroll
+    for (int i = 0; i < 4; i++) {
+      fragment[i] =
+          __byte_perm(block.halves(i / 2 * 4), block.halves(i / 2 * 4 + 2), i % 2 ? 0x7632 : 0x5410);
+    }
+  }
+
+  // `input` is that of row lane / 4.
+  INLINE void add_to(float (&sums)[4], const u8* input, int column) const {
+#if __CUDA_ARCH__ >= 800
+    const float4 values = load4(reinterpret_cast<const float*>(input) + column + 4 * (lane_index() % 4));
+    u32 low, high;
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(low) : "f"(values.y), "f"(values.x));
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(high) : "f"(values.w), "f"(values.z));
+    asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, "
+        "{%0,%1,%2,%3};"
+        : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
+        : "r"(fragment[0]), "r"(fragment[1]), "r"(fragment[2]), "r"(fragment[3]), "r"(low), "r"(high));
+#endif
+  }
+};

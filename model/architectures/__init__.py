@@ -1,12 +1,17 @@
 """One short file for each architecture, named as in GGUF."""
 
 from strata.kernels.program import Limits, Program
-from strata.model.architectures import granitemoe, qwen3moe
+from strata.model.architectures import granitemoe, qwen3moe, qwen4exp, qwen35moe
 from strata.model.gguf_file import GgufFile
 from strata.model.weights import Weights
 from strata.shm.errors import InputError
 
-_ARCHITECTURES = {"granitemoe": granitemoe.describe, "qwen3moe": qwen3moe.describe}
+_ARCHITECTURES = {
+    "granitemoe": granitemoe.describe,
+    "qwen3moe": qwen3moe.describe,
+    "qwen35moe": qwen35moe.describe,
+    "qwen4exp": qwen4exp.describe,
+}
 
 
 def trace_model(file: GgufFile, limits: Limits) -> tuple[Program, Weights]:

@@ -1,5 +1,6 @@
 """Granite MoE: four multipliers, and Q and K rows that GGUF orders for adjacent-pair RoPE."""
 
+from strata.kernels.attention_ops import Attention
 from strata.kernels.program import Limits, Program
 from strata.model.architectures.decoder import Decoder
 from strata.model.weights import Weights
@@ -7,7 +8,8 @@ from strata.model.weights import Weights
 
 def describe(weights: Weights, limits: Limits) -> Program:
     decoder = Decoder(weights, limits)
-    attention = decoder.attention_shape(adjacent_pairs=True, scale=weights.number("attention.scale"))
+    shape = decoder.attention_shape(adjacent_pairs=True, scale=weights.number("attention.scale"))
+    attention = Attention(decoder.ops, shape, decoder.layers)
     residual_scale = weights.number("residual_scale")
     x = decoder.embed(weights.number("embedding_scale"))
     for layer in range(decoder.layers):

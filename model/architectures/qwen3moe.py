@@ -1,5 +1,6 @@
 """Qwen3 MoE: a norm on each query and key head, and half-split RoPE."""
 
+from strata.kernels.attention_ops import Attention
 from strata.kernels.program import Limits, Program
 from strata.model.architectures.decoder import Decoder
 from strata.model.weights import Weights
@@ -7,7 +8,7 @@ from strata.model.weights import Weights
 
 def describe(weights: Weights, limits: Limits) -> Program:
     decoder = Decoder(weights, limits)
-    attention = decoder.attention_shape(adjacent_pairs=False)
+    attention = Attention(decoder.ops, decoder.attention_shape(adjacent_pairs=False), decoder.layers)
     x = decoder.embed()
     for layer in range(decoder.layers):
         decoder.add_attention(x, layer, attention, head_norms=True)

@@ -134,19 +134,18 @@ class PageStore:
     def _restore(self, page: Page) -> None:
         if page.place is None and page.parked is not None:
             page.place = self._take_place()
-            self._backend.write(self._backend.page_address(page.place), page.parked)
+            self._backend.write_page(page.place, page.parked)
 
     def _copy_of(self, source: Page) -> Page:
         if (origin := source.place) is not None:
             place = self._take_place()  # this may evict the source, but leaves its bytes
             if place != origin:
-                address = self._backend.page_address
-                self._backend.copy(address(place), address(origin), self._page_bytes)
+                self._backend.copy_page(place, origin)
         else:
             assert source.parked is not None
             self._use(source)
             place = self._take_place()
-            self._backend.write(self._backend.page_address(place), source.parked)
+            self._backend.write_page(place, source.parked)
             self._release(source)
         return Page(place, users=1)
 
@@ -172,7 +171,7 @@ class PageStore:
             self._spare_buffers.append(np.empty(self._page_bytes, np.uint8))
             self._unmade_buffers -= 1
         page.parked = self._spare_buffers.pop()
-        self._backend.read_into(page.parked, self._backend.page_address(page.place))
+        self._backend.read_page(page.place, page.parked)
         self._parked[page] = self._unparked.pop(page)
 
     def _forget(self, page: Page) -> None:

@@ -1,7 +1,5 @@
 """Decides which requests hold pages, and which of their rows go into the next window."""
 
-import numpy as np
-
 from strata.kernels.abi import MAX_OUTPUTS, PAGE
 from strata.kernels.backend import Backend
 from strata.workers.primary.pace import Pace
@@ -136,9 +134,7 @@ class Scheduler:
 
     def _write_table(self, sequence: Sequence) -> None:
         assert sequence.slot is not None
-        table = self._backend.program.page_table
-        line = self._backend.address_of(table) + sequence.slot * (table.size // self._limits.slots)
-        self._backend.write(line, np.array(sequence.places, np.int32))
+        self._backend.write_page_table(sequence.slot, sequence.places)
 
 
 def _will_share_a_page(reading: Sequence, waiting: Sequence) -> bool:

@@ -160,9 +160,7 @@ class Stepper:
             return
         scoring.logprobs += picks["logprob"].tolist()
         if scoring.logits is not None:
-            row_bytes = 4 * self._vocabulary
-            start = self._backend.address_of(self._backend.program.logits) + output * row_bytes
-            scoring.logits += self._backend.read(start, len(picks) * row_bytes).data
+            scoring.logits += self._backend.read_logits(output, len(picks)).data
         part.committed = part.rows
         if scoring.pending == part.rows:
             logits = None if scoring.logits is None else bytes(scoring.logits)
@@ -184,7 +182,9 @@ class Stepper:
         ready = [each for each in self._to_hash if each.slot is not None and each.pending == 0]
         for generation in ready:
             self._to_hash.remove(generation)
-            self._send_ended(generation, hash_state(self._backend, generation.places, generation.computed))
+            assert generation.slot is not None
+            state = hash_state(self._backend, generation.slot, generation.places, generation.computed)
+            self._send_ended(generation, state)
         return bool(ready)
 
     def _send_ended(self, generation: Generation, state_hash: dict[str, str] | None) -> None:

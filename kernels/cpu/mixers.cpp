@@ -1,0 +1,188 @@
+// The ops of mixer_args.h. A vector lane is a channel or a column, so no sum depends on the vector's length.
+#include <cmath>
+
+#include "kernels/cpu/machine.h"
+#include "kernels/mixer_math.h"
+
+namespace {
+
+constexpr int STRIP = 256;  // channels of one task
+constexpr int MAX_DELTA_DIM = 128;
+
+int rows_of(const Machine& machine, bool outputs_only) {
+  return outputs_only ? machine.window->outputs : machine.window->rows;
+}
+
+void activate_strip(const ActivateArgs& args, i64 row, int first, int count) {
+  float* out = args.values + row * args.width + first;
+  const float factor = (args.row_gate ? sigmoid(args.row_gate[row]) : 1.0f) / float(args.streams);
+  for (int stream = 0; stream < args.streams; stream++) {
+    const i64 start = (row * args.streams + stream) * args.width + first;
+    const float* y = args.y ? args.y + start : nullptr;
+    float normed[STRIP];
+    if (args.gain) {
+      for (int i = 0; i < count; i += args.head_dim)
+        rms_normalize(y + i, args.gain, args.head_dim, args.epsilon, normed + i);
+      y = normed;
+    }
+    for (int i = 0; i < count; i += LANES) {
+      Floats term = y ? load<Floats>(y + i) * factor : splat<Floats>(factor);
+      if (args.x) term *= activation(load<Floats>(args.x + start + i) * args.x_scale, args.silu);
+      store(out + i, stream ? load<Floats>(out + i) + term : term);
+    }
+  }
+  quantize(out, count, args.blocks + (row * args.width + first) / 32);
+}
+
+void activate(Machine& machine, const ActivateArgs& args) {
+  const int strips = divide_up(args.width, STRIP);
+  machine.each_row(rows_of(machine, args.outputs_only) * strips, [&](int task) {
+    const int first = task % strips * STRIP;
+    activate_strip(args, task / strips, first, std::min(STRIP, args.width - first));
+  });
+}
+
+void streams(Machine& machine, const StreamsArgs& args) {
+  machine.each_row(rows_of(machine, args.outputs_only) * args.streams, [&](int task) {
+    const int stream = task % args.streams, index = task / args.streams;
+    const i64 row = args.outputs_only ? machine.window->output[index].row : index;
+    float* x = args.x + (row * args.streams + stream) * args.width;
+    if (args.added) {
+      const float* added = args.added + (row * args.added_streams + stream % args.added_streams) * args.width;
+      const Floats weight = splat<Floats>(stream_weight(args, row * args.streams + stream));
+      for (int i = 0; i < args.width; i += LANES) {
+        store(x + i, fused(load<Floats>(added + i), weight, args.replaces ? Floats{} : load<Floats>(x + i)));
+      }
+    }
+    if (!args.gain) return;
+    const i64 start = i64(task) * args.width;
+    rms_normalize(x, args.gain + stream * args.width, args.width, args.epsilon, args.values + start);
+    quantize(args.values + start, args.width, args.blocks + start / 32);
+  });
+}
+
+void agreement(Machine& machine, const AgreementArgs& args) {
+  machine.each_row(machine.window->rows * args.streams, [&](i64 task) {
+    const float dot = dot_product(args.a + task * args.width, args.b + task * args.width, args.width);
+    args.out[task] = signed_root(dot, args.width);
+  });
+}
+
+void gather(Machine& machine, const GatherArgs& args) {
+  const Window& window = *machine.window;
+  for (i64 i = 0; i < rows_of(machine, args.outputs_only); i++) {
+    const i64 source = args.outputs_only ? window.output[i].row : window.row[i].source;
+    std::copy_n(args.source + source * args.width, args.width, args.target + i * args.width);
+  }
+}
+
+void convolve_strip(const ConvolveArgs& args, const Run& run, const ConvolutionRows& rows, int first,
+                    int count) {
+  static constexpr float zeros[STRIP] = {};
+  const auto input = [&](int row) { return rows[row] ? rows[row] + first : zeros; };
+  for (int row = 0; row < run.rows; row++) {
+    float* out = args.out + i64(run.first + row) * args.channels + first;
+    const float* inputs[TAPS];
+    for (int tap = 0; tap < TAPS; tap++) inputs[tap] = input(row - (TAPS - 1 - tap) * args.dilation);
+    for (int i = 0; i < count; i += LANES) {
+      Floats sum = {};
+      for (int tap = 0; tap < TAPS; tap++) {
+        sum = fused(load<Floats>(inputs[tap] + i), load<Floats>(args.taps + tap * args.channels + first + i),
+                    sum);
+      }
+      store(out + i, args.silu ? activation(sum, true) : sum);
+    }
+    for (int head = 0; head < std::min(count, args.unit_channels - first); head += args.head_dim) {
+      const float factor =
+          1.0f / std::sqrt(dot_product(out + head, out + head, args.head_dim) + UNIT_EPSILON);
+      for (int i = head; i < head + args.head_dim; i += LANES) store(out + i, load<Floats>(out + i) * factor);
+    }
+    if (args.journal && row >= run.kept) {
+      std::copy_n(input(row), count, args.journal + (run.line + row - run.kept) * args.channels + first);
+    }
+  }
+  for (int line = 0; run.kept && line < rows.reach; line++) {
+    std::copy_n(input(run.kept - rows.reach + line), count, rows.history + line * args.channels + first);
+  }
+}
+
+void convolve(Machine& machine, const ConvolveArgs& args) {
+  const Window& window = *machine.window;
+  const int strips = divide_up(args.channels, STRIP);
+  machine.pool.run(window.runs * strips, [&](int task, int) {
+    const Run& run = window.run[task / strips];
+    const int first = task % strips * STRIP;
+    convolve_strip(args, run, {args, run, window.row[run.first]}, first,
+                   std::min(STRIP, args.channels - first));
+  });
+}
+
+// One token, on LANES columns of a head's matrix: [dim][LANES] with a stride of 16. Returns their outputs.
+INLINE Floats delta_token(const float* before, float* after, int dim, const float* query, const float* key,
+                          Floats value, DeltaGates gates) {
+  constexpr int chains = 4;
+  const auto total = [](const Floats(&sums)[chains]) { return (sums[0] + sums[1]) + (sums[2] + sums[3]); };
+  Floats recalled[chains] = {}, out[chains] = {};
+  for (int k = 0; k < dim; k += chains) {
+    unrolled<chains>([&](int j) {
+      recalled[j] = fused(load<Floats>(before + 16 * (k + j)), splat<Floats>(key[k + j]), recalled[j]);
+    });
+  }
+  const Floats change = (value - total(recalled) * gates.keep) * gates.strength;
+  for (int k = 0; k < dim; k += chains) {
+    unrolled<chains>([&](int j) {
+      const Floats cell =
+          fused(change, splat<Floats>(key[k + j]), load<Floats>(before + 16 * (k + j)) * gates.keep);
+      store(after + 16 * (k + j), cell);
+      out[j] = fused(cell, splat<Floats>(query[k + j]), out[j]);
+    });
+  }
+  return total(out);
+}
+
+// A head's matrix is [dim / 16][dim][16]: strips of columns, each of which stays in L1 for many tokens.
+void delta_head(const DeltaArgs& args, const Run& run, const Row& first, int head) {
+  constexpr int batch = 32;
+  static constexpr float zeros[MAX_DELTA_DIM * MAX_DELTA_DIM] = {};
+  float drafted[MAX_DELTA_DIM * MAX_DELTA_DIM];
+  const int dim = args.dim, channels = (2 * args.key_heads + args.heads) * dim;
+  float* kept = reinterpret_cast<float*>(args.matrices + first.slot * args.state_stride) + head * dim * dim;
+  const auto after = [&](int i) { return i < run.kept ? kept : drafted; };
+  const float query_scale = 1.0f / std::sqrt(float(dim));
+  for (int start = 0; start < run.rows; start += batch) {
+    const int end = std::min(run.rows, start + batch);
+    DeltaGates gates[batch];
+    for (int i = start; i < end; i++) gates[i - start] = delta_gates(args, run, i, head, true);
+    for (int column = 0; column < dim; column += LANES) {
+      const int offset = column / 16 * 16 * dim + column % 16;
+      for (int i = start; i < end; i++) {
+        const float* row = args.mixed + i64(run.first + i) * channels;
+        const float* query = row + head % args.key_heads * dim;
+        const Floats value = load<Floats>(row + (2 * args.key_heads + head) * dim + column);
+        const float* before = first.position + i ? after(i - 1) : zeros;
+        const Floats out = delta_token(before + offset, after(i) + offset, dim, query,
+                                       query + args.key_heads * dim, value, gates[i - start]);
+        store(args.out + (i64(run.first + i) * args.heads + head) * dim + column, out * query_scale);
+      }
+    }
+  }
+}
+
+void delta(Machine& machine, const DeltaArgs& args) {
+  const Window& window = *machine.window;
+  machine.pool.run(window.runs * args.heads, [&](int task, int) {
+    const Run& run = window.run[task % window.runs];
+    delta_head(args, run, window.row[run.first], task / window.runs);
+  });
+}
+
+}  // namespace
+
+EXPORT void record_activate(Machine* machine, const ActivateArgs* args) { machine->record(activate, *args); }
+EXPORT void record_streams(Machine* machine, const StreamsArgs* args) { machine->record(streams, *args); }
+EXPORT void record_agreement(Machine* machine, const AgreementArgs* args) {
+  machine->record(agreement, *args);
+}
+EXPORT void record_gather(Machine* machine, const GatherArgs* args) { machine->record(gather, *args); }
+EXPORT void record_convolve(Machine* machine, const ConvolveArgs* args) { machine->record(convolve, *args); }
+EXPORT void record_delta(Machine* machine, const DeltaArgs* args) { machine->record(delta, *args); }

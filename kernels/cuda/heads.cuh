@@ -1,0 +1,69 @@
+// What attention and its indexer share: a head's norm and rotation, and fp16 products on the tensor cores.
+#pragma once
+
+#include "kernels/attention_args.h"
+#include "kernels/cuda/common.cuh"
+
+// One warp norms a head, if it has a gain, and rotates it. A lane gets dimensions 32 * step + lane.
+// The time is that of the longest chain of loads, so each starts as soon as its address is known.
+template <int Dim>
+struct Head {
+  static constexpr int steps = Dim / 32;
+  float numbers[steps], gains[steps];
+  bool is_normed;
+
+  INLINE Head(const float* source, const float* gain) : is_normed(gain != nullptr) {
+#pragma unroll
+    for (int step = 0; step < steps; step++) {
+      numbers[step] = source[32 * step + lane_index()];
+      gains[step] = gain ? gain[32 * step + lane_index()] : 1.0f;
+    }
+  }
+
+  // `shared` is the warp's own: [Dim].
+  INLINE void rotate(const Rotation& rotation, int position, float epsilon, float* shared) {
+    const int pairs = rotation.dims / 2;
+    const float* angles = rotation.table + i64(position) * rotation.dims;
+    float cosines[steps], sines[steps], squares = 0;
+#pragma unroll
+    for (int step = 0; step < steps; step++) {
+      const int i = 32 * step + lane_index(), pair = rotation.adjacent_pairs ? i / 2
+                                                     : i < pairs             ? i
+                                                                             : i - pairs;
+      cosines[step] = i < rotation.dims ? angles[pair] : 1.0f;
+      sines[step] = i < rotation.dims ? angles[pairs + pair] : 0.0f;
+      squares = fused(numbers[step], numbers[step], squares);
+    }
+    const float factor = is_normed ? rsqrtf(warp_sum(squares) * (1.0f / Dim) + epsilon) : 1.0f;
+#pragma unroll
+    for (int step = 0; step < steps; step++)
+      shared[32 * step + lane_index()] = numbers[step] * factor * gains[step];
+    __syncwarp();
+#pragma unroll
+    for (int step = 0; step < steps; step++) {
+      const int i = 32 * step + lane_index();
+      const int partner = rotation.adjacent_pairs ? i ^ 1 : i < pairs ? i + pairs : i - pairs;
+      numbers[step] =
+          shared[i] * cosines[step] + (partner > i ? -shared[partner] : shared[partner]) * sines[step];
+    }
+  }
+};
+
+INLINE u32 pack_halves(float low, float high) { return to_half(low) | u32(to_half(high)) << 16; }
+
+// sums += a (16 x 16) times b (16 x 8)
+INLINE void multiply(uint4 a, u32 b_low, u32 b_high, float (&sums)[4]) {
+#if __CUDA_ARCH__ >= 800
+  asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, "
+      "{%0,%1,%2,%3};"
+      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
+      : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b_low), "r"(b_high));
+#else
+#pragma unroll
+  for (int half = 0; half < 2; half++) {
+    asm("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 {%0,%1,%2,%3}, {%4,%5}, {%6}, {%0,%1,%2,%3};"
+        : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
+        : "r"(half ? a.z : a.x), "r"(half ? a.w : a.y), "r"(half ? b_high : b_low));
+  }
+#endif
+}

@@ -1,0 +1,237 @@
+// The ops of mixer_args.h. DELTA_DIM is set at compile time.
+#include "kernels/cuda/norm.cuh"
+#include "kernels/mixer_math.h"
+
+INLINE float4 operator*(float4 a, float b) { return {a.x * b, a.y * b, a.z * b, a.w * b}; }
+INLINE float4 operator*(float4 a, float4 b) { return {a.x * b.x, a.y * b.y, a.z * b.z, a.w * b.w}; }
+INLINE float4 fused(float4 a, float4 b, float4 c) {
+  return {fused(a.x, b.x, c.x), fused(a.y, b.y, c.y), fused(a.z, b.z, c.z), fused(a.w, b.w, c.w)};
+}
+INLINE float4 activation(float4 x, bool silu) {
+  return {activation(x.x, silu), activation(x.y, silu), activation(x.z, silu), activation(x.w, silu)};
+}
+
+INLINE int rows_of(const Window* window, bool outputs_only) {
+  return outputs_only ? window->outputs : window->rows;
+}
+
+// A head's sum of squares, where adjacent lanes hold four of its 32, 64 or 128 numbers each.
+INLINE float head_squares(float4 numbers, int head_dim) {
+  const int lanes = head_dim / 4;
+  const u32 mask = WHOLE_WARP >> (32 - lanes) << (lane_index() & -lanes);
+  float sum = add_products(numbers, numbers, 0);
+  for (int distance = lanes / 2; distance > 0; distance /= 2) sum += __shfl_xor_sync(mask, sum, distance);
+  return sum;
+}
+
+// Grid: [rows or outputs][columns, four a thread].
+KERNEL(128) activate_rows(const ActivateArgs args, const Window* window) {
+  const int column = 4 * (blockIdx.y * blockDim.x + threadIdx.x);
+  const float4 gain = args.gain ? load4(args.gain + column % args.head_dim) : float4{};
+  await_previous_kernel();
+  const i64 row = blockIdx.x;
+  if (column >= args.width) return;
+  // A row past the window's end is read too, so that no load waits for the count.
+  const int rows = rows_of(window, args.outputs_only);
+  const float row_gate = args.row_gate ? args.row_gate[row] : 0.0f;
+  float4 sum = {};
+#pragma unroll 4
+  for (int stream = 0; stream < args.streams; stream++) {
+    const i64 index = (row * args.streams + stream) * args.width + column;
+    const float4 ones = {1, 1, 1, 1}, x = args.x ? load4(args.x + index) : ones;
+    float4 y = args.y ? load4(args.y + index) : ones;
+    if (args.gain) y = y * rsqrtf(head_squares(y, args.head_dim) / args.head_dim + args.epsilon) * gain;
+    sum = fused(args.x ? activation(x * args.x_scale, args.silu) : ones, y, sum);
+  }
+  const float factor = (args.row_gate ? sigmoid(row_gate) : 1.0f) / args.streams;
+  if (row < rows) store_both(sum * factor, row * args.width + column, args.values, args.blocks);
+}
+
+// Grid: [rows or outputs][streams].
+KERNEL(ROW_THREADS) write_streams(const StreamsArgs args, const Window* window) {
+  const int stream = blockIdx.y;
+  if (args.gain) prefetch(args.gain + stream * args.width, args.width * sizeof(float));
+  await_previous_kernel();
+  if (blockIdx.x >= rows_of(window, args.outputs_only)) return;
+  const i64 row = args.outputs_only ? window->output[blockIdx.x].row : blockIdx.x,
+            line = row * args.streams + stream;
+  if (args.added) {
+    const float* added = args.added + (row * args.added_streams + stream % args.added_streams) * args.width;
+    float* x = args.x + line * args.width;
+    const float weight = stream_weight(args, line);
+#pragma unroll 2
+    for (int i = 4 * threadIdx.x; i < args.width; i += 4 * ROW_THREADS) {
+      store4(x + i, fused(load4(added + i), weight, args.replaces ? float4{} : load4(x + i)));
+    }
+  }
+  if (!args.gain) return;
+  const NormArgs norm = {
+      args.x, args.gain + stream * args.width, args.values, args.blocks, args.width, 0, args.epsilon};
+  normalize_row(norm, line, i64(blockIdx.x) * args.streams + stream);  // each thread reads only what it wrote
+}
+
+// Grid: [rows][streams].
+KERNEL(ROW_THREADS) agreement(const AgreementArgs args, const Window* window) {
+  __shared__ float scratch[ROW_THREADS / 32];
+  await_previous_kernel();
+  if (blockIdx.x >= window->rows) return;
+  const i64 line = blockIdx.x * args.streams + blockIdx.y;
+  float dot = 0;
+  for (int i = 4 * threadIdx.x; i < args.width; i += 4 * ROW_THREADS) {
+    dot = add_products(load4(args.a + line * args.width + i), load4(args.b + line * args.width + i), dot);
+  }
+  dot = block_sum(dot, scratch);
+  if (threadIdx.x == 0) args.out[line] = signed_root(dot, args.width);
+}
+
+// Grid: [rows or outputs][columns, four a thread].
+KERNEL(128) gather_rows(const GatherArgs args, const Window* window) {
+  await_previous_kernel();
+  const i64 row = blockIdx.x, column = 4 * (blockIdx.y * blockDim.x + threadIdx.x);
+  if (row >= rows_of(window, args.outputs_only) || column >= args.width) return;
+  const i64 source = args.outputs_only ? window->output[row].row : window->row[row].source;
+  store4(args.target + row * args.width + column, load4(args.source + source * args.width + column));
+}
+
+// Only a run's first tile reaches back into the history, so its threads may also replace that.
+constexpr int CONVOLUTION_TILE = 16;
+static_assert(CONVOLUTION_TILE >= (TAPS - 1) * MAX_DILATION);
+
+// Grid: [channels, four a thread][tiles of a run's rows, strided][runs].
+KERNEL(128) convolve(const ConvolveArgs args, const Window* window) {
+  const int channel = 4 * (blockIdx.x * blockDim.x + threadIdx.x);
+  float4 taps[TAPS];
+#pragma unroll
+  for (int tap = 0; tap < TAPS; tap++)
+    taps[tap] = load4(args.taps + tap * args.channels + channel % args.channels);
+  await_previous_kernel();
+  const Run run = window->run[blockIdx.z];
+  if (blockIdx.z >= window->runs || channel >= args.channels) return;
+  const ConvolutionRows rows(args, run, window->row[run.first]);
+  const auto input = [&](int row) { return rows[row] ? load4(rows[row] + channel) : float4{}; };
+  for (int first = blockIdx.y * CONVOLUTION_TILE; first < run.rows; first += gridDim.y * CONVOLUTION_TILE) {
+    for (int row = first; row < min(run.rows, first + CONVOLUTION_TILE); row++) {
+      float4 sum = {};
+#pragma unroll
+      for (int tap = 0; tap < TAPS; tap++)
+        sum = fused(input(row - (TAPS - 1 - tap) * args.dilation), taps[tap], sum);
+      if (args.silu) sum = activation(sum, true);
+      if (channel < args.unit_channels) sum = sum * rsqrtf(head_squares(sum, args.head_dim) + UNIT_EPSILON);
+      store4(args.out + i64(run.first + row) * args.channels + channel, sum);
+      if (args.journal && row >= run.kept) {
+        store4(args.journal + (run.line + row - run.kept) * args.channels + channel, input(row));
+      }
+    }
+  }
+  if (blockIdx.y > 0 || run.kept == 0) return;
+  for (int first = 0; first < rows.reach; first += TAPS - 1) {
+    float4 lines[TAPS - 1];
+#pragma unroll
+    for (int i = 0; i < TAPS - 1; i++) lines[i] = input(run.kept - rows.reach + first + i);
+#pragma unroll
+    for (int i = 0; i < TAPS - 1; i++) store4(rows.history + (first + i) * args.channels + channel, lines[i]);
+  }
+}
+
+constexpr int DELTA_THREADS = 128, DELTA_COLUMNS = 32;
+constexpr int DELTA_BATCH = 16;  // tokens that are brought to shared memory together
+
+struct alignas(16) DeltaToken {
+  float query[DELTA_DIM], key[DELTA_DIM], values[DELTA_COLUMNS];
+};
+
+// A thread's part of a head's matrix, which is [column][key]. Eight lanes share two columns, and lane j of
+// them has keys 32 * i + 4 * j and the next three.
+struct DeltaCells {
+  float4 cells[2][DELTA_DIM / 32];
+
+  static INLINE int offset(int column, int i) {
+    return (threadIdx.x / 8 * 2 + column) * DELTA_DIM + 32 * i + 4 * (threadIdx.x % 8);
+  }
+
+  template <class Action>
+  INLINE void each(Action action) {
+#pragma unroll
+    for (int i = 0; i < 2 * (DELTA_DIM / 32); i++) action(cells[i % 2][i / 2], i % 2, i / 2);
+  }
+
+  INLINE float2 times(const float* vector) {
+    float4 sums[2] = {};
+    each([&](float4& four, int column, int i) {
+      sums[column] = fused(four, load4(vector + offset(0, i) % DELTA_DIM), sums[column]);
+    });
+    float2 total = {(sums[0].x + sums[0].y) + (sums[0].z + sums[0].w),
+                    (sums[1].x + sums[1].y) + (sums[1].z + sums[1].w)};
+#pragma unroll
+    for (int distance = 1; distance < 8; distance *= 2) {
+      total.x += __shfl_xor_sync(WHOLE_WARP, total.x, distance);
+      total.y += __shfl_xor_sync(WHOLE_WARP, total.y, distance);
+    }
+    return total;
+  }
+
+  INLINE void learn(const DeltaToken& token, DeltaGates gates) {
+    const float2 recalled = times(token.key);
+    const float* values = token.values + threadIdx.x / 8 * 2;
+    const float changes[2] = {(values[0] - recalled.x * gates.keep) * gates.strength,
+                              (values[1] - recalled.y * gates.keep) * gates.strength};
+    each([&](float4& four, int column, int i) {
+      four = fused(load4(token.key + offset(0, i) % DELTA_DIM), changes[column], four * gates.keep);
+    });
+  }
+};
+
+// Grid: [strips of columns][heads][runs].
+KERNEL(DELTA_THREADS) delta_rule(const DeltaArgs args, const Window* window) {
+  __shared__ DeltaToken tokens[2][DELTA_BATCH];
+  __shared__ DeltaGates gates[DELTA_THREADS];
+  await_previous_kernel();
+  const Run run = window->run[blockIdx.z];
+  if (blockIdx.z >= window->runs) return;
+  const int head = blockIdx.y, first_column = blockIdx.x * DELTA_COLUMNS;
+  const auto ask_for = [&](int start) {
+    constexpr int pieces = sizeof(DeltaToken) / 16;
+    for (int piece = threadIdx.x; piece < min(DELTA_BATCH, run.rows - start) * pieces;
+         piece += DELTA_THREADS) {
+      const int number = piece % pieces * 4, part = number / DELTA_DIM;  // query, key or values
+      const int source = part * args.key_heads + (part < 2 ? head % args.key_heads : head);
+      const float* row = args.mixed + i64(run.first + start + piece / pieces) *
+                                          (2 * args.key_heads + args.heads) * DELTA_DIM;
+      start_copy(reinterpret_cast<u8*>(tokens[start / DELTA_BATCH % 2]) + 16 * piece,
+                 reinterpret_cast<const u8*>(row + source * DELTA_DIM + number % DELTA_DIM +
+                                             (part < 2 ? 0 : first_column)));
+    }
+  };
+  ask_for(0);
+  const Row first = window->row[run.first];
+  float* matrix = reinterpret_cast<float*>(args.matrices + first.slot * args.state_stride) +
+                  (head * DELTA_DIM + first_column) * DELTA_DIM;
+  DeltaCells state;
+  state.each([&](float4& four, int column, int i) {
+    four = first.position ? load4(matrix + state.offset(column, i)) : float4{};
+  });
+
+  const float query_scale = 1.0f / sqrtf(DELTA_DIM);
+  for (int start = 0; start < run.rows; start += DELTA_BATCH) {
+    if (start % DELTA_THREADS == 0) {
+      __syncthreads();
+      if (start + threadIdx.x < run.rows)
+        gates[threadIdx.x] = delta_gates(args, run, start + threadIdx.x, head, blockIdx.x == 0);
+    }
+    finish_copies();
+    __syncthreads();
+    ask_for(start + DELTA_BATCH);
+#pragma unroll 2
+    for (int i = start; i < min(run.rows, start + DELTA_BATCH); i++) {
+      const DeltaToken& token = tokens[start / DELTA_BATCH % 2][i - start];
+      state.learn(token, gates[i % DELTA_THREADS]);
+      const float2 out = state.times(token.query);
+      float* target = args.out + (i64(run.first + i) * args.heads + head) * DELTA_DIM + first_column +
+                      threadIdx.x / 8 * 2;
+      if (threadIdx.x % 8 == 0)
+        *reinterpret_cast<float2*>(target) = {out.x * query_scale, out.y * query_scale};
+      if (i + 1 == run.kept)
+        state.each([&](float4& four, int column, int k) { store4(matrix + state.offset(column, k), four); });
+    }
+  }
+}
