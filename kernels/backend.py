@@ -221,6 +221,14 @@ class Backend(abc.ABC):
         """Lets the device reach host memory. Returns the reason if it cannot reach the arena."""
 
     @abc.abstractmethod
+    def pin(self, memory: Bytes) -> None:
+        """Makes copies to and from this RAM as fast as they can be."""
+
+    @abc.abstractmethod
+    def export_workspace(self) -> bytes:
+        """The handle by which a peer maps it. Raises OSError if there can be none."""
+
+    @abc.abstractmethod
     def wait(self) -> None:
         """Returns when the window's picks are in."""
 
@@ -229,7 +237,8 @@ class Backend(abc.ABC):
 
     def host_memory(self, size: int) -> Bytes:
         """RAM for copies of the device's memory, as fast to copy to as can be had."""
-        return segment.private(size)
+        self.pin(memory := segment.private(size))
+        return memory
 
     @abc.abstractmethod
     def _reachable_memory(self, size: int) -> Bytes:

@@ -1,12 +1,23 @@
-// The shared memory through which the primary, the planner and the CPU experts work on one layer.
-// An entry is a (row, rank) pair with the index row * top_k + rank. A group is one expert's entries.
+// The shared memory through which the primary, the planner, the CPU experts and the helpers work on one
+// layer. With a layer split each stage has one, and is its primary. An entry is a (row, rank) pair with the
+// index row * top_k + rank. A group is one expert's entries.
 #pragma once
 
-#include "kernels/types.h"
-#include "shm/doorbell.h"
+#include "kernels/desk.h"
 
 enum Tier : int { PRIMARY, OTHER_GPU, PCIE, CPU, TIERS };
-enum Fault : u32 { NO_FAULT, PLANNER_SILENT, CPU_SILENT, PRIMARY_SILENT, BAD_EXPERT_ID, CACHES_DIFFER };
+enum Fault : u32 {
+  NO_FAULT,
+  PLANNER_SILENT,
+  CPU_SILENT,
+  PRIMARY_SILENT,
+  BAD_EXPERT_ID,
+  CACHES_DIFFER,
+  HELPER_SILENT,  // plus the helper's index
+};
+
+// Where the rows of an expert that the primary lacks arrive. These stand in place of its offset.
+constexpr i64 ON_HOST = -1, BY_PEER = -2;
 
 struct Group {
   int expert;
@@ -29,10 +40,12 @@ struct Plan {
   int fetches;        // of experts that the primary computes in this layer
   int later_fetches;  // these follow in the list, and are copied while the primary goes on
   int cpu_groups;
+  int helpers;  // a bit for each that has work
   int groups;
   int layer;
   Fetch fetch[2 * MAX_EXPERTS];
-  Group group[MAX_EXPERTS];  // in order of first occurrence
+  Group group[MAX_EXPERTS];       // in order of first occurrence
+  u32 by_peer[MAX_EXPERTS / 32];  // a bit for each expert whose rows are written into the primary's memory
 };
 
 // An expert that the next layer's router would choose for this layer's rows.
@@ -47,10 +60,11 @@ struct Mailbox {
   int rows;
   int misses;  // experts that the primary lacks; the planner checks it against its own table
   int guesses;
-  int waits;       // for a plan, as it lacks an expert or a guess
-  int experts_ns;  // what the primary took for the last layer's experts, once it had them
-  int trunk_ns;    // and from the end of that layer to this post
-  int later_ns;    // from the start of the last layer's later fetches to this post
+  int waits;                    // for a plan, as it lacks an expert or a guess
+  int experts_ns;               // what the primary took for the last layer's experts, once it had them
+  int trunk_ns;                 // and from the end of that layer to this post
+  int later_ns;                 // from the start of the last layer's later fetches to this post
+  i64 operand_at, products_at;  // for peers: the primary's buffers, from the start of its cache
   Guess guess[MAX_EXPERTS];
   short ids[1];  // [rows * top_k]
 };
@@ -81,13 +95,15 @@ struct ExchangeHeader {
   int advance;            // positions by which the step moves its longest sequence
   int first_layer;        // of those that the step posts
   int end_layer;
-  i64 loan_bytes;        // the start of the cache, which the step uses for its buffers
-  alignas(64) u64 hint;  // a Hint, written in one piece
-  Doorbell started;      // primary to planner, with the step
-  Doorbell drained;      // planner to primary, with the step
-  Doorbell planned;      // planner to primary, with the layer's stamp
-  Doorbell assigned;     // planner to CPU experts, likewise
-  Doorbell computed;     // CPU experts to primary, likewise
+  i64 loan_bytes;         // the start of the cache, which the step uses for its buffers
+  alignas(64) u64 hint;   // a Hint, written in one piece
+  Doorbell started;       // primary to planner, with the step
+  Doorbell drained;       // planner to primary, with the step
+  Doorbell planned;       // planner to primary, with the layer's stamp
+  Doorbell assigned;      // planner to CPU experts, likewise
+  Doorbell computed;      // CPU experts to primary, likewise
+  Doorbell planner_news;  // these two sleep here, in the hub, whichever stage they wait for
+  Doorbell cpu_news;
   Plan plan;
 };
 
@@ -96,18 +112,21 @@ INLINE u32 layer_stamp(u32 step, int layers, int layer) { return step * layers +
 // Where the parts of the segment lie in one address space. exchange.py lays them out.
 struct Exchange {
   ExchangeHeader* header;
-  u8* mailboxes;   // [layers][mailbox_bytes]
-  u8* tiers;       // [layers][experts]: who computed each routed expert in the last step
-  int* entries;    // the plan's, group by group
-  u8* operands;    // [rows][operand bytes]: the experts' input
-  float* results;  // [entries][hidden], unweighted; only the CPU's entries are written
+  u8* mailboxes;        // [layers][mailbox_bytes]
+  u8* tiers;            // [layers][experts]: who computed each routed expert in the last step
+  int* entries;         // the plan's, group by group
+  u8* operands;         // [rows][operand bytes]: the experts' input
+  float* results;       // [entries][hidden], unweighted; only the CPU's and the helpers' entries are written
+  Desk* desks;          // [helpers]
+  ExchangeHeader* hub;  // the last stage's header, in the host's address space
   i64 mailbox_bytes;
   i64 spin_ns;
   i64 patience_ns;
   int layers;
   int experts;
   int top_k;
-  int unused;
+  short helpers;
+  short peers;  // those of the helpers that may be direct
 
   INLINE Mailbox& mailbox(int layer) const {
     return *reinterpret_cast<Mailbox*>(mailboxes + layer * mailbox_bytes);

@@ -21,14 +21,17 @@ PLAN_NS, GUESSES_FETCHED, GUESSES_USED = range(3)
 QUANTIZE_NS, JOBS_NS, THIN_NS, THIN_BYTES, THICK_NS, THICK_BYTES, THICK_ROW_BYTES = range(8, 15)
 FETCH_NS, FETCH_BYTES, WAIT_NS = range(16, 19)
 COUNTER_WORDS = 24
+DIRECT, LOOKUPS, FILL_BYTES, BUSY_NS, DESK_WORDS = range(5)  # likewise at the start of a desk
+MAX_HELPERS = 7
 
 _FAULTS = {
     1: "the planner worker did not answer within {patience:g} s",
     2: "the cpu worker did not answer within {patience:g} s",
-    3: "the primary worker did not go on with its step within {patience:g} s",
+    3: "the {primary} worker did not go on with its step within {patience:g} s",
     4: "the gate chose an expert that does not exist",
-    5: "the planner and the primary disagree on what the expert cache holds",
+    5: "the planner and the {primary} worker disagree on what the expert cache holds",
 }
+_HELPER_SILENT = 6  # plus the helper's index
 
 
 @dataclass(frozen=True)
@@ -36,6 +39,9 @@ class ExchangeLayout:
     experts: ExpertLayout
     max_rows: int
     alone: bool  # no other process takes part, so no rows travel
+    primary: str = "primary"  # the workers' names
+    helpers: tuple[str, ...] = ()
+    peers: int = 0  # among the helpers
 
     @property
     def mailbox_bytes(self) -> int:
@@ -51,6 +57,7 @@ class ExchangeLayout:
             "entries": 4 * rows * self.experts.top_k,
             "operands": rows * max(shape.operand_bytes for shape in shapes),
             "results": 4 * rows * self.experts.top_k * max(shape.hidden for shape in shapes),
+            "desks": len(self.helpers) * native.host().exchange_desk_bytes(),
         }
         return {name: _aligned(size) for name, size in sizes.items()}
 
@@ -66,12 +73,17 @@ class ExchangeLayout:
 
 
 class Exchange:
-    def __init__(self, layout: ExchangeLayout, memory: Bytes, spin: bool, patience_s: float) -> None:
+    def __init__(
+        self, layout: ExchangeLayout, memory: Bytes, spin: bool, patience_s: float, hub: Bytes | None = None
+    ) -> None:
+        """`hub` is the memory of the last stage's exchange, if this is another's."""
         self.layout = layout
         self.memory = memory
         self.spin_ns = SPIN_NS if spin else 0
         self.counters = memory[: 8 * COUNTER_WORDS].view(np.int64)
         self.layers = range(layout.experts.layers)  # of the last step
+        self.desks = memory[layout.total_bytes - layout.parts["desks"] :]
+        self._hub = memory if hub is None else hub
         self._patience_s = patience_s
         self._host = native.host()
         self.pointer = ctypes.pointer(self.view_at(native.address(memory)))
@@ -85,11 +97,17 @@ class Exchange:
             layers=self.layout.experts.layers,
             experts=self.layout.experts.experts,
             top_k=self.layout.experts.top_k,
+            hub=native.address(self._hub),
+            helpers=len(self.layout.helpers),
+            peers=self.layout.peers,
         )
         for name, size in self.layout.parts.items():
             setattr(view, name, start)
             start += size
         return view
+
+    def desk(self, helper: int) -> NDArray[np.int64]:
+        return self.desks[helper * self._host.exchange_desk_bytes() :][: 8 * DESK_WORDS].view(np.int64)
 
     def start_step(self, step: int, advance: int, loan_bytes: int, layers: range | None = None) -> None:
         """`layers` are those that the step posts, by default all. Each step needs a new number."""
@@ -102,8 +120,12 @@ class Exchange:
         self.check()
 
     def check(self) -> None:
-        if fault := self._host.exchange_fault(self.pointer):
-            raise StrataError(_FAULTS[fault].format(patience=self._patience_s))
+        fault = self._host.exchange_fault(self.pointer)
+        if fault >= _HELPER_SILENT:
+            helper = self.layout.helpers[fault - _HELPER_SILENT]
+            raise StrataError(f"the {helper} worker did not answer within {self._patience_s:g} s")
+        if fault:
+            raise StrataError(_FAULTS[fault].format(patience=self._patience_s, primary=self.layout.primary))
 
     def prepare_tally(
         self, by_row: NDArray[np.int64], by_expert: NDArray[np.int64], trace: NDArray[np.int16] | None

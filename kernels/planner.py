@@ -2,8 +2,8 @@
 
 import ctypes
 import weakref
-from collections.abc import Mapping
-from ctypes import Structure, c_double, c_int, c_int64, c_void_p
+from collections.abc import Mapping, Sequence
+from ctypes import Structure, c_double, c_int, c_int64, c_uint32, c_void_p
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,11 +12,14 @@ from strata.kernels import native
 from strata.kernels.abi import MAX_EXPERTS, TIERS, fields
 from strata.kernels.exchange import Exchange
 from strata.kernels.experts import ExpertLayout
+from strata.shm import segment
+from strata.shm.segment import Bytes
 
 
 class Policy(Structure):
     _fields_ = fields(
-        (c_double, "pcie_share link_ns_per_byte cpu_ns_per_byte cpu_row_ns_per_byte half_life fill_margin")
+        (c_double, "pcie_share link_ns_per_byte cpu_ns_per_byte cpu_row_ns_per_byte half_life"),
+        (c_double, "fill_margin helper_margin"),
     )
 
 
@@ -30,10 +33,11 @@ class Fetch(Structure):
 
 class Plan(Structure):
     _fields_ = fields(
-        (c_int, "fetches later_fetches cpu_groups groups layer"),
-        (c_int * 3, "padding"),
+        (c_int, "fetches later_fetches cpu_groups helpers groups layer"),
+        (c_int * 2, "padding"),
         (Fetch * (2 * MAX_EXPERTS), "fetch"),
         (Group * MAX_EXPERTS, "group"),
+        (c_uint32 * (MAX_EXPERTS // 32), "by_peer"),
     )
 
 
@@ -43,10 +47,14 @@ class Replay(Structure):
 
 class _Tables(Structure):
     _fields_ = fields(
-        (c_void_p, "layer offset elsewhere heat uses"),
+        (c_void_p, "layer offset helper_offset elsewhere desks heat uses"),
         (c_int64, "staging_offset staging_stride"),
-        (c_int, "staging_slots layers experts top_k"),
+        (c_int, "staging_slots layers experts top_k helpers"),
     )
+
+
+class _Served(Structure):
+    _fields_ = fields((c_void_p, "planner exchange"), (c_int, "layer"))
 
 
 class Planner:
@@ -59,9 +67,18 @@ class Planner:
         offsets: NDArray[np.int64],
         heat: NDArray[np.float64],
         policy: Policy,
+        helper_offsets: Sequence[NDArray[np.int64]] = (),
+        desks: Bytes | None = None,
     ) -> None:
+        """`desks` are the helpers' in the exchange. Without them, nobody hears of the plans."""
         self.policy = policy
         self.offsets = offsets.copy()
+        self.helper_offsets = np.array(helper_offsets, np.int64)  # [helper][key]
+        self.desks = (
+            segment.private(len(helper_offsets) * native.host().exchange_desk_bytes())
+            if desks is None
+            else desks
+        )
         self.heat = heat.copy()
         self.elsewhere = np.zeros(len(offsets), np.uint8)
         self.uses = np.zeros(len(offsets))
@@ -71,6 +88,8 @@ class Planner:
             ctypes.addressof(self._layers),
             offset=native.address(self.offsets),
             elsewhere=native.address(self.elsewhere),
+            helper_offset=native.address(self.helper_offsets),
+            desks=native.address(self.desks),
             heat=native.address(self.heat),
             uses=native.address(self.uses),
             staging_offset=staging_offset,
@@ -79,14 +98,11 @@ class Planner:
             layers=layout.layers,
             experts=layout.experts,
             top_k=layout.top_k,
+            helpers=len(helper_offsets),
         )
         self._host = native.host()
-        self._handle = self._host.planner_create(ctypes.byref(tables), ctypes.byref(policy))
-        weakref.finalize(self, self._host.planner_destroy, self._handle)
-
-    def serve(self, exchange: Exchange, spin_ns: int, idle_ns: int) -> bool:
-        """Plans every layer of the next step, if one starts in time."""
-        return bool(self._host.planner_serve(self._handle, exchange.pointer, spin_ns, idle_ns))
+        self.handle = self._host.planner_create(ctypes.byref(tables), ctypes.byref(policy))
+        weakref.finalize(self, self._host.planner_destroy, self.handle)
 
     def plan(
         self,
@@ -106,7 +122,7 @@ class Planner:
         entries = np.empty(ids.size, np.int32)
         window = (layer, native.address(ids), len(ids), native.address(guessed), len(guessed))
         lacking = self._host.planner_plan(
-            self._handle, *window, trunk_ns, loan_bytes, ctypes.byref(plan), native.address(entries)
+            self.handle, *window, trunk_ns, loan_bytes, ctypes.byref(plan), native.address(entries)
         )
         return None if lacking < 0 else (plan, entries.tolist())
 
@@ -115,7 +131,7 @@ class Planner:
         totals, steps = Replay(), np.array([rows, advances], np.int32)
         layers = ids.size // (sum(rows) * self._top_k)
         self._host.planner_replay(
-            self._handle,
+            self.handle,
             native.address(ids),
             *map(native.address, steps),
             len(rows),
@@ -123,3 +139,24 @@ class Planner:
             ctypes.byref(totals),
         )
         return totals
+
+
+class PlanServer:
+    """Plans for every stage, from one thread."""
+
+    def __init__(self, stages: list[tuple[Planner, Exchange]]) -> None:
+        self._stages = stages
+        self._served = (_Served * len(stages))(
+            *(
+                (planner.handle, ctypes.addressof(exchange.pointer.contents), -1)
+                for planner, exchange in stages
+            )
+        )
+        self._serve = native.host().planner_serve
+
+    def serve(self, spin_ns: int, idle_ns: int) -> bool:
+        """Goes on until some stage has finished a step. Returns False if none starts in time."""
+        busy = self._serve(self._served, len(self._served), spin_ns, idle_ns)
+        for _, exchange in self._stages:
+            exchange.check()
+        return bool(busy)

@@ -97,6 +97,8 @@ class Program:
     vocabulary: int
     ngrams: NgramTable | None = None
     resident_tags: Buffer | None = None  # which blocks of KV the device holds; zero for none
+    received: list[Buffer] = field(default_factory=list)  # scratch that the stage before this one fills
+    sent: list[Buffer] = field(default_factory=list)  # and that the next one takes
     ops: list[Op] = field(init=False)  # of all passes, in an order that their scratch lives through
     buffers: list[Buffer] = field(init=False)
     sizes: dict[Region, int] = field(init=False)
@@ -106,7 +108,9 @@ class Program:
     def __post_init__(self) -> None:
         order = (Pass.STEP, Pass.DRAFT, Pass.KEEP)  # FOLLOW is the end of DRAFT
         self.ops = list(itertools.chain.from_iterable(self.passes.get(each, ()) for each in order))
-        self.buffers = list(dict.fromkeys(buffer for op in self.ops for buffer in op.buffers()))
+        self.buffers = list(
+            dict.fromkeys([*(buffer for op in self.ops for buffer in op.buffers()), self.page_table])
+        )
         self.sizes = {region: 0 for region in Region if region is not Region.SCRATCH}
         for buffer in self.buffers:
             if buffer.region is not Region.SCRATCH:
@@ -152,7 +156,8 @@ class Program:
     def scratch(self, capacity: int) -> tuple[dict[Buffer, int], int]:
         """Each buffer's offset, and the size of them all. Those whose lives do not overlap share memory."""
         if capacity not in self._scratch:
-            self._scratch[capacity] = _share_scratch(self.ops, capacity)
+            first, last = (Op("", ctypes.Structure, {"": ends}) for ends in (self.received, self.sent))
+            self._scratch[capacity] = _share_scratch([first, *self.ops, last], capacity)
         return self._scratch[capacity]
 
 

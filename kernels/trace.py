@@ -10,13 +10,11 @@ from typing import Any
 
 from strata.kernels import abi
 from strata.kernels.abi import ACTIVATION_BLOCK_BYTES, MAX_OUTPUTS, PAGE
-from strata.kernels.experts import ExpertLayout, ExpertShape
+from strata.kernels.experts import LIST_ENTRY_BYTES, WORK_BYTES, ExpertLayout, ExpertShape
 from strata.kernels.formats import Format
 from strata.kernels.mixer_abi import ActivateArgs, GatherArgs
 from strata.kernels.ngrams import NgramTable
 from strata.kernels.program import Buffer, Limits, Op, Pass, Program, Region
-
-_WORK_BYTES, _LIST_ENTRY_BYTES = 132 * 1024, 20  # see cuda/work.cuh
 
 
 @dataclass(frozen=True)
@@ -63,7 +61,7 @@ class Trace:
         self._ops: list[Op] = []
         self._passes = {Pass.STEP: self._ops}
         self._experts = ExpertLayout(experts, top_k)
-        self._work = Buffer(Region.TABLES, _WORK_BYTES)
+        self._work = Buffer(Region.TABLES, WORK_BYTES)
         self._last_gate: tuple[Op, Buffer] | None = None  # with the rows from which to guess the next
         self._ngrams: NgramTable | None = None
         self._vocabulary = 0
@@ -202,7 +200,7 @@ class Trace:
             ids=routing.ids,
             weights=routing.weights,
             work=self._work,
-            lists=self.scratch(top_k * _LIST_ENTRY_BYTES),
+            lists=self.scratch(top_k * LIST_ENTRY_BYTES),
             gate_up=self.scratch(top_k * 4 * 2 * shape.width),
             activated=self.scratch(top_k * shape.activated_bytes),
             products=self.scratch(top_k * 4 * shape.hidden),

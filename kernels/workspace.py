@@ -5,6 +5,7 @@ from functools import cached_property
 
 from strata.kernels.program import Program
 
+GPU_RESERVE_BYTES = 384 << 20  # for graphs, the rounding of allocations, and a desktop's changing needs
 _OWN_ROWS = 16  # wider windows reach into the cache, which lends them its first slots
 
 

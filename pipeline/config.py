@@ -11,6 +11,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 from strata.kernels.abi import MAX_ALTERNATIVES, MAX_OUTPUTS
+from strata.kernels.exchange import MAX_HELPERS
 from strata.pipeline.checking import convert
 from strata.shm.errors import InputError
 
@@ -106,7 +107,7 @@ class Config(Table, frozen=True):
     version: Literal[1] = 1
     model: Model = Model()
     cpu: Cpu = Cpu()
-    device: list[Device] | None = None  # None takes the GPU that is found; an empty list takes none
+    device: list[Device] | None = None  # None takes the GPUs that are found; an empty list takes none
     planner: Planner = Planner()
     prefill: Prefill = Prefill()
     speculation: Speculation = Speculation()
@@ -218,11 +219,30 @@ def _refuse_unsupported(config: Config) -> None:
     devices = config.device or []
     _require("speculation.drafter", config.speculation.drafter, "auto", "none", "suffix")
     config.prefill.parked_size()
-    if len(devices) > 1:
-        raise InputError(f"{len(devices)} devices are listed, but this version runs one [[device]] at most")
-    for device in devices:
-        _require("device.0.role", device.role, "primary")
+    _check_roles([device.role for device in devices])
+    for number, device in enumerate(devices):
+        _require(f"device.{number}.role", device.role, "primary", "helper", "peer")
         device.cache_size()
+
+
+def _check_roles(roles: list[str]) -> None:
+    if roles and roles.count("primary") != 1:
+        raise InputError(
+            f'exactly one device must have role = "primary", which is the default, and '
+            f'{roles.count("primary")} do; the others take "helper", "peer" or "stage"'
+        )
+    helpers = None
+    for number, role in enumerate(roles):
+        if role in ("primary", "stage"):
+            helpers = 0
+        elif helpers is None:
+            raise InputError(
+                f"device.{number} is a {role}, so it must follow the primary or stage that it works for"
+            )
+        elif (helpers := helpers + 1) > MAX_HELPERS:
+            raise InputError(
+                f"device.{number} is one too many: a primary or stage takes {MAX_HELPERS} helpers and peers"
+            )
 
 
 def _require(key: str, value: object, *supported: object) -> None:

@@ -14,7 +14,18 @@ def describe_devices() -> list[dict[str, object]]:
     count = ctypes.c_int()
     if driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count)):
         return []
-    return [_describe(driver, index) for index in range(count.value)]
+    return [
+        _describe(driver, index) | {"peers": _peers(driver, index, count.value)}
+        for index in range(count.value)
+    ]
+
+
+def _peers(driver: ctypes.CDLL, index: int, count: int) -> list[int]:
+    def reaches(other: int) -> bool:
+        answer = ctypes.c_int()
+        return not driver.cuDeviceCanAccessPeer(ctypes.byref(answer), index, other) and bool(answer.value)
+
+    return [other for other in range(count) if other != index and reaches(other)]
 
 
 def _describe(driver: ctypes.CDLL, index: int) -> dict[str, object]:

@@ -41,6 +41,7 @@ class Gpu(Struct, frozen=True, kw_only=True):
     cuda_major: int  # the newest CUDA that the driver runs
     free_bytes: int
     total_bytes: int
+    peers: tuple[int, ...] = ()  # the GPUs whose memory it can reach
 
 
 def probe(root: Path = Path("/"), cpus: set[int] | None = None) -> Machine:

@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Mapping
-from importlib.util import find_spec
 from pathlib import Path
 
 import msgspec
@@ -10,14 +9,14 @@ import msgspec
 from strata.model import source
 from strata.model.gguf_file import GgufFile
 from strata.pipeline import display
-from strata.pipeline.config import Config, Device
+from strata.pipeline.config import Config
+from strata.pipeline.devices import propose_devices, specify_devices
 from strata.pipeline.fitting import fit
-from strata.pipeline.machine import Gpu, Machine, find_gpus
+from strata.pipeline.machine import Machine, find_gpus
 from strata.shm.errors import InputError
 from strata.shm.sizes import size
 from strata.workers.specs import DeviceSpec, RunSpec
 
-_OLDEST_GPU = 75
 _AUTO_CONTEXT = 8192
 _AUTO_SLOTS = 16
 _AUTO_PARKED = 8 << 30
@@ -71,36 +70,16 @@ def resolve(
 
 def choose_threads(config: Config, device: DeviceSpec | None, machine: Machine) -> tuple[int, bool]:
     """The CPU worker's threads, and whether waiting threads may spin."""
-    others = 0 if device is None else 1 + device.threads  # the planner, and the primary
+    others = 0 if device is None else 1 + sum(each.threads for each in device.team)  # and the planner
     threads = max(1, machine.usable_cores - others) if config.cpu.threads == "auto" else config.cpu.threads
     return threads, threads + others <= machine.running_threads
 
 
 def choose_device(config: Config) -> DeviceSpec | None:
-    if config.device == []:
-        return None
-    device = config.device[0] if config.device else Device()
-    cache_bytes, cache_fraction = device.cache_size()
-    if device.backend == "cpu":
-        return DeviceSpec(
-            backend="cpu", threads=device.threads, cache_bytes=cache_bytes, cache_fraction=cache_fraction
-        )
-    gpus = find_gpus()
-    try:
-        gpu = _choose_gpu(device, gpus)
-    except InputError as error:
-        if config.device:
-            raise InputError(f"{error}; to use the CPU alone, --set device=[]") from None
-        if gpus:
-            display.say(f"{error}; using the CPU alone")
-        return None
-    return DeviceSpec(
-        backend="cuda",
-        index=gpu.index,
-        free_bytes=gpu.free_bytes,
-        cache_bytes=cache_bytes,
-        cache_fraction=cache_fraction,
-    )
+    """The primary, with any other devices under it."""
+    listed = config.device
+    gpus = find_gpus() if listed is None or any(device.backend == "cuda" for device in listed) else []
+    return specify_devices(propose_devices(gpus) if listed is None else listed, gpus)
 
 
 def check_ram(needs: Mapping[str, int], machine: Machine) -> None:
@@ -113,23 +92,6 @@ def check_ram(needs: Mapping[str, int], machine: Machine) -> None:
             "use a smaller quantization, model.context or job.slots",
             "out_of_memory",
         )
-
-
-def _choose_gpu(device: Device, gpus: list[Gpu]) -> Gpu:
-    if not gpus:
-        raise InputError('the device has backend = "cuda", but the CUDA driver finds no GPU')
-    allowed = [gpu for gpu in gpus if device.index in ("auto", gpu.index)]
-    if not allowed:
-        raise InputError(f"device.0.index is {device.index}, but the GPUs are 0 to {len(gpus) - 1}")
-    gpu = max(allowed, key=lambda gpu: (gpu.capability >= _OLDEST_GPU, gpu.free_bytes))
-    if gpu.capability < _OLDEST_GPU:
-        raise InputError(
-            f"the {gpu.name} is sm_{gpu.capability}, and the kernels need sm_{_OLDEST_GPU} or newer"
-        )
-    if find_spec("cupy") is None:
-        extra = "cuda13" if gpu.cuda_major >= 13 else "cuda12"
-        raise InputError(f"the {gpu.name} needs CuPy, which comes with this package's {extra} extra")
-    return gpu
 
 
 def _choose_context(config: Config, model_path: Path) -> int:

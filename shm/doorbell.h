@@ -37,6 +37,13 @@ inline void ring(Doorbell& bell, unsigned stamp) {
   }
 }
 
+// For a waiter that sleeps on this bell but watches other words. Call it after one of those has been rung.
+inline void nudge(Doorbell& bell) {
+  if (!__atomic_load_n(&bell.sleepers, __ATOMIC_SEQ_CST)) return;
+  __atomic_fetch_add(&bell.stamp, 1, __ATOMIC_SEQ_CST);
+  syscall(SYS_futex, &bell.stamp, FUTEX_WAKE, INT_MAX, nullptr, nullptr, 0);
+}
+
 struct Patience {
   long long spin_ns;   // poll this long before sleeping
   long long nap_ns;    // the longest sleep: a GPU's store cannot wake a futex
@@ -56,12 +63,14 @@ bool wait_until(Doorbell& bell, Patience patience, Ready ready) {
       }
       continue;
     }
-    const unsigned seen = peek(bell);
-    if (ready(seen)) return true;
     const timespec nap = {patience.nap_ns / 1'000'000'000, patience.nap_ns % 1'000'000'000};
-    __atomic_fetch_add(&bell.sleepers, 1, __ATOMIC_SEQ_CST);
-    syscall(SYS_futex, &bell.stamp, FUTEX_WAIT, seen, &nap, nullptr, 0);
+    __atomic_fetch_add(&bell.sleepers, 1,
+                       __ATOMIC_SEQ_CST);  // before the last look, or a nudge could be lost
+    const unsigned seen = peek(bell);
+    const bool is_ready = ready(seen);
+    if (!is_ready) syscall(SYS_futex, &bell.stamp, FUTEX_WAIT, seen, &nap, nullptr, 0);
     __atomic_fetch_sub(&bell.sleepers, 1, __ATOMIC_SEQ_CST);
+    if (is_ready) return true;
   }
   return ready(peek(bell));
 }

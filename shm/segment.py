@@ -21,6 +21,20 @@ def attach(descriptor: int) -> Bytes:
     return _as_array(mmap.mmap(descriptor, 0))
 
 
+def exported(name: str, size: int) -> tuple[Bytes, bytes]:
+    """A new segment, and a handle by which the user's other processes can open it while this one lives."""
+    descriptor = create(name, size)
+    return attach(descriptor), f"/proc/{os.getpid()}/fd/{descriptor}".encode()
+
+
+def open_exported(handle: bytes) -> Bytes:
+    descriptor = os.open(handle, os.O_RDWR)
+    try:
+        return attach(descriptor)
+    finally:
+        os.close(descriptor)
+
+
 def private(size: int) -> Bytes:
     """Zeroed, page-aligned memory for this process alone. Pages cost nothing until they are touched."""
     return _as_array(mmap.mmap(-1, max(size, 1), flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS))

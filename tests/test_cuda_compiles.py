@@ -14,6 +14,7 @@ MODULES = {
     "mixers": {"DELTA_DIM": 128},
     "trunk": {"EXPERTS": 512},
     "experts": {"EXPERTS": 512},
+    "helper": {},
 }
 
 

@@ -96,14 +96,11 @@ if sys.orig_argv[-1] == "primary":
     from strata.kernels.cpu.backend import CpuBackend
     CpuBackend.share = lambda *_: "cudaErrorMemoryAllocation"
     if {cuda}:
-        from cupy.cuda import runtime
         from strata.kernels.cuda.backend import CudaBackend
-        pin = CudaBackend._pin
-        def refuse_the_arena(self, memory):
-            if memory.nbytes == self.program.experts.total_bytes:
-                raise runtime.CUDARuntimeError(2)
-            pin(self, memory)
-        CudaBackend._pin = refuse_the_arena
+        def refuse_the_arena(self, exchange, arena):
+            self._card.pin_or_fail(exchange.memory)
+            return "cudaErrorMemoryAllocation"
+        CudaBackend.share = refuse_the_arena
 """
 
 

@@ -1,7 +1,7 @@
 import msgspec
 import pytest
 
-from strata.pipeline import Config, InputError, resolve
+from strata.pipeline import Config, InputError, devices, resolve
 from strata.pipeline.machine import Gpu, Machine, find_gpus, probe
 from strata.workers.specs import DeviceSpec
 
@@ -104,7 +104,7 @@ def choose(monkeypatch):
 
     def choose(overrides, gpus=(small, roomy, old), cupy=True):
         monkeypatch.setattr(resolve, "find_gpus", lambda: list(gpus))
-        monkeypatch.setattr(resolve, "find_spec", lambda name: cupy or None)
+        monkeypatch.setattr(devices, "find_spec", lambda name: cupy or None)
         return resolve.choose_device(Config.load(overrides=overrides))
 
     return choose

@@ -119,12 +119,14 @@ class Oracle:
 
 def start(experts=16, top_k=4, resident=(), elsewhere=(), share=-1.0, shapes=(SMALL, LARGE, SMALL), seed=0):
     layout = ExpertLayout(experts, top_k, list(shapes))
-    offsets, end = np.full(len(shapes) * experts, -1, np.int64), 0
-    for key in resident:
-        offsets[key], end = end, end + shapes[key // experts].blob_bytes
-    heat = np.random.default_rng(seed).uniform(-6, 4, len(offsets))
-    planner = Planner(layout, STAGING, offsets, heat, Policy(share, 1 / 23, 1 / 41, 1 / 173, 32, 1.0))
-    planner.elsewhere[list(elsewhere)] = 1
+    offsets = np.full((2, len(shapes) * experts), -1, np.int64)
+    for table, keys in zip(offsets, (resident, elsewhere), strict=True):
+        end = 0
+        for key in keys:
+            table[key], end = end, end + shapes[key // experts].blob_bytes
+    heat = np.random.default_rng(seed).uniform(-6, 4, offsets.shape[1])
+    policy = Policy(share, 1 / 23, 1 / 41, 1 / 173, 32, 1.0, 1.0)
+    planner = Planner(layout, STAGING, offsets[0], heat, policy, offsets[1:] if elsewhere else ())
     return planner, Oracle(planner, layout)
 
 
@@ -226,7 +228,7 @@ def test_random_windows(seed):
     experts = chance.choice([12, 40, 128])
     top_k, keys = chance.choice([1, 4, 10]), range(3 * experts)
     resident = chance.sample(keys, int(len(keys) * chance.choice([0, 0.05, 0.3, 0.7])))
-    elsewhere = chance.sample(keys, chance.choice([0, experts]))
+    elsewhere = chance.sample(sorted(set(keys) - set(resident)), chance.choice([0, experts // 2]))
     planner, oracle = start(
         experts, top_k, resident, elsewhere, chance.choice([-1, -1, 0, 0.3, 0.55, 1]), seed=seed
     )

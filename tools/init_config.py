@@ -28,8 +28,8 @@ def write_config(path: Path, model: str, force: bool) -> None:
         "sampling": {"temperature": config.sampling.temperature, "max_tokens": config.sampling.max_tokens},
     }
     text = "".join(f"# {finding}\n" for finding in findings) + "\n" + tomli_w.dumps(values)
-    if device:
-        table = {"backend": device.backend, "index": device.index, "expert_cache": "auto"}
+    for each in device.team if device else ():
+        table = {"backend": each.backend, "role": each.role, "index": each.index, "expert_cache": "auto"}
         text += "\n[[device]]\n" + tomli_w.dumps(table)
     try:
         path.write_text(text, encoding="utf-8")

@@ -11,7 +11,8 @@ from strata.model.architectures import trace_model
 from strata.model.gguf_file import GgufFile
 from strata.model.weights import Weights
 from strata.shm import segment
-from strata.workers.specs import RunSpec, WorkerSpec
+from strata.shm.segment import Bytes
+from strata.workers.specs import DeviceSpec, RunSpec, WorkerSpec
 
 ARENA, EXCHANGE = "arena", "exchange"
 
@@ -45,13 +46,7 @@ class MemoryPlan:
     def asked_cache_bytes(self) -> int | None:
         """None if the expert cache is to take whatever the device has free."""
         device, total = self.run.device, self.program.experts.total_bytes
-        if device is None:
-            return total
-        if device.cache_fraction is not None:
-            return int(device.cache_fraction * total)
-        if device.cache_bytes is not None:
-            return min(device.cache_bytes, total)
-        return None if device.backend == "cuda" else total
+        return device.asked_bytes(total) if device else total
 
     @property
     def ram(self) -> dict[str, int]:
@@ -64,7 +59,22 @@ class MemoryPlan:
             needs["processes"] += self.exchange.activated_bytes
         if self.run.device is None or self.run.device.backend == "cpu":
             needs |= self.device_needs(self.asked_cache_bytes or 0)
+        for helper in self.run.device.helpers if self.run.device else ():
+            if helper.backend == "cpu":
+                cache_bytes = helper.asked_bytes(self.program.experts.total_bytes) or 0
+                needs[helper.name] = cache_bytes + self.exchange.activated_bytes
         return {item: size for item, size in needs.items() if size}
+
+    @property
+    def stages(self) -> list["MemoryPlan"]:
+        return [self]
+
+    @property
+    def layers(self) -> range:
+        return range(self.program.experts.layers)
+
+    def part_of(self, arena: Bytes) -> Bytes:
+        return arena
 
     def open_exchange(self, spec: WorkerSpec) -> Exchange:
         shared = spec.segments.get(EXCHANGE)
@@ -79,4 +89,12 @@ def plan_memory(run: RunSpec) -> MemoryPlan:
     pages = -(-run.context // PAGE) + run.slots
     limits = Limits(run.chunk, run.context, run.slots, pages, run.int8_kv)
     program, weights = trace_model(GgufFile(run.model_path), limits)
-    return MemoryPlan(run, program, weights, ExchangeLayout(program.experts, run.chunk, run.device is None))
+    return MemoryPlan(run, program, weights, _lay_out_exchange(program, run.device))
+
+
+def _lay_out_exchange(program: Program, device: DeviceSpec | None) -> ExchangeLayout:
+    if device is None:
+        return ExchangeLayout(program.experts, program.limits.rows, alone=True)
+    names = tuple(helper.name for helper in device.helpers)
+    peers = sum(helper.role == "peer" for helper in device.helpers)
+    return ExchangeLayout(program.experts, program.limits.rows, False, device.name, names, peers)

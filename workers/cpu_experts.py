@@ -7,15 +7,17 @@ from strata.shm.segment import Bytes
 from strata.workers import messages as mail
 from strata.workers.budget import ARENA, MemoryPlan, plan_memory
 from strata.workers.post import Post
-from strata.workers.specs import CPU_EXPERTS, PRIMARY, SUPERVISOR, WorkerSpec
+from strata.workers.specs import CPU_EXPERTS, SUPERVISOR, WorkerSpec
 
 
 def run(spec: WorkerSpec, post: Post) -> None:
     memory = plan_memory(spec.run)
     arena = segment.attach(spec.segments[ARENA])
     load_arena(memory, arena, post)
-    server = MissServer(memory.open_exchange(spec), arena, spec.run.isa, spec.run.threads)
-    post.send(PRIMARY, mail.ExpertsLoaded())
+    stages = [(stage.open_exchange(spec), stage.part_of(arena)) for stage in memory.stages]
+    server = MissServer(stages, spec.run.isa, spec.run.threads)
+    for device in spec.run.devices:
+        post.send(device.name, mail.ExpertsLoaded())
     post.send(
         SUPERVISOR, mail.Ready(CPU_EXPERTS, f"misses on the {describe(spec.run.isa, spec.run.threads)}")
     )

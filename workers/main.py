@@ -5,6 +5,7 @@ import ctypes
 import importlib
 import os
 import signal
+import string
 import sys
 import threading
 import time
@@ -19,6 +20,7 @@ from strata.workers.post import Post
 from strata.workers.specs import CPU_EXPERTS, PLANNER, PRIMARY, ROUTER, SUPERVISOR, WorkerSpec
 
 _MODULES = {ROUTER: "router", PRIMARY: "primary", PLANNER: "planner", CPU_EXPERTS: "cpu_experts"}
+_MODULES_BY_ROLE = {"helper": "helper", "peer": "helper"}
 _PR_SET_PDEATHSIG = 1
 # Libraries size their pools by the host's cores, and those threads would compete with the engine's own.
 _NO_THREAD_POOLS = {
@@ -49,8 +51,9 @@ def main() -> NoReturn:
 
 
 def _run(spec: WorkerSpec, post: Post) -> Failed | None:
+    module = _MODULES.get(spec.name) or _MODULES_BY_ROLE[spec.name.rstrip(string.digits)]
     try:
-        importlib.import_module(f"strata.workers.{_MODULES[spec.name]}").run(spec, post)
+        importlib.import_module(f"strata.workers.{module}").run(spec, post)
     except StrataError as error:
         return Failed(worker=spec.name, reason=str(error), bad_input=isinstance(error, InputError))
     except Exception:

@@ -159,7 +159,7 @@ class AskStatistics(Message):
     detailed: bool = False  # fills in `by_expert` and `other_sizes`, which takes up to a second
 
 
-# To the primary, from the CPU worker and the planner; and to the planner, from the primary.
+# To each device, from the CPU worker and the planner; and to the planner, from each device.
 
 
 class ExpertsLoaded(Message):
@@ -167,12 +167,21 @@ class ExpertsLoaded(Message):
 
 
 class CacheOffer(Message):
+    worker: str
     cache_bytes: int
     can_fetch: bool  # false if the experts' memory could not be pinned
 
 
 class Placement(Message):
-    offsets: list[int]  # [layer * experts + expert], in the primary's cache; -1 if absent
+    offsets: list[int]  # [layer * experts + expert], in the device's cache; -1 if absent
+
+
+class PeerAccess(Message):
+    """From a primary to its peers: the way into its workspace, or why there is none."""
+
+    handle: bytes = b""
+    cache_start: int = 0
+    problem: str | None = None
 
 
 # To the router, from the primary.
@@ -302,6 +311,14 @@ class Drafts(Struct, kw_only=True):
     windows: dict[int, int] = {}  # decode rounds, by their number of rows
 
 
+class HelperTotals(Struct, kw_only=True):
+    worker: str
+    direct: bool  # a peer that has access to its primary's memory
+    lookups: int
+    filled_bytes: int  # of experts that it has taken in since the start
+    seconds: float  # from finding work on its desk to having returned the rows
+
+
 class Statistics(Message):
     request: int
     device: str
@@ -317,5 +334,6 @@ class Statistics(Message):
     running: int  # requests that hold a slot
     waiting: int
     used_pages: int  # of KV, by the running requests
+    helpers: list[HelperTotals] = []
     by_expert: list[list[list[int]]] | None = None  # [layer][expert][tier], tiers in the order of Lookups
     other_sizes: list[CacheSize] | None = None  # this run's routing, replayed through the planner

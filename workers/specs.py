@@ -9,12 +9,28 @@ ROUTER, PLANNER, CPU_EXPERTS, PRIMARY, SUPERVISOR = "router", "planner", "cpu", 
 
 class DeviceSpec(Struct, frozen=True, kw_only=True):
     backend: Literal["cuda", "cpu"]
+    role: Literal["primary", "helper", "peer", "stage"] = "primary"
+    name: str = PRIMARY  # of its worker: else the role, and its number in the config
     index: int = 0  # CUDA's ordinal
     threads: int = 1  # of a `cpu` backend
     free_bytes: int | None = None  # of a GPU, before the run
     # The expert cache. With neither size, it takes the memory that is free.
     cache_bytes: int | None = None
     cache_fraction: float | None = None  # of all experts' bytes
+    helpers: tuple["DeviceSpec", ...] = ()  # of the primary or a stage, peers included
+
+    @property
+    def team(self) -> tuple["DeviceSpec", ...]:
+        """Itself, and all the devices that work for it."""
+        return (self, *self.helpers)
+
+    def asked_bytes(self, total: int) -> int | None:
+        """Its cache for experts of this total size, or None if that is to take whatever is free."""
+        if self.cache_fraction is not None:
+            return int(self.cache_fraction * total)
+        if self.cache_bytes is not None:
+            return min(self.cache_bytes, total)
+        return None if self.backend == "cuda" else total
 
 
 class RunSpec(Struct, frozen=True, kw_only=True):
@@ -37,8 +53,14 @@ class RunSpec(Struct, frozen=True, kw_only=True):
     patience_s: float = 60.0  # the longest that one worker waits for another inside a step
 
     @property
+    def devices(self) -> tuple[DeviceSpec, ...]:
+        return self.device.team if self.device else ()
+
+    @property
     def workers(self) -> tuple[str, ...]:
-        return (ROUTER, PRIMARY, PLANNER, CPU_EXPERTS) if self.device else (ROUTER, PRIMARY)
+        if self.device is None:
+            return (ROUTER, PRIMARY)
+        return (ROUTER, *(device.name for device in self.devices), PLANNER, CPU_EXPERTS)
 
 
 class WorkerSpec(Struct, frozen=True, kw_only=True):

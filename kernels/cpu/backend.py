@@ -27,6 +27,7 @@ class CpuBackend(Backend):
         self.description = describe(isa, threads)
         self.window = Window(program.limits.rows, program.vocabulary, segment.private)
         self._memory: list[Bytes] = []
+        self._has_peers = False
         self._library = native.cpu_kernels(isa)
         self._machine = self._library.machine_create(
             threads, SPIN_NS * spin, native.address(self.window.memory)
@@ -38,6 +39,13 @@ class CpuBackend(Backend):
 
     def share(self, exchange: Exchange, arena: Bytes) -> None:
         self._memory += [exchange.memory, arena]
+        self._has_peers = exchange.layout.peers > 0
+
+    def pin(self, memory: Bytes) -> None:
+        """All RAM is as near."""
+
+    def export_workspace(self) -> bytes:
+        return self._workspace_handle
 
     def wait(self) -> None:
         self._library.machine_select(self._machine, self._recording)
@@ -53,8 +61,12 @@ class CpuBackend(Backend):
         return segment.private(size)
 
     def _allocate(self, size: int, region: Region | None = None) -> int:
-        self._memory.append(segment.private(size))
-        return native.address(self._memory[-1])
+        if region is Region.SCRATCH and self._has_peers:
+            memory, self._workspace_handle = segment.exported("workspace", size)
+        else:
+            memory = segment.private(size)
+        self._memory.append(memory)
+        return native.address(memory)
 
     def _mapped(self, memory: NDArray[Any]) -> int:
         return native.address(memory)

@@ -1,6 +1,4 @@
-// The two roles in which a CPU computes experts: as the primary, and as the tier that takes its misses.
-#include <bit>
-
+// A layer's experts on a CPU that is the primary.
 #include "kernels/cpu/machine.h"
 #include "kernels/host/grouping.h"
 #include "kernels/op_args.h"
@@ -33,6 +31,7 @@ class PrimaryLayer {
     machine_.experts_ns = now_ns() - experts_start;
     if (has_plan) fetch(plan.fetches, plan.fetches + plan.later_fetches);
     if (has_plan && plan.cpu_groups) await(header_.computed, CPU_SILENT);
+    if (has_plan && plan.helpers) await_helpers(plan);
     machine_.layer_end_ns = now_ns();
     machine_.each_row(rows_, [&](int row) { combine(row); });
   }
@@ -65,7 +64,10 @@ class PrimaryLayer {
     mailbox.trunk_ns = std::min(now_ns() - machine_.layer_end_ns, 1'000'000'000LL);
     mailbox.later_ns = 1'000'000'000;  // they are over
     std::memcpy(mailbox.ids, args_.ids, rows_ * exchange_.top_k * sizeof(short));
+    mailbox.operand_at = args_.operand - args_.cache;
+    mailbox.products_at = reinterpret_cast<u8*>(args_.products) - args_.cache;
     ring(mailbox.posted, machine_.window->step);
+    nudge(exchange_.hub->planner_news);
     return mailbox.waits;
   }
 
@@ -88,6 +90,16 @@ class PrimaryLayer {
         exchange_.await(bell, layer_stamp(machine_.window->step, exchange_.layers, args_.layer), if_silent);
     header_.counters.wait_ns += now_ns() - start;
     return rang;
+  }
+
+  void await_helpers(const Plan& plan) {
+    for (int helper = 0; helper < exchange_.helpers; helper++) {
+      if (plan.helpers >> helper & 1) await(exchange_.desks[helper].computed, Fault(HELPER_SILENT + helper));
+    }
+    for (int index = 0; index < groups_; index++) {
+      const int expert = group_[index].expert;
+      if (plan.by_peer[expert / 32] >> expert % 32 & 1) blob_of_[expert] = BY_PEER;
+    }
   }
 
   void fetch(int begin, int end) {
@@ -113,8 +125,8 @@ class PrimaryLayer {
     const float* products[MAX_TOP_K];
     for (int rank = 0; rank < top_k; rank++) {
       const i64 entry = row * top_k + rank;
-      const bool from_cpu = blob_of_[args_.ids[entry]] < 0;
-      products[rank] = (from_cpu ? exchange_.results : args_.products) + entry * hidden;
+      const bool on_host = blob_of_[args_.ids[entry]] == ON_HOST;
+      products[rank] = (on_host ? exchange_.results : args_.products) + entry * hidden;
     }
     float* x = args_.x + i64(row) * hidden;
     for (int i = 0; i < hidden; i += LANES) {
@@ -134,60 +146,11 @@ class PrimaryLayer {
   const int rows_ = machine_.window->rows;
   int groups_ = 0;
   Group group_[MAX_EXPERTS];
-  i64 blob_of_[MAX_EXPERTS];  // in the cache, or -1 if the CPU tier computes it
+  i64 blob_of_[MAX_EXPERTS];  // in the cache, or else ON_HOST or BY_PEER
 };
 
 void experts(Machine& machine, const ExpertsArgs& args) { PrimaryLayer(machine, args).run(); }
 
-const u8* blob_in(const u8* arena, const ExpertLayer& layer, int expert) {
-  return arena + layer.offset + expert * layer.blob_bytes;
-}
-
-void follow_hint(Machine& machine, const ExchangeHeader& header, Hint hint, const ExpertLayer& layer,
-                 const u8* arena) {
-  std::vector<ExpertJob> jobs;
-  for (const int expert : hint.expert) {
-    if (expert >= 0) jobs.push_back({expert, blob_in(arena, layer, expert), nullptr, 0});
-  }
-  const u32 done = peek(header.computed);
-  warm_experts(machine.pool, layer, jobs, [&] { return peek(header.assigned) != done; });
-}
-
 }  // namespace
 
 EXPORT void record_experts(Machine* machine, const ExpertsArgs* args) { machine->record(experts, *args); }
-
-// The CPU tier: computes each plan's CPU groups, until none has come for idle_ns or limit_ns have passed.
-// Returns whether it was still busy. activated: [entries][widest operand of down].
-EXPORT bool serve_misses(Machine* machine, const Exchange* exchange, const ExpertLayer* layers,
-                         const u8* arena, u8* activated, i64 spin_ns, i64 idle_ns, i64 limit_ns) {
-  ExchangeHeader& header = *exchange->header;
-  const ExpertBuffers buffers = {exchange->operands, activated, exchange->results, exchange->top_k};
-  const auto current_hint = [&] { return __atomic_load_n(&header.hint, __ATOMIC_ACQUIRE); };
-  u64 hint = current_hint();
-  for (const i64 begin = now_ns(); now_ns() - begin < limit_ns; spin_ns = exchange->spin_ns) {
-    const u32 done = peek(header.computed);
-    // Warming is for threads that would spin anyway.
-    const auto has_news = [&](u32 stamp) { return stamp != done || (spin_ns && current_hint() != hint); };
-    if (!wait_until(header.assigned, {spin_ns, idle_ns, idle_ns}, has_news)) return false;
-    if (peek(header.assigned) == done) {
-      const Hint news = std::bit_cast<Hint>(hint = current_hint());
-      follow_hint(*machine, header, news, layers[news.layer], arena);
-      continue;
-    }
-    const i64 start = now_ns();
-    const u32 stamp = peek(header.assigned);
-    const Plan& plan = header.plan;
-    const ExpertLayer& layer = layers[plan.layer];
-    for (int index = 0; index < plan.groups; index++) {
-      const Group& group = plan.group[index];
-      if (group.tier != CPU) continue;
-      machine->jobs.add(
-          {group.expert, blob_in(arena, layer, group.expert), exchange->entries + group.first, group.count});
-    }
-    header.counters.jobs_ns += now_ns() - start;
-    machine->jobs.run(machine->pool, layer, buffers, &header.counters);
-    ring(header.computed, stamp);
-  }
-  return true;
-}

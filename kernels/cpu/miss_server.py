@@ -1,8 +1,11 @@
 """The CPU tier: it computes the experts that each plan gives it, straight from the arena."""
 
+import ctypes
 import weakref
+from ctypes import Structure, c_uint64, c_void_p
 
 from strata.kernels import native
+from strata.kernels.abi import fields
 from strata.kernels.exchange import Exchange
 from strata.shm import segment
 from strata.shm.segment import Bytes
@@ -10,25 +13,36 @@ from strata.shm.segment import Bytes
 _IDLE_NS = _BUSY_NS = 100_000_000  # how long `serve` may keep its caller from the mail
 
 
+class _Client(Structure):
+    _fields_ = fields((c_void_p, "exchange layers arena"), (c_uint64, "hint"))
+
+
 class MissServer:
-    def __init__(self, exchange: Exchange, arena: Bytes, isa: str, threads: int) -> None:
-        self._exchange = exchange
-        self._arena = arena
-        self._layers = exchange.layout.experts.native_layers()
-        self._activated = segment.private(exchange.layout.activated_bytes)
+    def __init__(self, stages: list[tuple[Exchange, Bytes]], isa: str, threads: int) -> None:
+        """Each stage has an exchange, and its part of the arena."""
+        self._stages = [
+            (exchange, exchange.layout.experts.native_layers(), arena) for exchange, arena in stages
+        ]
+        self._clients = (_Client * len(stages))(
+            *(
+                (ctypes.addressof(exchange.pointer.contents), ctypes.addressof(layers), native.address(arena))
+                for exchange, layers, arena in self._stages
+            )
+        )
+        self._spin_ns = stages[0][0].spin_ns
+        self._activated = segment.private(max(exchange.layout.activated_bytes for exchange, _ in stages))
         self._library = native.cpu_kernels(isa)
-        self._machine = self._library.machine_create(threads, exchange.spin_ns, None)
+        self._machine = self._library.machine_create(threads, self._spin_ns, None)
         self._busy = False
         weakref.finalize(self, self._library.machine_destroy, self._machine)
 
     def serve(self) -> None:
         self._busy = self._library.serve_misses(
             self._machine,
-            self._exchange.pointer,
-            self._layers,
-            native.address(self._arena),
+            self._clients,
+            len(self._clients),
             native.address(self._activated),
-            self._exchange.spin_ns * self._busy,
+            self._spin_ns * self._busy,
             _IDLE_NS,
             _BUSY_NS,
         )

@@ -31,7 +31,7 @@ class ExpertLaunches:
         self._processors = processors
         self._forked = False
         self._narrow = rows <= NARROW_ROWS
-        self._item_rows = min(rows, NARROW_ROWS) if rows <= NARROW_MATMUL_ROWS else WIDE_ROWS
+        self._item_rows = item_rows(rows)
 
     def layer(
         self,
@@ -63,10 +63,10 @@ class ExpertLaunches:
             side.follow(main)
             side.launch("experts.fetch_experts", _FETCH_BLOCKS, 128, args, True)
             self._forked = True
-        self._run_items(args)
+        launch_items(main, args, self._layout, self._item_rows)
         meanwhile()
         if self._can_miss and self._rows > 1:
-            main.launch("experts.await_cpu", 1, 1, args, window)
+            main.launch("experts.await_tiers", 1, 1, args, window)
         main.launch("experts.combine", self._rows, ROW_THREADS, args, next_norm, window)
 
     def join(self) -> None:
@@ -74,19 +74,25 @@ class ExpertLaunches:
         if self._forked:
             self._main.follow(self._side)
 
-    def _run_items(self, args: abi.ExpertsArgs) -> None:
-        shape, batch = self._layout.shapes[args.layer], self._item_rows
-        entries = self._rows * self._layout.top_k
-        items = min(entries, self._layout.experts + entries // batch)
-        if batch != WIDE_ROWS:
-            items = min(items, _NARROW_ITEM_BLOCKS)
 
-        def multiply(kind: int, rows: int, columns: int, down: bool) -> None:
-            part_rows, threads, shared = matmul_shape([kind], columns, batch)
-            kernel = "matmul.experts_wide" if batch == WIDE_ROWS else "matmul.experts_narrow"
-            grid = (ceil(rows, part_rows), items)
-            self._main.launch(kernel, grid, threads, args, down, shape.down_offset, shared_bytes=shared)
+def item_rows(rows: int) -> int:
+    """The most entries that one block multiplies, in a window of up to so many rows."""
+    return min(rows, NARROW_ROWS) if rows <= NARROW_MATMUL_ROWS else WIDE_ROWS
 
-        multiply(shape.gate_up.id, 2 * shape.width, shape.hidden, down=False)
-        self._main.launch("experts.activate", items, 256, args, shape.down.quantized)
-        multiply(shape.down.id, shape.hidden, shape.width, down=True)
+
+def launch_items(queue: Queue, args: abi.ExpertsArgs, layout: ExpertLayout, batch: int) -> None:
+    """Takes the listed items, each of up to `batch` entries, through their experts."""
+    shape, entries = layout.shapes[args.layer], args.max_entries
+    items = min(entries, layout.experts + entries // batch)
+    if batch != WIDE_ROWS:
+        items = min(items, _NARROW_ITEM_BLOCKS)
+
+    def multiply(kind: int, rows: int, columns: int, down: bool) -> None:
+        part_rows, threads, shared = matmul_shape([kind], columns, batch)
+        kernel = "matmul.experts_wide" if batch == WIDE_ROWS else "matmul.experts_narrow"
+        grid = (ceil(rows, part_rows), items)
+        queue.launch(kernel, grid, threads, args, down, shape.down_offset, shared_bytes=shared)
+
+    multiply(shape.gate_up.id, 2 * shape.width, shape.hidden, down=False)
+    queue.launch("experts.activate", items, 256, args, shape.down.quantized)
+    multiply(shape.down.id, shape.hidden, shape.width, down=True)

@@ -1,5 +1,5 @@
 // A layer's experts on a CUDA primary, around the matmuls:
-//   post, fetch_experts, gate and up, activate, down, await_cpu, combine
+//   post, fetch_experts, gate and up, activate, down, await_tiers, combine
 // The plan's later fetches run beside all that follows the first, up to the next layer's fetch_experts.
 // cpu/experts.cpp takes the same steps.
 #include "kernels/cuda/rows.cuh"
@@ -62,6 +62,9 @@ INLINE void receive_plan(const ExpertsArgs& args, const Window* window, i64* blo
   constexpr int early_fetches = 7;
   const int4 totals = __ldcv(reinterpret_cast<const int4*>(&plan.fetches));
   const Fetch early = read_fetch(min(lane_index(), early_fetches - 1));
+  const u32 by_peer =
+      args.exchange.peers && 32 * lane_index() < EXPERTS ? __ldcv(plan.by_peer + lane_index()) : 0;
+  for (u32 bits = by_peer; bits; bits &= bits - 1) blobs[32 * lane_index() + __ffs(bits) - 1] = BY_PEER;
   Copies& copies = work_of(args).copies[args.layer % 2];
   for (int index = threadIdx.x; index < totals.x + totals.y; index += 32) {
     const Fetch fetch = copies.fetch[index] = index < early_fetches ? early : read_fetch(index);
@@ -73,6 +76,7 @@ INLINE void receive_plan(const ExpertsArgs& args, const Window* window, i64* blo
     copies.fetches = totals.x;
     copies.later_fetches = totals.y;
     work_of(args).cpu_groups = totals.z;
+    work_of(args).helpers = totals.w;
   }
 }
 
@@ -97,7 +101,12 @@ post(const ExpertsArgs args, const GateArgs gate, const Window* window, int oper
     mailbox.experts_ns = elapsed_ns(work.experts_start_ns, work.experts_end_ns);
     mailbox.trunk_ns = elapsed_ns(work.layer_end_ns, clock_ns());
     mailbox.later_ns = elapsed_ns(work.experts_start_ns, clock_ns());
-    work.copies[args.layer % 2].fetches = work.copies[args.layer % 2].later_fetches = work.cpu_groups = 0;
+    work.copies[args.layer % 2].fetches = work.copies[args.layer % 2].later_fetches = 0;
+    work.cpu_groups = work.helpers = 0;
+    if (args.exchange.peers) {
+      mailbox.operand_at = args.operand - args.cache;
+      mailbox.products_at = reinterpret_cast<u8*>(args.products) - args.cache;
+    }
     placed = items = misses = guesses = waits = 0;
   }
   copy_operands(args, rows, operand_bytes, blockDim.x - 1 - threadIdx.x, blockDim.x);
@@ -133,7 +142,7 @@ post(const ExpertsArgs args, const GateArgs gate, const Window* window, int oper
     if (warp_index() == 0) receive_plan(args, window, blobs);
     __syncthreads();
   }
-  if (count) work.on_host[expert] = blobs[expert] < 0;
+  if (count) work.on_host[expert] = blobs[expert] == ON_HOST;
   if (count && blobs[expert] >= 0) {
     Item* item = items_of(args) + atomicAdd(&items, divide_up(count, item_rows));
     for (int done = 0; done < count; done += item_rows)
@@ -205,10 +214,14 @@ INLINE void finish_tiers(const ExpertsArgs& args, const Window* window) {
   Work& work = work_of(args);
   work.experts_end_ns = clock_ns();
   if (work.cpu_groups) await(args, window, args.exchange.header->computed, CPU_SILENT);
+  for (int helper = 0; helper < args.exchange.helpers; helper++) {
+    if (work.helpers >> helper & 1)
+      await(args, window, args.exchange.desks[helper].computed, Fault(HELPER_SILENT + helper));
+  }
   work.layer_end_ns = clock_ns();
 }
 
-KERNEL(1) await_cpu(const ExpertsArgs args, const Window* window) {
+KERNEL(1) await_tiers(const ExpertsArgs args, const Window* window) {
   await_previous_kernel();
   finish_tiers(args, window);
 }

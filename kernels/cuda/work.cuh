@@ -1,4 +1,4 @@
-// The lists that one layer's expert kernels hand to each other. trace.py sizes their buffer.
+// The lists that one layer's expert kernels hand to each other. experts.py sizes their buffer.
 #pragma once
 
 #include "kernels/cuda/common.cuh"
@@ -20,14 +20,15 @@ struct Copies {
 struct Work {
   int items;
   int cpu_groups;
+  int helpers;  // as in the plan
   i64 experts_start_ns, experts_end_ns, layer_end_ns;
   // Totals are kept here and copied out, since reading host memory would cost a round trip.
   i64 fetch_ns, fetch_bytes, wait_ns;
   bool has_failed;
-  bool on_host[MAX_EXPERTS];  // the CPU writes this expert's rows
+  bool on_host[MAX_EXPERTS];  // the CPU or a helper writes this expert's rows
   Copies copies[2];           // by the layer's parity: the last layer's may still be running
 };
-static_assert(sizeof(Work) <= 132 * 1024, "trace.py reserves this much");
+static_assert(sizeof(Work) <= 132 * 1024, "experts.py reserves this much");
 
 INLINE Work& work_of(const ExpertsArgs& args) { return *reinterpret_cast<Work*>(args.work); }
 

@@ -5,6 +5,8 @@
 
 EXPORT i64 exchange_header_bytes() { return sizeof(ExchangeHeader); }
 
+EXPORT i64 exchange_desk_bytes() { return sizeof(Desk); }
+
 EXPORT i64 exchange_mailbox_bytes(int entries) { return sizeof(Mailbox) + entries * sizeof(short); }
 
 EXPORT u32 exchange_fault(const Exchange* exchange) { return exchange->header->fault; }
@@ -16,6 +18,7 @@ EXPORT void exchange_start_step(const Exchange* exchange, u32 step, int advance,
   exchange->header->loan_bytes = loan_bytes;
   exchange->header->advance = advance;
   ring(exchange->header->started, step);
+  nudge(exchange->hub->planner_news);
 }
 
 // Returns once the planner has read every mailbox, so that the next step may overwrite them.

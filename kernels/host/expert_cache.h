@@ -1,4 +1,4 @@
-// The planner's picture of the primary's cache: which slot holds which expert, and how hot each expert is.
+// The planner's picture of one device's cache: which slot holds which expert, and how hot each expert is.
 #pragma once
 
 #include <algorithm>
@@ -12,7 +12,9 @@
 struct CacheTables {
   const ExpertLayer* layer;  // [layers]
   i64* offset;               // in the primary's cache, or -1. The first values say where the slots are.
-  const u8* elsewhere;       // held by another GPU
+  i64* helper_offset;        // [helpers][keys], likewise
+  u8* elsewhere;             // 1 + the helper that holds it, or 0
+  Desk* desks;               // [helpers]
   double* heat;              // log2 of the uses, each weighted by 2^(its time in half-lives)
   double* uses;              // undecayed, for the profile
   i64 staging_offset;
@@ -21,6 +23,7 @@ struct CacheTables {
   int layers;
   int experts;
   int top_k;
+  int helpers;
 };
 
 class ExpertCache {
@@ -58,16 +61,20 @@ class ExpertCache {
 
   // Empties and withholds the slots that start below `bytes`, and gives back any others that were lent.
   void lend(i64 bytes) {
-    for (; lent_ < int(slots_.size()) && slots_[lent_].offset < bytes; lent_++) {
-      Slot& slot = slots_[lent_];
-      if (slot.key >= 0) tables_.offset[slot.key] = -1;
-      slot.key = -1;
-      pools_[slot.pool].erase(slot.node);
-    }
-    while (lent_ > 0 && slots_[lent_ - 1].offset >= bytes) {
-      Slot& slot = slots_[--lent_];
-      slot.node = pools_[slot.pool].insert({-INFINITY, lent_}).first;
-    }
+    while (lent_ < int(slots_.size()) && slots_[lent_].offset < bytes) withhold(lent_++);
+    while (lent_ > 0 && slots_[lent_ - 1].offset >= bytes) restore(--lent_);
+  }
+
+  // Empties a slot and keeps it from the pool, until `restore`.
+  void withhold(int index) {
+    Slot& slot = slots_[index];
+    if (slot.key >= 0) tables_.offset[slot.key] = -1;
+    slot.key = -1;
+    pools_[slot.pool].erase(slot.node);
+  }
+
+  void restore(int index) {
+    slots_[index].node = pools_[slots_[index].pool].insert({-INFINITY, index}).first;
   }
 
   void place(int key, int index) {

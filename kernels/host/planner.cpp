@@ -2,17 +2,29 @@
 #include "kernels/host/planner.h"
 
 #include <bit>
+#include <functional>
 #include <memory>
 
 namespace {
 
 constexpr i64 GPU_NAP_NS = 50'000;
 
+// One stage of the model. planner.py mirrors it.
+struct Served {
+  Planner* planner;
+  const Exchange* exchange;
+  int layer;  // the one that it posts next, or -1 between steps
+
+  bool has_news() const {
+    const u32 step = peek(exchange->header->started);
+    if (layer < 0) return step != peek(exchange->header->drained);
+    return peek(exchange->mailbox(layer).posted) == step || exchange->failed();
+  }
+};
+
 bool serve_layer(Planner& planner, const Exchange& exchange, u32 step, int layer) {
   ExchangeHeader& header = *exchange.header;
   Mailbox& mailbox = exchange.mailbox(layer);
-  if (!exchange.await(mailbox.posted, step, PRIMARY_SILENT, GPU_NAP_NS)) return false;
-
   const i64 start = now_ns();
   if (layer == header.first_layer) planner.begin_step(mailbox.rows, header.advance, header.loan_bytes, layer);
   Plan& plan = header.plan;
@@ -23,7 +35,15 @@ bool serve_layer(Planner& planner, const Exchange& exchange, u32 step, int layer
     return false;
   }
   const u32 stamp = layer_stamp(step, exchange.layers, layer);
-  if (plan.cpu_groups) ring(header.assigned, stamp);
+  if (plan.cpu_groups) {
+    ring(header.assigned, stamp);
+    nudge(exchange.hub->cpu_news);
+  }
+  for (int helper = 0; plan.helpers >> helper; helper++) {
+    if (!(plan.helpers >> helper & 1)) continue;
+    ring(exchange.desks[helper].assigned, stamp);
+    nudge(exchange.desks[helper].news);
+  }
   const Hint hint = planner.look_ahead(mailbox, plan);
   if (mailbox.waits) ring(header.planned, stamp);
   header.counters.plan_ns += now_ns() - start;
@@ -31,6 +51,12 @@ bool serve_layer(Planner& planner, const Exchange& exchange, u32 step, int layer
   if (hint.expert[0] >= 0) __atomic_store_n(&header.hint, std::bit_cast<u64>(hint), __ATOMIC_RELEASE);
   planner.settle(plan, exchange.entries, exchange.tiers + layer * exchange.experts, header.counters);
   return true;
+}
+
+// Without helpers to carry them out, fills are over as soon as they are ordered.
+void finish_fills(const CacheTables& tables) {
+  for (int helper = 0; helper < tables.helpers; helper++)
+    ring(tables.desks[helper].filled, peek(tables.desks[helper].ordered));
 }
 
 }  // namespace
@@ -41,16 +67,36 @@ EXPORT Planner* planner_create(const CacheTables* tables, const Policy* policy) 
 
 EXPORT void planner_destroy(Planner* planner) { delete planner; }
 
-// Serves the next step, if one starts within idle_ns. Returns whether it did.
-EXPORT bool planner_serve(Planner* planner, const Exchange* exchange, i64 spin_ns, i64 idle_ns) {
-  ExchangeHeader& header = *exchange->header;
-  if (!wait_past(header.started, peek(header.drained), {spin_ns, idle_ns, idle_ns})) return false;
-  const u32 step = peek(header.started);
-  for (int layer = header.first_layer; layer < header.end_layer; layer++) {
-    if (!serve_layer(*planner, *exchange, step, layer)) return false;
+// Plans the layers that the stages post, until one of them has finished a step. Returns false if none starts
+// within idle_ns, or on a fault. stages: [count] of Served.
+EXPORT bool planner_serve(void* stages, int count, i64 spin_ns, i64 idle_ns) {
+  Served *const begin = static_cast<Served*>(stages), *const end = begin + count;
+  for (;;) {
+    Served* const busy = std::find_if(begin, end, [](const Served& stage) { return stage.layer >= 0; });
+    const Patience patience =
+        busy == end ? Patience{spin_ns, idle_ns, idle_ns}
+                    : Patience{busy->exchange->spin_ns, GPU_NAP_NS, busy->exchange->patience_ns};
+    Served* stage;
+    const auto any_news = [&](u32) {
+      return (stage = std::find_if(begin, end, std::mem_fn(&Served::has_news))) != end;
+    };
+    if (!wait_until(begin->exchange->hub->planner_news, patience, any_news)) {
+      if (busy != end) busy->exchange->fail(PRIMARY_SILENT);
+      return false;
+    }
+    const Exchange& exchange = *stage->exchange;
+    const u32 step = peek(exchange.header->started);
+    if (stage->layer < 0) {
+      stage->layer = exchange.header->first_layer;
+    } else if (exchange.failed() || !serve_layer(*stage->planner, exchange, step, stage->layer++)) {
+      return false;
+    }
+    if (stage->layer == exchange.header->end_layer) {
+      stage->layer = -1;
+      ring(exchange.header->drained, step);
+      return true;
+    }
   }
-  ring(header.drained, step);
-  return true;
 }
 
 // Plans and settles one window of one layer, as a step of its own and with the link idle.
@@ -96,6 +142,7 @@ EXPORT void planner_replay(Planner* planner, const short* ids, const int* rows, 
       planner->look_ahead(*mailbox, *plan);
       const i64 planned = now_ns();
       planner->settle(*plan, entries.data(), tiers, counters);
+      finish_fills(planner->tables());
       totals->plan_ns += planned - start;
       totals->settle_ns += now_ns() - planned;
       totals->fetches += plan->fetches + plan->later_fetches;

@@ -1,8 +1,8 @@
 // Gives each routed expert a tier, and decides what the link copies into the primary's cache.
 #pragma once
 
-#include "kernels/host/expert_cache.h"
 #include "kernels/host/grouping.h"
+#include "kernels/host/helper_caches.h"
 
 // Set from Python, between steps.
 struct Policy {
@@ -12,13 +12,14 @@ struct Policy {
   double cpu_row_ns_per_byte;  // for each further row
   double half_life;            // of a use, in positions
   double fill_margin;          // a CPU miss is also copied in if it is this many uses hotter than the victim
+  double helper_margin;  // a helper takes an expert in if it is this many half-lives hotter than the victim
 };
 
 // For each layer, call plan(), then look_ahead(), then settle(). The first two only read the cache.
 class Planner {
  public:
   Planner(const CacheTables& tables, const Policy* policy)
-      : tables_(tables), policy_(*policy), cache_(tables) {}
+      : tables_(tables), policy_(*policy), cache_(tables), helpers_(tables) {}
 
   // Moves the clock. A prompt's rows age as if they had been decoded one by one. A step that starts at a
   // later layer goes over positions that have been counted.
@@ -41,7 +42,7 @@ class Planner {
     experts_ns_ = layer > first_layer_ ? mailbox.experts_ns : 0;
     trunk_ns_ = layer > first_layer_ ? mailbox.trunk_ns : 0;
     link_free_ns_ = std::max(later_ns_ - mailbox.later_ns, 0.0);
-    plan.fetches = plan.later_fetches = plan.cpu_groups = 0;
+    plan.fetches = plan.later_fetches = plan.cpu_groups = plan.helpers = 0;
     plan.groups = grouper_.group(ids, count, tables_.experts, plan.group, entries);
     if (plan.groups < 0) return -1;
     round_++;
@@ -70,6 +71,7 @@ class Planner {
       plan.group[miss.group].tier = PCIE;
     }
     plan.cpu_groups = misses_ - plan.fetches;
+    if (tables_.helpers) helpers_.assign(plan, mailbox);
     return lacking;
   }
 
@@ -128,16 +130,17 @@ class Planner {
       if (key >= base + tables_.experts) fetched_on_guess_.push_back(key);
     }
     for (int key = base; layer_ageing_ > 0 && key < base + tables_.experts; key++) {
-      cache_.set_heat(key, tables_.heat[key] - layer_ageing_);
+      set_heat(key, tables_.heat[key] - layer_ageing_);
     }
     for (int index = 0; index < plan.groups; index++) {
       const Group& group = plan.group[index];
       const int key = base + group.expert;
       double uses = recent_uses(key);
       for (int i = 0; i < group.count; i++) uses += row_weight_[entries[group.first + i] / tables_.top_k];
-      cache_.set_heat(key, now_ + std::log2(std::max(uses, 1e-30)));
+      set_heat(key, now_ + std::log2(std::max(uses, 1e-30)));
       tables_.uses[key] += group.count;
     }
+    if (tables_.helpers) adapt_helpers(plan);
   }
 
   // Between steps, and for plans that no primary carries out.
@@ -159,6 +162,28 @@ class Planner {
 
   bool follows_costs() const { return policy_.pcie_share < 0; }
   double recent_uses(int key) const { return std::exp2(tables_.heat[key] - now_); }
+
+  void set_heat(int key, double heat) {
+    (tables_.elsewhere[key] ? helpers_.holder(key) : cache_).set_heat(key, heat);
+  }
+
+  // Offers the helpers what the primary has not kept: this layer's other misses, and the experts it evicted.
+  void adapt_helpers(const Plan& plan) {
+    const int base = layer_ * tables_.experts;
+    const auto in_use = [&](int key) {
+      return key >= base && key < base + tables_.experts && grouper_.routed(key - base);
+    };
+    const auto offer = [&](int key) {
+      if (key < 0 || tables_.offset[key] >= 0 || tables_.elsewhere[key]) return;
+      helpers_.offer(key, tables_.heat[key] - policy_.helper_margin, in_use);
+    };
+    helpers_.take_arrivals();
+    for (int index = 0; index < plan.groups; index++) {
+      if (plan.group[index].tier >= PCIE) offer(base + plan.group[index].expert);
+    }
+    for (int index = 0; index < plan.fetches + plan.later_fetches; index++) offer(plan.fetch[index].victim);
+    helpers_.order_fills();
+  }
 
   // A counting sort of the misses, the best to fetch first: most rows, and among single rows the hottest.
   void rank_misses() {
@@ -237,6 +262,7 @@ class Planner {
   const CacheTables tables_;
   const Policy& policy_;
   ExpertCache cache_;
+  HelperCaches helpers_;
   Grouper grouper_;
 
   double now_ = 0;  // in half-lives

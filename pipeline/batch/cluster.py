@@ -223,5 +223,5 @@ def _within(config: Config, share: Share) -> Config:
     node_id = ray.get_runtime_context().get_node_id()
     (node,) = (node for node in ray.nodes() if node["NodeID"] == node_id)
     cores = min(share.cpus, int(machine.probe().usable_cores * share.cpus / node["Resources"]["CPU"]))
-    others = 0 if config.device == [] else 2  # the planner, and the primary
+    others = 0 if config.device == [] else 1 + len(config.device or [None])  # the planner, and the devices
     return Config.load(config, {"cpu.threads": max(1, cores - others)})

@@ -53,19 +53,30 @@ def open_device(memory: MemoryPlan, spec: WorkerSpec, post: Post) -> Device | No
                 "miss and the cache stays as it starts; free some RAM, or raise `ulimit -l`"
             )
             post.send(SUPERVISOR, mail.Notice(text))
-        post.send(PLANNER, mail.CacheOffer(cache_bytes, can_fetch=problem is None))
+        post.send(PLANNER, mail.CacheOffer(spec.name, cache_bytes, can_fetch=problem is None))
         if not isinstance(placement := post.receive(None), mail.Placement):
             return None
         offsets = np.array(placement.offsets, np.int64)
-    backend.start(exchange, arena, Workspace(memory.program, cache_bytes), offsets, spec.run.route_prior)
+    workspace = Workspace(memory.program, cache_bytes)
+    backend.start(exchange, arena, workspace, offsets, spec.run.route_prior)
+    for helper in memory.run.device.helpers if memory.run.device else ():
+        if helper.role == "peer":
+            post.send(helper.name, _open_to_peers(backend, workspace))
     held_bytes = sum((memory.device_needs(cache_bytes) | {"expert cache": cache_bytes}).values())
     return Device(backend, exchange, cache_bytes, held_bytes)
+
+
+def _open_to_peers(backend: Backend, workspace: Workspace) -> mail.PeerAccess:
+    try:
+        return mail.PeerAccess(backend.export_workspace(), workspace.cache_start)
+    except OSError as error:
+        return mail.PeerAccess(problem=str(error))
 
 
 def _open_backend(memory: MemoryPlan) -> Backend:
     run, device = memory.run, memory.run.device
     if device and device.backend == "cuda":
-        from strata.kernels.cuda.backend import CudaBackend  # no other process may import CuPy
+        from strata.kernels.cuda.backend import CudaBackend  # only a GPU's worker may import CuPy
 
         return CudaBackend(memory.program, device.index)
     return CpuBackend(memory.program, run.isa, device.threads if device else run.threads, run.spin)

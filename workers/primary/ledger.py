@@ -100,6 +100,7 @@ class Ledger:
             running=running,
             waiting=waiting,
             used_pages=used_pages,
+            helpers=_helper_totals(self._device.exchange),
             by_expert=self._by_expert.tolist() if asked.detailed else None,
             other_sizes=[self._replay(size) for size in _OTHER_SIZES if self._trace]
             if asked.detailed
@@ -112,3 +113,19 @@ class Ledger:
         planner = start_planner(self._layout, cache_bytes, self._pcie_share)
         lookups = planner.replay(np.concatenate(ids), list(rows), list(advances)).lookups
         return mail.CacheSize(fraction=fraction, bytes=cache_bytes, hit_rate=lookups[PRIMARY] / sum(lookups))
+
+
+def _helper_totals(stage: exchange.Exchange) -> list[mail.HelperTotals]:
+    totals = []
+    for index, name in enumerate(stage.layout.helpers):
+        desk = stage.desk(index).tolist()
+        totals.append(
+            mail.HelperTotals(
+                worker=name,
+                direct=bool(desk[exchange.DIRECT]),
+                lookups=desk[exchange.LOOKUPS],
+                filled_bytes=desk[exchange.FILL_BYTES],
+                seconds=desk[exchange.BUSY_NS] / 1e9,
+            )
+        )
+    return totals

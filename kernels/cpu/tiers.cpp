@@ -1,0 +1,105 @@
+// The two ways in which a CPU computes experts for a primary: as the tier that takes misses, and as a helper.
+#include <bit>
+
+#include "kernels/cpu/machine.h"
+#include "kernels/host/helper_loop.h"
+
+namespace {
+
+// One stage of the model. miss_server.py mirrors it.
+struct Client {
+  const Exchange* exchange;
+  const ExpertLayer* layers;
+  const u8* arena;
+  u64 hint;  // the last that was followed
+
+  ExchangeHeader& header() const { return *exchange->header; }
+  bool has_misses() const { return peek(header().assigned) != peek(header().computed); }
+  u64 latest_hint() const { return __atomic_load_n(&header().hint, __ATOMIC_ACQUIRE); }
+  const u8* blob(const ExpertLayer& layer, int expert) const {
+    return arena + layer.offset + expert * layer.blob_bytes;
+  }
+};
+
+void follow_hint(Machine& machine, Client& client, const std::function<bool()>& interrupted) {
+  const Hint hint = std::bit_cast<Hint>(client.hint = client.latest_hint());
+  const ExpertLayer& layer = client.layers[hint.layer];
+  std::vector<ExpertJob> jobs;
+  for (const int expert : hint.expert) {
+    if (expert >= 0) jobs.push_back({expert, client.blob(layer, expert), nullptr, 0});
+  }
+  warm_experts(machine.pool, layer, jobs, interrupted);
+}
+
+void compute_misses(Machine& machine, const Client& client, u8* activated) {
+  const i64 start = now_ns();
+  const Exchange& exchange = *client.exchange;
+  ExchangeHeader& header = client.header();
+  const u32 stamp = peek(header.assigned);
+  const Plan& plan = header.plan;
+  const ExpertLayer& layer = client.layers[plan.layer];
+  for (int index = 0; index < plan.groups; index++) {
+    const Group& group = plan.group[index];
+    if (group.tier != CPU) continue;
+    machine.jobs.add(
+        {group.expert, client.blob(layer, group.expert), exchange.entries + group.first, group.count});
+  }
+  header.counters.jobs_ns += now_ns() - start;
+  machine.jobs.run(machine.pool, layer, {exchange.operands, activated, exchange.results, exchange.top_k},
+                   &header.counters);
+  ring(header.computed, stamp);
+}
+
+struct CpuHelper {
+  Machine& machine;
+  const HelperMemory& memory;
+  u8* activated;
+
+  bool compute(const Exchange& exchange, const Desk& desk) {
+    for (int index = 0; index < desk.tasks; index++) {
+      const Task& task = desk.task[index];
+      machine.jobs.add({task.expert, memory.cache + task.blob, exchange.entries + task.first, task.count});
+    }
+    const ExpertBuffers buffers = {memory.operands_of(desk), activated, memory.results_of(desk),
+                                   exchange.top_k};
+    machine.jobs.run(machine.pool, memory.layers[desk.layer], buffers, nullptr);
+    return true;
+  }
+
+  void start_fill(const Fill& fill) {
+    std::memcpy(memory.cache + fill.target, memory.arena + fill.source, fill.bytes);
+  }
+  bool fills_are_over() { return true; }
+  bool has_failed() const { return false; }
+};
+
+}  // namespace
+
+// The CPU tier: computes each plan's CPU groups, until none has come for idle_ns or limit_ns have passed.
+// Returns whether it was still busy. clients: [count] of Client. activated: [entries][widest operand of
+// down].
+EXPORT bool serve_misses(Machine* machine, void* clients, int count, u8* activated, i64 spin_ns, i64 idle_ns,
+                         i64 limit_ns) {
+  Client *const first = static_cast<Client*>(clients), *const end = first + count;
+  const auto with_misses = [&] { return std::find_if(first, end, std::mem_fn(&Client::has_misses)); };
+  const auto with_hint = [&] {  // warming is for threads that would spin anyway
+    return std::find_if(first, end, [&](Client& each) { return spin_ns && each.latest_hint() != each.hint; });
+  };
+  const auto has_news = [&](u32) { return with_misses() != end || with_hint() != end; };
+  for (const i64 begin = now_ns(); now_ns() - begin < limit_ns; spin_ns = first->exchange->spin_ns) {
+    if (!wait_until(first->exchange->hub->cpu_news, {spin_ns, idle_ns, idle_ns}, has_news)) return false;
+    if (Client* client = with_misses(); client != end) {
+      compute_misses(*machine, *client, activated);
+    } else if (client = with_hint(); client != end) {
+      follow_hint(*machine, *client, [&] { return with_misses() != end; });
+    }
+  }
+  return true;
+}
+
+// As serve_desk.
+EXPORT bool serve_as_helper(Machine* machine, const Exchange* exchange, const HelperMemory* memory,
+                            u8* activated, i64 spin_ns, i64 idle_ns) {
+  CpuHelper helper = {*machine, *memory, activated};
+  return serve_desk(helper, *exchange, exchange->desks[memory->desk], spin_ns, idle_ns);
+}

@@ -1,0 +1,161 @@
+"""An NVIDIA GPU as a helper or peer. host/cuda_helper.cpp replays the graphs that are recorded here."""
+
+import ctypes
+import functools
+from concurrent.futures import ThreadPoolExecutor
+from ctypes import Structure, c_int, c_void_p
+
+import numpy as np
+from cupy.cuda import driver
+from numpy.typing import NDArray
+
+from strata.kernels import abi, native
+from strata.kernels.abi import NARROW_ROWS, fields
+from strata.kernels.cuda.card import Card
+from strata.kernels.cuda.compiler import compile_module
+from strata.kernels.cuda.expert_launches import item_rows, launch_items
+from strata.kernels.cuda.modules import format_defines
+from strata.kernels.cuda.queue import Kernels, Queue
+from strata.kernels.cuda.sizing import NARROW_MATMUL_ROWS
+from strata.kernels.exchange import Exchange
+from strata.kernels.experts import LIST_ENTRY_BYTES, WORK_BYTES, ExpertLayout
+from strata.kernels.helper import Helper
+from strata.shm.segment import Bytes
+
+_ROUND_ENTRIES = 4096  # as in round.h
+_LANES, _SIZES = 2, 4
+_COPY_BLOCKS = 64  # enough to fill the link, and few enough to leave the other lane room
+_DRIVER_CALLS = ("cuGraphLaunch", "cuMemcpyHtoDAsync_v2", "cuStreamQuery")
+
+
+class _HostThread(Structure):
+    _fields_ = fields(
+        (c_void_p * len(_DRIVER_CALLS), "driver_calls"),
+        (c_void_p, "memory graphs fill_stream"),
+        (c_void_p * _LANES, "streams rounds"),
+        (c_int * _SIZES, "most_rows piece_rows"),
+        (c_int, "error"),
+    )
+
+
+class CudaHelper(Helper):
+    def __init__(self, exchange: Exchange, desk: int, index: int) -> None:
+        super().__init__(exchange, desk)
+        self._card = card = Card(index)
+        self.description = card.name
+        kernels = Kernels(_compile(self._layout, card.architecture))
+        self._fills = Queue(kernels, overlaps=False)
+        window_rows = exchange.layout.max_rows
+        sizes = [min(rows, window_rows) for rows in (1, NARROW_ROWS, NARROW_MATMUL_ROWS, window_rows)]
+        lanes = [_Lane(card, kernels, self._layout, window_rows) for _ in range(_LANES)]
+        self._graphs = (c_void_p * (self._layout.layers * _SIZES * _LANES))()
+        self._recordings = [
+            (lane, self._layout.shapes.index(shape), rows)  # layers of one shape share their graphs
+            for shape in self._layout.shapes
+            for rows in sizes
+            for lane in lanes
+        ]
+        library = ctypes.CDLL("libcuda.so.1")
+        self._thread = _HostThread(
+            driver_calls=tuple(ctypes.cast(getattr(library, name), c_void_p) for name in _DRIVER_CALLS),
+            memory=ctypes.addressof(self._memory),
+            graphs=ctypes.addressof(self._graphs),
+            fill_stream=self._fills.stream,
+            streams=tuple(lane.queue.stream for lane in lanes),
+            rounds=tuple(native.address(lane.round) for lane in lanes),
+            most_rows=tuple(sizes),
+            piece_rows=tuple(map(item_rows, sizes)),
+        )
+
+    def room(self) -> int:
+        return self._card.free_bytes()
+
+    def share(self, arena: Bytes) -> str | None:
+        self._card.pin_or_fail(self._exchange.memory)
+        return self._card.pin(arena)
+
+    def start(self, arena: Bytes, offsets: NDArray[np.int64]) -> int:
+        cache_bytes = super().start(arena, offsets)
+        graphs = {
+            (lane, *what): lane.record(self._memory.cache, *what)
+            for lane, *what in dict.fromkeys(self._recordings)
+        }
+        self._graphs[:] = [graphs[recording] for recording in self._recordings]
+        return cache_bytes
+
+    def _allocate(self, size: int) -> int:
+        return self._card.allocate(size, self._fills.stream)
+
+    def _copy(self, target: int, source: int, size: int) -> None:
+        self._card.copy(target, source, size, self._fills.stream)
+
+    def _mapped(self, memory: Bytes) -> int:
+        return self._card.mapped(memory)
+
+    def _open(self, handle: bytes, index: int) -> int:
+        return self._card.open_exported(handle, index)
+
+    def _serve(self, spin_ns: int, idle_ns: int) -> bool:
+        busy = native.host().serve_as_cuda_helper(
+            ctypes.byref(self._thread), self._exchange.pointer, spin_ns, idle_ns
+        )
+        driver.check_status(self._thread.error)
+        return bool(busy)
+
+
+class _Lane:
+    """A stream, with the buffers of one round."""
+
+    def __init__(self, card: Card, kernels: Kernels, layout: ExpertLayout, window_rows: int) -> None:
+        self.queue = Queue(kernels, card.overlaps, priority=-1)
+        self.round = card.pinned_memory(native.host().helper_round_bytes())
+        self._layout = layout
+        self._round = c_void_p(card.mapped(self.round))
+        allocate = functools.partial(card.allocate, stream=self.queue.stream)
+        self._return = c_void_p(allocate(self.round.nbytes))
+        entry_bytes = {
+            "lists": LIST_ENTRY_BYTES,
+            "operand": max(shape.operand_bytes for shape in layout.shapes),
+            "gate_up": max(4 * 2 * shape.width for shape in layout.shapes),
+            "activated": max(shape.activated_bytes for shape in layout.shapes),
+            "products": max(4 * shape.hidden for shape in layout.shapes),
+        }
+        self._buffers = {
+            name: allocate(size * self._entries(window_rows)) for name, size in entry_bytes.items()
+        }
+        self._buffers["work"] = allocate(WORK_BYTES)
+
+    def record(self, cache: int, layer: int, rows: int) -> int:
+        """The graph for a round of a window of up to so many rows."""
+        shape, entries = self._layout.shapes[layer], self._entries(rows)
+        args = abi.ExpertsArgs(
+            shape=self._layout.native_layers()[layer],
+            cache=cache,
+            max_entries=entries,
+            layer=layer,
+            **self._buffers,
+        )
+        args.exchange.top_k = 1  # each entry has its own copy of the operand
+        both, blocks = (args, self._round, self._return), min(entries, _COPY_BLOCKS)
+
+        def launch_all() -> None:
+            self.queue.launch("helper.take_round", blocks, 256, *both, shape.operand_bytes)
+            launch_items(self.queue, args, self._layout, item_rows(rows))
+            self.queue.launch("helper.return_rows", blocks, 256, *both)
+
+        return self.queue.capture(launch_all)
+
+    def _entries(self, rows: int) -> int:
+        return min(rows * self._layout.top_k, _ROUND_ENTRIES)
+
+
+def _compile(layout: ExpertLayout, architecture: int) -> dict[str, bytes]:
+    formats = {kind.id: kind for shape in layout.shapes for kind in (shape.gate_up, shape.down)}
+    defines: dict[str, dict[str, object]] = {
+        "helper": {},
+        "experts": {"EXPERTS": layout.experts},
+        "matmul": format_defines([formats[kind] for kind in sorted(formats)]),
+    }
+    with ThreadPoolExecutor() as pool:
+        cubins = pool.map(lambda name: compile_module(name, architecture, defines[name]), defines)
+        return dict(zip(defines, cubins, strict=True))

@@ -1,0 +1,94 @@
+"""A helper or peer: it holds experts that its primary lacks, and computes their rows."""
+
+import numpy as np
+
+from strata.kernels.cpu.helper import CpuHelper
+from strata.kernels.exchange import Exchange
+from strata.kernels.helper import Helper
+from strata.shm import segment
+from strata.shm.errors import InputError
+from strata.shm.sizes import size
+from strata.workers import messages as mail
+from strata.workers.budget import ARENA, plan_memory
+from strata.workers.post import Post
+from strata.workers.specs import PLANNER, SUPERVISOR, DeviceSpec, WorkerSpec
+
+
+def run(spec: WorkerSpec, post: Post) -> None:
+    stage = next(each for each in plan_memory(spec.run).stages if spec.name in each.exchange.helpers)
+    exchange, total = stage.open_exchange(spec), stage.program.experts.total_bytes
+    device = next(each for each in spec.run.devices if each.name == spec.name)
+    helper = _open_helper(device, exchange, spec.run.isa)
+    offered_bytes = _size_cache(device, helper, total)
+
+    if not isinstance(post.receive(None), mail.ExpertsLoaded):
+        return
+    arena = stage.part_of(segment.attach(spec.segments[ARENA]))
+    if problem := helper.share(arena):
+        text = (
+            f"{spec.name} cannot pin {size(arena.nbytes)} of RAM ({problem}), so the helpers' caches stay as "
+            "they start; free some RAM, or raise `ulimit -l`"
+        )
+        post.send(SUPERVISOR, mail.Notice(text))
+    post.send(PLANNER, mail.CacheOffer(spec.name, offered_bytes, can_fetch=problem is None))
+
+    cache_bytes, is_direct = 0, False
+    for _ in range(2 if device.role == "peer" else 1):  # they come in either order
+        match post.receive(None):
+            case mail.Placement(offsets):
+                cache_bytes = helper.start(arena, np.array(offsets, np.int64))
+            case mail.PeerAccess() as access:
+                assert stage.run.device
+                is_direct = _reach_primary(helper, device, stage.run.device, access, post)
+            case _:
+                return
+    role = "peer" if is_direct else "helper"
+    description = f"{helper.description} as a {role} with {size(cache_bytes)} of experts"
+    post.send(SUPERVISOR, mail.Ready(spec.name, description))
+    while not isinstance(post.receive(0), mail.Stop):
+        helper.serve()
+        exchange.check()
+
+
+def _open_helper(device: DeviceSpec, exchange: Exchange, isa: str) -> Helper:
+    desk = exchange.layout.helpers.index(device.name)
+    if device.backend == "cuda":
+        from strata.kernels.cuda.helper import CudaHelper  # only a GPU's worker may import CuPy
+
+        return CudaHelper(exchange, desk, device.index)
+    return CpuHelper(exchange, desk, isa, device.threads)
+
+
+def _size_cache(device: DeviceSpec, helper: Helper, total: int) -> int:
+    asked, room = device.asked_bytes(total), helper.room()
+    if room is None:  # the supervisor has checked the RAM
+        return asked or 0
+    if asked is None:
+        return max(room, 0)
+    if asked > room:
+        raise InputError(
+            f"{device.name} is to cache {size(asked)} of experts on the {helper.description}, but "
+            f"{size(max(room, 0))} is free; use a smaller expert_cache",
+            "out_of_memory",
+        )
+    return asked
+
+
+def _reach_primary(
+    helper: Helper, device: DeviceSpec, primary: DeviceSpec, access: mail.PeerAccess, post: Post
+) -> bool:
+    problem = access.problem
+    if device.backend != primary.backend:
+        problem = f"a {device.backend} device cannot map a {primary.backend} device's memory"
+    if problem is None:
+        try:
+            helper.reach_primary(access.handle, primary.index, access.cache_start)
+        except OSError as error:
+            problem = str(error)
+    if problem:
+        text = (
+            f"{device.name} cannot reach the memory of {primary.name} ({problem}), "
+            "so it works as a helper: its rows pass through RAM"
+        )
+        post.send(SUPERVISOR, mail.Notice(text))
+    return problem is None
