@@ -14,9 +14,11 @@ from strata.model.checkpoint_names import (
     LAYER_NAMES,
     MTP_NAMES,
     PER_EXPERT_NAMES,
+    is_mtp,
     text_model_name,
 )
-from strata.model.hybrid_config import NGRAM_TABLE, FlashNextConfig, HybridConfig
+from strata.model.gguf_file import NGRAM_TABLE
+from strata.model.hybrid_config import FlashNextConfig, HybridConfig
 from strata.model.safetensors_folder import StoredTensor, stored_tensors
 from strata.shm.errors import InputError
 
@@ -29,10 +31,13 @@ _BY_VALUE_HEAD = ("attn_qkv", "ssm_conv1d", "attn_gate", "ssm_alpha", "ssm_beta"
 
 
 class Checkpoint:
-    def __init__(self, folder: Path, source: str) -> None:
+    def __init__(self, folder: Path, source: str, only_mtp: bool = False) -> None:
         self._source = source
         self.config = read_config(folder / "config.json", source)
-        renamed = ((text_model_name(name), tensor) for name, tensor in stored_tensors(folder).items())
+        renamed = (
+            (text_model_name(name), tensor)
+            for name, tensor in stored_tensors(folder, is_mtp if only_mtp else None).items()
+        )
         self._stored = {name: tensor for name, tensor in renamed if name}
         self._unused = set(self._stored)
         if isinstance(self.config, HybridConfig):
@@ -42,7 +47,7 @@ class Checkpoint:
             has_mtp = router is not None and router.shape[:1] == (self.config.num_local_experts,)
             self.config = msgspec.structs.replace(self.config, mtp_num_hidden_layers=int(has_mtp))
             if not has_mtp:
-                self._unused = {name for name in self._unused if not name.startswith("mtp.")}
+                self._unused = {name for name in self._unused if not is_mtp(name)}
 
     def find(self, name: str, shape: tuple[int, ...]) -> Reader:
         if name == NGRAM_TABLE:

@@ -80,3 +80,7 @@ def text_model_name(name: str) -> str | None:
     if name.startswith(("model.visual.", "visual.")):
         return None
     return name.replace("model.language_model.", "model.", 1).replace("model.mtp.", "mtp.", 1)
+
+
+def is_mtp(name: str) -> bool:
+    return name.startswith(("mtp.", "model.mtp."))

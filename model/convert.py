@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from strata.model.checkpoint import Checkpoint, Reader
 from strata.model.checkpoint_tokenizer import tokenizer_metadata
-from strata.model.decoder_config import DecoderConfig
+from strata.model.decoder_config import DecoderConfig, Shapes
 from strata.model.ggml_types import TYPES_BY_NAME
 from strata.model.gguf_writer import PendingTensor, write_gguf
 from strata.model.progress import Progress
@@ -24,32 +24,36 @@ FILE_TYPES = {"F32": 0, "F16": 1, "BF16": 32, "Q8_0": 7, "Q4_0": 2}  # quant -> 
 
 
 def convert(folder: Path, target: Path, quant: str = DEFAULT_QUANT, progress: Progress | None = None) -> None:
-    quant = checked_quant(quant)
     checkpoint = Checkpoint(folder, str(folder))
-    config = checkpoint.config
-    tensors = []
-    for name, shape in config.tensor_shapes().items():
-        type_name = _type_of(name, shape, quant)
-        pieces = partial(_pieces, checkpoint.find(name, shape), type_name)
-        tensors.append(PendingTensor(name, shape, type_name, pieces))
-    hash_constants = checkpoint.hash_constants()
+    config, quant = checkpoint.config, checked_quant(quant)
+    tensors = _pending(checkpoint, config.tensor_shapes(), quant)
+    metadata = _metadata(config, target, quant) | checkpoint.hash_constants()
     checkpoint.refuse_leftovers()
-    metadata = {
-        **config.metadata(),
-        **hash_constants,
-        "general.name": target.stem,
-        "general.file_type": FILE_TYPES[quant],
-        "general.quantization_version": gguf.GGML_QUANT_VERSION,
-        FORMAT_VERSION_KEY: FORMAT_VERSION,
-        **tokenizer_metadata(folder, config.vocab_size),
-    }
+    metadata |= tokenizer_metadata(folder, config.vocab_size)
     write_gguf(target, metadata, tensors, progress, f"Converting to {quant}")
 
 
-def converted_bytes(config: DecoderConfig, quant: str) -> int:
-    """The size of the weights that `convert` would write."""
+def convert_mtp(
+    folder: Path, target: Path, quant: str = DEFAULT_QUANT, progress: Progress | None = None
+) -> None:
+    """Writes the MTP layer alone, as a sidecar. The folder needs only config.json and the `mtp.*` tensors."""
+    checkpoint = Checkpoint(folder, str(folder), only_mtp=True)
+    config, quant = checkpoint.config, checked_quant(quant)
+    block = f"blk.{config.num_hidden_layers}."
+    shapes = {name: shape for name, shape in config.tensor_shapes().items() if name.startswith(block)}
+    if not shapes:
+        problem = f"{folder} has no `mtp.*` tensors for a model of {config.num_local_experts} experts"
+        raise InputError(problem, code="unsupported_model")
+    tensors = _pending(checkpoint, shapes, quant)
+    checkpoint.refuse_leftovers()
+    metadata = {key: value for key, value in _metadata(config, target, quant).items() if ".ple." not in key}
+    write_gguf(target, metadata, tensors, progress, f"Converting the MTP layer to {quant}")
+
+
+def converted_sizes(config: DecoderConfig, quant: str) -> dict[str, int]:
+    """The bytes of each tensor that `convert` would write."""
     shapes = config.tensor_shapes().items()
-    return sum(TYPES_BY_NAME[_type_of(name, shape, quant)].nbytes(shape) for name, shape in shapes)
+    return {name: TYPES_BY_NAME[_type_of(name, shape, quant)].nbytes(shape) for name, shape in shapes}
 
 
 def checked_quant(quant: str) -> str:
@@ -60,6 +64,25 @@ def checked_quant(quant: str) -> str:
             code="unsupported_type",
         )
     return quant.upper()
+
+
+def _metadata(config: DecoderConfig, target: Path, quant: str) -> dict[str, Any]:
+    return {
+        **config.metadata(),
+        "general.name": target.stem,
+        "general.file_type": FILE_TYPES[quant],
+        "general.quantization_version": gguf.GGML_QUANT_VERSION,
+        FORMAT_VERSION_KEY: FORMAT_VERSION,
+    }
+
+
+def _pending(checkpoint: Checkpoint, shapes: Shapes, quant: str) -> list[PendingTensor]:
+    tensors = []
+    for name, shape in shapes.items():
+        type_name = _type_of(name, shape, quant)
+        pieces = partial(_pieces, checkpoint.find(name, shape), type_name)
+        tensors.append(PendingTensor(name, shape, type_name, pieces))
+    return tensors
 
 
 def _type_of(name: str, shape: tuple[int, ...], quant: str) -> str:

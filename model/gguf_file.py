@@ -1,6 +1,6 @@
 """Opens a GGUF model, whole or split, and checks it before any weight is read."""
 
-import re
+from collections import ChainMap
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,10 +11,11 @@ from numpy.typing import NDArray
 
 from strata.kernels.formats import FORMATS, Format
 from strata.model.gguf_header import Header, read_header
+from strata.model.gguf_names import shard_names, table_file
 from strata.model.weight_file import WeightFile, bad_file
 from strata.shm.errors import InputError
 
-_SHARD_NAME = re.compile(r"(?P<stem>.*)-(?P<number>\d{5})-of-(?P<count>\d{5})\.gguf")
+NGRAM_TABLE = "per_layer_token_embd.weight"
 
 
 @dataclass(frozen=True)
@@ -36,17 +37,10 @@ class Tensor:
         return FORMATS[self.type_name]
 
 
-def shard_names(name: str) -> list[str]:
-    """The names of all files in the set that `name` belongs to. A whole file is a set of one."""
-    match = _SHARD_NAME.fullmatch(name)
-    if match is None or not 1 <= int(match["number"]) <= int(match["count"]):
-        return [name]
-    numbers = range(1, int(match["count"]) + 1)
-    return [f"{match['stem']}-{number:05}-of-{match['count']}.gguf" for number in numbers]
-
-
 class GgufFile:
-    def __init__(self, path: str | Path) -> None:
+    """With `mtp`, that sidecar's MTP layer appears as the model's last block, in place of any of its own."""
+
+    def __init__(self, path: str | Path, mtp: str | Path | None = None) -> None:
         self.paths = _find_shards(Path(path).absolute())
         self._files = {shard: WeightFile(shard) for shard in self.paths}
         headers = [read_header(file) for file in self._files.values()]
@@ -64,6 +58,10 @@ class GgufFile:
         if not isinstance(architecture, str):
             raise bad_file(self.paths[0], "is not a model: it has no general.architecture")
         self.architecture: str = architecture
+        if f"{architecture}.ple.layers" in self.metadata and NGRAM_TABLE not in self.tensors:
+            self._add_table()
+        if mtp is not None:
+            self._add_mtp(GgufFile(mtp))
 
     def read(self, tensor: Tensor, start: int = 0, size: int | None = None) -> NDArray[np.uint8]:
         """A fresh copy of the tensor's bytes, or of `size` of them from `start`. Safe from any thread."""
@@ -72,6 +70,39 @@ class GgufFile:
         if not 0 <= start <= start + size <= tensor.nbytes:
             raise ValueError(f"{size} bytes from {start} lie outside the {tensor.nbytes} of {tensor.name}")
         return self._files[tensor.path].read(tensor.offset + start, size)
+
+    def check_mtp(self, metadata: Mapping[str, Any], source: object) -> None:
+        """Refuses the metadata of an MTP layer that is not for this model."""
+        ours, theirs = _mtp_traits(self.metadata), _mtp_traits(metadata)
+        for trait, value in theirs.items():
+            if value != ours[trait]:
+                problem = f"its {trait} is {value}, and the model's is {ours[trait]}"
+                raise InputError(
+                    f"{source} is not the MTP layer of {self.paths[0]}: {problem}", "unsupported_model"
+                )
+        if not metadata.get(f"{self.architecture}.nextn_predict_layers"):
+            raise InputError(f"{source} has no MTP layer", "unsupported_model")
+
+    def _add_table(self) -> None:
+        folder = self.paths[0].parent
+        if name := table_file(self.paths[0].name, [path.name for path in folder.glob("*.gguf")]):
+            file = self._files[folder / name] = WeightFile(folder / name)
+            self.paths.append(file.path)
+            self._add_tensors(file, read_header(file))
+
+    def _add_mtp(self, sidecar: "GgufFile") -> None:
+        self.check_mtp(sidecar.metadata, sidecar.paths[0])
+        layers, key = _mtp_traits(self.metadata)["layer count"], f"{self.architecture}.{{}}".format
+        if not isinstance(layers, int) or f"blk.{layers}.nextn.eh_proj.weight" not in sidecar.tensors:
+            raise bad_file(sidecar.paths[0], f"lacks the tensor blk.{layers}.nextn.eh_proj.weight")
+        own = range(layers, self.metadata[key("block_count")])
+        replaced = tuple(f"blk.{layer}." for layer in own)
+        self.tensors = {name: t for name, t in self.tensors.items() if not name.startswith(replaced)}
+        # A sidecar may repeat the embedding and the head. The model's own serve.
+        self.tensors |= {name: t for name, t in sidecar.tensors.items() if name.startswith(f"blk.{layers}.")}
+        self._files |= sidecar._files
+        changes = {key("block_count"): layers + 1, key("nextn_predict_layers"): 1}
+        self.metadata = ChainMap(changes, self.metadata)  # type: ignore[arg-type]  # it is never written to
 
     def _add_tensors(self, file: WeightFile, header: Header) -> None:
         end = 0
@@ -84,6 +115,20 @@ class GgufFile:
             )
             end = max(end, offset + nbytes)
         file.require(end, "its last tensor")
+
+
+def _mtp_traits(metadata: Mapping[str, Any]) -> dict[str, object]:
+    """What a model and its MTP layer must agree on."""
+    architecture = metadata["general.architecture"]
+    keys = ("block_count", "nextn_predict_layers", "embedding_length", "expert_count")
+    blocks, drafting, hidden, experts = (metadata.get(f"{architecture}.{key}", 0) for key in keys)
+    layers = blocks - drafting if isinstance(blocks, int) and isinstance(drafting, int) else None
+    return {
+        "architecture": architecture,
+        "layer count": layers,
+        "hidden size": hidden,
+        "expert count": experts,
+    }
 
 
 def _find_shards(path: Path) -> list[Path]:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from strata.model.ggml_types import TYPES_BY_ID, GgmlType
-from strata.model.weight_file import WeightFile, bad_file
+from strata.model.weight_file import ReadableFile, bad_file
 
 _VERSIONS = (2, 3)
 _DEFAULT_ALIGNMENT = 32
@@ -55,7 +55,7 @@ class Header:
     data_offset: int
 
 
-def read_header(file: WeightFile) -> Header:
+def read_header(file: ReadableFile) -> Header:
     parser = _Parser(file)
     parser.signature()
     tensor_count = parser.count("tensors", _MOST_TENSORS)
@@ -78,7 +78,7 @@ def _decode_strings(data: bytes, count: int) -> list[str]:
 
 
 class _Parser:
-    def __init__(self, file: WeightFile) -> None:
+    def __init__(self, file: ReadableFile) -> None:
         self._file = file
         self._path = file.path
         self._buffer = bytearray()

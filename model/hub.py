@@ -3,15 +3,20 @@
 import io
 from collections.abc import Iterator
 from contextlib import contextmanager
+from http import HTTPStatus
 from pathlib import Path
 from typing import Any
 
 import huggingface_hub
+import numpy as np
 from huggingface_hub import constants, errors
 from huggingface_hub.file_download import repo_folder_name
+from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, http_stream_backoff  # type: ignore[attr-defined]
 from huggingface_hub.utils.tqdm import tqdm
+from numpy.typing import NDArray
 
 from strata.model.progress import Progress
+from strata.model.weight_file import ReadableFile, WeightFile
 from strata.shm.errors import InputError
 
 _TIMEOUT_S = 30
@@ -62,6 +67,34 @@ class HubRepository:
         assert self._snapshot is not None
         return self._snapshot
 
+    def open(self, file: str) -> ReadableFile:
+        """Reads parts of a file without downloading it."""
+        if file not in self._sizes:
+            raise InputError(f"{self.name} lacks the file {file}", code="model_not_found")
+        if self._snapshot and (self._snapshot / file).exists():
+            return WeightFile(self._snapshot / file)
+        return _RemoteFile(self, file)
+
+    def read(self, file: str, offset: int, size: int) -> bytes:
+        url = huggingface_hub.hf_hub_url(
+            self.name, file, revision=self._snapshot.name if self._snapshot else None
+        )
+        headers = build_hf_headers() | {
+            "Range": f"bytes={offset}-{offset + size - 1}",
+            "Accept-Encoding": "identity",
+        }
+        with (
+            self._explained(),
+            http_stream_backoff("GET", url, headers=headers, timeout=_TIMEOUT_S) as response,
+        ):
+            hf_raise_for_status(response)
+            # A server without ranges would send the whole file.
+            data: bytes = response.read() if response.status_code == HTTPStatus.PARTIAL_CONTENT else b""
+        if len(data) != size:
+            problem = f"the hub did not send the {size:,} bytes of {self.name}/{file} from {offset:,} on"
+            raise InputError(f"{problem}; download the file, and name its folder", code="download_failed")
+        return data
+
     @contextmanager
     def _explained(self) -> Iterator[None]:
         try:
@@ -78,6 +111,15 @@ class HubRepository:
                 f"{self.name} is not a file or folder here, and fetching it from the hub failed: {reason}"
             )
             raise InputError(problem, code="download_failed") from error
+
+
+class _RemoteFile(ReadableFile):
+    def __init__(self, repository: HubRepository, file: str) -> None:
+        self._repository, self._file = repository, file
+        self.path, self.size = Path(repository.name, file), repository.size(file)
+
+    def read(self, offset: int, size: int) -> NDArray[np.uint8]:
+        return np.frombuffer(self._repository.read(self._file, offset, size) if size else b"", np.uint8)
 
 
 def _downloaded_snapshot(name: str) -> Path | None:

@@ -8,8 +8,6 @@ import msgspec
 
 from strata.model.decoder_config import DecoderConfig, Shapes, Size
 
-NGRAM_TABLE = "per_layer_token_embd.weight"
-
 # transformers has spelled the sparse layers in three ways.
 _LayerType = Literal["linear_attention", "full_attention", "indexed_attention", "qwen_sparse_attention"]
 _Few = Annotated[int, msgspec.Meta(gt=0, le=32)]

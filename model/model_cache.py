@@ -2,13 +2,14 @@
 
 import json
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import xxhash
 
 from strata.model.checkpoint_tokenizer import TOKENIZER_FILES
-from strata.model.convert import FORMAT_VERSION, convert
+from strata.model.convert import FORMAT_VERSION, convert, convert_mtp
 from strata.model.gguf_file import GgufFile
 from strata.model.gguf_writer import exclusively
 from strata.model.progress import Progress
@@ -18,12 +19,18 @@ from strata.shm.folders import cache_folder
 
 
 def converted(
-    folder: Path, origin: str, quant: str, progress: Progress | None, before_work: Callable[[], None]
+    folder: Path,
+    origin: str,
+    quant: str,
+    progress: Progress | None,
+    before_work: Callable[[], None],
+    mtp: bool = False,
 ) -> Path:
     """The folder's conversion, made now if need be. It replaces older ones of the same origin and type."""
-    family = _digest(origin, quant)
+    prefix = "mtp-" if mtp else ""
+    family = _digest(prefix + origin, quant)
     entry = cache_folder() / "models" / f"{family}-{_digest(FORMAT_VERSION, _file_states(folder))}"
-    target = entry / f"{Path(origin).name}-{quant}.gguf"
+    target = entry / f"{prefix}{Path(origin).name}-{quant}.gguf"
     if _opens(target):
         return target
     before_work()
@@ -32,11 +39,26 @@ def converted(
             if not _opens(target):  # another process may have made it while we waited
                 for stale in entry.parent.glob(f"{family}-*"):
                     shutil.rmtree(stale)
-                convert(folder, target, quant, progress)
+                (convert_mtp if mtp else convert)(folder, target, quant, progress)
     except OSError as error:
-        problem = f"cannot write to {cache_folder()}: {error.strerror}; XDG_CACHE_HOME moves the cache"
-        raise InputError(problem, code="cannot_write") from None
+        raise _cannot_write(error) from None
     return target
+
+
+@contextmanager
+def scratch_folder(purpose: str) -> Iterator[Path]:
+    """An empty folder, which one process has at a time. The next use reclaims what a killed one left."""
+    folder = cache_folder() / "models" / f"scratch-{_digest(purpose)}"
+    try:
+        with exclusively(folder.with_suffix(".lock")):
+            shutil.rmtree(folder, ignore_errors=True)
+            folder.mkdir()
+            try:
+                yield folder
+            finally:
+                shutil.rmtree(folder, ignore_errors=True)
+    except OSError as error:
+        raise _cannot_write(error) from None
 
 
 def recall(source: str) -> Path | None:
@@ -59,6 +81,11 @@ def remember(source: str, path: Path, snapshot: Path) -> None:
         record.write_text(json.dumps({"source": source, "path": str(path), "snapshot": str(snapshot)}))
     except OSError:
         pass  # a missing or torn record only costs the next start a question to the hub
+
+
+def _cannot_write(error: OSError) -> InputError:
+    problem = f"cannot write to {cache_folder()}: {error.strerror}; XDG_CACHE_HOME moves the cache"
+    return InputError(problem, code="cannot_write")
 
 
 def _record_path(source: str) -> Path:

@@ -16,7 +16,9 @@ def open_ngram_table(weights: Weights) -> NgramTable:
     offsets, sizes = (
         weights.integers(f"ple.head_{key}", heads)[:heads] for key in ("offsets", "vocab_sizes")
     )
-    rows = (weights.shape(_TABLE) or (0,))[0]
+    if not (shape := weights.shape(_TABLE)):
+        raise weights.refusal("it lacks its n-gram table, and no one file ple-*.gguf lies beside it")
+    rows = shape[0]
     tensor = weights.tensor(_TABLE, (rows, dim))
     if not all(0 < size <= rows - offset for offset, size in zip(offsets, sizes, strict=True)):
         raise weights.refusal(f"the heads' rows lie outside the {rows} of {tensor.name}")

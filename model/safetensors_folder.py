@@ -2,6 +2,7 @@
 
 import json
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,12 +11,13 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from strata.model.weight_file import WeightFile, bad_file
+from strata.model.weight_file import ReadableFile, WeightFile, bad_file
 from strata.shm.errors import InputError
 
 INDEX_FILE, SINGLE_FILE = "model.safetensors.index.json", "model.safetensors"
 _ITEM_BYTES = {"F32": 4, "F16": 2, "BF16": 2}
 _INTEGER_TYPE, _INTEGER_BYTES = "I64", 8  # of the n-gram hash's constants
+_COPY_BYTES = 32 << 20
 _MOST_HEADER_BYTES = 100_000_000  # the format's own limit
 
 
@@ -27,10 +29,11 @@ class _Entry(msgspec.Struct):
 
 @dataclass(frozen=True)
 class StoredTensor:
-    file: WeightFile
+    file: ReadableFile
     dtype: str
     shape: tuple[int, ...]
     offset: int
+    nbytes: int
 
     def rows(self, first: int, count: int) -> NDArray[np.float32]:
         """Rows run along the last axis, and are numbered through all the others."""
@@ -48,7 +51,7 @@ class StoredTensor:
     def integers(self) -> list[int]:
         if self.dtype != _INTEGER_TYPE:
             raise bad_file(self.file.path, f"holds the n-gram hash as {self.dtype}, which has rounded it")
-        data = self.file.read(self.offset, math.prod(self.shape) * _INTEGER_BYTES)
+        data = self.file.read(self.offset, self.nbytes)
         return [int(value) for value in data.view(np.uint64)]
 
 
@@ -63,24 +66,44 @@ def read_json(path: Path) -> dict[str, Any]:
     return content
 
 
-def weight_file_names(folder: Path) -> list[str]:
+def weight_file_names(folder: Path, wanted: Callable[[str], bool] | None = None) -> list[str]:
+    """The files that hold the wanted tensors, or any."""
     if not (folder / INDEX_FILE).exists():
         return [SINGLE_FILE]
     try:
         files = msgspec.convert(read_json(folder / INDEX_FILE).get("weight_map"), dict[str, str])
     except msgspec.ValidationError as error:
         raise bad_file(folder / INDEX_FILE, f"has no valid weight_map: {error}") from None
-    return sorted(set(files.values()))
+    return sorted({file for tensor, file in files.items() if wanted is None or wanted(tensor)})
 
 
-def stored_tensors(folder: Path) -> dict[str, StoredTensor]:
+def stored_tensors(folder: Path, wanted: Callable[[str], bool] | None = None) -> dict[str, StoredTensor]:
     tensors: dict[str, StoredTensor] = {}
-    for file_name in weight_file_names(folder):
-        tensors |= _tensors_in(WeightFile(folder / file_name))
-    return tensors
+    for file_name in weight_file_names(folder, wanted):
+        tensors |= tensors_in(WeightFile(folder / file_name))
+    return {name: tensor for name, tensor in tensors.items() if wanted is None or wanted(name)}
 
 
-def _tensors_in(file: WeightFile) -> dict[str, StoredTensor]:
+def copy_tensors(
+    tensors: dict[str, StoredTensor], target: Path, progress: Callable[[int, int], None]
+) -> None:
+    """Writes a safetensors file of these alone."""
+    entries, total = {}, 0
+    for name, tensor in tensors.items():
+        entries[name] = _Entry(tensor.dtype, tensor.shape, (total, total + tensor.nbytes))
+        total += tensor.nbytes
+    header, done = msgspec.json.encode(entries), 0
+    with target.open("wb") as file:
+        file.write(len(header).to_bytes(8, "little") + header)
+        for tensor in tensors.values():
+            for start in range(0, tensor.nbytes, _COPY_BYTES):
+                done += file.write(
+                    tensor.file.read(tensor.offset + start, min(_COPY_BYTES, tensor.nbytes - start)).data
+                )
+                progress(done, total)
+
+
+def tensors_in(file: ReadableFile) -> dict[str, StoredTensor]:
     file.require(8, "its header")
     header_bytes = int.from_bytes(file.read(0, 8).tobytes(), "little")
     if header_bytes > _MOST_HEADER_BYTES:
@@ -108,6 +131,7 @@ def _tensors_in(file: WeightFile) -> dict[str, StoredTensor]:
     last_byte = max((entry.data_offsets[1] for entry in entries.values()), default=0)
     file.require(data_offset + last_byte, "its last tensor")
     return {
-        name: StoredTensor(file, entry.dtype, entry.shape, data_offset + entry.data_offsets[0])
+        name: StoredTensor(file, entry.dtype, entry.shape, data_offset + start, end - start)
         for name, entry in entries.items()
+        for start, end in [entry.data_offsets]
     }

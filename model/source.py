@@ -1,17 +1,31 @@
 """Turns whatever names a model into the path of a GGUF file."""
 
 import re
+import shutil
 from collections.abc import Callable
-from pathlib import Path, PurePosixPath
+from functools import partial
+from pathlib import Path
+
+import msgspec
 
 from strata.model import model_cache
 from strata.model.checkpoint_config import read_config
+from strata.model.checkpoint_names import is_mtp
 from strata.model.checkpoint_tokenizer import TOKENIZER_FILES, tokenizer_metadata
-from strata.model.convert import DEFAULT_QUANT, checked_quant, converted_bytes
-from strata.model.decoder_config import ARCHITECTURES
-from strata.model.gguf_file import shard_names
+from strata.model.convert import DEFAULT_QUANT, checked_quant
+from strata.model.decoder_config import ARCHITECTURES, DecoderConfig
+from strata.model.gguf_file import GgufFile
+from strata.model.gguf_names import gguf_sets, matching, only_match, shard_names
+from strata.model.hybrid_config import HybridConfig
+from strata.model.offers import Folder, Offer, Place, conversion_offer, gguf_offer
 from strata.model.progress import Progress
-from strata.model.safetensors_folder import INDEX_FILE, SINGLE_FILE, weight_file_names
+from strata.model.safetensors_folder import (
+    INDEX_FILE,
+    SINGLE_FILE,
+    copy_tensors,
+    tensors_in,
+    weight_file_names,
+)
 from strata.shm.errors import InputError
 
 SizeCheck = Callable[[int], None]
@@ -23,23 +37,65 @@ _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 def resolve(source: str, progress: Progress | None = None, check_size: SizeCheck | None = None) -> Path:
     """`source` is a .gguf file, a folder or a hub id; the last two may end in `:quant`.
 
-    Before a download or a conversion, `check_size` gets the bytes of the GGUF to be, and may raise.
+    Before a download or a conversion, `check_size` gets the bytes that will be loaded, and may raise.
     """
-    check_size = check_size or (lambda size: None)
+    check = check_size or (lambda size: None)
+    name, quant = _parse(source)
+    if isinstance(name, str):
+        return model_cache.recall(source) or _from_hub(source, _repository(name), quant, progress, check)
+    if not name.is_dir():
+        return name
+    if shards := _choose_gguf(folder := Folder(name), quant):
+        return name / shards[0]
+    quant = checked_quant(quant or DEFAULT_QUANT)
+    size = conversion_offer(_config(folder), quant).loaded_bytes
+    return model_cache.converted(name, str(name.resolve()), quant, progress, lambda: check(size))
+
+
+def resolve_mtp(source: str, model: Path, progress: Progress | None = None) -> Path:
+    """The sidecar with the MTP layer for `model`. Of a checkpoint, only the `mtp.*` tensors are read."""
+    name, quant = _parse(source)
+    file, record = GgufFile(model), f"the MTP layer of {source}"
+    if isinstance(name, str):
+        path = model_cache.recall(record) or _mtp_from_hub(record, _repository(name), quant, file, progress)
+    elif not name.is_dir():
+        path = name
+    elif shards := _choose_gguf(folder := Folder(name), quant, mtp=True):
+        path = name / shards[0]
+    else:
+        _check_mtp_config(folder, file)
+        quant = checked_quant(quant or DEFAULT_QUANT)
+        path = model_cache.converted(name, str(name.resolve()), quant, progress, lambda: None, mtp=True)
+    GgufFile(model, mtp=path)  # checks that they go together
+    return path
+
+
+def offers(source: str) -> list[Offer]:
+    """Every model that `source` could mean. It fetches no weights."""
+    name, quant = _parse(source)
+    if isinstance(name, Path) and not name.is_dir():
+        return [gguf_offer(Folder(name.parent), shard_names(name.name))]
+    place = Folder(name) if isinstance(name, Path) else _repository(name)
+    sets = gguf_sets(place.files)
+    if not _has_checkpoint(place) and len(chosen := matching(sets, quant)) > 1:
+        return [gguf_offer(place, sets[first]) for first in chosen]
+    if shards := _choose_gguf(place, quant):
+        return [gguf_offer(place, shards)]
+    return [conversion_offer(_config(place), checked_quant(quant or DEFAULT_QUANT))]
+
+
+def _parse(source: str) -> tuple[Path | str, str | None]:
+    """A path that exists or a hub id, and what follows the colon."""
     name, quant = source, None
     if (match := _WITH_QUANT.fullmatch(source)) and not _local(source):
         name, quant = match[1], match[2]
     path = _local(name)
-    if path and path.is_dir():
-        return _from_folder(path, quant, progress, check_size)
-    if path and quant:
+    if path and quant and not path.is_dir():
         raise InputError(f"{name} is a file, and `:{quant}` can follow only a folder or a hub id")
-    if path:
-        return path
-    if name.endswith(".gguf") or not _HUB_ID.fullmatch(name):
+    if not path and (name.endswith(".gguf") or not _HUB_ID.fullmatch(name)):
         problem = f"there is no file or folder {name!r}, and a hub id looks like owner/model"
         raise InputError(problem, code="model_not_found")
-    return model_cache.recall(source) or _from_hub(source, name, quant, progress, check_size)
+    return path or name, quant
 
 
 def _local(name: str) -> Path | None:
@@ -50,80 +106,86 @@ def _local(name: str) -> Path | None:
         return None
 
 
-def _from_folder(folder: Path, quant: str | None, progress: Progress | None, check_size: SizeCheck) -> Path:
-    paths = [*folder.glob("*"), *folder.glob("*/*.gguf")]
-    if shards := _choose_gguf(str(folder), [path.relative_to(folder).as_posix() for path in paths], quant):
-        return folder / shards[0]
-    quant = checked_quant(quant or DEFAULT_QUANT)
-    size = converted_bytes(read_config(folder / "config.json", str(folder)), quant)
-    return model_cache.converted(folder, str(folder.resolve()), quant, progress, lambda: check_size(size))
+def _repository(name: str) -> Place:
+    from strata.model.hub import HubRepository  # slow to import, and only a first start needs it
+
+    return HubRepository(name)
+
+
+def _config(place: Place) -> DecoderConfig:
+    return read_config(place.download(["config.json"]) / "config.json", place.name)
 
 
 def _from_hub(
-    source: str, name: str, quant: str | None, progress: Progress | None, check_size: SizeCheck
+    source: str, hub: Place, quant: str | None, progress: Progress | None, check: SizeCheck
 ) -> Path:
-    from strata.model.hub import HubRepository  # slow to import, and only a first start needs it
-
-    repository = HubRepository(name)
-    if shards := _choose_gguf(name, repository.files, quant):
-        if repository.gguf_architecture not in (None, *ARCHITECTURES.values()):
+    if shards := _choose_gguf(hub, quant):
+        if hub.gguf_architecture not in (None, *ARCHITECTURES.values()):
             raise InputError(
-                f"{name} has the architecture {repository.gguf_architecture!r}; "
+                f"{hub.name} has the architecture {hub.gguf_architecture!r}; "
                 f"supported are {', '.join(ARCHITECTURES.values())}",
                 code="unsupported_architecture",
             )
-        if missing := [shard for shard in shards if shard not in repository.files]:
-            raise InputError(f"{name} lacks the shards {', '.join(missing)}", code="model_not_found")
-        check_size(sum(map(repository.size, shards)))
-        snapshot = repository.download(shards, progress)
+        offer = gguf_offer(hub, shards)
+        check(offer.loaded_bytes)
+        snapshot = hub.download(offer.files, progress)
         path = snapshot / shards[0]
     else:
-        quant = checked_quant(quant or DEFAULT_QUANT)
-        config = read_config(repository.download(["config.json"]) / "config.json", name)
-        check_size(converted_bytes(config, quant))
-        small_files = [file for file in (*TOKENIZER_FILES, INDEX_FILE) if file in repository.files]
-        snapshot = repository.download(small_files)
+        quant, config = checked_quant(quant or DEFAULT_QUANT), _config(hub)
+        check(conversion_offer(config, quant).loaded_bytes)
+        snapshot = hub.download([file for file in (*TOKENIZER_FILES, INDEX_FILE) if file in hub.files])
         tokenizer_metadata(snapshot, config.vocab_size)  # refuses a foreign tokenizer before the weights come
-        repository.download(weight_file_names(snapshot), progress)
-        path = model_cache.converted(snapshot, name, quant, progress, lambda: None)
+        hub.download(weight_file_names(snapshot), progress)
+        path = model_cache.converted(snapshot, hub.name, quant, progress, lambda: None)
     model_cache.remember(source, path, snapshot)
     return path
 
 
-def _choose_gguf(place: str, files: list[str], quant: str | None) -> list[str] | None:
-    """The shards of the GGUF model that is meant, or None if it is the checkpoint."""
-    has_checkpoint = SINGLE_FILE in files or INDEX_FILE in files
-    models = _gguf_models(files)
-    chosen = list(models)
-    if quant:
-        # F16 is not part of BF16, nor Q4_K of Q4_K_M.
-        word = re.compile(rf"(?<![a-z0-9]){re.escape(quant)}(?![a-z0-9_])", re.IGNORECASE)
-        chosen = [first for first in models if PurePosixPath(first).name == quant]
-        chosen = chosen or [first for first in models if word.search(first)]
-    if has_checkpoint and not (quant and chosen):
+def _mtp_from_hub(
+    record: str, hub: Place, quant: str | None, model: GgufFile, progress: Progress | None
+) -> Path:
+    if shards := _choose_gguf(hub, quant, mtp=True):
+        snapshot = hub.download(shards, progress)
+        model_cache.remember(record, snapshot / shards[0], snapshot)
+        return snapshot / shards[0]
+    quant = checked_quant(quant or DEFAULT_QUANT)
+    _check_mtp_config(hub, model)
+    snapshot = hub.download([file for file in ("config.json", INDEX_FILE) if file in hub.files])
+    with model_cache.scratch_folder(record) as folder:
+        if path := model_cache.recall(record):  # another process made it while we waited
+            return path
+        stored = [tensors_in(hub.open(file)) for file in weight_file_names(snapshot, is_mtp)]
+        tensors = {name: tensor for part in stored for name, tensor in part.items() if is_mtp(name)}
+        if not tensors:
+            raise InputError(f"{hub.name} has no `mtp.*` tensors", code="unsupported_model")
+        show = partial(progress, "Downloading the MTP layer") if progress else lambda done, total: None
+        copy_tensors(tensors, folder / SINGLE_FILE, show)
+        shutil.copyfile(snapshot / "config.json", folder / "config.json")
+        path = model_cache.converted(folder, hub.name, quant, progress, lambda: None, mtp=True)
+        model_cache.remember(record, path, snapshot)
+    return path
+
+
+def _check_mtp_config(place: Place, model: GgufFile) -> None:
+    config = _config(place)
+    if isinstance(config, HybridConfig):  # whether it has the layer shows only in its tensors
+        config = msgspec.structs.replace(config, mtp_num_hidden_layers=1)
+    model.check_mtp(config.metadata(), place.name)
+
+
+def _has_checkpoint(place: Place) -> bool:
+    return SINGLE_FILE in place.files or INDEX_FILE in place.files
+
+
+def _choose_gguf(place: Place, quant: str | None, mtp: bool = False) -> list[str] | None:
+    """The shards of the GGUF model or sidecar that is meant, or None if it is the checkpoint."""
+    if mtp and quant and (named := [file for file in place.files if Path(file).name == quant]):
+        return named[:1]
+    sets = gguf_sets(place.files, mtp)
+    if _has_checkpoint(place) and not (quant and matching(sets, quant)):
         return None
-    if len(chosen) == 1:
-        return models[chosen[0]]
-    if not models:
-        problem = f"{place} holds no model: no .gguf file, and no {SINGLE_FILE} or {INDEX_FILE}"
+    if not sets:
+        what, pattern = ("MTP layer", "mtp-*.gguf") if mtp else ("model", ".gguf")
+        problem = f"{place.name} holds no {what}: no {pattern} file, and no {SINGLE_FILE} or {INDEX_FILE}"
         raise InputError(problem, code="model_not_found")
-    problem = f"{len(chosen)} GGUF models" if chosen else "no GGUF model"
-    matching = f" matching {quant!r}" if quant else ""
-    raise InputError(
-        f"{place} holds {problem}{matching}; after a colon, name the type or file of one of: "
-        + ", ".join(chosen or models),
-        code="model_not_found",
-    )
-
-
-def _gguf_models(files: list[str]) -> dict[str, list[str]]:
-    """Each model's shards, by the first of them."""
-    models = {}
-    for path in map(PurePosixPath, sorted(files)):
-        is_model = not path.name.startswith(
-            (".", "mmproj", "imatrix")
-        )  # the others are a model's accessories
-        if path.suffix == ".gguf" and is_model:
-            shards = [str(path.with_name(name)) for name in shard_names(path.name)]
-            models[shards[0]] = shards
-    return models
+    return only_match(place.name, sets, quant, "MTP sidecar" if mtp else "GGUF model")

@@ -3,6 +3,7 @@
 import os
 import stat
 import weakref
+from abc import ABC, abstractmethod
 from pathlib import Path
 
 import numpy as np
@@ -17,7 +18,19 @@ def bad_file(path: Path, problem: str) -> InputError:
     return InputError(f"{path} {problem}", code="bad_model_file")
 
 
-class WeightFile:
+class ReadableFile(ABC):
+    path: Path
+    size: int
+
+    def require(self, end: int, what: str) -> None:
+        if end > self.size:
+            raise bad_file(self.path, f"is truncated: it has {self.size:,} bytes, and {what} needs {end:,}")
+
+    @abstractmethod
+    def read(self, offset: int, size: int) -> NDArray[np.uint8]: ...
+
+
+class WeightFile(ReadableFile):
     def __init__(self, path: Path) -> None:
         self.path = path
         try:
@@ -33,10 +46,6 @@ class WeightFile:
         self.size = status.st_size
         if os.pread(self._descriptor, len(_LFS_POINTER), 0) == _LFS_POINTER:
             raise bad_file(path, f"is a Git LFS pointer of {self.size} bytes: run `git lfs pull`")
-
-    def require(self, end: int, what: str) -> None:
-        if end > self.size:
-            raise bad_file(self.path, f"is truncated: it has {self.size:,} bytes, and {what} needs {end:,}")
 
     def read(self, offset: int, size: int) -> NDArray[np.uint8]:
         data = np.empty(size, np.uint8)

@@ -20,7 +20,7 @@ from tiny_models import (
 )
 
 from strata.model.checkpoint_config import read_config
-from strata.model.convert import FORMAT_VERSION, FORMAT_VERSION_KEY, convert, converted_bytes
+from strata.model.convert import FORMAT_VERSION, FORMAT_VERSION_KEY, convert, converted_sizes
 from strata.model.gguf_file import GgufFile
 from strata.shm.errors import InputError
 
@@ -92,7 +92,9 @@ def test_each_type_is_near_the_original(checkpoint, tiny_gguf, quant, error):
         assert file.tensors[name].type_name == ("F32" if "norm" in name or "gate_inp" in name else quant)
         assert np.linalg.norm(values - exact[name]) <= error * np.linalg.norm(exact[name])
     config = read_config(checkpoint("granitemoe") / "config.json", "tiny")
-    assert converted_bytes(config, quant) == sum(tensor.nbytes for tensor in file.tensors.values())
+    assert sum(converted_sizes(config, quant).values()) == sum(
+        tensor.nbytes for tensor in file.tensors.values()
+    )
     assert file.metadata[FORMAT_VERSION_KEY] == FORMAT_VERSION
 
 

@@ -8,7 +8,7 @@ from safetensors.numpy import load_file, save_file
 from tiny_models import END_OF_TEXT, HYBRIDS, TURN_END
 
 from strata.model.checkpoint_config import read_config
-from strata.model.convert import convert, converted_bytes
+from strata.model.convert import convert, converted_sizes
 from strata.model.gguf_file import GgufFile
 from strata.shm.errors import InputError
 
@@ -52,7 +52,7 @@ def test_the_published_layout_converts_as_the_saved_one(checkpoint, tiny_gguf, t
     convert(folder, tmp_path / "model.gguf", "F32")
     assert contents(tmp_path / "model.gguf") == contents(tiny_gguf(architecture))
     size = sum(tensor.nbytes for tensor in GgufFile(tmp_path / "model.gguf").tensors.values())
-    assert converted_bytes(read_config(folder / "config.json", "tiny"), "F32") == size
+    assert sum(converted_sizes(read_config(folder / "config.json", "tiny"), "F32").values()) == size
 
 
 def test_the_hash_keeps_its_own_end_id_and_every_digit(checkpoint, tiny_gguf):

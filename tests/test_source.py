@@ -1,12 +1,9 @@
-import hashlib
-import json
 import os
 import shutil
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 from huggingface_hub import constants, hf_hub_download
+from local_hub import REPOSITORY, downloads, never, serving, too_large
 from tiny_models import FEW_EXPERTS
 
 from strata.model import model_cache
@@ -14,41 +11,6 @@ from strata.model.gguf_file import GgufFile
 from strata.model.source import resolve
 from strata.shm.errors import InputError
 from strata.shm.folders import cache_folder
-
-REPOSITORY = "tests/tiny"
-
-
-class Hub(BaseHTTPRequestHandler):
-    """Serves `server.folder` as the one repository of a model hub."""
-
-    def do_HEAD(self):
-        self.answer()
-
-    def do_GET(self):
-        self.wfile.write(self.answer())
-
-    def answer(self):
-        hub, path = self.server, self.path.partition("?")[0]
-        hub.requests.append((self.command, path.rpartition("/")[2]))
-        status, body, headers = 200, b"", {"X-Repo-Commit": hub.commit}
-        if path == f"/api/models/{REPOSITORY}":
-            files = [file.relative_to(hub.folder) for file in hub.folder.rglob("*") if file.is_file()]
-            siblings = [{"rfilename": str(file)} for file in files]
-            body = json.dumps({"id": REPOSITORY, "sha": hub.commit, "siblings": siblings} | hub.info).encode()
-        elif path.startswith(f"/{REPOSITORY}/resolve/"):
-            body = (hub.folder / path.split("/", 5)[5]).read_bytes()
-        else:
-            status, headers = 404, {"X-Error-Code": "RepoNotFound"}
-        self.send_response(status)
-        for key, value in (
-            headers | {"ETag": hashlib.sha1(body).hexdigest(), "Content-Length": len(body)}
-        ).items():
-            self.send_header(key, value)
-        self.end_headers()
-        return body
-
-    def log_message(self, *_):
-        pass
 
 
 @pytest.fixture(autouse=True)
@@ -74,31 +36,8 @@ def gguf_folder(tiny_gguf, tmp_path):
 
 @pytest.fixture
 def hub(folder, tmp_path, monkeypatch):
-    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
-        server.folder, server.requests, server.commit, server.info = folder, [], "a" * 40, {}
-        address = f"http://127.0.0.1:{server.server_port}"
-        template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, address)
-        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
-        monkeypatch.setattr(constants, "ENDPOINT", address)
-        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
-        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
-        monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
-        monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
-        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
+    with serving(folder, tmp_path, monkeypatch) as server:
         yield server
-        server.shutdown()
-
-
-def never(*_):
-    pytest.fail("slow work began")
-
-
-def too_large(size):
-    raise InputError(f"no room for {size}")
-
-
-def downloads(hub):
-    return [name for method, name in hub.requests if method == "GET" and "." in name]
 
 
 def test_the_cache_folder_follows_xdg(monkeypatch, tmp_path):

@@ -3,8 +3,9 @@
 import statistics
 from collections.abc import Mapping, Sequence
 
+from strata.model import source
 from strata.model.gguf_file import GgufFile
-from strata.pipeline import Engine, InputError
+from strata.pipeline import Engine, InputError, display
 from strata.shm.sizes import size
 from strata.tools.bench import resources
 from strata.tools.bench.workload import source_ids
@@ -17,7 +18,12 @@ _ROOM = _REPEATS * sum(_ADDITIONS) + _DECODE
 
 def run(overrides: Mapping[str, object], depths: list[int]) -> None:
     context = max(depths) + max(_ADDITIONS) + 1
-    base = {"model.context": context, "job.slots": 1, "speculation.drafter": "none", "prefill.parked": 0}
+    base = {"model.context": context, "job.slots": 1, "speculation.drafter": "none"}
+    # Parking would add to the RAM that is shown, but a recurrent model keeps its snapshots there.
+    with display.progress_bars() as progress:
+        model = source.resolve(str(overrides["model.source"]), progress)
+    if not any(".ssm_" in name for name in GgufFile(model).tensors):
+        base["prefill.parked"] = 0
     with Engine(overrides={**base, "sampling.ignore_eos": True, **overrides}) as engine:
         ids = source_ids(GgufFile(engine.spec.model_path), None)
         if len(ids) < (needed := max(depths) + _ROOM + len(depths)):

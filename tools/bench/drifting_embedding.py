@@ -86,8 +86,8 @@ def _encode(rows: Floats, type_name: str, spread: float) -> Bytes:
         step, zero, low_bits = 0.7, 4.0, 2
     else:  # Q5_K: weight = step * code - step * 15.5
         step, zero, low_bits = 0.19, 15.5, 4
-    codes = np.clip(rows / step + (zero + 0.5), 0, 2 ** (low_bits + 1) - 1).astype(np.uint8)
-    top = _pack(codes >> low_bits, 1).reshape(-1, 32)
+    codes: Bytes = np.clip(rows / step + (zero + 0.5), 0, 2 ** (low_bits + 1) - 1).astype(np.uint8)
+    top = _pack(codes >> np.uint8(low_bits), 1).reshape(-1, 32)
     low = _pack(codes & np.uint8(2**low_bits - 1), low_bits).reshape(len(top), -1)
     factors = (np.array([1, zero]) * step * spread).astype(np.float16).view(np.uint8)
     if type_name == "Q3_K":
