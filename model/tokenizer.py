@@ -116,6 +116,17 @@ class Tokenizer:
             ids += [part] if isinstance(part, int) else self._encode_text(part)
         return (ids if ids[:1] == self._start else self._start + ids), thought
 
+    def turn_starts(self, tokens: list[int]) -> list[int]:
+        """The positions just after the control token that opens each message but the first."""
+        starts, stops, is_closed = [], set(self.stop_ids), False
+        for position, token in enumerate(tokens):
+            if token in stops:
+                is_closed = True
+            elif is_closed and self.is_control(token):
+                starts.append(position + 1)
+                is_closed = False
+        return starts
+
     def estimate_if_huge(self, value: object, context: int) -> int | None:
         """About how many tokens a JSON value takes, if that is far too many. Megabytes are slow to encode."""
         text = "".join(_text_in(value))

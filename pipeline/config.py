@@ -217,7 +217,6 @@ def _is_local(source: str, folder: Path) -> bool:
 
 def _refuse_unsupported(config: Config) -> None:
     devices = config.device or []
-    _require("speculation.drafter", config.speculation.drafter, "auto", "none", "suffix")
     config.prefill.parked_size()
     _check_roles([device.role for device in devices])
     for number, device in enumerate(devices):

@@ -1,12 +1,13 @@
 """The Python API. The `strata` command uses nothing else to run a model."""
 
+import contextlib
 import functools
 import itertools
 import math
 import queue
 import secrets
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from datetime import date
 from pathlib import Path
@@ -137,7 +138,16 @@ class Engine:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    # The next three serve pipeline/protocols, and are no part of the public API.
+    # The next four serve pipeline/batch and pipeline/protocols, and are no part of the public API.
+
+    @contextlib.contextmanager
+    def together(self) -> Iterator[None]:
+        """No prompt starts meanwhile, so those that are submitted here know the prefixes that they share."""
+        self._supervisor.hold(begins=True)
+        try:
+            yield
+        finally:
+            self._supervisor.hold(begins=False)
 
     @functools.cached_property
     def call_format(self) -> chat_template.CallFormat | None:

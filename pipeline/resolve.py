@@ -54,17 +54,18 @@ def resolve(
         route_prior=config.planner.route_prior if device else 0.0,
         profile=profile,
         window=1 if config.speculation.drafter == "none" else config.speculation.window,
+        drafter="suffix" if config.speculation.drafter == "none" else config.speculation.drafter,
         min_p=config.speculation.min_p,
         patience_s=config.supervisor.patience_s,
     )
-    memory = fit(run, machine.available_bytes)
+    memory = fit(run, machine.available_bytes, config.job.slots == "auto")
     if run.route_prior:
         display.say("planner.route_prior is on: answers now depend on what the expert cache holds")
     parked_bytes, parked_share = config.prefill.parked_size()
     if parked_bytes is None:
         spare = max(0, machine.available_bytes - sum(memory.ram.values()))
         parked_bytes = min(spare // 4, _AUTO_PARKED) if parked_share is None else int(parked_share * spare)
-    check_ram(memory.ram | ({"parked KV": parked_bytes} if parked_bytes else {}), machine)
+    check_ram(memory.ram | ({"prefix cache": parked_bytes} if parked_bytes else {}), machine)
     return msgspec.structs.replace(memory.run, parked_bytes=parked_bytes), memory.segments
 
 

@@ -92,6 +92,9 @@ class Supervisor:
     def cancel(self, request: int) -> None:
         self._post.send(ROUTER, mail.Cancel(request))
 
+    def hold(self, begins: bool) -> None:
+        self._post.send(ROUTER, mail.Hold(begins))
+
     def close(self) -> None:
         if self._thread.is_alive():
             self._post.send(SUPERVISOR, mail.Stop())

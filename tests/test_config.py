@@ -122,7 +122,6 @@ def test_paths_follow_the_file_and_overrides_the_working_folder(load, tmp_path, 
         ("[[device]]\n[[device]]", 'and 2 do; the others take "helper"'),
         ('[[device]]\nrole = "helper"\n[[device]]', "device.0 is a helper, so it must follow"),
         ("[[device]]" + '\n[[device]]\nrole = "peer"' * 8, "device.8 is one too many"),
-        ('speculation.drafter = "mtp"', 'drafter = "mtp" is not supported'),
     ],
 )
 def test_a_fault_is_named(load, text, message):

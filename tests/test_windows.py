@@ -1,15 +1,12 @@
 """Drafts and other requests fill the window, and change no bit of any answer."""
 
-import json
-import os
 import random
 import time
-from pathlib import Path
 
 import pytest
 from running import CPU_ALONE, settings, wait_until
 from tiny_models import retype
-from topologies import DEVICES, MIXED_TYPES, on_device, outcome, random_ids
+from topologies import DEVICES, MIXED_TYPES, on_device, outcome, random_ids, scripted_drafts
 
 from strata.pipeline import Engine
 from strata.workers.primary.drafters import SuffixDrafter
@@ -39,20 +36,7 @@ def plain(request, model):
 
 @pytest.fixture
 def script(monkeypatch, tmp_path):
-    folder = Path(__file__).with_name("scripted_drafter")
-    monkeypatch.setenv("PYTHONPATH", os.pathsep.join([str(folder), *filter(None, [os.getenv("PYTHONPATH")])]))
-    monkeypatch.setenv("DRAFT_SCRIPT", str(tmp_path / "script.json"))
-
-    def write(results, wrong_every=None):
-        def drafts(tokens):
-            return [t ^ 1 if wrong_every and i % wrong_every == 0 else t for i, t in enumerate(tokens)]
-
-        pairs = [
-            (prompt, drafts(result.tokens)) for (prompt, _), result in zip(REQUESTS, results, strict=True)
-        ]
-        (tmp_path / "script.json").write_text(json.dumps(pairs))
-
-    return write
+    return scripted_drafts(monkeypatch, tmp_path, [prompt for prompt, _ in REQUESTS])
 
 
 @pytest.mark.parametrize("window", [4, 64])

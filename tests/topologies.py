@@ -1,5 +1,9 @@
 """Where the engine-level tests run, and the models and prompts that they share."""
 
+import json
+import os
+from pathlib import Path
+
 import numpy as np
 import pytest
 from tiny_models import VOCABULARY, retype
@@ -28,3 +32,19 @@ def random_ids(count, seed):
 
 def outcome(result):
     return result.tokens, result.state_hash
+
+
+def scripted_drafts(monkeypatch, folder, prompts):
+    """Engines that start from now on draft what the returned function is given, in place of suffixes."""
+    hook = Path(__file__).with_name("scripted_drafter")
+    monkeypatch.setenv("PYTHONPATH", os.pathsep.join([str(hook), *filter(None, [os.getenv("PYTHONPATH")])]))
+    monkeypatch.setenv("DRAFT_SCRIPT", str(folder / "script.json"))
+
+    def write(results, wrong_every=None):
+        def drafts(tokens):
+            return [t ^ 1 if wrong_every and i % wrong_every == 0 else t for i, t in enumerate(tokens)]
+
+        pairs = [(prompt, drafts(result.tokens)) for prompt, result in zip(prompts, results, strict=True)]
+        (folder / "script.json").write_text(json.dumps(pairs))
+
+    return write

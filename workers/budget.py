@@ -1,16 +1,18 @@
 """The size of everything that a run allocates. The checks and the allocations both take it from here."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from strata.kernels import native
 from strata.kernels.abi import PAGE
 from strata.kernels.exchange import Exchange, ExchangeLayout
-from strata.kernels.program import Limits, Program, Region
+from strata.kernels.experts import ExpertLayout
+from strata.kernels.program import Limits, Pass, Program, Region
 from strata.kernels.workspace import Workspace
 from strata.model.architectures import trace_model
 from strata.model.gguf_file import GgufFile
 from strata.model.weights import Weights
 from strata.shm import segment
+from strata.shm.errors import InputError
 from strata.shm.segment import Bytes
 from strata.workers.specs import DeviceSpec, RunSpec, WorkerSpec
 
@@ -66,6 +68,12 @@ class MemoryPlan:
         return {item: size for item, size in needs.items() if size}
 
     @property
+    def trunk_experts(self) -> ExpertLayout:
+        """Without an MTP layer, which counts in no statistics and no profile."""
+        experts = self.program.experts
+        return replace(experts, shapes=experts.shapes[: len(self.program.expert_layers())])
+
+    @property
     def stages(self) -> list["MemoryPlan"]:
         return [self]
 
@@ -87,8 +95,13 @@ def plan_memory(run: RunSpec) -> MemoryPlan:
     native.choose_isa(run.isa)
     # The requests share one context's worth of pages, and each may leave its last page part empty.
     pages = -(-run.context // PAGE) + run.slots
-    limits = Limits(run.chunk, run.context, run.slots, pages, run.int8_kv)
+    mtp = run.window > 1 and run.drafter != "suffix"
+    limits = Limits(run.chunk, run.context, run.slots, pages, run.int8_kv, mtp)
     program, weights = trace_model(GgufFile(run.model_path), limits)
+    if mtp and run.drafter == "mtp" and Pass.FOLLOW not in program.passes:
+        raise InputError(
+            'speculation.drafter is "mtp", but the model has no MTP layer; name one in model.mtp'
+        )
     return MemoryPlan(run, program, weights, _lay_out_exchange(program, run.device))
 
 

@@ -104,6 +104,12 @@ class Cancel(Message):
     request: int
 
 
+class Hold(Message):
+    """Goes on to the primary, which starts no new prompt from a hold's beginning to its end."""
+
+    begins: bool
+
+
 class Tokenize(Message):
     """The answer is Tokenized."""
 
@@ -133,6 +139,7 @@ class Start(Message):
     stop_ids: list[int]
     grammar: str | None = None  # for llguidance, which has accepted it
     thought_limit: ThoughtLimit | None = None
+    turns: list[int] = []  # where each message but the first starts
 
 
 class End(Message):

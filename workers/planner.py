@@ -21,9 +21,10 @@ _IDLE_NS = 100_000_000
 def run(spec: WorkerSpec, post: Post) -> None:
     memory = plan_memory(spec.run)
     layout, profile = memory.program.experts, spec.run.profile
-    uses = read_profile(profile, layout) if profile else None
+    uses = read_profile(profile, memory.trunk_experts) if profile else None
     if uses is None:
         uses = np.zeros(layout.layers * layout.experts)
+    uses = np.pad(uses, (0, layout.layers * layout.experts - len(uses)), "mean")  # for an MTP layer
 
     offers: dict[str, mail.CacheOffer] = {}
     while len(offers) < len(spec.run.devices):
@@ -45,7 +46,9 @@ def run(spec: WorkerSpec, post: Post) -> None:
         for speedometer in speedometers:
             speedometer.update()
     if profile:
-        write_profile(profile, layout, uses + np.concatenate([planner.uses for planner, _ in stages]))
+        write_profile(
+            profile, memory.trunk_experts, uses + np.concatenate([planner.uses for planner, _ in stages])
+        )
 
 
 def _place(

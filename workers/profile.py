@@ -35,7 +35,9 @@ def read_profile(path: str, layout: ExpertLayout) -> NDArray[np.float64] | None:
 
 
 def write_profile(path: str, layout: ExpertLayout, uses: NDArray[np.float64]) -> None:
-    profile = _Profile("strata-profile", 1, uses.astype(np.int64).reshape(layout.layers, -1).tolist())
+    profile = _Profile(
+        "strata-profile", 1, uses.astype(np.int64).reshape(-1, layout.experts)[: layout.layers].tolist()
+    )
     partial = Path(f"{path}.{os.getpid()}.partial")
     try:
         partial.write_bytes(msgspec.json.encode(profile) + b"\n")

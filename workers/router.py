@@ -71,6 +71,8 @@ class Router:
                     self._take_token(answer, message)
             case mail.Generate() | mail.Score() | mail.Tokenize():
                 self._admit(message)
+            case mail.Hold():
+                self._post.send(PRIMARY, message)
             case mail.Cancel():
                 if answer := self._running(message.request):
                     self._end(answer, "cancelled")
@@ -123,6 +125,7 @@ class Router:
             stop_ids=asked.stop_ids + ([] if asked.ignore_eos else sorted(self._tokenizer.stop_ids)),
             grammar=chat.grammar and f"{GRAMMAR_STARTS[thought]}\n{chat.grammar}",
             thought_limit=self._thought_limit(chat.thought_budget, thought),
+            turns=self._tokenizer.turn_starts(tokens),
         )
         if chat.explain_cache:
             self._explain_cache(tokens)

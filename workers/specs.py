@@ -47,8 +47,9 @@ class RunSpec(Struct, frozen=True, kw_only=True):
     pcie_share: float | None = None  # None: by measured speeds
     route_prior: float = 0.0
     profile: str | None = None  # read at the start if it exists, written at the end
-    parked_bytes: int = 0  # of KV pages in RAM
+    parked_bytes: int = 0  # of KV pages and snapshots in RAM
     window: int = 1  # a request's next token and its drafts; 1 turns speculation off
+    drafter: Literal["auto", "suffix", "mtp"] = "suffix"  # "auto": both, where the model has an MTP layer
     min_p: float = 0.0  # the least chance of acceptance for which a draft is tried
     patience_s: float = 60.0  # the longest that one worker waits for another inside a step
 

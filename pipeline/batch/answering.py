@@ -1,5 +1,6 @@
 """Keeps an engine busy with rows, and hands back each outcome as soon as it is there."""
 
+import itertools
 import queue
 from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import Future
@@ -15,6 +16,7 @@ from strata.pipeline.supervisor import RequestError
 from strata.shm.errors import InputError, StrataError
 
 _ROWS_PER_SLOT = 2  # so that a slot that comes free finds the next row tokenized
+_FIRST_ROWS = 32  # these start together, or the first would be read before its fork is known
 
 _Finish = Callable[[], Outcome]
 
@@ -22,13 +24,20 @@ _Finish = Callable[[], Outcome]
 def answer_rows(engine: Engine, rows: Iterable[Row], started: datetime) -> Generator[Outcome, None, None]:
     """A row that fails has an outcome too. If the engine fails, the finished rows come before its error."""
     finished: queue.SimpleQueue[_Finish] = queue.SimpleQueue()
-    in_flight, limit = 0, _ROWS_PER_SLOT * engine.spec.slots
-    for row in rows:
-        _start(engine, row, started, finished.put)
-        in_flight += 1
+    rows, limit = iter(rows), _ROWS_PER_SLOT * engine.spec.slots
+    first = list(itertools.islice(rows, min(limit, _FIRST_ROWS)))
+    with engine.together():
+        for row in first:
+            _start(engine, row, started, finished.put)
+    in_flight = len(first)
+    while True:
         while in_flight >= limit or not finished.empty():
             in_flight -= 1
             yield finished.get()()
+        if (following := next(rows, None)) is None:
+            break
+        _start(engine, following, started, finished.put)
+        in_flight += 1
     for _ in range(in_flight):
         yield finished.get()()
 

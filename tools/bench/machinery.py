@@ -1,5 +1,6 @@
 """Times all of a batch job but the engine: reading, checking, ordering, writing and resuming."""
 
+import contextlib
 import multiprocessing
 import re
 import tempfile
@@ -90,7 +91,9 @@ def _instant_engine(config: Config) -> Engine:
         return future
 
     spec = SimpleNamespace(slots=16, device=None, model_path=config.model.source)
-    return cast(Engine, SimpleNamespace(config=config, spec=spec, submit=submit))
+    return cast(
+        Engine, SimpleNamespace(config=config, spec=spec, submit=submit, together=contextlib.nullcontext)
+    )
 
 
 def _peak_bytes() -> int:

@@ -4,7 +4,7 @@ from strata.workers import messages as mail
 from strata.workers.budget import plan_memory
 from strata.workers.post import Post
 from strata.workers.primary.device import open_device
-from strata.workers.primary.pages import PageStore
+from strata.workers.primary.prefixes import Prefixes
 from strata.workers.primary.stepper import Stepper
 from strata.workers.specs import PRIMARY, SUPERVISOR, WorkerSpec
 
@@ -15,18 +15,18 @@ def run(spec: WorkerSpec, post: Post) -> None:
     device = open_device(plan_memory(spec.run), spec, post)
     if device is None:
         return
-    store = PageStore(device.backend, spec.run.parked_bytes)
-    stepper = Stepper(device, store, spec.run, post)
+    prefixes = Prefixes(device.backend, spec.run.parked_bytes)
+    stepper = Stepper(device, prefixes, spec.run, post)
     post.send(SUPERVISOR, mail.Ready(PRIMARY, device.description))
-    wait_s: float | None = None
+    wait_s: float | None = 0
     quiet = False  # nothing has happened for a moment
     while not isinstance(message := post.receive(wait_s), mail.Stop):
         if message:
             stepper.handle(message)
         if message or stepper.step():
             wait_s, quiet = 0, False
-        elif quiet and store.can_park_ahead:
-            store.park_ahead()
+        elif quiet and prefixes.has_chores:
+            prefixes.do_chore()
             wait_s = 0
         else:
-            wait_s, quiet = _MOMENT_S if store.can_park_ahead or stepper.is_preparing else None, True
+            wait_s, quiet = _MOMENT_S if prefixes.has_chores or stepper.is_preparing else None, True

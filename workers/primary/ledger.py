@@ -1,5 +1,6 @@
 """Counts what the steps did: time, lookups, drafts, and the routing for replays."""
 
+import dataclasses
 from collections import deque
 from collections.abc import Callable
 
@@ -45,7 +46,9 @@ class Ledger:
         self._count: Callable[[], None] = lambda: None
         self._device = device
         self._pcie_share = pcie_share
-        self._layout = device.backend.program.experts
+        program = device.backend.program
+        trunk = program.experts.shapes[: len(program.expert_layers())]  # an MTP layer is not counted
+        self._layout = dataclasses.replace(program.experts, shapes=trunk)
         self._prompt, self._decode = _Totals(), _Totals()
         self._counters = self._latest = device.exchange.counters.copy()
         self._by_expert = np.zeros((self._layout.layers, self._layout.experts, TIERS), np.int64)
@@ -91,7 +94,7 @@ class Ledger:
             layers=self._layout.layers,
             experts=self._layout.experts,
             top_k=self._layout.top_k,
-            expert_bytes=self._layout.total_bytes,
+            expert_bytes=self._device.backend.program.experts.total_bytes,
             cache_bytes=self._device.cache_bytes,
             device_bytes=self._device.held_bytes,
             prompt=self._prompt.summary(),

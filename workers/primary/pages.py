@@ -5,6 +5,7 @@ else. A page that no request uses stays on the device until its place is needed,
 RAM, and is forgotten when the RAM budget is spent.
 """
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -22,6 +23,7 @@ class Page:
     tokens: tuple[int, ...] = ()  # those whose state is final; a page is in the tree once it has any
     parent: "Page | None" = None
     children: dict[tuple[int, ...], "Page"] = field(default_factory=dict)  # full or unused ones, by tokens
+    growing: dict["Page", None] = field(default_factory=dict)  # children that requests are still filling
 
 
 class PageStore:
@@ -49,6 +51,11 @@ class PageStore:
         """Copies one page while there is time, so that no prompt waits for that."""
         self._park(next(iter(self._unparked)))
 
+    def known(self, tokens: list[int], reusable: int) -> int:
+        """How many of the first `reusable` tokens `open` would find."""
+        pages = self._full_matches(tokens, reusable)
+        return len(pages) * PAGE + self._partial_match(pages, tokens, reusable)[1]
+
     def open(self, tokens: list[int], reusable: int) -> tuple[list[Page], int] | None:
         """Pages for the tokens, and how many of the first `reusable` they hold. None if too few are free."""
         pages = self._full_matches(tokens, reusable)
@@ -59,7 +66,7 @@ class PageStore:
         for page in pages:
             self._restore(page)
         held = len(pages) * PAGE
-        source, shared = _longest_match(pages[-1] if pages else self._root, tokens[held:reusable][:PAGE])
+        source, shared = self._partial_match(pages, tokens, reusable)
         if source:
             pages.append(self._copy_of(source))
             pages[-1].tokens = tuple(tokens[held : held + shared])
@@ -75,10 +82,12 @@ class PageStore:
         """Marks positions start to end as final. Returns whether a page gave way to its twin in the tree."""
         replaced = False
         for index in range(start // PAGE, -(-end // PAGE)):
-            page = pages[index]
+            page, parent = pages[index], pages[index - 1] if index else self._root
             page.tokens = tuple(tokens[index * PAGE : min(end, (index + 1) * PAGE)])
+            parent.growing[page] = None
             if len(page.tokens) == PAGE:
-                pages[index] = self._publish(page, pages[index - 1] if index else self._root)
+                del parent.growing[page]
+                pages[index] = self._publish(page, parent)
                 replaced |= pages[index] is not page
         return replaced
 
@@ -86,8 +95,10 @@ class PageStore:
         for index in reversed(range(len(pages))):  # so that a conversation loses its end first
             page, parent = pages[index], pages[index - 1] if index else self._root
             assert page.place is not None
+            parent.growing.pop(page, None)
             if page.parent is None and (
-                not page.tokens or _longest_match(parent, page.tokens)[1] == len(page.tokens)
+                not page.tokens
+                or _longest_match(parent.children.values(), page.tokens)[1] == len(page.tokens)
             ):
                 self._free.append(page.place)
                 continue
@@ -102,6 +113,10 @@ class PageStore:
                 break
             pages.append(page)
         return pages[1:]
+
+    def _partial_match(self, pages: list[Page], tokens: list[int], reusable: int) -> tuple[Page | None, int]:
+        parent, held = pages[-1] if pages else self._root, len(pages) * PAGE
+        return _longest_match([*parent.children.values(), *parent.growing], tokens[held:reusable][:PAGE])
 
     def _publish(self, page: Page, parent: Page) -> Page:
         twin = parent.children.setdefault(page.tokens, page)
@@ -189,9 +204,10 @@ class PageStore:
                 self._spare_buffers.append(each.parked)
 
 
-def _longest_match(parent: Page, tokens: list[int] | tuple[int, ...]) -> tuple[Page | None, int]:
+def _longest_match(pages: Iterable[Page], tokens: list[int] | tuple[int, ...]) -> tuple[Page | None, int]:
     best, longest = None, 0
-    for key, page in parent.children.items():
+    for page in pages:
+        key = page.tokens
         pairs = enumerate(zip(key, tokens, strict=False))
         shared = next((i for i, (held, wanted) in pairs if held != wanted), min(len(key), len(tokens)))
         if shared > longest:

@@ -1,16 +1,23 @@
 """Fills the device's window and runs it. Nothing else in the primary launches work or waits for it."""
 
 from strata.kernels.exchange import FETCH_BYTES, FETCH_NS
+from strata.kernels.program import Pass
 from strata.kernels.workspace import Workspace
 from strata.workers.primary.device import Device
-from strata.workers.primary.sequence import Generation, Part
+from strata.workers.primary.sequence import Generation, Part, Sequence
 
 
 class Passes:
+    """Each `launch_` is followed by `wait`. A step's passes come in the order of these methods."""
+
     def __init__(self, device: Device) -> None:
+        program = device.backend.program
         self._backend, self._exchange, self._window = device.backend, device.exchange, device.backend.window
-        self._workspace = Workspace(device.backend.program, device.cache_bytes)
+        self._workspace = Workspace(program, device.cache_bytes)
+        self._layers = {kind: program.expert_layers(kind) for kind in program.passes}
+        self._recurrent, self._ngrams = program.state_bytes > 0, program.ngrams is not None
         self._step = 0
+        self._posted = False
 
     def refill_seconds(self, rows: int) -> float:
         """What the link needs to bring back the experts that a window of this size would push out."""
@@ -18,20 +25,30 @@ class Passes:
         nanoseconds, fetched = self._exchange.counters[[FETCH_NS, FETCH_BYTES]].tolist()
         return max(lent, 0) * nanoseconds / fetched / 1e9 if fetched else 0.0
 
+    def launch_draft(self, drafting: list[tuple[Generation, list[int], int]]) -> None:
+        """One more draft for each answer, from its drafts so far and the output that gave the last."""
+        window = self._window
+        for row, (generation, drafts, source) in enumerate(drafting):
+            self._write_rows(row, generation, generation.computed + len(drafts) - 1, drafts[-1:])
+            window.sources[row] = source
+            window.runs[row] = row, 1, 0, 0
+            generation.sampler.describe(window, row, row, drafts, for_draft=True)
+        self._launch(Pass.DRAFT, len(drafting), len(drafting), len(drafting), 1)
+
     def launch_step(self, parts: list[Part]) -> tuple[int, int]:
         """Returns the window's rows, and the positions by which it moves its longest sequence."""
-        window, row, output, advance = self._window, 0, 0, 0
-        for part in parts:
+        window, row, output, line, advance = self._window, 0, 0, 0, 0
+        for run, part in enumerate(parts):
             sequence, start = part.sequence, part.sequence.computed
-            end = row + part.rows + len(part.drafts)
-            assert sequence.slot is not None
-            if end == row + 1:  # a tenth of the time of slices
-                window.tokens[row], window.positions[row] = sequence.tokens[start], start
-                window.slots[row] = sequence.slot
-            else:
-                window.tokens[row:end] = sequence.tokens[start : start + part.rows] + part.drafts
-                window.positions[row:end] = range(start, start + end - row)
-                window.slots[row:end] = sequence.slot
+            tokens = sequence.tokens[start : start + part.rows] + part.drafts
+            end = row + len(tokens)
+            self._write_rows(row, sequence, start, tokens)
+            if self._recurrent:
+                window.runs[run] = row, len(tokens), part.kept, line
+                part.line, line = line, line + len(tokens) - part.kept
+            if self._ngrams:
+                earlier = [-1, -1, *sequence.tokens[max(start - 2, 0) : start]][-2:] + tokens
+                window.earlier[row:end, 0], window.earlier[row:end, 1] = earlier[1:-1], earlier[:-2]
             for index in range(part.outputs):
                 if isinstance(sequence, Generation):
                     sequence.sampler.describe(
@@ -41,12 +58,60 @@ class Passes:
                     target = sequence.tokens[min(start + index + 1, len(sequence.tokens) - 1)]
                     window.outputs[output + index] = (0, row + index, target, 0, 0, 1, 0, 1, False, 0, 0)
             row, output, advance = end, output + part.outputs, max(advance, part.rows)
-        self._step = self._step % 0xFFFFFFFF + 1  # never 0, which a fresh doorbell shows
-        window.seal(row, output, self._step)
-        self._backend.prepare(row)
-        self._exchange.start_step(self._step, advance, self._backend.loan_bytes)
+        self._launch(Pass.STEP, row, output, len(parts), advance)
         return row, advance
 
+    def launch_follow(self, parts: list[Part]) -> list[Generation]:
+        """The MTP layer over the step's rows. Returns the answers that get a draft, by output."""
+        window, row = self._window, 0
+        drafting: list[Generation] = []
+        for run, part in enumerate(parts):
+            sequence, rows = part.sequence, part.rows + len(part.drafts)
+            # The cells of rows that have no next token are overwritten, or cost a draft at worst.
+            following = sequence.tokens[sequence.computed + 1 : sequence.computed + part.committed + 1]
+            window.tokens[row : row + len(following)] = following
+            window.runs[run] = row, rows, part.committed, 0
+            if isinstance(sequence, Generation) and part.picked and not (sequence.finished or part.last_word):
+                sequence.sampler.describe(window, len(drafting), row + part.committed - 1, [], for_draft=True)
+                drafting.append(sequence)
+            row += rows
+        self._launch(Pass.FOLLOW, row, len(drafting), len(parts), max(part.rows for part in parts))
+        return drafting
+
+    def launch_keep(self, parts: list[Part]) -> bool:
+        """Replays committed rows that the step only journaled. Returns whether there are any."""
+        row = runs = 0
+        for part in parts:
+            if (rows := part.committed - part.kept) > 0:
+                start = part.sequence.computed + part.kept
+                self._write_rows(row, part.sequence, start, [0] * rows)  # the journal stands for the tokens
+                self._window.runs[runs] = row, rows, rows, part.line
+                row, runs = row + rows, runs + 1
+        if runs:
+            self._launch(Pass.KEEP, row, 0, runs, 0)
+        return runs > 0
+
     def wait(self) -> None:
-        self._backend.run()
-        self._exchange.finish_step(self._step)
+        self._backend.wait()
+        if self._posted:
+            self._exchange.finish_step(self._step)
+
+    def _write_rows(self, row: int, sequence: Sequence, position: int, tokens: list[int]) -> None:
+        window, end = self._window, row + len(tokens)
+        assert sequence.slot is not None
+        if end == row + 1:  # far quicker than slices
+            window.tokens[row], window.positions[row], window.slots[row] = tokens[0], position, sequence.slot
+        else:
+            window.tokens[row:end], window.slots[row:end] = tokens, sequence.slot
+            window.positions[row:end] = range(position, position + len(tokens))
+
+    def _launch(self, kind: Pass, rows: int, outputs: int, runs: int, advance: int) -> None:
+        layers = self._layers[kind]
+        self._posted = bool(layers)
+        if layers:
+            self._step = self._step % 0xFFFFFFFF + 1  # never 0, which a fresh doorbell shows
+        self._window.seal(rows, outputs, self._step, runs)
+        self._backend.prepare(rows, kind)
+        if layers:
+            self._exchange.start_step(self._step, advance, self._backend.loan_bytes, layers)
+        self._backend.launch()

@@ -28,13 +28,19 @@ class Sampler:
     def ready(self) -> bool:
         return self._grammar is None or self._grammar.ready
 
-    def describe(self, window: Window, output: int, row: int, drafts: list[int]) -> None:
-        """Fills in the output for the token that follows the answer so far and these drafts."""
+    def describe(
+        self, window: Window, output: int, row: int, drafts: list[int], for_draft: bool = False
+    ) -> None:
+        """Fills in the output for the token that follows the answer so far and these drafts.
+
+        A draft is drawn with the noise of the token that it guesses, so that the two agree most often.
+        """
         position = len(self._prompt) + len(self._answer) + len(drafts)
         noise = xxhash.xxh3_64_intdigest(position.to_bytes(8, "little"), self._draw.seed)
         closer = self._overdue_closer(drafts)
         adjusted = self._adjusted or self._grammar is not None or closer is not None
-        window.outputs[output] = (noise, row, -1, *self._filters, adjusted, self._alternatives, 0)
+        alternatives = 0 if for_draft else self._alternatives
+        window.outputs[output] = (noise, row, -1, *self._filters, adjusted, alternatives, 0)
         if not adjusted:
             return
         self._adjust(window, output, drafts)

@@ -1,11 +1,13 @@
 """A request, as the primary keeps it."""
 
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from strata.workers import messages as mail
 from strata.workers.primary.drafters import Drafter
 from strata.workers.primary.pages import Page
 from strata.workers.primary.sampler import Sampler
+from strata.workers.primary.snapshots import as_text
 
 
 @dataclass(eq=False)
@@ -16,6 +18,8 @@ class Sequence:
     filed: int = 0  # those of them that the prefix cache has been told of
     slot: int | None = None  # None while it waits for pages
     pages: list[Page] = field(default_factory=list)
+    saved: int = 0  # the position of its recurrent state's last snapshot
+    marks: dict[int, bool] = field(default_factory=dict)  # those of the next ones; true for a fork
 
     @property
     def pending(self) -> int:
@@ -37,7 +41,8 @@ class Sequence:
         return rows * (2 * self.computed + rows + 1) // 2
 
     def forget_state(self) -> None:
-        self.slot, self.pages, self.computed, self.filed = None, [], 0, 0
+        self.slot, self.pages, self.marks = None, [], {}
+        self.computed = self.filed = self.saved = 0
 
     @property
     def places(self) -> list[int]:
@@ -65,6 +70,14 @@ class Generation(Sequence):
     def generated(self) -> int:
         return len(self.tokens) - len(self.start.tokens)
 
+    @cached_property
+    def prompt_text(self) -> bytes:
+        return as_text(self.start.tokens)
+
+    def is_past(self, kept_tokens: int) -> bool:
+        """Whether it has state for more than an answer of so many tokens needs."""
+        return self.computed > len(self.start.tokens) + max(kept_tokens - 1, 0)
+
     def finish(self, kept_tokens: int) -> None:
         self.finished = True
         del self.tokens[len(self.start.tokens) + kept_tokens - 1 :]
@@ -89,9 +102,12 @@ class Part:
 
     sequence: Sequence
     rows: int  # without the drafts
+    kept: int  # those of them that advance the recurrent state in the step itself
     outputs: int
     decodes: bool  # its one row is an answer's latest token
     drafts: list[int] = field(default_factory=list)
+    reached: float = 1.0  # the chance that they all are right
+    line: int = 0  # in the journal, of its first row that is not kept
     # What came of it:
     committed: int = 0  # its rows and the accepted drafts
     picked: list[tuple[int, mail.TokenLogprobs | None]] = field(default_factory=list)
