@@ -35,6 +35,7 @@ class Model(Table, frozen=True):
     source: Name | None = None
     context: Annotated[int, Meta(ge=2, le=2**31 - 1)] | Auto = "auto"
     kv: Literal["f16", "int8"] = "f16"
+    mtp: Name | None = None
 
 
 class Cpu(Table, frozen=True):
@@ -203,9 +204,9 @@ def _indices(count: int) -> list[str]:
 
 def _anchor_paths(values: dict[str, Any], folder: Path) -> None:
     """Makes paths absolute. Whatever is not a string is left for the type check to refuse."""
-    for table, key in (*_PATH_KEYS, ("model", "source")):
+    for table, key in (*_PATH_KEYS, ("model", "source"), ("model", "mtp")):
         value = values[table].get(key) if isinstance(values.get(table), dict) else None
-        if isinstance(value, str) and value and (key != "source" or _is_local(value, folder)):
+        if isinstance(value, str) and value and (table != "model" or _is_local(value, folder)):
             values[table][key] = str(folder / os.path.expanduser(value))  # noqa: PTH111  (never raises)
 
 

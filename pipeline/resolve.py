@@ -41,6 +41,7 @@ def resolve(
     threads, spin = choose_threads(config, device, machine)
     run = RunSpec(
         model_path=str(model_path),
+        mtp_path=_resolve_mtp(config, model_path, progress),
         context=context,
         chunk=min(context, auto_chunk if config.prefill.chunk == "auto" else config.prefill.chunk),
         paced=config.prefill.chunk == "auto",
@@ -93,6 +94,16 @@ def check_ram(needs: Mapping[str, int], machine: Machine) -> None:
             "use a smaller quantization, model.context or job.slots",
             "out_of_memory",
         )
+
+
+def _resolve_mtp(config: Config, model_path: Path, progress: display.ShowProgress) -> str | None:
+    speculation = config.speculation
+    if config.model.mtp is None or speculation.drafter in ("none", "suffix") or speculation.window == 1:
+        return None
+    try:
+        return str(source.resolve_mtp(config.model.mtp, model_path, progress))
+    except InputError as error:
+        raise InputError(f"model.mtp: {error}", error.code) from None
 
 
 def _choose_context(config: Config, model_path: Path) -> int:

@@ -9,7 +9,6 @@ from running import CPU_ALONE, settings
 from tiny_models import HYBRIDS, reference_mtp_logits, rewrite
 from topologies import DEVICES, on_device, outcome, random_ids
 
-from strata.model.gguf_file import GgufFile
 from strata.model.gguf_writer import PendingTensor
 from strata.pipeline import Engine, InputError
 from strata.workers import messages as mail
@@ -130,8 +129,15 @@ def test_a_layer_that_is_never_right_is_reported_once(tiny_gguf, capsys):
     assert capsys.readouterr().err.count("of the MTP layer's first") == 1
 
 
-def test_the_drafter_needs_a_layer(tiny_gguf):
-    model = tiny_gguf("qwen35moe", mtp=False)
-    assert not any("nextn" in name for name in GgufFile(model).tensors)
+def test_the_layer_may_come_from_another_file(tiny_gguf, tmp_path):
+    sidecar = write_counter(tiny_gguf("qwen35moe"), tmp_path / "sidecar.gguf")
+    model = write_counter(tiny_gguf("qwen35moe", mtp=False), tmp_path / "model.gguf")
+    overrides = settings(model, speculation__drafter="mtp", **COMMON)
     with pytest.raises(InputError, match=r"no MTP layer.*model\.mtp"):
-        Engine(overrides=settings(model, speculation__drafter="mtp"))
+        Engine(overrides=overrides)
+    with pytest.raises(InputError, match=r"model\.mtp: .*missing\.gguf"):
+        Engine(overrides=overrides | {"model.mtp": tmp_path / "missing.gguf"})
+    with Engine(overrides=overrides | {"model.mtp": sidecar}) as engine:
+        assert engine.generate([7]).tokens == list(range(8, 68))
+        drafts = engine.statistics().drafts
+    assert drafts.accepted == drafts.offered > 0

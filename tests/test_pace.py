@@ -85,3 +85,16 @@ def test_the_ceiling_is_the_widest_that_fits(tiny_gguf):
     assert fit(auto, sum(narrow.ram.values())).run.chunk == 512
     assert fit(replace(auto, device=small_gpu), 1 << 40).run.chunk == 512
     assert fit(replace(run, device=small_gpu), 1 << 40).run.chunk == 3000  # a number is the user's choice
+
+
+def test_automatic_slots_leave_the_device_to_the_experts(tiny_gguf):
+    run = RunSpec(
+        model_path=str(tiny_gguf("qwen35moe")), context=64, chunk=64, slots=16, threads=1, spin=False
+    )
+    state_bytes = plan_memory(run).program.state_bytes
+
+    def slots(states, auto=True):
+        gpu = DeviceSpec(backend="cuda", free_bytes=states * state_bytes)
+        return fit(replace(run, device=gpu), 1 << 40, auto).run.slots
+
+    assert [slots(10), slots(101), slots(1000), slots(10, auto=False)] == [1, 5, 16, 16]

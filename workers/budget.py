@@ -97,7 +97,7 @@ def plan_memory(run: RunSpec) -> MemoryPlan:
     pages = -(-run.context // PAGE) + run.slots
     mtp = run.window > 1 and run.drafter != "suffix"
     limits = Limits(run.chunk, run.context, run.slots, pages, run.int8_kv, mtp)
-    program, weights = trace_model(GgufFile(run.model_path), limits)
+    program, weights = trace_model(GgufFile(run.model_path, mtp=run.mtp_path), limits)
     if mtp and run.drafter == "mtp" and Pass.FOLLOW not in program.passes:
         raise InputError(
             'speculation.drafter is "mtp", but the model has no MTP layer; name one in model.mtp'

@@ -35,6 +35,7 @@ class DeviceSpec(Struct, frozen=True, kw_only=True):
 
 class RunSpec(Struct, frozen=True, kw_only=True):
     model_path: str  # a GGUF file, or any shard of one
+    mtp_path: str | None = None  # a GGUF file with an MTP layer for it
     context: int
     chunk: int  # the most rows in a window
     slots: int  # the most requests in flight
