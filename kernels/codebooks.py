@@ -14,7 +14,7 @@ from strata.kernels.formats import Format
 @dataclass(frozen=True)
 class Codebook:
     levels: NDArray[np.int8]  # 16 codes, by level number
-    entries: NDArray[np.uint16]  # the grid as level numbers; empty if the format has none
+    entries: NDArray[np.uint32]  # the grid as level numbers; empty if the format has none
 
 
 def levels(kind: Format) -> NDArray[np.int64]:
@@ -32,7 +32,7 @@ def grid(kind: Format) -> NDArray[np.int64]:
 @functools.cache
 def codebooks() -> dict[Format, Codebook]:
     books = {
-        kind: Codebook(levels(kind).astype(np.int8), np.empty(0, np.uint16))
+        kind: Codebook(levels(kind).astype(np.int8), np.empty(0, np.uint32))
         for kind in (formats.MXFP4, formats.IQ4_NL, formats.IQ4_XS)
     }
     for kind in (formats.IQ3_S, formats.IQ3_XXS, formats.IQ2_S, formats.IQ2_XS, formats.IQ2_XXS):
@@ -46,12 +46,11 @@ def codebooks() -> dict[Format, Codebook]:
 
 def _packed(points: NDArray[np.int64], unsigned: NDArray[np.int64], signed: NDArray[np.int64]) -> Codebook:
     """`unsigned` and `signed` are the codes of the distinct values, without the sign bit and with it."""
-    # entry | entry << 12 has a nibble in each byte: one weight's level number, or two bits of each of two.
-    shifts, sign = ([0, 8, 4, 12], 8) if points.shape[1] == 4 else ([0, 8, 4, 12, 2, 10, 6, 14], 4)
     codes = np.zeros(16, np.int8)
-    codes[: len(unsigned)], codes[sign : sign + len(signed)] = unsigned, signed
-    numbers = np.searchsorted(np.unique(points), points)
-    return Codebook(codes, (numbers << np.array(shifts)).sum(axis=1).astype(np.uint16))
+    codes[: 2 * len(unsigned)] = np.stack([unsigned, signed], axis=1).ravel()
+    numbers = 2 * np.searchsorted(np.unique(points), points)
+    shifts = np.array([0, 8, 16, 24, 4, 12, 20, 28])[: points.shape[1]]
+    return Codebook(codes, (numbers << shifts).sum(axis=1).astype(np.uint32))
 
 
 def _tables(kind: Format) -> Any:

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "kernels/cpu/block_lanes.h"
+#include "kernels/cpu/grid_lanes.h"
 
 namespace {
 
@@ -18,52 +18,57 @@ INLINE void prefetch_ahead(const u8* start) {
 constexpr bool PORTABLE = LANES == 4;  // there, unrolling would only lengthen the build
 
 // Adds one group of a block's weights to sums[row][part]. It is unpacked once for all rows.
-template <class Format>
-INLINE void add_group(const u8* weights, int group, const u8* const* inputs, int rows, int column,
+template <class Format, class Lanes>
+INLINE void add_group(const Lanes& block, int group, const u8* const* inputs, int rows, int column,
                       Floats (*sums)[PARTS]) {
   constexpr int words = Format::group_weights / 4;
-  constexpr int group_bytes = Format::block_bytes * TILE_ROWS * Format::group_weights / Format::block_weights;
-  const int first_run = group * (Format::group_weights / 16), half = first_run & 1;
+  const int first_run = group * (Format::group_weights / 16), half = first_run & 1, part = block.row / LANES;
   const i64 input_offset = i64(column / 32 + (first_run >> 1)) * sizeof(ActivationBlock);
-  prefetch_ahead<group_bytes>(weights + group * group_bytes);
+  Words codes[words];
+#pragma GCC unroll 8
+  for (int word = 0; word < words; word++) codes[word] = Format::codes(block, first_run + word / 4, word % 4);
+  const Floats scale = Format::scale(block, group);
+  Floats minimum = {};
+  if constexpr (Format::has_minimum) minimum = Format::minimum(block, group);
+  for (int row = 0; row < rows; row++) {
+    const auto& input = *reinterpret_cast<const ActivationBlock*>(inputs[row] + input_offset);
+    const Ints products = dot<Format>(codes, input, half);
+    Floats sum = fused(to_float(products), scale * input.scale, sums[row][part]);
+    if constexpr (Format::has_minimum) {
+      const float scaled_sum = words == 8 ? input.scaled_sum : input.scale * float(input.half_sums[half]);
+      sum = fused(-minimum, splat<Floats>(scaled_sum), sum);
+    }
+    sums[row][part] = sum;
+  }
+}
+
+template <class Format, class Block>
+INLINE void add_slice(const Block& block, int slice, const u8* const* inputs, int rows, int column,
+                      Floats (*sums)[PARTS]) {
+  constexpr int groups = Block::weights / Format::group_weights;
+  constexpr int bytes = Format::block_bytes * TILE_ROWS / Block::count;
+  prefetch_ahead<bytes>(block.start + slice * bytes);
 #if defined(__AVX2__)
 #pragma GCC unroll 2
 #else
 #pragma GCC unroll 1
 #endif
   for (int part = 0; part < PARTS; part++) {
-    const BlockLanes block = {weights, part * LANES};
-    Words codes[words];
-#pragma GCC unroll 8
-    for (int word = 0; word < words; word++)
-      codes[word] = Format::codes(block, first_run + word / 4, word % 4);
-    const Floats scale = Format::scale(block, group);
-    Floats minimum = {};
-    if constexpr (Format::has_minimum) minimum = Format::minimum(block, group);
-    for (int row = 0; row < rows; row++) {
-      const auto& input = *reinterpret_cast<const ActivationBlock*>(inputs[row] + input_offset);
-      const Ints products = dot<Format>(codes, input, half);
-      Floats sum = fused(to_float(products), scale * input.scale, sums[row][part]);
-      if constexpr (Format::has_minimum) {
-        const float scaled_sum = words == 8 ? input.scaled_sum : input.scale * float(input.half_sums[half]);
-        sum = fused(-minimum, splat<Floats>(scaled_sum), sum);
-      }
-      sums[row][part] = sum;
-    }
+    const auto lanes = block.lanes(slice, part * LANES);
+    unrolled<groups>([&](auto group) __attribute__((always_inline)) {
+      add_group<Format>(lanes, slice * groups + group, inputs, rows, column, sums);
+    });
   }
 }
 
-template <class Format>
-INLINE void add_block(const u8* weights, const u8* const* inputs, int rows, int column,
+template <class Format, class Block>
+INLINE void add_block(const Block& block, const u8* const* inputs, int rows, int column,
                       Floats (*sums)[PARTS]) {
-  constexpr int groups = Format::block_weights / Format::group_weights;
-  // A grid's lookups are long, and gain little from constant shifts.
-  constexpr int at_once = PORTABLE ? 1 : Format::grid_entries ? 32 / Format::group_weights : groups;
 #pragma GCC unroll 1
-  for (int step = 0; step < groups / at_once; step++) {
-    const int first = at_once == groups ? 0 : step * at_once;
-    unrolled<at_once>([&](auto index) __attribute__((always_inline)) {
-      add_group<Format>(weights, first + index, inputs, rows, column, sums);
+  for (int step = 0; step < Block::count / Block::at_once; step++) {
+    const int first = Block::at_once == Block::count ? 0 : step * Block::at_once;
+    unrolled<Block::at_once>([&](auto index) __attribute__((always_inline)) {
+      add_slice<Format>(block, first + index, inputs, rows, column, sums);
     });
   }
 }
@@ -91,7 +96,7 @@ INLINE void add_floats(const u8* weights, const u8* const* inputs, int rows, int
   }
 }
 
-template <class Format, int MaxRows>
+template <class Format, template <class> class Finder, int MaxRows>
 void tile_product(const u8* tile, int columns, const u8* const* inputs, int row_count,
                   float (*out)[TILE_ROWS]) {
   constexpr int step = Format::quantized ? Format::block_weights : FLOAT_STEP;
@@ -104,7 +109,7 @@ void tile_product(const u8* tile, int columns, const u8* const* inputs, int row_
     }
     for (int column = span; column < std::min(span + SPAN, columns); column += step) {
       if constexpr (Format::quantized) {
-        add_block<Format>(tile, inputs, rows, column, sums);
+        add_block<Format>(Slices<Format, Finder>(tile), inputs, rows, column, sums);
       } else {
         add_floats<Format>(tile, inputs, rows, column, sums);
       }
@@ -120,13 +125,13 @@ void tile_product(const u8* tile, int columns, const u8* const* inputs, int row_
   }
 }
 
-template <class Format>
+template <class Format, template <class> class Finder>
 void any_tile_product(const u8* tile, int columns, const u8* const* inputs, int rows,
                       float (*out)[TILE_ROWS]) {
   if constexpr (!PORTABLE) {
-    if (rows == 1) return tile_product<Format, 1>(tile, columns, inputs, rows, out);
+    if (rows == 1) return tile_product<Format, Finder, 1>(tile, columns, inputs, rows, out);
   }
-  tile_product<Format, BATCH_ROWS>(tile, columns, inputs, rows, out);
+  tile_product<Format, Finder, BATCH_ROWS>(tile, columns, inputs, rows, out);
 }
 
 void quantize_block(const float* values, ActivationBlock& block) {
@@ -155,6 +160,27 @@ void quantize_block(const float* values, ActivationBlock& block) {
   block.scaled_sum = block.scale * float(block.half_sums[0] + block.half_sums[1]);
 }
 
+template <class Format>
+void dequantize_block(const u8* weights, int row, float scale, float* out) {
+  const int lane = row % LANES;
+  if constexpr (Format::quantized) {
+    const Slices<Format, PlainFinder> block(weights);
+#pragma GCC unroll 1
+    for (int first = 0; first < Format::block_weights; first += 4) {
+      const auto lanes = block.lanes(first / block.weights, row - lane);
+      const int group = first / Format::group_weights;
+      const u32 codes = Format::codes(lanes, first / 16, first / 4 % 4)[lane];
+      for (int i = 0; i < 4; i++) {
+        float value = Format::scale(lanes, group)[lane] * float(int(codes >> (8 * i) & 255) - Format::bias);
+        if constexpr (Format::has_minimum) value -= Format::minimum(lanes, group)[lane];
+        out[first + i] = value * scale;
+      }
+    }
+  } else {
+    *out = Format::value(BlockLanes{weights, row - lane})[lane] * scale;
+  }
+}
+
 }  // namespace
 
 void quantize(const float* values, int count, ActivationBlock* blocks) {
@@ -162,15 +188,15 @@ void quantize(const float* values, int count, ActivationBlock* blocks) {
 }
 
 // levels: 16 of them. grid: as many entries as the format has.
-EXPORT void set_codebook(int type, const signed char* levels, const u16* grid) {
+EXPORT void set_codebook(int type, const signed char* levels, const u32* grid) {
   with_format(type, [&](auto format) {
     using Format = decltype(format);
     if constexpr (requires {
                     requires Format::levels >
                     0;
                   }) {
-      for (int i = 0; i < 16; i++) codebook<Format>.levels[i] = levels[i] + Format::bias;
-      std::copy_n(grid, Format::grid_entries, codebook<Format>.grid);
+      for (int i = 0; i < 64; i++) level_table<Format>[i] = levels[i % Format::levels] + Format::bias;
+      if constexpr (Format::grid_entries > 0) grid_table<Format>.fill(grid);
     }
   });
 }
@@ -178,7 +204,12 @@ EXPORT void set_codebook(int type, const signed char* levels, const u16* grid) {
 MatrixKernel::MatrixKernel(int type, int columns) {
   with_format(type, [&](auto format) {
     using Format = decltype(format);
-    product = any_tile_product<Format>;
+    product = any_tile_product<Format, PlainFinder>;
+#if defined(__AVX512VNNI__)
+    if constexpr (requires { Format::entry_weights; }) {
+      if (__builtin_cpu_supports("avx512vbmi")) product = any_tile_product<Format, VbmiFinder>;
+    }
+#endif
     tile_bytes = ::tile_bytes<Format>(columns);
     operand_bytes = ::operand_bytes<Format>(columns);
     quantized = Format::quantized;
@@ -189,18 +220,8 @@ void dequantize_row(int type, const u8* matrix, int columns, int row, float scal
   with_format(type, [&](auto format) {
     using Format = decltype(format);
     const u8* tile = matrix + row / TILE_ROWS * tile_bytes<Format>(columns);
-    const int lane = row % LANES;
-    for (int column = 0; column < columns; column++) {
-      const BlockLanes block = {tile + tile_bytes<Format>(column), row % TILE_ROWS - lane};
-      if constexpr (Format::quantized) {
-        const int index = column % Format::block_weights, group = index / Format::group_weights;
-        const int code = Format::codes(block, index / 16, index / 4 % 4)[lane] >> (8 * (index % 4)) & 255;
-        float value = Format::scale(block, group)[lane] * float(code - Format::bias);
-        if constexpr (Format::has_minimum) value -= Format::minimum(block, group)[lane];
-        out[column] = value * scale;
-      } else {
-        out[column] = Format::value(block)[lane] * scale;
-      }
+    for (int column = 0; column < columns; column += Format::block_weights) {
+      dequantize_block<Format>(tile + tile_bytes<Format>(column), row % TILE_ROWS, scale, out + column);
     }
   });
 }

@@ -17,9 +17,9 @@ using Floats = Pair<float>;
 INLINE Words operator>>(Words a, int shift) { return {a.x >> shift, a.y >> shift}; }
 INLINE Words operator<<(Words a, int shift) { return {a.x << shift, a.y << shift}; }
 INLINE Words operator&(Words a, u32 b) { return {a.x & b, a.y & b}; }
+INLINE Words operator|(Words a, u32 b) { return {a.x | b, a.y | b}; }
 INLINE Words operator^(Words a, u32 b) { return {a.x ^ b, a.y ^ b}; }
 INLINE Words operator+(Words a, u32 b) { return {a.x + b, a.y + b}; }
-INLINE Words operator*(Words a, u32 b) { return {a.x * b, a.y * b}; }
 INLINE Words operator^(Words a, Words b) { return {a.x ^ b.x, a.y ^ b.y}; }
 INLINE Words operator|(Words a, Words b) { return {a.x | b.x, a.y | b.y}; }
 INLINE Floats operator*(Floats a, Floats b) { return {a.x * b.x, a.y * b.y}; }
@@ -34,8 +34,8 @@ INLINE Floats to_float(Words a) { return from_bits(a ^ 0x4B000000u) - 0x1p23f; }
 
 // modules.py lists the codebooks: four words of signed levels, then the grid.
 #define CODEBOOK(Format, a, b, c, d, ...)                     \
-  __device__ const u16 Format##_GRID[] = {__VA_ARGS__};       \
-  INLINE const u16* grid_of(Format) { return Format##_GRID; } \
+  __device__ const u32 Format##_GRID[] = {__VA_ARGS__};       \
+  INLINE const u32* grid_of(Format) { return Format##_GRID; } \
   INLINE uint4 levels_of(Format) { return {a, b, c, d}; }
 CODEBOOKS
 
@@ -74,12 +74,17 @@ struct BlockPair {
   template <class Format>
   static INLINE Words level(Format format, Words numbers) {
     const uint4 table = levels_of(format);
+    if constexpr (Format::levels == 8) numbers = numbers & 0x07070707u;
     return {look_up_bytes<Format::levels>(table, numbers.x), look_up_bytes<Format::levels>(table, numbers.y)};
   }
   template <class Format>
-  INLINE Words grid_entry(Format format, int entry_pair, int which) const {
-    const Words index = Format::index(*this, 2 * entry_pair + which);
-    return {__ldg(grid_of(format) + index.x), __ldg(grid_of(format) + index.y)};
+  INLINE Words signed_entry(Format format, u32 slice, u32 entry, Words signs) const {
+    const Words index = Format::index(*this, slice, entry);
+    return Words{__ldg(grid_of(format) + index.x), __ldg(grid_of(format) + index.y)} |
+           (signs & Format::sign_bits);
+  }
+  static INLINE Words top_bit_everywhere(Words word) {
+    return {u32(int(word.x) >> 31), u32(int(word.y) >> 31)};
   }
 };
 

@@ -36,6 +36,18 @@ u32 plane_of_sevens(u32 bits) {
 
 u32 transposed_pairs(u32 pairs) { return swap_bits(swap_bits(pairs, 0x00CC00CCu, 6), 0x0000F0F0u, 12); }
 
+// From two quads of nibbles in a row, to one in the low nibbles and one in the high.
+u32 interleaved_nibbles(u32 nibbles) { return swap_bits(swap_bits(nibbles, 0x0000FF00u, 8), 0x00F000F0u, 4); }
+
+// In the file, an IQ1_S quad has 16 bits: four times three of index, then the four spare ones.
+u32 nibbles_of_threes(u32 bits) {
+  u32 nibbles = 0;
+  for (int entry = 0; entry < 4; entry++) {
+    nibbles |= ((bits >> (3 * entry) & 0x00070007u) | (bits >> (9 + entry) & 0x00080008u)) << (4 * entry);
+  }
+  return interleaved_nibbles(nibbles);
+}
+
 // Changes a word of all 16 rows of a tiled block, for the offsets from `begin` to `end`.
 template <u32 (*Change)(u32)>
 void change_words(u8* block, int begin, int end, int stride = 4) {
@@ -52,40 +64,48 @@ void reorder(Q2_0, u8* block) { change_words<transposed_pairs>(block, 2, 18); }
 void reorder(Q5_0, u8* block) { change_words<plane>(block, 2, 6); }
 void reorder(Q5_1, u8* block) { change_words<plane>(block, 4, 8); }
 void reorder(IQ2_XXS, u8* block) { change_words<plane_of_sevens>(block, 6, 66, 8); }
-void reorder(IQ2_S, u8* block) { change_words<plane>(block, 34, 66); }
 void reorder(IQ3_XXS, u8* block) { change_words<plane_of_sevens>(block, 66, 98); }
-void reorder(IQ3_S, u8* block) { change_words<plane>(block, 74, 106); }
+void reorder(IQ3_S, u8* block) { change_words<plane>(block, 66, 106); }
+void reorder(IQ1_S, u8* block) { change_words<nibbles_of_threes>(block, 34, 50); }
+void reorder(IQ1_M, u8* block) { change_words<interleaved_nibbles>(block, 34, 50); }
+
+void reorder(IQ2_S, u8* block) {
+  change_words<plane>(block, 34, 66);
+  change_words<transposed_pairs>(block, 66, 74);
+}
 
 // In the file, an entry is 16 bits: nine of index, then seven signs.
 void reorder(IQ2_XS, u8* block) {
-  for (int offset = 2; offset < 66; offset += 8) {
-    u8 *first = block + offset * TILE_ROWS, *second = first + 4 * TILE_ROWS;
+  u32 scales[2][TILE_ROWS], last_words[2][TILE_ROWS] = {};  // the ninth bits, and the odd scales
+  std::memcpy(scales, block + 66 * TILE_ROWS, sizeof scales);
+  for (int quad = 0; quad < 8; quad++) {
+    u8 *first = block + (2 + 8 * quad) * TILE_ROWS, *second = first + 4 * TILE_ROWS;
     for (int row = 0; row < TILE_ROWS; row++) {
       // Each word becomes two low bytes and then two high ones.
       const u32 a = swap_bits(read<u32>(first + 4 * row), 0xFF00u, 8),
                 b = swap_bits(read<u32>(second + 4 * row), 0xFF00u, 8);
-      const u32 high = a >> 16 | (b & 0xFFFF0000u);
+      const u32 high = a >> 16 | (b & 0xFFFF0000u), two_scales = scales[quad / 4][row] >> (8 * (quad % 4));
       write(first + 4 * row, (a & 0xFFFFu) | b << 16);
-      write(second + 4 * row, plane((high >> 1 & 0x7F7F7F7Fu) | (high << 7 & 0x80808080u)));
+      write(second + 4 * row, plane(high >> 1 & 0x7F7F7F7Fu) | two_scales << 28);
+      last_words[0][row] |= (high & 0x01010101u) << quad;
+      last_words[1][row] |= (two_scales >> 4 & 15) << (4 * quad);
     }
   }
+  std::memcpy(block + 66 * TILE_ROWS, last_words, sizeof last_words);
 }
 
 // In the file, IQ1_M ends with four times 16 bits: four scales of three bits, and a nibble of the factor.
 void gather_factor(const u8* source, u8* block) {
-  u32 factor = 0, low = 0, high = 0;
+  u32 factor = 0;
+  u64 scales = 0;
   for (int part = 0; part < 4; part++) {
     const u32 bits = read<u16>(source + 48 + 2 * part);
     factor |= bits >> 12 << (4 * part);
-    for (int i = 0; i < 4; i++) {
-      low |= (bits >> (3 * i) & 3) << (2 * (4 * part + i));
-      high |= (bits >> (3 * i + 2) & 1) << (4 * part + i);
-    }
+    scales |= u64(bits & 0xFFF) << (12 * part);
   }
   write(block, u16(factor));
   std::memcpy(block + 2, source, 48);
-  write(block + 50, low);
-  write(block + 54, u16(high));
+  std::memcpy(block + 50, &scales, 6);
 }
 
 template <int Bytes>
