@@ -8,12 +8,11 @@ from types import SimpleNamespace
 import gguf
 import numpy as np
 import pytest
+from llama_cpp_oracle import IDS, library_logits
 from tiny_models import (
     ARCHITECTURES,
-    END_OF_TEXT,
     FEW_EXPERTS,
     HYBRIDS,
-    VOCABULARY,
     reference_logits,
     reference_model,
     retype,
@@ -23,9 +22,6 @@ from strata.model.checkpoint_config import read_config
 from strata.model.convert import FORMAT_VERSION, FORMAT_VERSION_KEY, convert, converted_sizes
 from strata.model.gguf_file import GgufFile
 from strata.shm.errors import InputError
-
-IDS = np.random.default_rng(0).integers(0, VOCABULARY, 48).tolist()
-IDS[9] = END_OF_TEXT  # which restarts the n-grams
 
 
 @pytest.fixture
@@ -50,23 +46,6 @@ def weights(path):
     }
 
 
-def llama_cpp_logits(path):
-    llama_cpp = pytest.importorskip("llama_cpp")
-    f32 = llama_cpp.GGML_TYPE_F32
-    model = llama_cpp.Llama(
-        str(path),
-        n_ctx=64,
-        n_threads=1,
-        n_threads_batch=1,
-        logits_all=True,
-        type_k=f32,
-        type_v=f32,
-        verbose=False,
-    )
-    model.eval(IDS)
-    return model.scores[: len(IDS)]
-
-
 @pytest.mark.parametrize(
     ("architecture", "overrides"),
     [*((name, {}) for name in (*ARCHITECTURES, *HYBRIDS)), ("qwen3moe", {"head_dim": 32})],
@@ -76,13 +55,13 @@ def test_llama_cpp_runs_the_conversion_as_transformers_runs_the_checkpoint(
 ):
     expected = reference_logits(checkpoint(architecture, **overrides), IDS)
     assert expected.std() > 1
-    np.testing.assert_allclose(llama_cpp_logits(tiny_gguf(architecture, **overrides)), expected, atol=2e-3)
+    np.testing.assert_allclose(library_logits(tiny_gguf(architecture, **overrides)), expected, atol=2e-3)
 
 
 def test_llama_cpp_runs_random_k_blocks(tiny_gguf, target):
     retype(tiny_gguf("qwen3moe"), target, {"down_exps": "Q6_K", "exps": "Q4_K", "attn": "Q5_K"})
     assert {t.type_name for t in GgufFile(target).tensors.values()} == {"F32", "Q4_K", "Q5_K", "Q6_K"}
-    assert 1 < llama_cpp_logits(target).std() < 4
+    assert 1 < library_logits(target).std() < 4
 
 
 @pytest.mark.parametrize(("quant", "error"), [("F16", 3e-4), ("BF16", 3e-3), ("Q8_0", 0.01), ("Q4_0", 0.1)])
