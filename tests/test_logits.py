@@ -4,7 +4,7 @@ import gguf
 import numpy as np
 import pytest
 from running import CPU_ALONE, settings
-from tiny_models import ARCHITECTURES, reference_logits, retype, rewrite
+from tiny_models import ARCHITECTURES, HYBRIDS, reference_logits, retype, rewrite
 from topologies import DEVICES, on_device, random_ids
 
 from strata.model.gguf_writer import PendingTensor
@@ -31,7 +31,8 @@ def row_errors(found, expected):
 
 
 @pytest.mark.parametrize(
-    ("architecture", "shapes"), [*((name, {}) for name in ARCHITECTURES), ("qwen3moe", ODD_SHAPES)]
+    ("architecture", "shapes"),
+    [*((name, {}) for name in (*ARCHITECTURES, *HYBRIDS)), ("qwen3moe", ODD_SHAPES)],
 )
 @pytest.mark.parametrize("backend", DEVICES)
 def test_logits_agree_with_transformers(backend, architecture, shapes, checkpoint, tiny_gguf):

@@ -12,6 +12,7 @@ from strata.model.gguf_file import NGRAM_TABLE, GgufFile
 from strata.model.source import offers, resolve, resolve_mtp
 from strata.shm.errors import InputError
 from strata.shm.folders import cache_folder
+from strata.tools.model_fit import describe_fit
 
 
 @pytest.fixture(autouse=True)
@@ -120,6 +121,17 @@ def test_a_repository_with_a_table_and_a_sidecar_of_their_own(hub, tiny_gguf):
     model = resolve(f"{REPOSITORY}:Q8_0")
     assert contents(GgufFile(model, mtp=resolve_mtp(REPOSITORY, model))) == contents(whole)
     assert downloads(hub) == ["no-ple-m-Q8_0.gguf", "ple-m-Q8_0.gguf", "mtp-m-Q8_0.gguf"]
+
+
+def test_init_says_what_fits_without_a_download(hub, tiny_gguf):
+    for quant in ("Q8_0", "F16", "F32"):
+        shutil.copy(tiny_gguf("qwen4exp", quant), hub.folder / f"m-{quant}.gguf")
+    *lines, advice = describe_fit(REPOSITORY, (hub.folder / "m-F16.gguf").stat().st_size)
+    verdicts = ["m-Q8_0.gguf fits", "m-F16.gguf barely fits", "m-F32.gguf does not fit"]
+    assert [line.partition(":")[0] for line in lines] == verdicts
+    assert "table of 128.0 KiB that stays on disk" in lines[2] and "after a colon" in advice
+    assert downloads(hub) == []
+    assert describe_fit("tests/absent", 1)[0].startswith("cannot tell whether the model fits")
 
 
 def test_the_table_of_a_conversion_needs_no_ram(checkpoint, tiny_gguf):

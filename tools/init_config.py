@@ -8,6 +8,7 @@ from strata.pipeline import Config, InputError, machine
 from strata.pipeline.display import say
 from strata.pipeline.resolve import choose_device, choose_threads
 from strata.shm.sizes import size
+from strata.tools.model_fit import describe_fit
 
 
 def write_config(path: Path, model: str, force: bool) -> None:
@@ -37,4 +38,6 @@ def write_config(path: Path, model: str, force: bool) -> None:
         raise InputError(f"cannot write {path}: {error.strerror}") from None
     for finding in findings:
         say(finding)
+    for line in describe_fit(model, found.available_bytes):
+        say(line)
     say(f"wrote {path}; chat with `strata run --config {path}`")
