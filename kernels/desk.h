@@ -29,6 +29,7 @@ struct Desk {
   i64 lookups;
   i64 fill_bytes;
   i64 busy_ns;
+  i64 cache_bytes;
 
   Doorbell news;      // the helper sleeps here
   Doorbell assigned;  // planner to helper, with the layer's stamp

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from strata.kernels import native
+from strata.kernels.abi import TIERS
 from strata.kernels.exchange_view import ExchangeView
 from strata.kernels.experts import ExpertLayout
 from strata.shm.errors import StrataError
@@ -21,7 +22,7 @@ PLAN_NS, GUESSES_FETCHED, GUESSES_USED = range(3)
 QUANTIZE_NS, JOBS_NS, THIN_NS, THIN_BYTES, THICK_NS, THICK_BYTES, THICK_ROW_BYTES = range(8, 15)
 FETCH_NS, FETCH_BYTES, WAIT_NS = range(16, 19)
 COUNTER_WORDS = 24
-DIRECT, LOOKUPS, FILL_BYTES, BUSY_NS, DESK_WORDS = range(5)  # likewise at the start of a desk
+DIRECT, LOOKUPS, FILL_BYTES, BUSY_NS, CACHE_BYTES, DESK_WORDS = range(6)  # likewise at the start of a desk
 MAX_HELPERS = 7
 
 _FAULTS = {
@@ -70,6 +71,19 @@ class ExchangeLayout:
         """What the CPU tier needs beside the segment, between its two matmuls."""
         widest = max(shape.activated_bytes for shape in self.experts.shapes)
         return self.max_rows * self.experts.top_k * widest
+
+
+@dataclass(slots=True)
+class Tally:
+    """A step's lookups."""
+
+    by_row: NDArray[np.int64]  # [rows][TIERS]
+    ids: NDArray[np.int16]  # [layers][rows * top_k], flat
+    is_counted: bool = False
+
+    @classmethod
+    def empty(cls, rows: int, row_lookups: int) -> "Tally":
+        return cls(np.empty((rows, TIERS), np.int64), np.empty(rows * row_lookups, np.int16))
 
 
 class Exchange:

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from strata.kernels import native
 from strata.kernels.abi import fields
-from strata.kernels.exchange import DIRECT, Exchange
+from strata.kernels.exchange import CACHE_BYTES, DIRECT, Exchange
 from strata.shm.segment import Bytes
 
 _IDLE_NS = 100_000_000  # how long `serve` may keep its caller from the mail
@@ -46,6 +46,7 @@ class Helper(abc.ABC):
         memory.cache = self._allocate(cache_bytes)
         for target, source, size in copies:
             self._copy(memory.cache + target, memory.arena + source, size)
+        self._exchange.desk(memory.desk)[CACHE_BYTES] = cache_bytes
         return cache_bytes
 
     def reach_primary(self, handle: bytes, index: int, cache_start: int) -> None:

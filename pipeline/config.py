@@ -49,6 +49,7 @@ class Device(Table, frozen=True):
     expert_cache: str | Literal[0] = "auto"
     index: Annotated[int, Meta(ge=0)] | Auto = "auto"
     threads: Threads = 1
+    layers: Annotated[int, Meta(ge=1)] | Auto = "auto"
 
     def cache_size(self) -> tuple[int | None, float | None]:
         return _parse_size("device.expert_cache", self.expert_cache)
@@ -220,9 +221,13 @@ def _refuse_unsupported(config: Config) -> None:
     devices = config.device or []
     config.prefill.parked_size()
     _check_roles([device.role for device in devices])
+    is_split = any(device.role == "stage" for device in devices)
     for number, device in enumerate(devices):
-        _require(f"device.{number}.role", device.role, "primary", "helper", "peer")
         device.cache_size()
+        if device.layers != "auto" and not (is_split and device.role in ("primary", "stage")):
+            raise InputError(f"device.{number}.layers is only for stages, and for a primary that has stages")
+    if len({device.backend for device in devices if device.role in ("primary", "stage")}) > 1:
+        raise InputError("stages need the primary's backend, as a CPU and a GPU round the trunk differently")
 
 
 def _check_roles(roles: list[str]) -> None:
@@ -243,10 +248,3 @@ def _check_roles(roles: list[str]) -> None:
             raise InputError(
                 f"device.{number} is one too many: a primary or stage takes {MAX_HELPERS} helpers and peers"
             )
-
-
-def _require(key: str, value: object, *supported: object) -> None:
-    if value not in supported:
-        choices = " or ".join(msgspec.json.encode(choice).decode() for choice in supported)
-        shown = msgspec.json.encode(value).decode()
-        raise InputError(f"{key} = {shown} is not supported by this version; use {choices}")

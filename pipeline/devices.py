@@ -40,6 +40,7 @@ def specify_devices(devices: list[Device], gpus: list[Gpu]) -> DeviceSpec | None
             backend=device.backend,
             role=device.role,
             name=PRIMARY if device.role == "primary" else f"{device.role}{number}",
+            layers=None if device.layers == "auto" else device.layers,
             cache_bytes=cache_bytes,
             cache_fraction=cache_fraction,
         )
@@ -53,7 +54,8 @@ def specify_devices(devices: list[Device], gpus: list[Gpu]) -> DeviceSpec | None
             leaders.append(spec)
         else:
             leaders[-1] = replace(leaders[-1], helpers=(*leaders[-1].helpers, spec))
-    return leaders[0] if leaders else None
+    stages = tuple(each for each in leaders if each.role == "stage")
+    return next((replace(each, stages=stages) for each in leaders if each.role == "primary"), None)
 
 
 def _assign_gpus(devices: list[Device], gpus: list[Gpu]) -> dict[int, Gpu]:

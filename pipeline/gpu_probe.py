@@ -1,9 +1,16 @@
-"""Prints the CUDA devices as JSON. It runs as a script, so that no CUDA context outlives the question."""
+"""Prints the CUDA devices as JSON, or given an index, that device's speed.
+
+It runs as a script, so that no CUDA context outlives the question.
+"""
 
 import ctypes
 import json
+import sys
+import time
 
 _COMPUTE_MAJOR, _COMPUTE_MINOR = 75, 76
+_PROBE_BYTES = 256 << 20  # twice this is more than any L2 cache
+_PROBE_COPIES = 16
 
 
 def describe_devices() -> list[dict[str, object]]:
@@ -52,5 +59,31 @@ def _describe(driver: ctypes.CDLL, index: int) -> dict[str, object]:
     }
 
 
+def measure_speed(index: int) -> float:
+    """The bytes that it reads and writes in a second, copying within its own memory."""
+    driver = ctypes.CDLL("libcuda.so.1")
+
+    def call(name: str, *arguments: object) -> None:
+        if status := getattr(driver, name)(*arguments):
+            sys.exit(f"{name} failed with status {status}")
+
+    context, free, total, start = ctypes.c_void_p(), ctypes.c_size_t(), ctypes.c_size_t(), ctypes.c_uint64()
+    call("cuInit", 0)
+    call("cuDevicePrimaryCtxRetain", ctypes.byref(context), index)
+    call("cuCtxSetCurrent", context)
+    call("cuMemGetInfo_v2", ctypes.byref(free), ctypes.byref(total))
+    size = min(_PROBE_BYTES, free.value >> 22 << 20)
+    call("cuMemAlloc_v2", ctypes.byref(start), ctypes.c_size_t(2 * size))
+
+    def seconds() -> float:
+        began = time.perf_counter()
+        for _ in range(_PROBE_COPIES):
+            call("cuMemcpyDtoD_v2", ctypes.c_uint64(start.value + size), start, ctypes.c_size_t(size))
+        call("cuCtxSynchronize")
+        return time.perf_counter() - began
+
+    return 2 * size * _PROBE_COPIES / min(seconds() for _ in range(4))
+
+
 if __name__ == "__main__":
-    print(json.dumps(describe_devices()))
+    print(json.dumps(measure_speed(int(sys.argv[1])) if sys.argv[1:] else describe_devices()))

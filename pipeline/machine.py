@@ -61,15 +61,23 @@ def probe(root: Path = Path("/"), cpus: set[int] | None = None) -> Machine:
 
 
 def find_gpus() -> list[Gpu]:
-    command = [sys.executable, "-I", "-S", gpu_probe.__file__]
+    return msgspec.json.decode(_ask_driver("list its devices"), type=list[Gpu])
+
+
+def measure_gpu(index: int) -> float:
+    """The speed of its memory, in bytes a second."""
+    return float(_ask_driver(f"time a copy on GPU {index}", str(index)))
+
+
+def _ask_driver(task: str, *arguments: str) -> bytes:
+    command = [sys.executable, "-I", "-S", gpu_probe.__file__, *arguments]
     try:
-        found = subprocess.run(command, capture_output=True, check=True, timeout=_GPU_PROBE_TIMEOUT_S)
+        return subprocess.run(command, capture_output=True, check=True, timeout=_GPU_PROBE_TIMEOUT_S).stdout
     except subprocess.SubprocessError as error:
         raise StrataError(
-            f"the CUDA driver did not list its devices ({type(error).__name__}); "
+            f"the CUDA driver did not {task} ({type(error).__name__}); "
             "check nvidia-smi, or use the CPU alone with --set device=[]"
         ) from error
-    return msgspec.json.decode(found.stdout, type=list[Gpu])
 
 
 def _quotas(root: Path) -> Iterator[float]:

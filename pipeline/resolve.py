@@ -59,7 +59,8 @@ def resolve(
         min_p=config.speculation.min_p,
         patience_s=config.supervisor.patience_s,
     )
-    memory = fit(run, machine.available_bytes, config.job.slots == "auto")
+    memory = fit(run, machine.available_bytes, config.job.slots == "auto", config.device is None)
+    threads, spin = choose_threads(config, memory.run.device, machine)
     if run.route_prior:
         display.say("planner.route_prior is on: answers now depend on what the expert cache holds")
     parked_bytes, parked_share = config.prefill.parked_size()
@@ -67,7 +68,9 @@ def resolve(
         spare = max(0, machine.available_bytes - sum(memory.ram.values()))
         parked_bytes = min(spare // 4, _AUTO_PARKED) if parked_share is None else int(parked_share * spare)
     check_ram(memory.ram | ({"prefix cache": parked_bytes} if parked_bytes else {}), machine)
-    return msgspec.structs.replace(memory.run, parked_bytes=parked_bytes), memory.segments
+    return msgspec.structs.replace(
+        memory.run, threads=threads, spin=spin, parked_bytes=parked_bytes
+    ), memory.segments
 
 
 def choose_threads(config: Config, device: DeviceSpec | None, machine: Machine) -> tuple[int, bool]:

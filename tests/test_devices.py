@@ -1,15 +1,12 @@
 """More devices change no bit, take their part of the work, and fail by name."""
 
-import json
-import os
 import signal
 import time
-from pathlib import Path
 
 import psutil
 import pytest
 from running import settings, wait_until
-from topologies import DEVICES, mixed_model, outcome, random_ids
+from topologies import DEVICES, customize_workers, devices, mixed_model, outcome, random_ids, scripted_drafts
 
 from strata.pipeline import Engine, StrataError
 
@@ -20,16 +17,6 @@ REQUESTS = [
     (random_ids(50, seed=3), {}),
     (random_ids(230, seed=4), {}),
 ]
-
-
-def devices(backend, *roles):
-    """A role is such as "helper 20%", with its cache. CUDA devices share the first card."""
-    pairs = map(str.split, roles)
-    return {
-        "device": [
-            {"backend": backend, "index": 0, "role": role, "expert_cache": cache} for role, cache in pairs
-        ]
-    }
 
 
 def answer(engine):
@@ -46,23 +33,7 @@ def one_device(request, model):
     """The kind of device, and the answers of one alone, without drafts."""
     overrides = settings(model, devices(request.param, "primary 100%"), speculation__drafter="none", **COMMON)
     with Engine(overrides=overrides) as engine:
-        return request.param, [outcome(result) for result in answer(engine)]
-
-
-def customize_workers(monkeypatch, folder):
-    monkeypatch.setenv("PYTHONPATH", os.pathsep.join([str(folder), *filter(None, [os.getenv("PYTHONPATH")])]))
-
-
-@pytest.fixture
-def drafts(one_device, monkeypatch, tmp_path):
-    """Has the primary draft the right answers, but for every third token."""
-    script = [
-        (prompt, [token ^ (index % 3 == 0) for index, token in enumerate(tokens)])
-        for (prompt, _), (tokens, _) in zip(REQUESTS, one_device[1], strict=True)
-    ]
-    (tmp_path / "script.json").write_text(json.dumps(script))
-    monkeypatch.setenv("DRAFT_SCRIPT", str(tmp_path / "script.json"))
-    customize_workers(monkeypatch, Path(__file__).with_name("scripted_drafter"))
+        return request.param, answer(engine)
 
 
 @pytest.mark.parametrize(
@@ -71,18 +42,23 @@ def drafts(one_device, monkeypatch, tmp_path):
         (["primary 25%", "helper 40%"], "auto"),
         (["primary 25%", "peer 40%"], 0.5),
         (["primary 15%", "helper 15%", "helper 25%", "helper 15%"], 0.0),
+        (["primary 25%", "stage 50%"], "auto"),
+        (["stage 20%", "peer 40%", "primary 20%", "helper 40%"], 1.0),
     ],
-    ids=["helper", "peer", "three helpers"],
+    ids=["helper", "peer", "three helpers", "stage", "every role"],
 )
-def test_roles_change_no_bit_in_decode_drafts_or_prompts(one_device, model, drafts, roles, share):
+def test_roles_change_no_bit_in_decode_drafts_or_prompts(
+    one_device, model, monkeypatch, tmp_path, roles, share
+):
     backend, expected = one_device
+    scripted_drafts(monkeypatch, tmp_path, [prompt for prompt, _ in REQUESTS])(expected, wrong_every=3)
     overrides = settings(
         model, devices(backend, *roles), planner__pcie_share=share, prefill__chunk=100, **COMMON
     )
     with Engine(overrides=overrides) as engine:
         results = answer(engine)
         statistics = engine.statistics()
-    assert [outcome(result) for result in results] == expected
+    assert list(map(outcome, results)) == list(map(outcome, expected))
     assert statistics.drafts.offered > statistics.drafts.accepted > 0
     lookups = statistics.prompt.lookups + statistics.decode.lookups
     assert lookups.total == (statistics.prompt.rows + statistics.decode.rows) * TOP_K * LAYERS
@@ -117,22 +93,23 @@ def test_a_peer_without_access_helps_and_what_it_holds_is_never_fetched(
     one_device, model, tmp_path, monkeypatch, capfd
 ):
     backend, expected = one_device
-    (tmp_path / "sitecustomize.py").write_text(REFUSE_ACCESS)
-    customize_workers(monkeypatch, tmp_path)
+    customize_workers(monkeypatch, tmp_path, REFUSE_ACCESS)
     overrides = settings(
         model, devices(backend, "primary 0%", "peer 100%"), planner__pcie_share=1.0, **COMMON
     )
     with Engine(overrides=overrides) as engine:
         results = answer(engine)
         assert not engine.statistics().helpers[0].direct
-    assert [outcome(result) for result in results] == expected
+    assert list(map(outcome, results)) == list(map(outcome, expected))
     assert all(result.lookups.other_gpu == result.lookups.total for result in results)
     (notice,) = [line for line in capfd.readouterr().err.splitlines() if "works as a helper" in line]
     assert "peer1" in notice and "no peer access" in notice
 
 
 @pytest.mark.parametrize("backend", DEVICES)
-@pytest.mark.parametrize("roles", [["primary 0%", "helper 100%"]], ids=["helper"])
+@pytest.mark.parametrize(
+    "roles", [["primary 0%", "helper 100%"], ["primary 0%", "stage 0%"]], ids=["helper", "stage"]
+)
 def test_a_device_killed_inside_a_step_fails_the_run_at_once_and_by_name(model, backend, roles):
     name = f"{roles[1].split()[0]}1"
     with Engine(overrides=settings(model, devices(backend, *roles), supervisor__patience_s=600)) as engine:

@@ -10,7 +10,7 @@ from topologies import DEVICES, mixed_model, on_device, random_ids
 
 from strata.pipeline import Engine, InputError
 from strata.workers.budget import plan_memory
-from strata.workers.primary.device import size_cache
+from strata.workers.device import size_cache
 from strata.workers.specs import DeviceSpec, RunSpec
 
 LOOP = {"logit_bias": {9: 100}, "max_tokens": 60}  # one token again and again routes to few experts

@@ -3,6 +3,7 @@ import pytest
 
 from strata.pipeline import Config, InputError, devices, resolve
 from strata.pipeline.machine import Gpu, Machine, find_gpus, probe
+from strata.tools.init_config import write_config
 from strata.workers.specs import DeviceSpec
 
 GIB = 1 << 30
@@ -115,6 +116,45 @@ def test_the_usable_gpu_with_most_free_memory_is_taken(choose):
     assert choose({"device.0.index": 0}).index == 0
     assert choose({"device": []}) is None
     assert choose({}, gpus=[]) is None
+
+
+def card(index, free_gib, peers=(), capability=89):
+    sizes = {"free_bytes": free_gib * GIB, "total_bytes": 24 * GIB}
+    return Gpu(index=index, name="Card", capability=capability, cuda_major=13, peers=peers, **sizes)
+
+
+CARDS = [card(0, 8), card(1, 24, peers=(2,)), card(2, 12, peers=(1,)), card(3, 1), card(4, 24, capability=61)]
+
+
+def test_further_gpus_are_peers_or_helpers_unless_they_are_full_or_old(choose):
+    assert [(each.name, each.index) for each in choose({}, CARDS).team] == [
+        ("primary", 1),
+        ("peer1", 2),
+        ("helper2", 0),
+    ]
+
+
+def test_init_writes_those_roles(choose, monkeypatch, tmp_path):
+    chosen = choose({}, CARDS)
+    monkeypatch.setattr("strata.pipeline.machine.find_gpus", lambda: CARDS)
+    write_config(tmp_path / "strata.toml", "a/b", force=False)
+    assert resolve.choose_device(Config.load(tmp_path / "strata.toml")) == chosen
+
+
+def test_listed_devices_take_the_gpus_that_are_left_and_share_one_only_with_sizes(choose):
+    listed = [{"role": "stage"}, {"role": "helper", "index": 1}, {}]
+    primary = choose({"device": listed}, CARDS)
+    assert [(each.name, each.index) for each in primary.team] == [
+        ("primary", 0),
+        ("stage0", 2),
+        ("helper1", 1),
+    ]
+    with pytest.raises(InputError, match=r"no GPU is left for device\.2"):
+        choose({"device": listed}, CARDS[:2])
+    with pytest.raises(
+        InputError, match=r"device\.1 shares GPU 1 with another, so its expert_cache needs a size"
+    ):
+        choose({"device": listed, "device.2.index": 1}, CARDS)
 
 
 def test_a_gpu_without_cupy_is_mentioned_once(choose, capsys):

@@ -13,7 +13,7 @@ from strata.model.gguf_writer import PendingTensor
 from strata.pipeline import Engine, InputError
 from strata.workers import messages as mail
 from strata.workers.budget import plan_memory
-from strata.workers.primary.device import open_device
+from strata.workers.device import open_device
 from strata.workers.primary.mtp import MtpDrafter
 from strata.workers.primary.prefixes import Prefixes
 from strata.workers.primary.speculation import Speculation

@@ -22,6 +22,22 @@ def on_device(backend, cache="25%"):
     return {"device.0.backend": backend, "device.0.expert_cache": cache, "cpu.threads": 2}
 
 
+def devices(backend, *roles):
+    """A role is such as "helper 20%", with its cache. CUDA devices share the first card."""
+    pairs = map(str.split, roles)
+    return {
+        "device": [
+            {"backend": backend, "index": 0, "role": role, "expert_cache": cache} for role, cache in pairs
+        ]
+    }
+
+
+def customize_workers(monkeypatch, folder, code):
+    """The workers of engines that start from now on run this code first."""
+    (folder / "sitecustomize.py").write_text(code)
+    monkeypatch.setenv("PYTHONPATH", os.pathsep.join([str(folder), *filter(None, [os.getenv("PYTHONPATH")])]))
+
+
 def mixed_model(tiny_gguf, folder, architecture="qwen3moe"):
     return retype(tiny_gguf(architecture), folder / f"{architecture}-mixed.gguf", MIXED_TYPES)
 

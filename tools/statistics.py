@@ -34,6 +34,18 @@ def show_statistics(statistics: Statistics) -> None:
         *((f"windows of {label} rows", "", f"{count:,}") for label, count in _windows(drafts).items()),
     ]
     print_table(("", "prompt", "decode"), rows, title, stderr=True)
+    if statistics.helpers:
+        helpers = [
+            (
+                each.worker,
+                size(each.cache_bytes),
+                f"{each.lookups:,}",
+                size(each.filled_bytes),
+                f"{each.seconds:.2f}",
+            )
+            for each in statistics.helpers
+        ]
+        print_table(("", "cache", "lookups", "taken in", "busy, s"), helpers, "Other devices", stderr=True)
 
 
 def _windows(drafts: Drafts) -> Counter[str]:

@@ -1,12 +1,17 @@
 """The size of everything that a run allocates. The checks and the allocations both take it from here."""
 
 from dataclasses import dataclass, replace
+from functools import cached_property
+
+from msgspec import structs
 
 from strata.kernels import native
 from strata.kernels.abi import PAGE
 from strata.kernels.exchange import Exchange, ExchangeLayout
 from strata.kernels.experts import ExpertLayout
+from strata.kernels.handoff import Handoff, HandoffLayout
 from strata.kernels.program import Limits, Pass, Program, Region
+from strata.kernels.split import stage_program
 from strata.kernels.workspace import Workspace
 from strata.model.architectures import trace_model
 from strata.model.gguf_file import GgufFile
@@ -14,25 +19,33 @@ from strata.model.weights import Weights
 from strata.shm import segment
 from strata.shm.errors import InputError
 from strata.shm.segment import Bytes
-from strata.workers.specs import DeviceSpec, RunSpec, WorkerSpec
+from strata.workers.specs import PRIMARY, DeviceSpec, RunSpec, WorkerSpec
 
-ARENA, EXCHANGE = "arena", "exchange"
+ARENA, EXCHANGE, HANDOFF = "arena", "exchange", "handoff"
 
 _PROCESS_BYTES = 100 << 20  # an interpreter with its libraries
 
 
 @dataclass(frozen=True)
 class MemoryPlan:
+    """Of the whole run, or of one of its `stages`."""
+
     run: RunSpec
     program: Program
     weights: Weights
     exchange: ExchangeLayout
+    first_layer: int = 0  # of a stage, in the model
+    arena_start: int = 0
 
     @property
     def segments(self) -> dict[str, int]:
         if self.run.device is None:
             return {}
-        return {ARENA: self.program.experts.total_bytes, EXCHANGE: self.exchange.total_bytes}
+        sizes = {f"{EXCHANGE}-{stage.exchange.primary}": stage.exchange.total_bytes for stage in self.stages}
+        sizes |= {
+            f"{HANDOFF}-{stage.exchange.primary}": stage.handoff.total_bytes for stage in self.stages[:-1]
+        }
+        return sizes | {ARENA: self.program.experts.total_bytes}
 
     def device_needs(self, cache_bytes: int) -> dict[str, int]:
         """All that the primary holds on its device. Alone, it has the arena in place of a cache."""
@@ -59,12 +72,18 @@ class MemoryPlan:
         }
         if self.run.device:
             needs["processes"] += self.exchange.activated_bytes
-        if self.run.device is None or self.run.device.backend == "cpu":
-            needs |= self.device_needs(self.asked_cache_bytes or 0)
-        for helper in self.run.device.helpers if self.run.device else ():
-            if helper.backend == "cpu":
-                cache_bytes = helper.asked_bytes(self.program.experts.total_bytes) or 0
-                needs[helper.name] = cache_bytes + self.exchange.activated_bytes
+        needs["processes"] += sum(
+            stage.exchange.total_bytes + stage.handoff.total_bytes for stage in self.stages[:-1]
+        )
+        for stage in self.stages:
+            device = stage.run.device
+            if device is None or device.backend == "cpu":
+                for item, size in stage.device_needs(stage.asked_cache_bytes or 0).items():
+                    needs[item] = needs.get(item, 0) + size
+            for helper in device.helpers if device else ():
+                if helper.backend == "cpu":
+                    cache_bytes = helper.asked_bytes(stage.program.experts.total_bytes) or 0
+                    needs[helper.name] = cache_bytes + stage.exchange.activated_bytes
         return {item: size for item, size in needs.items() if size}
 
     @property
@@ -73,21 +92,47 @@ class MemoryPlan:
         experts = self.program.experts
         return replace(experts, shapes=experts.shapes[: len(self.program.expert_layers())])
 
-    @property
+    @cached_property
     def stages(self) -> list["MemoryPlan"]:
-        return [self]
+        """In the order of their layers, so the primary's is last. Each is like a run of its layers alone."""
+        if not (primary := self.run.device) or not primary.stages:
+            return [self]
+        stages, first, arena_start = [], 0, 0
+        for device in (*primary.stages, structs.replace(primary, stages=())):
+            assert device.layers
+            program = stage_program(self.program, range(first, first + device.layers))
+            run, exchange = structs.replace(self.run, device=device), _lay_out_exchange(program, device)
+            stages.append(MemoryPlan(run, program, self.weights, exchange, first, arena_start))
+            first, arena_start = first + device.layers, arena_start + program.experts.total_bytes
+        return stages
 
     @property
     def layers(self) -> range:
-        return range(self.program.experts.layers)
+        return range(self.first_layer, self.first_layer + self.program.experts.layers)
+
+    @property
+    def handoff(self) -> HandoffLayout:
+        return HandoffLayout(self.program, self.layers)
 
     def part_of(self, arena: Bytes) -> Bytes:
-        return arena
+        return arena[self.arena_start :][: self.program.experts.total_bytes]
 
     def open_exchange(self, spec: WorkerSpec) -> Exchange:
-        shared = spec.segments.get(EXCHANGE)
-        memory = segment.private(self.exchange.total_bytes) if shared is None else segment.attach(shared)
-        return Exchange(self.exchange, memory, self.run.spin, self.run.patience_s)
+        if self.exchange.alone:
+            memory = hub = segment.private(self.exchange.total_bytes)
+        else:
+            memory, hub = (
+                segment.attach(spec.segments[f"{EXCHANGE}-{name}"])
+                for name in (self.exchange.primary, PRIMARY)
+            )
+        return Exchange(self.exchange, memory, self.run.spin, self.run.patience_s, hub)
+
+    def open_handoff(self, spec: WorkerSpec, number: int) -> Handoff:
+        """From that stage to the next."""
+        giver, taker = (stage.exchange.primary for stage in self.stages[number : number + 2])
+        memory = segment.attach(spec.segments[f"{HANDOFF}-{giver}"])
+        patience_s = self.run.patience_s * self.program.experts.layers  # each of them may take that long
+        return Handoff(self.stages[number].handoff, memory, (giver, taker), self.run.spin, patience_s)
 
 
 def plan_memory(run: RunSpec) -> MemoryPlan:

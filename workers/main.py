@@ -20,7 +20,7 @@ from strata.workers.post import Post
 from strata.workers.specs import CPU_EXPERTS, PLANNER, PRIMARY, ROUTER, SUPERVISOR, WorkerSpec
 
 _MODULES = {ROUTER: "router", PRIMARY: "primary", PLANNER: "planner", CPU_EXPERTS: "cpu_experts"}
-_MODULES_BY_ROLE = {"helper": "helper", "peer": "helper"}
+_MODULES_BY_ROLE = {"helper": "helper", "peer": "helper", "stage": "stage"}
 _PR_SET_PDEATHSIG = 1
 # Libraries size their pools by the host's cores, and those threads would compete with the engine's own.
 _NO_THREAD_POOLS = {

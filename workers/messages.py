@@ -191,6 +191,27 @@ class PeerAccess(Message):
     problem: str | None = None
 
 
+# To a stage, from the primary. It obeys them in order.
+
+
+class StagePass(Message):
+    kind: int  # a Pass
+    rows: int
+    runs: int
+    advance: int
+    window: bytes
+    earlier: bytes  # of the window
+
+
+class StageCall(Message):
+    """A method of the back end. Pages, states and digests travel in the stage's hand-off."""
+
+    method: Literal[
+        "write_page_table", "copy_page", "read_page", "write_page", "read_state", "write_state", "digests"
+    ]
+    numbers: list[int]
+
+
 # To the router, from the primary.
 
 
@@ -321,6 +342,7 @@ class Drafts(Struct, kw_only=True):
 class HelperTotals(Struct, kw_only=True):
     worker: str
     direct: bool  # a peer that has access to its primary's memory
+    cache_bytes: int
     lookups: int
     filled_bytes: int  # of experts that it has taken in since the start
     seconds: float  # from finding work on its desk to having returned the rows
@@ -333,7 +355,7 @@ class Statistics(Message):
     experts: int
     top_k: int
     expert_bytes: int  # all of them
-    cache_bytes: int
+    cache_bytes: int  # on all devices
     device_bytes: int  # all that the primary holds on its device
     prompt: Phase
     decode: Phase

@@ -18,11 +18,13 @@ class DeviceSpec(Struct, frozen=True, kw_only=True):
     cache_bytes: int | None = None
     cache_fraction: float | None = None  # of all experts' bytes
     helpers: tuple["DeviceSpec", ...] = ()  # of the primary or a stage, peers included
+    stages: tuple["DeviceSpec", ...] = ()  # of the primary: those that run the layers before its own
+    layers: int | None = None  # how many it runs, with stages
 
     @property
     def team(self) -> tuple["DeviceSpec", ...]:
         """Itself, and all the devices that work for it."""
-        return (self, *self.helpers)
+        return (self, *self.helpers, *(each for stage in self.stages for each in stage.team))
 
     def asked_bytes(self, total: int) -> int | None:
         """Its cache for experts of this total size, or None if that is to take whatever is free."""

@@ -3,7 +3,7 @@
 from strata.workers import messages as mail
 from strata.workers.budget import plan_memory
 from strata.workers.post import Post
-from strata.workers.primary.device import open_device
+from strata.workers.primary.chain import open_runner
 from strata.workers.primary.prefixes import Prefixes
 from strata.workers.primary.stepper import Stepper
 from strata.workers.specs import PRIMARY, SUPERVISOR, WorkerSpec
@@ -12,7 +12,7 @@ _MOMENT_S = 0.01
 
 
 def run(spec: WorkerSpec, post: Post) -> None:
-    device = open_device(plan_memory(spec.run), spec, post)
+    device = open_runner(plan_memory(spec.run), spec, post)
     if device is None:
         return
     prefixes = Prefixes(device.backend, spec.run.parked_bytes)
@@ -30,3 +30,4 @@ def run(spec: WorkerSpec, post: Post) -> None:
             wait_s = 0
         else:
             wait_s, quiet = _MOMENT_S if prefixes.has_chores or stepper.is_preparing else None, True
+    device.drain()  # or the stages would wait to hand on their rows

@@ -1,5 +1,8 @@
 """What can wait until the next pass is running: tokens go out, and lookups and times are counted."""
 
+from collections import deque
+
+from strata.kernels.exchange import Tally
 from strata.workers import messages as mail
 from strata.workers.post import Post
 from strata.workers.primary.ledger import Ledger
@@ -11,18 +14,19 @@ class Books:
     def __init__(self, ledger: Ledger, post: Post) -> None:
         self._ledger = ledger
         self._post = post
-        self._unsettled: list[Part] = []
+        self._unsettled: deque[tuple[list[Part], Tally]] = deque()
 
-    def enter(self, parts: list[Part]) -> None:
-        """Takes a step that the ledger has tallied."""
-        self._unsettled = parts
+    def enter(self, parts: list[Part], tally: Tally) -> None:
+        """Takes a step that is over. Over stages, one that picks nothing may be counted later."""
+        self._unsettled.append((parts, tally))
 
     def settle(self) -> None:
         """Must come before the ledger's next tally, any other mail to the router, and any long wait."""
-        parts, self._unsettled = self._unsettled, []
-        if not parts:
-            return
-        by_row, row, all_lookups = self._ledger.by_row, 0, mail.Lookups()
+        while self._unsettled and self._unsettled[0][1].is_counted:
+            self._settle(*self._unsettled.popleft())
+
+    def _settle(self, parts: list[Part], tally: Tally) -> None:
+        by_row, row, all_lookups = tally.by_row, 0, mail.Lookups()
         for part in parts:
             sequence, end = part.sequence, row + part.rows + len(part.drafts)
             lookups = mail.Lookups(*(by_row[row] if end == row + 1 else by_row[row:end].sum(axis=0)).tolist())
@@ -37,4 +41,4 @@ class Books:
             if part.last_word:
                 self._post.send(ROUTER, part.last_word)
         decodes = all(part.decodes for part in parts)
-        self._ledger.add_round(decodes, sum(part.committed for part in parts), all_lookups)
+        self._ledger.add_round(decodes, row, sum(part.committed for part in parts), all_lookups)

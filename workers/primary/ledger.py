@@ -2,17 +2,16 @@
 
 import dataclasses
 from collections import deque
-from collections.abc import Callable
 
 import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
 from strata.kernels import exchange
-from strata.kernels.abi import PRIMARY, TIERS
+from strata.kernels.abi import PRIMARY
 from strata.workers import messages as mail
 from strata.workers.placement import start_planner
-from strata.workers.primary.device import Device
+from strata.workers.primary.chain import Runner
 
 _TRACE_LOOKUPS = 4_000_000  # the latest so many are replayed for other cache sizes
 _OTHER_SIZES = (0.0625, 0.125, 0.25, 0.375, 0.5, 0.75, 1.0)
@@ -40,38 +39,34 @@ class _Totals:
 
 
 class Ledger:
-    def __init__(self, device: Device, pcie_share: float | None) -> None:
+    def __init__(self, device: Runner, pcie_share: float | None) -> None:
         self.drafts = mail.Drafts()
-        self.by_row = np.empty((0, TIERS), np.int64)  # the lookups of the step that was tallied last
-        self._count: Callable[[], None] = lambda: None
         self._device = device
         self._pcie_share = pcie_share
         program = device.backend.program
         trunk = program.experts.shapes[: len(program.expert_layers())]  # an MTP layer is not counted
         self._layout = dataclasses.replace(program.experts, shapes=trunk)
         self._prompt, self._decode = _Totals(), _Totals()
-        self._counters = self._latest = device.exchange.counters.copy()
-        self._by_expert = np.zeros((self._layout.layers, self._layout.experts, TIERS), np.int64)
+        self._counters = self._latest = device.counters()
         self._trace: deque[tuple[NDArray[np.int16], int, int]] = deque()  # ids, rows, advance
         self._traced = 0
 
-    def open_round(self, rows: int, advance: int) -> None:
+    def open_round(self, rows: int, advance: int) -> exchange.Tally:
         """Readies `tally` while the step runs."""
-        self.by_row = np.empty((rows, TIERS), np.int64)
-        ids = np.empty(self._layout.layers * rows * self._layout.top_k, np.int16)
-        self._count = self._device.exchange.prepare_tally(self.by_row, self._by_expert, ids)
-        self._trace.append((ids, rows, advance))
-        self._traced += len(ids)
+        tally = self._device.open_tally(rows)
+        self._trace.append((tally.ids, rows, advance))
+        self._traced += len(tally.ids)
         while self._traced > _TRACE_LOOKUPS and len(self._trace) > 1:
             self._traced -= len(self._trace.popleft()[0])
+        return tally
 
     def tally(self) -> None:
         """Takes what the next pass would overwrite, and no more: the device is idle meanwhile."""
-        self._count()
-        self._latest = self._device.exchange.counters.copy()
+        self._device.tally()
+        self._latest = self._device.counters()
 
-    def add_round(self, decodes: bool, tokens: int, lookups: mail.Lookups) -> None:
-        totals, rows = self._decode if decodes else self._prompt, len(self.by_row)
+    def add_round(self, decodes: bool, rows: int, tokens: int, lookups: mail.Lookups) -> None:
+        totals = self._decode if decodes else self._prompt
         totals.counters += self._latest - self._counters
         self._counters = self._latest
         phase = totals.phase
@@ -88,14 +83,15 @@ class Ledger:
     def statistics(
         self, asked: mail.AskStatistics, running: int, waiting: int, used_pages: int
     ) -> mail.Statistics:
+        helpers = [each for stage in self._device.exchanges for each in _helper_totals(stage)]
         return mail.Statistics(
             request=asked.request,
-            device=self._device.backend.description,
+            device=self._device.name,
             layers=self._layout.layers,
             experts=self._layout.experts,
             top_k=self._layout.top_k,
             expert_bytes=self._device.backend.program.experts.total_bytes,
-            cache_bytes=self._device.cache_bytes,
+            cache_bytes=self._device.cache_bytes + sum(each.cache_bytes for each in helpers),
             device_bytes=self._device.held_bytes,
             prompt=self._prompt.summary(),
             decode=self._decode.summary(),
@@ -103,8 +99,8 @@ class Ledger:
             running=running,
             waiting=waiting,
             used_pages=used_pages,
-            helpers=_helper_totals(self._device.exchange),
-            by_expert=self._by_expert.tolist() if asked.detailed else None,
+            helpers=helpers,
+            by_expert=self._device.by_expert.tolist() if asked.detailed else None,
             other_sizes=[self._replay(size) for size in _OTHER_SIZES if self._trace]
             if asked.detailed
             else None,
@@ -126,6 +122,7 @@ def _helper_totals(stage: exchange.Exchange) -> list[mail.HelperTotals]:
             mail.HelperTotals(
                 worker=name,
                 direct=bool(desk[exchange.DIRECT]),
+                cache_bytes=desk[exchange.CACHE_BYTES],
                 lookups=desk[exchange.LOOKUPS],
                 filled_bytes=desk[exchange.FILL_BYTES],
                 seconds=desk[exchange.BUSY_NS] / 1e9,

@@ -11,8 +11,8 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from strata.kernels.abi import PAGE
-from strata.kernels.backend import Backend
 from strata.shm.segment import Bytes
+from strata.workers.primary.chain import Storage
 
 
 @dataclass(eq=False)
@@ -27,7 +27,7 @@ class Page:
 
 
 class PageStore:
-    def __init__(self, backend: Backend, parked_bytes: int) -> None:
+    def __init__(self, backend: Storage, parked_bytes: int) -> None:
         self._backend = backend
         self._page_bytes = backend.program.page_bytes
         self._unmade_buffers = parked_bytes // self._page_bytes

@@ -1,29 +1,17 @@
 """Fills the device's window and runs it. Nothing else in the primary launches work or waits for it."""
 
-from strata.kernels.exchange import FETCH_BYTES, FETCH_NS
 from strata.kernels.program import Pass
-from strata.kernels.workspace import Workspace
-from strata.workers.primary.device import Device
+from strata.workers.primary.chain import Runner
 from strata.workers.primary.sequence import Generation, Part, Sequence
 
 
 class Passes:
     """Each `launch_` is followed by `wait`. A step's passes come in the order of these methods."""
 
-    def __init__(self, device: Device) -> None:
+    def __init__(self, device: Runner) -> None:
         program = device.backend.program
-        self._backend, self._exchange, self._window = device.backend, device.exchange, device.backend.window
-        self._workspace = Workspace(program, device.cache_bytes)
-        self._layers = {kind: program.expert_layers(kind) for kind in program.passes}
+        self._window, self._launch, self.wait = device.backend.window, device.launch, device.wait
         self._recurrent, self._ngrams = program.state_bytes > 0, program.ngrams is not None
-        self._step = 0
-        self._posted = False
-
-    def refill_seconds(self, rows: int) -> float:
-        """What the link needs to bring back the experts that a window of this size would push out."""
-        lent = min(self._workspace.loan_bytes(rows), self._workspace.cache_bytes) - self._backend.loan_bytes
-        nanoseconds, fetched = self._exchange.counters[[FETCH_NS, FETCH_BYTES]].tolist()
-        return max(lent, 0) * nanoseconds / fetched / 1e9 if fetched else 0.0
 
     def launch_draft(self, drafting: list[tuple[Generation, list[int], int]]) -> None:
         """One more draft for each answer, from its drafts so far and the output that gave the last."""
@@ -91,11 +79,6 @@ class Passes:
             self._launch(Pass.KEEP, row, 0, runs, 0)
         return runs > 0
 
-    def wait(self) -> None:
-        self._backend.wait()
-        if self._posted:
-            self._exchange.finish_step(self._step)
-
     def _write_rows(self, row: int, sequence: Sequence, position: int, tokens: list[int]) -> None:
         window, end = self._window, row + len(tokens)
         assert sequence.slot is not None
@@ -104,14 +87,3 @@ class Passes:
         else:
             window.tokens[row:end], window.slots[row:end] = tokens, sequence.slot
             window.positions[row:end] = range(position, position + len(tokens))
-
-    def _launch(self, kind: Pass, rows: int, outputs: int, runs: int, advance: int) -> None:
-        layers = self._layers[kind]
-        self._posted = bool(layers)
-        if layers:
-            self._step = self._step % 0xFFFFFFFF + 1  # never 0, which a fresh doorbell shows
-        self._window.seal(rows, outputs, self._step, runs)
-        self._backend.prepare(rows, kind)
-        if layers:
-            self._exchange.start_step(self._step, advance, self._backend.loan_bytes, layers)
-        self._backend.launch()

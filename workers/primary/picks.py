@@ -1,13 +1,13 @@
 """Reads what a step has picked: each answer's new tokens and accepted drafts, and scores."""
 
-from strata.kernels.backend import Backend
 from strata.shm.errors import InputError
 from strata.workers import messages as mail
+from strata.workers.primary.chain import Storage
 from strata.workers.primary.sequence import Generation, Part, Scoring, Sequence
 
 
 class Picks:
-    def __init__(self, backend: Backend) -> None:
+    def __init__(self, backend: Storage) -> None:
         self._backend = backend
         self._picks = backend.window.picks
         self._tokens = self._picks["token"]

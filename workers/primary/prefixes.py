@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from strata.kernels.abi import PAGE
-from strata.kernels.backend import Backend
+from strata.workers.primary.chain import Storage
 from strata.workers.primary.marks import Marker
 from strata.workers.primary.pages import PageStore
 from strata.workers.primary.sequence import Generation, Sequence
@@ -13,7 +13,7 @@ _PERIOD = 8192  # a long prompt is saved so often, where a window ends anyway
 
 
 class Prefixes:
-    def __init__(self, backend: Backend, parked_bytes: int) -> None:
+    def __init__(self, backend: Storage, parked_bytes: int) -> None:
         state_bytes = backend.program.state_bytes
         count = snapshot_count(state_bytes, parked_bytes)
         self.recurrent = state_bytes > 0

@@ -3,7 +3,7 @@
 import itertools
 
 from strata.kernels.abi import MAX_DRAFTS, MAX_OUTPUTS, PAGE
-from strata.kernels.backend import Backend
+from strata.workers.primary.chain import Storage
 from strata.workers.primary.pace import Pace
 from strata.workers.primary.prefixes import Prefixes
 from strata.workers.primary.sequence import Generation, Part, Scoring, Sequence
@@ -15,7 +15,7 @@ class Scheduler:
     """Older requests come first. When pages run out the youngest gives its own up, and finds them in the
     prefix cache, or computes them again, when its turn comes back."""
 
-    def __init__(self, backend: Backend, prefixes: Prefixes, pace: Pace | None) -> None:
+    def __init__(self, backend: Storage, prefixes: Prefixes, pace: Pace | None) -> None:
         self._backend = backend
         self._limits = backend.program.limits
         self._prefixes, self._store = prefixes, prefixes.pages

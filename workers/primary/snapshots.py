@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from strata.kernels.backend import Backend
 from strata.shm.segment import Bytes
+from strata.workers.primary.chain import Storage
 
 _MOST = 256  # every admission looks at each
 _SPARE = 4  # buffers that are made ahead, as fresh memory is far slower than the copy
@@ -34,7 +34,7 @@ def as_text(tokens: list[int]) -> bytes:
 class Snapshots:
     """Each is known by all the tokens before it. Texts are those of `as_text`, and positions count tokens."""
 
-    def __init__(self, backend: Backend, count: int) -> None:
+    def __init__(self, backend: Storage, count: int) -> None:
         self._backend = backend
         self._count = self._unmade_buffers = count
         self._spare_buffers: list[Bytes] = []

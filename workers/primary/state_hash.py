@@ -4,10 +4,10 @@ from collections import defaultdict
 
 import xxhash
 
-from strata.kernels.backend import Backend
+from strata.workers.primary.chain import Storage
 
 
-def hash_state(backend: Backend, slot: int, places: list[int], positions: int) -> dict[str, str]:
+def hash_state(backend: Storage, slot: int, places: list[int], positions: int) -> dict[str, str]:
     parts: dict[str, bytes] = defaultdict(bytes)
     for part, digest in backend.digests(slot, places, positions):
         parts[part] += digest

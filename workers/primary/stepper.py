@@ -8,7 +8,7 @@ from strata.workers import messages as mail
 from strata.workers.post import Post
 from strata.workers.primary import drafters
 from strata.workers.primary.books import Books
-from strata.workers.primary.device import Device
+from strata.workers.primary.chain import Runner
 from strata.workers.primary.ledger import Ledger
 from strata.workers.primary.mtp import MtpDrafter
 from strata.workers.primary.pace import Pace
@@ -24,14 +24,15 @@ from strata.workers.specs import ROUTER, SUPERVISOR, RunSpec
 
 
 class Stepper:
-    def __init__(self, device: Device, prefixes: Prefixes, run: RunSpec, post: Post) -> None:
+    def __init__(self, device: Runner, prefixes: Prefixes, run: RunSpec, post: Post) -> None:
         self._backend = backend = device.backend
         self._recurrent = prefixes.recurrent
+        self._device = device
         self._run = run
         self._post = post
         self._passes = Passes(device)
         self._picks = Picks(backend)
-        pace = Pace(run.chunk, self._passes.refill_seconds) if run.paced else None
+        pace = Pace(run.chunk, device.refill_seconds) if run.paced else None
         self._scheduler = Scheduler(backend, prefixes, pace)
         self._mtp = None
         if Pass.FOLLOW in backend.program.passes:
@@ -63,6 +64,8 @@ class Stepper:
             case mail.Hold():
                 self._holds += 1 if message.begins else -1
             case mail.AskStatistics():
+                self._device.drain()
+                self._books.settle()
                 running, waiting, used_pages = self._scheduler.counts
                 self._post.send(
                     SUPERVISOR,
@@ -79,6 +82,7 @@ class Stepper:
         parts, room = self._scheduler.next_window()
         hashed = bool(self._to_hash) and self._send_hashes()
         if not parts:
+            self._device.drain()
             self._books.settle()
             return hashed
         if self._speculation:
@@ -87,14 +91,14 @@ class Stepper:
 
         launched, decodes = time.perf_counter(), parts[-1].decodes
         self._books.settle()
-        self._ledger.open_round(rows, advance)
+        tally = self._ledger.open_round(rows, advance)
         self._passes.wait()
 
         self._ledger.tally()
         if not decodes:
             self._scheduler.measure(parts, rows, time.perf_counter() - launched)
         self._picks.take(parts)
-        self._books.enter(parts)
+        self._books.enter(parts, tally)
         if not decodes:  # a first token waits for no snapshot, and for no admission
             self._books.settle()
         self._commit(parts, decodes)

@@ -1,0 +1,169 @@
+"""The device of the primary or of a stage: it comes up with its weights and its cache, and runs passes."""
+
+import bisect
+
+import numpy as np
+from numpy.typing import NDArray
+
+from strata.kernels.abi import TIERS
+from strata.kernels.backend import Backend
+from strata.kernels.cpu.backend import CpuBackend
+from strata.kernels.exchange import FETCH_BYTES, FETCH_NS, Exchange, Tally
+from strata.kernels.handoff import Handoff
+from strata.kernels.program import Pass
+from strata.kernels.workspace import Workspace
+from strata.shm import segment
+from strata.shm.errors import InputError
+from strata.shm.sizes import size
+from strata.workers import messages as mail
+from strata.workers.budget import ARENA, MemoryPlan
+from strata.workers.cpu_experts import load_arena
+from strata.workers.post import Post
+from strata.workers.specs import PLANNER, SUPERVISOR, WorkerSpec
+
+
+class Device:
+    """Each `launch` is followed by `wait`. For a step, `open_tally` comes between them and `tally` after."""
+
+    def __init__(
+        self,
+        backend: Backend,
+        exchange: Exchange,
+        memory: MemoryPlan,
+        cache_bytes: int,
+        before: Handoff | None,
+    ) -> None:
+        """`before` has the rows of the stage before this one."""
+        program = backend.program
+        self.backend, self.exchanges, self.cache_bytes = backend, [exchange], cache_bytes
+        self.name = self.description = backend.description
+        if not exchange.layout.alone:
+            self.description += f" with {size(cache_bytes)} of {size(program.experts.total_bytes)} of experts"
+        if program.received or program.sent:
+            self.description += (
+                f" for layers {memory.first_layer}-{memory.first_layer + program.expert_layers()[-1]}"
+            )
+        self.held_bytes = sum((memory.device_needs(cache_bytes) | {"expert cache": cache_bytes}).values())
+        self.by_expert = np.zeros((len(program.expert_layers()), program.experts.experts, TIERS), np.int64)
+        self._exchange, self._before = exchange, before
+        self._workspace = Workspace(program, cache_bytes)
+        self._layers = {kind: program.expert_layers(kind) for kind in program.passes}
+        self._own_lookups = len(self._layers[Pass.STEP]) * program.experts.top_k  # of a row
+        self._earlier_lookups = memory.first_layer * program.experts.top_k
+        self._earlier: Tally | None = None
+        self._step = 0
+        self._posted = False
+
+    def launch(self, kind: Pass, rows: int, outputs: int, runs: int, advance: int) -> None:
+        """Starts a pass over the window, which has been filled."""
+        backend, layers = self.backend, self._layers[kind]
+        self._posted = bool(layers)
+        if layers:
+            self._step = self._step % 0xFFFFFFFF + 1  # never 0, which a fresh doorbell shows
+        backend.window.seal(rows, outputs, self._step, runs)
+        backend.prepare(rows, kind)
+        if self._before and kind is Pass.STEP:
+            self._earlier = self._before.take(backend)
+        if layers:
+            self._exchange.start_step(self._step, advance, backend.loan_bytes, layers)
+        backend.launch()
+
+    def open_tally(self, rows: int, tally: Tally | None = None) -> Tally:
+        self._tally = tally = tally or Tally.empty(rows, self._earlier_lookups + self._own_lookups)
+        own_ids = tally.ids[rows * self._earlier_lookups :]
+        self._count = self._exchange.prepare_tally(tally.by_row, self.by_expert, own_ids)
+        return tally
+
+    def wait(self) -> None:
+        self.backend.wait()
+        if self._posted:
+            self._exchange.finish_step(self._step)
+
+    def tally(self) -> None:
+        self._count()
+        if earlier := self._earlier:
+            self._tally.by_row += earlier.by_row
+            self._tally.ids[: len(earlier.ids)] = earlier.ids
+        self._tally.is_counted = True
+
+    def drain(self) -> None:
+        """Nothing is put off here, as it is in a Chain."""
+
+    def counters(self) -> NDArray[np.int64]:
+        return self._exchange.counters.copy()
+
+    def refill_seconds(self, rows: int) -> float:
+        """What the link needs to bring back the experts that a window of this size would push out."""
+        lent = min(self._workspace.loan_bytes(rows), self.cache_bytes) - self.backend.loan_bytes
+        nanoseconds, fetched = self._exchange.counters[[FETCH_NS, FETCH_BYTES]].tolist()
+        return max(lent, 0) * nanoseconds / fetched / 1e9 if fetched else 0.0
+
+
+def open_device(
+    memory: MemoryPlan, spec: WorkerSpec, post: Post, before: Handoff | None = None
+) -> Device | None:
+    """None if the run is stopped first."""
+    backend, exchange = _open_backend(memory), memory.open_exchange(spec)
+    cache_bytes = size_cache(memory, backend)
+    backend.load()
+    if spec.run.device is None:
+        arena, offsets = segment.private(cache_bytes), None
+        load_arena(memory, arena, post)
+        backend.share(exchange, arena)
+    else:
+        if not isinstance(post.receive(None), mail.ExpertsLoaded):
+            return None
+        arena = memory.part_of(segment.attach(spec.segments[ARENA]))
+        if problem := backend.share(exchange, arena):
+            text = (
+                f"cannot pin {size(arena.nbytes)} of RAM for the GPU ({problem}), so the CPU takes every "
+                "miss and the cache stays as it starts; free some RAM, or raise `ulimit -l`"
+            )
+            post.send(SUPERVISOR, mail.Notice(text))
+        post.send(PLANNER, mail.CacheOffer(spec.name, cache_bytes, can_fetch=problem is None))
+        if not isinstance(placement := post.receive(None), mail.Placement):
+            return None
+        offsets = np.array(placement.offsets, np.int64)
+    workspace = Workspace(memory.program, cache_bytes)
+    backend.start(exchange, arena, workspace, offsets, spec.run.route_prior)
+    for helper in memory.run.device.helpers if memory.run.device else ():
+        if helper.role == "peer":
+            post.send(helper.name, _open_to_peers(backend, workspace))
+    if before:
+        backend.pin(before.memory)
+    return Device(backend, exchange, memory, cache_bytes, before)
+
+
+def _open_to_peers(backend: Backend, workspace: Workspace) -> mail.PeerAccess:
+    try:
+        return mail.PeerAccess(backend.export_workspace(), workspace.cache_start)
+    except OSError as error:
+        return mail.PeerAccess(problem=str(error))
+
+
+def _open_backend(memory: MemoryPlan) -> Backend:
+    run, device = memory.run, memory.run.device
+    if device and device.backend == "cuda":
+        from strata.kernels.cuda.backend import CudaBackend  # only a GPU's worker may import CuPy
+
+        return CudaBackend(memory.program, device.index)
+    return CpuBackend(memory.program, run.isa, device.threads if device else run.threads, run.spin)
+
+
+def size_cache(memory: MemoryPlan, backend: Backend) -> int:
+    asked, free = memory.asked_cache_bytes, backend.free_bytes()
+    if free is None:  # the supervisor has checked the RAM
+        return asked or 0
+    if asked is None:
+        sizes = range(memory.program.experts.total_bytes + 1)
+        fitting = bisect.bisect_right(sizes, free, key=lambda cache: sum(memory.device_needs(cache).values()))
+        asked = max(fitting - 1, 0)
+    needs = memory.device_needs(asked)
+    if sum(needs.values()) > free:
+        items = ", ".join(f"{item} {size(count)}" for item, count in needs.items())
+        raise InputError(
+            f"the run needs {size(sum(needs.values()))} on the {backend.description} ({items}), but "
+            f"{size(max(free, 0))} is free; use a smaller expert_cache, model.context or prefill.chunk",
+            "out_of_memory",
+        )
+    return asked

@@ -1,0 +1,72 @@
+"""A stage: it runs a range of layers ahead of the primary, with their state and a cache of their experts."""
+
+import time
+
+import msgspec
+import numpy as np
+
+from strata.kernels.backend import Backend
+from strata.kernels.exchange import SPIN_NS
+from strata.kernels.handoff import Handoff
+from strata.kernels.program import Pass
+from strata.workers import messages as mail
+from strata.workers.budget import plan_memory
+from strata.workers.device import Device, open_device
+from strata.workers.post import Post
+from strata.workers.specs import SUPERVISOR, WorkerSpec
+
+
+def run(spec: WorkerSpec, post: Post) -> None:
+    memory = plan_memory(spec.run)
+    number = [stage.exchange.primary for stage in memory.stages].index(spec.name)
+    own, before = memory.open_handoff(spec, number), memory.open_handoff(spec, number - 1) if number else None
+    device = open_device(memory.stages[number], spec, post, before)
+    if device is None:
+        return
+    device.backend.pin(own.memory)
+    device.by_expert, own.cache_bytes[0] = own.by_expert, device.cache_bytes
+    post.send(SUPERVISOR, mail.Ready(spec.name, device.description))
+
+    poll_until = 0.0
+    while not isinstance(message := post.receive(0 if time.monotonic() < poll_until else None), mail.Stop):
+        match message:
+            case None:
+                continue
+            case mail.StagePass():
+                _run_pass(device, message, own)
+            case mail.StageCall():
+                _obey(device.backend, message, own)
+        poll_until = time.monotonic() + spec.run.spin * SPIN_NS / 1e9
+
+
+def _run_pass(device: Device, order: mail.StagePass, handoff: Handoff) -> None:
+    window, kind = device.backend.window, Pass(order.kind)
+    window.memory[: len(order.window)] = np.frombuffer(order.window, np.uint8)
+    window.earlier.ravel()[: len(order.earlier) // 4] = np.frombuffer(order.earlier, np.int32)
+    device.launch(kind, order.rows, 0, order.runs, order.advance)
+    tally = device.open_tally(order.rows) if kind is Pass.STEP else None
+    device.wait()
+    if tally:
+        device.tally()
+        handoff.give(device.backend, tally)
+
+
+def _obey(backend: Backend, call: mail.StageCall, handoff: Handoff) -> None:
+    parcel, program = handoff.parcel, backend.program
+    match call.method, call.numbers:
+        case "write_page_table", [slot, *places]:
+            return backend.write_page_table(slot, places)
+        case "copy_page", [target, source]:
+            return backend.copy_page(target, source)
+        case "read_page", [place]:
+            backend.read_page(place, parcel[: program.page_bytes])
+        case "write_page", [place]:
+            backend.write_page(place, parcel[: program.page_bytes])
+        case "read_state", [slot]:
+            backend.read_state(slot, parcel[: program.state_bytes])
+        case "write_state", [slot]:
+            backend.write_state(slot, parcel[: program.state_bytes])
+        case "digests", [slot, positions, *places]:
+            encoded = msgspec.msgpack.encode(backend.digests(slot, places, positions))
+            parcel[: 4 + len(encoded)] = np.frombuffer(len(encoded).to_bytes(4) + encoded, np.uint8)
+    handoff.answered.ring()
