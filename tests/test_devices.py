@@ -79,6 +79,18 @@ def test_roles_change_no_bit_in_decode_drafts_or_prompts(
     )
 
 
+@pytest.mark.gpu
+def test_a_long_chunk_goes_through_a_gpu_helper_in_several_rounds(model):
+    outcomes = []
+    for roles in (["primary 100%"], ["primary 0%", "helper 50%", "peer 50%"]):
+        changes = {"model__context": 8192, "prefill__chunk": 6000}
+        with Engine(overrides=settings(model, devices("cuda", *roles), **COMMON, **changes)) as engine:
+            outcomes.append(outcome(engine.generate(random_ids(6000, seed=0))))
+            helpers = engine.statistics().helpers
+    assert outcomes[0] == outcomes[1]
+    assert min(each.lookups for each in helpers) > 2 * 4096 * LAYERS
+
+
 REFUSE_ACCESS = """
 import sys
 if sys.orig_argv[-1] == "peer1":
