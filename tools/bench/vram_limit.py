@@ -98,8 +98,8 @@ class PeerFit:
     def _spare(self, ubatch: int, tokens: int) -> int:
         probe = Setting(name="probe", cpu_layers=self._layers, ubatch=ubatch, cache_bytes=self._least_cache)
         self._peer.ask(probe)
-        # Some buffers come only with their first use.
-        self._peer.ask(Time(probe.name, list(self._ids[:tokens]), list(self._ids[:2])))
+        # Some buffers come only with their first use, and a CUDA graph with the third step.
+        self._peer.ask(Time(probe.name, list(self._ids[: max(1, tokens - 2)]), list(self._ids[:3])))
         held = used_vram() - self._others
         self._peer.ask(Close(probe.name))
         return self._total - (held - probe.cache_bytes) - _SLACK_BYTES
