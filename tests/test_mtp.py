@@ -1,24 +1,19 @@
 """The MTP drafter: its guesses are the layer's own, they save steps, and they change no answer."""
 
 import re
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
 from running import CPU_ALONE, settings
-from tiny_models import HYBRIDS, reference_mtp_logits, rewrite
+from stepping import answer, local_stepper
+from tiny_models import END_OF_TEXT, HYBRIDS, TURN_END, reference_mtp_logits, rewrite
 from topologies import DEVICES, on_device, outcome, random_ids
 
 from strata.model.gguf_writer import PendingTensor
 from strata.pipeline import Engine, InputError
 from strata.workers import messages as mail
-from strata.workers.budget import plan_memory
-from strata.workers.device import open_device
 from strata.workers.primary.mtp import MtpDrafter
-from strata.workers.primary.prefixes import Prefixes
 from strata.workers.primary.speculation import Speculation
-from strata.workers.primary.stepper import Stepper
-from strata.workers.specs import PRIMARY, RunSpec, WorkerSpec
 
 COMMON = {"job__state_hash": True, "sampling__ignore_eos": True, "sampling__max_tokens": 60}
 COUNTED = 200
@@ -81,28 +76,43 @@ def test_drafts_that_are_right_by_chance_change_no_bit(tiny_gguf, architecture, 
     assert totals[0].expert_bytes < totals[1].expert_bytes  # the layer is loaded only if it is used
 
 
+@pytest.fixture
+def eager_drafts(monkeypatch):
+    """To a stepper in this process, drafts seem free and likely, so it goes on trying several."""
+    measure = Speculation.measure
+    monkeypatch.setattr("strata.workers.primary.mtp._LEARNING_RATE", 0)
+    monkeypatch.setattr("strata.workers.primary.speculation._PRIOR_COST", 0)
+    monkeypatch.setattr(Speculation, "measure", lambda self, rows, drafts, _: measure(self, rows, drafts, 1))
+
+
+@pytest.mark.usefixtures("eager_drafts")
+def test_drafts_keep_to_a_grammar_up_to_its_end(tiny_gguf):
+    start = mail.Start(0, [5, 6], 100, mail.Draw(), [TURN_END, END_OF_TEXT], "start: /(yes, |no, ){5}done/")
+    outcomes = []
+    for window in (1, 6):
+        mails = []
+        stepper = local_stepper(
+            tiny_gguf("qwen35moe"), mails, context=128, chunk=16, window=window, drafter="mtp"
+        )
+        outcomes.append(answer(stepper, mails, start))
+    stepper.handle(mail.AskStatistics(1))
+    assert outcomes[0] == outcomes[1]
+    assert outcomes[0][0][-1] in start.stop_ids
+    assert mails[-1].drafts.accepted > 10  # what the grammar forces
+
+
+@pytest.mark.usefixtures("eager_drafts")
 @pytest.mark.parametrize("architecture", HYBRIDS)
 def test_the_guesses_are_those_of_transformers(checkpoint, tiny_gguf, monkeypatch, architecture):
     """Through chunks, accepted drafts and rejected ones, the layer is given the right rows."""
-    guessed, take_guesses, measure = [], MtpDrafter._take_guesses, Speculation.measure
+    guessed, take_guesses = [], MtpDrafter._take_guesses
 
     def note_guesses(drafter, generations):
         take_guesses(drafter, generations)
         guessed.extend((list(each.tokens), list(drafter.chains[each].tokens)) for each in generations)
 
     monkeypatch.setattr(MtpDrafter, "_take_guesses", note_guesses)
-    # Drafts seem free and likely, so it goes on trying several.
-    monkeypatch.setattr("strata.workers.primary.mtp._LEARNING_RATE", 0)
-    monkeypatch.setattr("strata.workers.primary.speculation._PRIOR_COST", 0)
-    monkeypatch.setattr(Speculation, "measure", lambda self, rows, drafts, _: measure(self, rows, drafts, 1))
-    path = str(tiny_gguf(architecture))
-    run = RunSpec(
-        model_path=path, context=128, chunk=7, slots=1, threads=1, spin=False, window=4, drafter="mtp"
-    )
-    spec = WorkerSpec(name=PRIMARY, run=run, run_id="", supervisor_pid=0, segments={})
-    post = SimpleNamespace(send=lambda *_: None)
-    device = open_device(plan_memory(run), spec, post)
-    stepper = Stepper(device, Prefixes(device.backend, 1 << 24), run, post)
+    stepper = local_stepper(tiny_gguf(architecture), [], context=128, chunk=7, window=4, drafter="mtp")
     allowed = [40, 41]
     draw = mail.Draw(logit_bias=dict.fromkeys(allowed, 100))
     stepper.handle(mail.Start(0, random_ids(12, seed=0), 100, draw, []))

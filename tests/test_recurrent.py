@@ -3,14 +3,17 @@
 import random
 
 import pytest
+from msgspec.structs import replace
 from running import CPU_ALONE, read_rows, set_options, settings, strata, write_rows
 from serving import serving, user
+from stepping import answer, drained, local_stepper
 from tiny_models import CHAT_TEMPLATE, HYBRIDS, rewrite
 from topologies import DEVICES, on_device, outcome, random_ids, scripted_drafts
 
 from strata.model.gguf_file import GgufFile
 from strata.model.tokenizer import Tokenizer
 from strata.pipeline import Engine
+from strata.workers import messages as mail
 
 LAYERS, TOP_K, LENGTH = 6, 4, 24
 COMMON = {"job__state_hash": True, "sampling__ignore_eos": True, "sampling__max_tokens": LENGTH}
@@ -59,7 +62,6 @@ def test_the_hash_names_the_parts_of_the_state(plain, model):
     [
         (1, None, 0.0, "none"),
         (13, "0%", 0.5, "mtp"),
-        (100, "50%", 1.0, "suffix"),
         ("auto", "25%", "auto", "auto"),
     ],
 )
@@ -82,7 +84,8 @@ def test_chunks_shares_drafters_and_warm_prefixes_change_no_bit(plain, model, ch
 def test_rejected_drafts_and_stop_strings_leave_no_trace(plain, model, monkeypatch, tmp_path):
     backend, cold, expected = plain
     script = scripted_drafts(monkeypatch, tmp_path, [prompt for prompt, _ in REQUESTS])
-    with start(model, backend, speculation__drafter="suffix", speculation__window=64) as engine:
+    changes = {"speculation__drafter": "suffix", "speculation__window": 64, "planner__pcie_share": 1.0}
+    with start(model, backend, "50%", prefill__chunk=100, **changes) as engine:
         for wrong_every in (None, 1, 3):
             script(expected, wrong_every)
             before = engine.statistics().drafts
@@ -104,20 +107,57 @@ def test_rejected_drafts_and_stop_strings_leave_no_trace(plain, model, monkeypat
             assert outcome(cold.generate(prompt, stop=stop, **options)) == outcome(limited)
 
 
-@pytest.mark.parametrize("parked", ["auto", "1MB", 0])
-def test_requests_that_crowd_each_other_out_change_no_bit(plain, model, parked):
+def test_requests_that_crowd_each_other_out_change_no_bit(plain, model):
     """In a context of 256 they cannot all keep their pages. A megabyte holds two snapshots."""
-    backend, _, expected = plain
-    order = random.Random(0).sample(list(range(len(REQUESTS))) * 3, 3 * len(REQUESTS))
-    with start(model, backend, None, prefill__parked=parked, prefill__chunk=96, job__slots=5) as engine:
+    backend, cold, expected = plain
+    order = random.Random(0).sample(list(range(len(REQUESTS))) * 2, 2 * len(REQUESTS))
+    with start(model, backend, None, prefill__parked="1MB", prefill__chunk=96, job__slots=5) as engine:
         futures = [engine.submit(REQUESTS[index][0], **REQUESTS[index][1]) for index in order]
         assert [outcome(future.result()) for future in futures] == [outcome(expected[i]) for i in order]
         # These start in a page each and grow to three, so the youngest must give way.
         prompts = [random_ids(60, seed) for seed in range(5)]
         futures = [engine.submit(prompt, max_tokens=80) for prompt in prompts]
-        assert outcome(futures[-1].result()) == outcome(plain[1].generate(prompts[-1], max_tokens=80))
+        assert outcome(futures[-1].result()) == outcome(cold.generate(prompts[-1], max_tokens=80))
         assert all(len(future.result().tokens) == 80 for future in futures)
         assert engine.statistics().used_pages == 0
+
+
+@pytest.mark.parametrize(("seed", "parked"), list(enumerate([0, 1 << 20, 1 << 25])))
+def test_random_traffic_changes_no_bit(model, seed, parked):
+    """Forks, continuations, cancels and answers that are cut back, in too few pages and with drafts."""
+    chance, mails, cold_mails = random.Random(seed), [], []
+    changes = {"chunk": chance.choice([20, 64]), "slots": 4, "window": 5, "drafter": "auto"}
+    stepper = local_stepper(model, mails, context=192, parked_bytes=parked, **changes)
+    cold = local_stepper(model, cold_mails, context=192, chunk=192)
+    draw = mail.Draw(logit_bias={40: 100, 41: 100}, temperature=3.0)  # so that drafts are often right
+    texts, starts, running, ending, cached = [[]], [], {}, set(), 0
+    while len(starts) < 25 or running:
+        while len(starts) < 25 and len(running) < 6 and chance.random() < 0.5:
+            tokens = chance.choice(texts[-4:])[: chance.choice([150, 150, chance.randrange(150)])]
+            tokens = tokens + random_ids(chance.choice([0 if tokens else 1, 3, 25]), len(starts))
+            turns = sorted(chance.randint(1, len(tokens)) for _ in range(chance.randrange(3)))
+            starts.append(mail.Start(len(starts), tokens, 12, draw, [], turns=turns))
+            stepper.handle(starts[-1])
+            running[starts[-1].request] = []
+            texts.append(tokens)
+        stepper.step()
+        for message in drained(mails):
+            if isinstance(message, mail.Token):
+                running[message.request].append(message.token)
+            elif isinstance(message, mail.Ended):
+                start, tokens = starts[message.request], running.pop(message.request)
+                cached += message.cached_tokens
+                if message.state_hash:
+                    expected = answer(cold, cold_mails, start)
+                    assert (tokens[: start.max_tokens], message.state_hash) == expected
+                    texts.append(start.tokens + expected[0])
+        for request, tokens in running.items():
+            if request not in ending and (len(tokens) == 12 or chance.random() < 0.05):
+                kept = max(len(tokens) - chance.choice([0, 0, 3]), 0)
+                stepper.handle(mail.End(request, kept, state_hash=kept > 0))
+                ending.add(request)
+                starts[request] = replace(starts[request], max_tokens=kept)
+    assert (cached > 0) == (parked > 0)
 
 
 def test_conversations_go_on_from_the_ends_of_their_answers(plain, model):
@@ -141,7 +181,7 @@ def server(request, tiny_gguf, tmp_path_factory):
     path = tmp_path_factory.mktemp("thinking") / "model.gguf"
     rewrite(tiny_gguf("qwen4exp", "Q8_0"), path, {"tokenizer.chat_template": THINKING_TEMPLATE})
     topology = CPU_ALONE if request.param == "cpu" else on_device("cuda")
-    overrides = settings(path, topology, model__context=1024, sampling__ignore_eos=True)
+    overrides = settings(path, topology, model__context=1024)
     with serving(overrides) as client, Engine(overrides=overrides | {"prefill.parked": 0}) as cold:
         yield client, Tokenizer(GgufFile(path)), cold
 
@@ -149,9 +189,10 @@ def server(request, tiny_gguf, tmp_path_factory):
 def ask(server, messages):
     """The prompt's tokens and how many were cached, once the answer has proved the same as from cold."""
     client, tokenizer, cold = server
-    reply = client.chat(messages, stream=False, logprobs=True, max_tokens=12)
-    expected = cold.generate(messages, logprobs=0, max_tokens=12)
+    reply = client.chat(messages, stream=False, max_tokens=12)
+    expected = cold.generate(messages, max_tokens=12)
     said = reply.choices[0].message
+    assert expected.text.strip()
     assert (said.reasoning_content or "").strip() == expected.text.strip()
     return tokenizer.encode_chat(messages), reply.usage.prompt_tokens_details.cached_tokens
 

@@ -111,6 +111,9 @@ class Speculation:
         return gain
 
     def _add(self, part: Part, token: int, chance: float, cost: float) -> bool:
+        assert isinstance(part.sequence, Generation)
+        if token in part.sequence.start.stop_ids:  # nothing follows it, so its row would be wasted
+            return False
         positions = len(part.sequence.tokens) + len(part.drafts) + 1
         if chance < self._run.min_p or part.reached * chance < cost:
             return False
