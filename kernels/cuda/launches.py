@@ -63,20 +63,31 @@ class Launches:
         return min(self._rows, MAX_OUTPUTS) if args.outputs_only else self._rows
 
     def _embed(self, args: abi.EmbedArgs) -> None:
-        self._main.launch("matmul.embed", self._rows, 512, args, self._window)
+        self._main.launch("embed.embed", self._rows, 512, args, self._window)
 
     def _norm(self, args: abi.NormArgs) -> None:
         self._main.launch("trunk.norm_rows", self._rows_of(args), ROW_THREADS, args, self._window)
 
     def _matmul(self, args: abi.MatmulArgs) -> None:
-        matrices, rows = args.matrix[: args.matrices], self._rows * args.streams
-        wide = rows > NARROW_MATMUL_ROWS and not args.outputs_only
-        batch = WIDE_ROWS if wide else min(rows, NARROW_ROWS)
+        rows = self._rows * args.streams
+        if rows <= NARROW_MATMUL_ROWS or args.outputs_only:
+            self._multiply("trunk_matmul", args, min(rows, NARROW_ROWS))
+            return
+        matrices = args.matrix[: args.matrices]
+        for kind in dict.fromkeys(matrix.type for matrix in matrices):
+            alike, part = (
+                [matrix for matrix in matrices if matrix.type == kind],
+                abi.MatmulArgs.from_buffer_copy(args),
+            )
+            part.matrices, part.matrix[: len(alike)] = len(alike), alike
+            self._multiply(f"trunk_matmul:{kind}", part, WIDE_ROWS)
+
+    def _multiply(self, module: str, args: abi.MatmulArgs, batch: int) -> None:
+        matrices = args.matrix[: args.matrices]
         part_rows, threads, shared = matmul_shape([matrix.type for matrix in matrices], args.columns, batch)
         parts = sum(ceil(matrix.rows, part_rows) for matrix in matrices)
-        grid = (parts, 1 if args.outputs_only else ceil(rows, batch))
-        kernel = "matmul.matmul_wide" if wide else "matmul.matmul_narrow"
-        self._main.launch(kernel, grid, threads, args, self._window, shared_bytes=shared)
+        grid = (parts, 1 if args.outputs_only else ceil(self._rows * args.streams, batch))
+        self._main.launch(f"{module}.multiply_rows", grid, threads, args, self._window, shared_bytes=shared)
 
     def _attention(self, args: AttentionArgs) -> None:
         launch, rows, both = self._main.launch, self._rows, (args, self._window)

@@ -7,23 +7,19 @@ from strata.kernels.cuda.compiler import compile_module
 from strata.kernels.formats import FORMATS_BY_ID, Format
 from strata.kernels.program import Program
 
+Defines = dict[str, object]
+
 
 def compile_modules(program: Program, architecture: int) -> dict[str, bytes]:
-    defines: dict[str, dict[str, object]] = {
-        name: {"EXPERTS": program.experts.experts} for name in ("trunk", "experts")
-    }
-    types = {kind.id for shape in program.experts.shapes for kind in (shape.gate_up, shape.down)}
+    """A module is named by its file, and after a colon by its variant."""
+    defines = _matrix_modules(program)
+    defines |= {name: {"EXPERTS": program.experts.experts} for name in ("trunk", "experts")}
     for op in program.ops:
         values = op.values
-        if op.name == "embed":
-            types.add(values["type"])
-        elif op.name == "matmul":
-            types.update(matrix["type"] for matrix in values["matrix"])
-        elif op.name == "attention":
-            group = values["heads"] // values["kv_heads"]
+        if op.name == "attention":
             defines["attention"] = {
                 "HEAD_DIM": values["head_dim"],
-                "GROUP": group,
+                "GROUP": values["heads"] // values["kv_heads"],
                 "KV_HEADS": values["kv_heads"],
                 "INT8": int(values["int8"]),
                 "BUDGET": values["budget"],
@@ -35,14 +31,30 @@ def compile_modules(program: Program, architecture: int) -> dict[str, bytes]:
             defines["mixers"] = {"DELTA_DIM": values["dim"]}
         elif op.name in ("activate", "streams"):
             defines.setdefault("mixers", {"DELTA_DIM": 32})
-    defines["matmul"] = format_defines([FORMATS_BY_ID[kind] for kind in sorted(types)])
     with ThreadPoolExecutor() as pool:
-        cubins = pool.map(lambda name: compile_module(name, architecture, defines[name]), defines)
+        cubins = pool.map(
+            lambda name: compile_module(name.partition(":")[0], architecture, defines[name]), defines
+        )
         return dict(zip(defines, cubins, strict=True))
 
 
-def format_defines(formats: list[Format]) -> dict[str, object]:
-    """What matmul.cu needs to know of its formats."""
+def _matrix_modules(program: Program) -> dict[str, Defines]:
+    trunk = {matrix["type"] for op in program.ops if op.name == "matmul" for matrix in op.values["matrix"]}
+    types = {
+        "trunk_matmul": trunk,
+        "matmul": {kind.id for shape in program.experts.shapes for kind in (shape.gate_up, shape.down)},
+        "embed": {op.values["type"] for op in program.ops if op.name == "embed"},
+        **{f"trunk_matmul:{kind}": {kind} for kind in trunk},
+    }
+    return {
+        name: format_defines([FORMATS_BY_ID[kind] for kind in sorted(kinds)]) | {"WIDE": int(":" in name)}
+        for name, kinds in types.items()
+        if kinds
+    }
+
+
+def format_defines(formats: list[Format]) -> Defines:
+    """What tile_product.cuh needs to know of its formats."""
     books = []
     for kind in formats:
         if book := codebooks().get(kind):

@@ -3,7 +3,7 @@
 from strata.kernels.abi import SPAN
 from strata.kernels.formats import FORMATS_BY_ID, TILE_ROWS
 
-# These mirror matmul.cu and rows.cuh.
+# These mirror products.cuh and norm.cuh.
 _INPUT_STRIDE = 400
 WIDE_ROWS, _WIDE_TILES = 48, 8
 ROW_THREADS = 512

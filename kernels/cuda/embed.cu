@@ -1,0 +1,34 @@
+// Looks rows up in a tiled matrix.
+#include "kernels/cuda/tile_product.cuh"
+
+// Grid: [rows]. A thread takes four columns at a time.
+KERNEL(512) embed(const EmbedArgs args, const Window* window) {
+  await_previous_kernel();
+  if (blockIdx.x >= window->rows) return;
+  const int token = args.by_row ? blockIdx.x : window->row[blockIdx.x].token;
+  const auto own = [&](auto pair) { return token % 2 ? pair.y : pair.x; };
+  with_format(args.type, [&](auto format) {
+    using Format = decltype(format);
+    const u8* tile = args.table + token / TILE_ROWS * tile_bytes<Format>(args.width);
+    const auto block_at = [&](int column) {
+      return BlockPair{tile + tile_bytes<Format>(column), token % TILE_ROWS / 2};
+    };
+    for (int column = 4 * threadIdx.x; column < args.width; column += 4 * blockDim.x) {
+      float values[4];
+#pragma unroll
+      for (int i = 0; i < 4; i++) {
+        if constexpr (Format::quantized) {
+          const BlockPair block = block_at(column);
+          const int index = column % Format::block_weights, group = index / Format::group_weights;
+          const signed char code = own(signed_codes<Format>(block, index / 16, index / 4 % 4)) >> (8 * i);
+          values[i] = own(Format::scale(block, group)) * float(code);
+          if constexpr (Format::has_minimum) values[i] -= own(Format::minimum(block, group));
+        } else {
+          values[i] = own(Format::value(block_at(column + i)));
+        }
+        values[i] *= args.scale;
+      }
+      store4(args.out + i64(blockIdx.x) * args.width + column, {values[0], values[1], values[2], values[3]});
+    }
+  });
+}
