@@ -46,7 +46,7 @@ struct MatmulArgs {
 struct Router {
   const float* x;       // [rows][width]
   const float* gain;    // [width], optional
-  const float* matrix;  // [experts][width]
+  const float* matrix;  // [experts][width]; absent if a matmul has made the logits
   float* logits;        // [rows][experts]
   short* ids;           // [rows][top_k]
 };

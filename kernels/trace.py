@@ -161,23 +161,21 @@ class Trace:
     def add_matmul(self, x: Rows, operand: Operand, matrix: Matrix, scale: float = 1.0) -> None:
         self._multiply(operand, [(matrix, x)], scale, accumulate=True)
 
-    def gate(self, operand: Operand, matrix: Buffer) -> Routing:
-        """The top k of the router's logits, and the softmax over those."""
+    def gate(self, operand: Operand, matrix: Buffer | Matrix) -> Routing:
+        """The top k of the router's logits, and the softmax over those. All routers are of one kind."""
         experts, top_k = self._experts.experts, self._experts.top_k
         routing = Routing(self.scratch(2 * top_k), self.scratch(4 * top_k))
-        own = {
-            "x": operand.values,
-            "matrix": matrix,
-            "logits": self.scratch(4 * experts),
-            "ids": routing.ids,
-        }
         guess_from, gain = operand.normed or (operand.values, None)
         if self._last_gate:
             self._add_guess(*self._last_gate, gain, matrix)
+        if isinstance(matrix, Matrix):
+            own = {"logits": self.matmul(operand, matrix)[0].values}
+        else:
+            own = {"x": operand.values, "matrix": matrix, "logits": self.scratch(4 * experts)}
         self.add(
             "gate",
             abi.GateArgs,
-            router=[own],
+            router=[own | {"ids": routing.ids}],
             weights=routing.weights,
             routers=1,
             layer=self._experts.layers,
@@ -263,12 +261,17 @@ class Trace:
         blocks = self.scratch(width // 32 * ACTIVATION_BLOCK_BYTES, values.most_rows)
         return Operand(values, width, blocks, outputs_only=outputs_only)
 
-    def _add_guess(self, gate: Op, residual: Buffer, gain: Buffer | None, matrix: Buffer) -> None:
+    def _add_guess(self, gate: Op, residual: Buffer, gain: Buffer | None, matrix: Buffer | Matrix) -> None:
         """Has the last layer's gate run this layer's router too. A norm's factor changes no ranking."""
         logits, ids = self.scratch(4 * self._experts.experts), self.scratch(2 * self._experts.top_k)
-        gate.values["router"].append(
-            {"x": residual, "gain": gain, "matrix": matrix, "logits": logits, "ids": ids}
-        )
+        router = {"logits": logits, "ids": ids}
+        if isinstance(matrix, Matrix):
+            product = self._ops[self._ops.index(gate) - 1].values
+            product["matrix"].append(product["matrix"][0] | {"tiles": matrix.tiles, "out": logits})
+            product["matrices"] = 2
+        else:
+            router |= {"x": residual, "matrix": matrix} | ({"gain": gain} if gain else {})
+        gate.values["router"].append(router)
         gate.values["routers"] = 2
         next(op for op in reversed(self._ops) if op.name == "experts").values["guesses"] = ids
 

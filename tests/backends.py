@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from strata.kernels import native
+from strata.kernels import native, reference
 from strata.kernels.cpu.backend import CpuBackend
 from strata.kernels.exchange import Exchange, ExchangeLayout
 from strata.kernels.program import Buffer, Region
@@ -11,6 +11,16 @@ from strata.kernels.workspace import Workspace
 from strata.shm import segment
 
 BACKENDS = [*native.supported_isas(), pytest.param("cuda", marks=pytest.mark.gpu)]
+BLOCK = np.dtype([("codes", "i1", 32), ("scale", "f4"), ("sum", "f4"), ("halves", "i2", 2), ("unused", "i4")])
+
+
+def activation_blocks(rows):
+    codes, scales = reference.quantize(rows)
+    blocks = np.zeros(scales.shape, BLOCK)
+    blocks["codes"], blocks["scale"] = codes, scales
+    blocks["sum"] = scales * codes.sum(axis=-1).astype(np.float32)
+    blocks["halves"] = codes.reshape(*scales.shape, 2, 16).sum(axis=-1)
+    return blocks
 
 
 def constant(array):

@@ -15,6 +15,7 @@ MODULES = {
     "trunk": {"EXPERTS": 512},
     "experts": {"EXPERTS": 512},
     "helper": {},
+    "embed": format_defines(list(FORMATS.values())[::4]),
 }
 
 
@@ -30,3 +31,10 @@ def test_the_module_compiles(name, architecture):
 def test_the_formats_compile(first):
     defines = format_defines(list(FORMATS.values())[first::8])
     assert compile_module("matmul", (75, 120)[first % 2], defines).startswith(b"\x7fELF")
+
+
+@pytest.mark.parametrize("architecture", [75, 120])
+@pytest.mark.parametrize("kind", ["LONE", "NARROW", "WIDE"])
+def test_the_trunks_matmuls_compile(kind, architecture):
+    defines = format_defines([FORMATS["BF16"], FORMATS["Q8_0"]]) | {"KIND": kind}
+    assert compile_module("trunk_matmul", architecture, defines).startswith(b"\x7fELF")

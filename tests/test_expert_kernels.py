@@ -6,7 +6,7 @@ from fractions import Fraction
 
 import numpy as np
 import pytest
-from backends import BACKENDS, constant, run, started
+from backends import BACKENDS, activation_blocks, constant, run, started
 from oracle import dequantize
 from tiny_models import random_weights
 
@@ -18,7 +18,6 @@ from strata.kernels.trace import Operand, Rows, Trace
 from strata.shm import segment
 
 EXPERTS = MOST_ROWS = 40
-BLOCK = np.dtype([("codes", "i1", 32), ("scale", "f4"), ("sum", "f4"), ("halves", "i2", 2), ("unused", "i4")])
 
 
 @functools.cache
@@ -39,15 +38,6 @@ def case(type_name):
     rows[6] *= 1e-20  # subnormal products
     expected = reference.expert(kind, gate, up, kind, down, rows)
     return ExpertShape(kind, kind, hidden, width), (gate, up, down), rows, expected
-
-
-def activation_blocks(rows):
-    codes, scales = reference.quantize(rows)
-    blocks = np.zeros(scales.shape, BLOCK)
-    blocks["codes"], blocks["scale"] = codes, scales
-    blocks["sum"] = scales * codes.sum(axis=-1).astype(np.float32)
-    blocks["halves"] = codes.reshape(*scales.shape, 2, 16).sum(axis=-1)
-    return blocks
 
 
 def expert_backend(name, shape, weights, inputs, routes):

@@ -1,11 +1,12 @@
 """The hybrid architectures on a bare back end: runs of any length, drafts, the MTP layer, and KV in RAM."""
 
+import functools
 from itertools import pairwise
 
 import numpy as np
 import pytest
 from backends import BACKENDS, started
-from tiny_models import HYBRIDS, reference_logits, reference_mtp_logits
+from tiny_models import HYBRIDS, reference_logits, reference_mtp_logits, retype
 from topologies import DEVICES, random_ids
 
 from strata.kernels.program import Limits, Pass
@@ -55,6 +56,15 @@ class Bare:
         return hash_state(self.backend, slot, PLACES[slot], positions)
 
 
+@pytest.fixture(scope="module")
+def mixed(tiny_gguf, tmp_path_factory):
+    """A model with the kinds of types that the published files have."""
+    types = {"conv1d": "F16", "gate_inp|hc_|indexer|ssm_alpha|ssm_beta": "BF16", "exps": "Q2_0", "": "Q8_0"}
+    return functools.cache(
+        lambda name: retype(tiny_gguf(name), tmp_path_factory.mktemp(name) / "mixed.gguf", types)
+    )
+
+
 def assert_close(found, expected):
     # fp16 keys now and then swap two blocks or two experts that are nearly tied.
     errors = np.linalg.norm(found - expected, axis=1) / np.linalg.norm(expected, axis=1)
@@ -83,8 +93,8 @@ def test_the_trunk_and_the_mtp_layer_agree_with_transformers(name, architecture,
     ("architecture", "int8_kv"), [("qwen35moe", False), ("qwen4exp", False), ("qwen4exp", True)]
 )
 @pytest.mark.parametrize("name", BACKENDS)
-def test_no_window_changes_a_bit(name, architecture, int8_kv, tiny_gguf):
-    path = tiny_gguf(architecture, "Q8_0")
+def test_no_window_changes_a_bit(name, architecture, int8_kv, mixed):
+    path = mixed(architecture)
     whole = Bare(name if name == "cuda" else "cpu", path, int8_kv=int8_kv)
     expected, state = whole.run((0, IDS, 0, 90, 90)), whole.hash(0, 90)
     assert set(state) == {"kv", "delta_rule"} | (
@@ -106,8 +116,8 @@ def test_no_window_changes_a_bit(name, architecture, int8_kv, tiny_gguf):
 
 
 @pytest.mark.parametrize("name", DEVICES)
-def test_a_sequence_moves_to_another_slot_and_other_pages(name, tiny_gguf):
-    bare = Bare(name, tiny_gguf("qwen4exp", "Q8_0"), resident_pages=2 if name == "cuda" else None)
+def test_a_sequence_moves_to_another_slot_and_other_pages(name, mixed):
+    bare = Bare(name, mixed("qwen4exp"), resident_pages=2 if name == "cuda" else None)
     backend, program = bare.backend, bare.backend.program
     bare.run((0, IDS, 0, 70, 70))
     bare.run((1, OTHER, 0, 40, 40))

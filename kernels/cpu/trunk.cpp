@@ -100,7 +100,7 @@ void gate(Machine& machine, const GateArgs& args) {
   const int rows = machine.window->rows, strips = divide_up(args.experts, task_experts);
   for (int guess = 0; guess < args.routers; guess++) {
     const Router& router = args.router[guess];
-    machine.pool.run(strips * divide_up(rows, BATCH_ROWS), [&](int task, int) {
+    machine.pool.run(router.matrix ? strips * divide_up(rows, BATCH_ROWS) : 0, [&](int task, int) {
       const int first_expert = task % strips * task_experts, first_row = task / strips * BATCH_ROWS;
       for (int row = first_row; row < std::min(rows, first_row + BATCH_ROWS); row++) {
         for (int expert = first_expert; expert < std::min(args.experts, first_expert + task_experts);

@@ -199,14 +199,24 @@ KERNEL(HEAD_DIM) attention_fold(const AttentionArgs args, const Window* window, 
   const float* partials = args.partials + (index - first_row * args.heads) * args.row_pages * PARTIAL;
   Fold fold;
   float total = 0;
+  float2 next_tail;
+  float next_values[32];
+  const auto ask_for = [&](int first) {
+    next_tail = *reinterpret_cast<const float2*>(partials + min(first + lane_index(), pages - 1) * PARTIAL +
+                                                 HEAD_DIM);
+#pragma unroll
+    for (int i = 0; i < 32; i++)
+      next_values[i] = first + i < pages ? partials[(first + i) * PARTIAL + threadIdx.x] : 0.0f;
+  };
+  ask_for(0);
   // Each lane works out the factors of one page, which leaves two operations a page in sequence.
   for (int first = 0; first < pages; first += 32) {
     const int count = min(32, pages - first);
-    const float2 tail = *reinterpret_cast<const float2*>(
-        partials + (first + min(lane_index(), count - 1)) * PARTIAL + HEAD_DIM);
+    const float2 tail = next_tail;
     float values[32];
 #pragma unroll
-    for (int i = 0; i < 32; i++) values[i] = i < count ? partials[(first + i) * PARTIAL + threadIdx.x] : 0.0f;
+    for (int i = 0; i < 32; i++) values[i] = next_values[i];
+    if (first + 32 < pages) ask_for(first + 32);
     float peak = fmaxf(fold.peak, tail.x);
     for (int distance = 1; distance < 32; distance *= 2) {
       peak = fmaxf(peak, __shfl_sync(WHOLE_WARP, peak, max(lane_index() - distance, 0)));
@@ -216,7 +226,7 @@ KERNEL(HEAD_DIM) attention_fold(const AttentionArgs args, const Window* window, 
     own.next(tail.x, tail.y);
 #pragma unroll
     for (int i = 0; i < 32; i++) {
-      if (i % 4 == 0 && i >= count) break;
+      if (i == 12 && i >= count) break;  // more branches would keep the shuffles from overlapping
       fold.keep = __shfl_sync(WHOLE_WARP, own.keep, i);
       fold.add = __shfl_sync(WHOLE_WARP, own.add, i);
       const float sum = fold.merge(fold.sum, __shfl_sync(WHOLE_WARP, tail.y, i));

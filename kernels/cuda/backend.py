@@ -10,6 +10,7 @@ from strata.kernels.cuda.card import Card
 from strata.kernels.cuda.launches import Launches
 from strata.kernels.cuda.modules import compile_modules
 from strata.kernels.cuda.queue import Kernels, Queue
+from strata.kernels.cuda.sizing import SHARED_TILES_BYTES
 from strata.kernels.exchange import Exchange
 from strata.kernels.program import Program, Region
 from strata.kernels.window import Window, window_bytes
@@ -29,6 +30,7 @@ class CudaBackend(Backend):
         self._graphs: dict[int, int] = {}
         self.window = Window(program.limits.rows, program.vocabulary, self._reachable_memory)
         self._device_window = self._allocate(window_bytes(program.limits.rows))
+        self._meeting = self._allocate(SHARED_TILES_BYTES)
 
     def free_bytes(self) -> int:
         return self._card.free_bytes()
@@ -66,7 +68,13 @@ class CudaBackend(Backend):
     def _record(self, ops: list[tuple[str, Any]]) -> None:
         layout, can_miss = self.program.experts, not self._workspace.complete
         launches = Launches(
-            self._queues, layout, self._device_window, self._capacity, can_miss, self._card.processors
+            self._queues,
+            layout,
+            self._device_window,
+            self._capacity,
+            can_miss,
+            self._card.processors,
+            self._meeting,
         )
         host_window = self._mapped(self.window.memory)
         self._graphs[self._recording] = self._queues[0].capture(

@@ -6,11 +6,14 @@ from ctypes import c_void_p
 from strata.kernels import abi
 from strata.kernels.abi import NARROW_ROWS
 from strata.kernels.cuda.queue import Queue
-from strata.kernels.cuda.sizing import NARROW_MATMUL_ROWS, ROW_THREADS, WIDE_ROWS, ceil, matmul_shape
+from strata.kernels.cuda.sizing import ROW_THREADS, WIDE_BLOCK, WIDE_ROWS, Block, ceil, lone_block
 from strata.kernels.experts import ExpertLayout
 
 _FETCH_BLOCKS = 16  # enough reads in flight to fill the link; more would only delay the doorbells
-_NARROW_ITEM_BLOCKS = 32  # blocks that find no item still cost time
+_LONE_ROWS = 16  # up to here, few experts have more than an entry or two
+_SMALL_GROUP = 2  # in a wider window, so many entries are still taken one at a time
+_LONE_THREADS, _GATED_TILES = 384, 4  # as in matmul.cu
+_LONE_ITEM_BLOCKS = 64  # blocks that find no item still cost time
 
 
 class ExpertLaunches:
@@ -77,22 +80,36 @@ class ExpertLaunches:
 
 def item_rows(rows: int) -> int:
     """The most entries that one block multiplies, in a window of up to so many rows."""
-    return min(rows, NARROW_ROWS) if rows <= NARROW_MATMUL_ROWS else WIDE_ROWS
+    return 1 if rows <= _LONE_ROWS else WIDE_ROWS
 
 
 def launch_items(queue: Queue, args: abi.ExpertsArgs, layout: ExpertLayout, batch: int) -> None:
     """Takes the listed items, each of up to `batch` entries, through their experts."""
     shape, entries = layout.shapes[args.layer], args.max_entries
     items = min(entries, layout.experts + entries // batch)
-    if batch != WIDE_ROWS:
-        items = min(items, _NARROW_ITEM_BLOCKS)
+    small, quantizes = min(batch, _SMALL_GROUP), shape.down.quantized
 
-    def multiply(kind: int, rows: int, columns: int, down: bool) -> None:
-        part_rows, threads, shared = matmul_shape([kind], columns, batch)
-        kernel = "matmul.experts_wide" if batch == WIDE_ROWS else "matmul.experts_narrow"
-        grid = (ceil(rows, part_rows), items)
-        queue.launch(kernel, grid, threads, args, down, shape.down_offset, shared_bytes=shared)
+    def launch(kernel: str, block: Block, rows: int, blocks: int, last: int) -> None:
+        values = args, small, shape.down_offset, last
+        queue.launch(
+            f"matmul.{kernel}",
+            (block.parts(rows), blocks),
+            block.threads,
+            *values,
+            shared_bytes=block.shared_bytes,
+        )
 
-    multiply(shape.gate_up.id, 2 * shape.width, shape.hidden, down=False)
-    queue.launch("experts.activate", items, 256, args, shape.down.quantized)
-    multiply(shape.down.id, shape.hidden, shape.width, down=True)
+    if batch > small:
+        launch("experts_wide", WIDE_BLOCK, 2 * shape.width, items, False)
+        queue.launch("experts.activate", items, 256, args, quantizes)
+        launch("experts_wide", WIDE_BLOCK, shape.hidden, items, True)
+    if small:
+        blocks, down = min(items, _LONE_ITEM_BLOCKS), lone_block(shape.width, _LONE_THREADS)
+        launch(
+            "gate_up_lone",
+            lone_block(shape.hidden, _LONE_THREADS, _GATED_TILES),
+            2 * shape.width,
+            blocks,
+            quantizes,
+        )
+        launch("down_lone", down, shape.hidden, blocks, down.tiles)

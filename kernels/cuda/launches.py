@@ -8,12 +8,14 @@ from strata.kernels import abi, mixer_abi
 from strata.kernels.abi import BLOCK, MAX_OUTPUTS, NARROW_ROWS, PAGE
 from strata.kernels.attention_abi import INDEX_ROWS, AttentionArgs, IndexArgs
 from strata.kernels.cuda.expert_launches import ExpertLaunches
+from strata.kernels.cuda.matmul_launches import MatmulLaunches
 from strata.kernels.cuda.queue import Queue
-from strata.kernels.cuda.sizing import NARROW_MATMUL_ROWS, ROW_THREADS, WIDE_ROWS, ceil, matmul_shape
+from strata.kernels.cuda.sizing import ROW_THREADS, ceil
 from strata.kernels.experts import ExpertLayout
 from strata.kernels.window import window_bytes
 
 _PAGED_ATTENTION_ROWS = 64  # fewer rows cannot fill the card unless a long context is split too
+_OVERLAPPED_ROWS = 32
 _CONVOLUTION_TILE, _DELTA_COLUMNS = 16, 32  # as in mixers.cu
 
 
@@ -26,7 +28,9 @@ class Launches:
         rows: int,
         can_miss: bool,
         processors: int,
+        meeting: int,
     ) -> None:
+        self._matmuls = MatmulLaunches(queues[0], window, meeting, processors)
         self._main = queues[0]
         self._experts = ExpertLaunches(queues, layout, window, rows, can_miss, processors)
         self._window = c_void_p(window)
@@ -34,6 +38,8 @@ class Launches:
         self._narrow = rows <= NARROW_ROWS
 
     def step(self, host_window: int, ops: list[tuple[str, Any]], slots: int) -> None:
+        # Blocks that start early crowd onto the first free processors, which slows a long kernel.
+        self._main.may_overlap = self._rows <= _OVERLAPPED_ROWS
         self._runs = min(self._rows, slots, MAX_OUTPUTS)
         blocks = ceil(window_bytes(self._rows), 16 * 256)
         self._main.launch("trunk.load_window", blocks, 256, c_void_p(host_window), self._window, self._rows)
@@ -69,25 +75,7 @@ class Launches:
         self._main.launch("trunk.norm_rows", self._rows_of(args), ROW_THREADS, args, self._window)
 
     def _matmul(self, args: abi.MatmulArgs) -> None:
-        rows = self._rows * args.streams
-        if rows <= NARROW_MATMUL_ROWS or args.outputs_only:
-            self._multiply("trunk_matmul", args, min(rows, NARROW_ROWS))
-            return
-        matrices = args.matrix[: args.matrices]
-        for kind in dict.fromkeys(matrix.type for matrix in matrices):
-            alike, part = (
-                [matrix for matrix in matrices if matrix.type == kind],
-                abi.MatmulArgs.from_buffer_copy(args),
-            )
-            part.matrices, part.matrix[: len(alike)] = len(alike), alike
-            self._multiply(f"trunk_matmul:{kind}", part, WIDE_ROWS)
-
-    def _multiply(self, module: str, args: abi.MatmulArgs, batch: int) -> None:
-        matrices = args.matrix[: args.matrices]
-        part_rows, threads, shared = matmul_shape([matrix.type for matrix in matrices], args.columns, batch)
-        parts = sum(ceil(matrix.rows, part_rows) for matrix in matrices)
-        grid = (parts, 1 if args.outputs_only else ceil(self._rows * args.streams, batch))
-        self._main.launch(f"{module}.multiply_rows", grid, threads, args, self._window, shared_bytes=shared)
+        self._matmuls.launch(args, self._rows)
 
     def _attention(self, args: AttentionArgs) -> None:
         launch, rows, both = self._main.launch, self._rows, (args, self._window)
@@ -144,10 +132,12 @@ class Launches:
 
     def _gate(self, args: abi.GateArgs) -> None:
         launch, rows, both = self._main.launch, self._rows, (args, self._window)
-        if self._narrow:  # post chooses
+        has_logits = not args.router[0].matrix
+        if not has_logits and self._narrow:
             launch("trunk.gate_narrow", (args.experts, rows, args.routers), 32, *both)
-        else:
+        elif not has_logits:
             launch("trunk.gate_wide", (ceil(args.experts, 16), ceil(rows, 4), args.routers), 128, *both)
+        if not self._narrow:  # else post chooses
             launch("trunk.gate_choose", (ceil(rows, 4), args.routers), 128, *both)
 
     def _pick(self, args: abi.PickArgs) -> None:

@@ -40,16 +40,18 @@ def compile_modules(program: Program, architecture: int) -> dict[str, bytes]:
 
 def _matrix_modules(program: Program) -> dict[str, Defines]:
     trunk = {matrix["type"] for op in program.ops if op.name == "matmul" for matrix in op.values["matrix"]}
-    types = {
-        "trunk_matmul": trunk,
-        "matmul": {kind.id for shape in program.experts.shapes for kind in (shape.gate_up, shape.down)},
-        "embed": {op.values["type"] for op in program.ops if op.name == "embed"},
-        **{f"trunk_matmul:{kind}": {kind} for kind in trunk},
+    modules = {
+        "trunk_matmul:lone": (trunk, "LONE"),
+        "trunk_matmul:narrow": (trunk, "NARROW"),
+        "matmul": ({kind.id for shape in program.experts.shapes for kind in (shape.gate_up, shape.down)}, ""),
+        "embed": ({op.values["type"] for op in program.ops if op.name == "embed"}, ""),
+        **{f"trunk_matmul:wide{kind}": ({kind}, "WIDE") for kind in trunk},
     }
     return {
-        name: format_defines([FORMATS_BY_ID[kind] for kind in sorted(kinds)]) | {"WIDE": int(":" in name)}
-        for name, kinds in types.items()
-        if kinds
+        name: format_defines([FORMATS_BY_ID[kind] for kind in sorted(types)])
+        | ({"KIND": kind} if kind else {})
+        for name, (types, kind) in modules.items()
+        if types
     }
 
 

@@ -46,6 +46,7 @@ class Queue:
         self._kernels = kernels
         self._event = runtime.eventCreateWithFlags(runtime.eventDisableTiming)
         self._overlaps = overlaps
+        self.may_overlap = True
         self._after_kernel = False
 
     def launch(self, name: str, grid: Grid, threads: int, *arguments: Any, shared_bytes: int = 0) -> None:
@@ -54,7 +55,7 @@ class Queue:
         pointers = (ctypes.c_void_p * len(values))(*map(ctypes.addressof, values))
         blocks = (*((grid,) if isinstance(grid, int) else grid), 1, 1)[:3]
         function, sizes = self._kernels.find(name), (*blocks, threads, 1, 1, shared_bytes)
-        if self._overlaps and self._after_kernel:
+        if self._overlaps and self.may_overlap and self._after_kernel:
             config = _LaunchConfig(sizes, self.stream, ctypes.pointer(_MAY_START_EARLY), 1)
             driver.check_status(_launch_ex()(ctypes.byref(config), ctypes.c_void_p(function), pointers, None))
         else:

@@ -6,6 +6,8 @@
 
 #include "kernels/cuda/common.cuh"
 
+extern __shared__ uint4 shared_memory[];
+
 // A field of two adjacent weight rows.
 template <class T>
 struct Pair {
@@ -138,40 +140,36 @@ struct LaneInputs {
         for_sums{row_at(2 * (lane_index() % 4)), row_at(2 * (lane_index() % 4) + 1)} {}
 };
 
-template <class Format>
-constexpr int SPAN_GROUPS = SPAN / Format::group_weights;
-
 // One group of a span, unpacked to signed codes.
 template <class Format>
 struct GroupWeights {
-  static constexpr int runs = Format::group_weights / 16,
-                       block_groups = Format::block_weights / Format::group_weights;
+  static constexpr int runs = Format::group_weights / 16;
 
-  INLINE void unpack(const u8* span, int group) {
-    const BlockPair block = {span + tile_bytes<Format>(group * Format::group_weights), lane_index() / 4};
+  // The block starts at `block_column` of the span.
+  INLINE GroupWeights(const u8* span, int block_column, int group)
+      : input_block(block_column / 32 + group * runs / 2), half(group * runs % 2) {
+    const BlockPair block = {span + tile_bytes<Format>(block_column), lane_index() / 4};
 #pragma unroll
-    for (int run = 0; run < runs; run++) {
-      codes[run] = signed_codes<Format>(block, group % block_groups * runs + run, lane_index() % 4);
-    }
-    scale = Format::scale(block, group % block_groups);
-    if constexpr (Format::has_minimum) minimum = Format::minimum(block, group % block_groups);
+    for (int run = 0; run < runs; run++)
+      codes[run] = signed_codes<Format>(block, group * runs + run, lane_index() % 4);
+    scale = Format::scale(block, group);
+    if constexpr (Format::has_minimum) minimum = Format::minimum(block, group);
   }
 
-  INLINE void add_to(float (&sums)[4], const LaneInputs& inputs, int group) const {
+  INLINE void add_to(float (&sums)[4], const LaneInputs& inputs) const {
     const auto block_of = [&](const u8* row) {
-      return reinterpret_cast<const ActivationBlock*>(row) + group * runs / 2;
+      return reinterpret_cast<const ActivationBlock*>(row) + input_block;
     };
     // Starting from ROUNDER's bits turns the integer sums into floats with one subtraction.
     const int start = bits_of(ROUNDER);
     int products[4] = {start, start, start, start};
     const u32* input_words = reinterpret_cast<const u32*>(block_of(inputs.for_codes)->codes);
-    multiply_runs(codes, input_words + 4 * (group * runs % 2) + lane_index() % 4, products);
+    multiply_runs(codes, input_words + 4 * half + lane_index() % 4, products);
 #pragma unroll
     for (int i = 0; i < 4; i++) {
       const ActivationBlock* input = block_of(inputs.for_sums[i % 2]);
       float2 factors = *reinterpret_cast<const float2*>(&input->scale);
-      if constexpr (Format::has_minimum && runs == 1)
-        factors.y = factors.x * float(input->half_sums[group % 2]);
+      if constexpr (Format::has_minimum && runs == 1) factors.y = factors.x * float(input->half_sums[half]);
       sums[i] =
           fused(from_bits(u32(products[i])) - ROUNDER, (i < 2 ? scale.x : scale.y) * factors.x, sums[i]);
       if constexpr (Format::has_minimum)
@@ -179,17 +177,28 @@ struct GroupWeights {
     }
   }
 
+  int input_block, half;
   Words codes[runs];
   Floats scale;
   Floats minimum;
 };
 
-// Calls action(group) for the groups of a span of `width` columns. Only small blocks make short spans.
+// Calls action(weights) for each group of a span of `width` columns. Only small blocks make short spans.
+// A branch between groups would keep their latencies from overlapping, so a whole span has none.
 template <class Format, class Action>
-INLINE void each_group(int width, Action action) {
+INLINE void each_group(const u8* span, int width, Action action) {
+  constexpr int size = Format::block_weights;
+  const auto whole_block = [&](int column) {
 #pragma unroll
-  for (int group = 0; group < SPAN_GROUPS<Format>; group++) {
-    if (Format::block_weights == SPAN || group * Format::group_weights < width) action(group);
+    for (int group = 0; group < size / Format::group_weights; group++)
+      action(GroupWeights<Format>(span, column, group));
+  };
+  if (size == SPAN || width == SPAN) {
+#pragma unroll
+    for (int column = 0; column < SPAN; column += size) whole_block(column);
+  } else {
+#pragma unroll 1
+    for (int column = 0; column < width; column += size) whole_block(column);
   }
 }
 
@@ -221,6 +230,15 @@ constexpr bool ON_TENSOR_CORES = false;
 template <>
 constexpr bool ON_TENSOR_CORES<TensorBF16> = __CUDA_ARCH__ >= 800;
 
+INLINE uint2 to_bfloats(float4 values) {
+  uint2 packed = {};
+#if __CUDA_ARCH__ >= 800
+  asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(packed.x) : "f"(values.y), "f"(values.x));
+  asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(packed.y) : "f"(values.w), "f"(values.z));
+#endif
+  return packed;
+}
+
 // Sixteen columns of a tile. A lane has four of them, from 4 * (lane % 4) on.
 struct BfloatWeights {
   u32 fragment[4];
@@ -234,17 +252,14 @@ struct BfloatWeights {
     }
   }
 
-  // `input` is that of row lane / 4.
-  INLINE void add_to(float (&sums)[4], const u8* input, int column) const {
+  // `inputs` are the same columns of input row lane / 4.
+  INLINE void add_to(float (&sums)[4], uint2 inputs) const {
 #if __CUDA_ARCH__ >= 800
-    const float4 values = load4(reinterpret_cast<const float*>(input) + column + 4 * (lane_index() % 4));
-    u32 low, high;
-    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(low) : "f"(values.y), "f"(values.x));
-    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(high) : "f"(values.w), "f"(values.z));
     asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, "
         "{%0,%1,%2,%3};"
         : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
-        : "r"(fragment[0]), "r"(fragment[1]), "r"(fragment[2]), "r"(fragment[3]), "r"(low), "r"(high));
+        : "r"(fragment[0]), "r"(fragment[1]), "r"(fragment[2]), "r"(fragment[3]), "r"(inputs.x),
+          "r"(inputs.y));
 #endif
   }
 };

@@ -30,6 +30,8 @@ class Hybrid(Decoder):
         for layer in range(self.layers, blocks):
             weights.skip(f"blk.{layer}.")
 
+        routers = [t for name, t in weights.file.tensors.items() if name.endswith("ffn_gate_inp.weight")]
+        self._bfloat_routers = all(tensor.type_name == "BF16" for tensor in routers)
         self._recurrent = self._recurrent_layers()
         self._delta = self._delta_shape()
         shape = dataclasses.replace(
@@ -49,7 +51,9 @@ class Hybrid(Decoder):
     def all_experts(self, x: Operand, layer: int, add_to: Rows | None = None) -> Rows:
         """The routed experts and the shared one."""
         ops, weights, block = self.ops, self.weights, f"blk.{layer}"
-        routing = ops.gate(x, weights.floats(f"{block}.ffn_gate_inp", self.experts, x.width))
+        # BF16 routers can stay so, for the tensor cores, unless a guess has to apply another layer's gain.
+        load = weights.matrix if self._bfloat_routers and not x.normed else weights.floats
+        routing = ops.gate(x, load(f"{block}.ffn_gate_inp", self.experts, x.width))
         width = (weights.shape(f"{block}.ffn_down_shexp") or (0,))[-1]
         rows = {"gate": width, "up": width, "gate_inp": 1}
         gate, up, share = ops.matmul(

@@ -1,0 +1,57 @@
+// Some input rows times one matrix, in the trunk or in an expert.
+#pragma once
+
+#include "kernels/cuda/tile_product.cuh"
+
+// sizing.py sizes shared memory by this: a span of one quantized input row, padded so that eight rows share
+// no bank.
+constexpr int INPUT_STRIDE = 400;
+
+struct Job {
+  Matrix matrix;
+  int columns;
+  const int* entries;  // optional: row i reads operand entries[i] / per_operand and writes row entries[i]
+  int per_operand;
+  int first;
+  int count;
+  float scale;
+  bool accumulate;
+
+  template <class Format>
+  INLINE const u8* input(int i) const {
+    const i64 row = entries ? entries[first + i] / per_operand : first + i;
+    return matrix.operand + row * operand_bytes<Format>(columns);
+  }
+
+  INLINE float* out(int i) const {
+    return matrix.out + i64(entries ? entries[first + i] : first + i) * matrix.rows;
+  }
+
+  INLINE void write(int i, int weight_row, float product) const {
+    if (i >= count || weight_row >= matrix.rows) return;
+    float& target = out(i)[weight_row];
+    target = fused(product, scale, accumulate ? target : 0.0f);
+  }
+
+  // For an even weight row and the next.
+  INLINE void write_pair(int i, int weight_row, float upper, float lower) const {
+    if (matrix.rows % 2) {
+      write(i, weight_row, upper);
+      write(i, weight_row + 1, lower);
+    } else if (i < count && weight_row < matrix.rows) {
+      float2& target = *reinterpret_cast<float2*>(out(i) + weight_row);
+      const float2 old = accumulate ? target : float2{};
+      target = {fused(upper, scale, old.x), fused(lower, scale, old.y)};
+    }
+  }
+};
+
+// The warp starts to copy up to MaxBytes into shared memory.
+template <int MaxBytes>
+INLINE void stage(u8* target, const u8* source, int bytes) {
+#pragma unroll
+  for (int start = 0; start < MaxBytes; start += 512) {
+    const int offset = start + 16 * lane_index();
+    if (offset < bytes) start_copy(target + offset, source + offset);
+  }
+}

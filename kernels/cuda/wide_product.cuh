@@ -1,0 +1,118 @@
+// A block multiplies eight tiles by up to WIDE_ROWS rows. Each warp takes a tile, and reads it straight from
+// memory. The input rows pass through shared memory, a span at a time.
+#pragma once
+
+#include "kernels/cuda/job.cuh"
+
+constexpr int WIDE_ROWS = 48, WIDE_TILES = 8;  // as in sizing.py
+constexpr int BFLOAT_STRIDE = 2 * SPAN + 32;   // padded like INPUT_STRIDE
+static_assert(BFLOAT_STRIDE <= 2 * INPUT_STRIDE);
+
+using WideSums = float[WIDE_ROWS / 8][4];
+
+// totals[batch] += one span. A group's batches are independent, and hide each other's latency.
+template <class Format, int Batches, class RowAt>
+INLINE void wide_span(const u8* span, int width, RowAt row_at, WideSums& totals) {
+  const auto inputs = [&](int batch) { return LaneInputs([&](int i) { return row_at(8 * batch + i); }); };
+  float sums[Batches][4] = {};
+  if constexpr (Format::quantized) {
+    each_group<Format>(span, width, [&](const GroupWeights<Format>& weights) {
+#pragma unroll
+      for (int batch = 0; batch < Batches; batch++) weights.add_to(sums[batch], inputs(batch));
+    });
+  } else if constexpr (ON_TENSOR_CORES<Format>) {
+#pragma unroll 8
+    for (int column = 0; column < width; column += 16) {
+      const BfloatWeights weights(span, column);
+#pragma unroll
+      for (int batch = 0; batch < Batches; batch++) {
+        weights.add_to(sums[batch], reinterpret_cast<const uint2*>(
+                                        inputs(batch).for_codes)[column / 4 + lane_index() % 4]);
+      }
+    }
+  } else {
+#pragma unroll
+    for (int batch = 0; batch < Batches; batch++)
+      add_float_span<Format>(span, inputs(batch), width, sums[batch]);
+  }
+#pragma unroll
+  for (int i = 0; i < 4 * Batches; i++) totals[i / 4][i % 4] += sums[i / 4][i % 4];
+}
+
+// The block rounds a span of its input rows into shared memory.
+INLINE void stage_bfloats(const u8* const* sources, int column, int width) {
+  constexpr int row_threads = SPAN / 4, step = 32 * WIDE_TILES / row_threads;
+  const int first = threadIdx.x / row_threads, offset = 4 * (threadIdx.x % row_threads);
+  if (offset >= width) return;
+  float4 values[WIDE_ROWS / step];
+#pragma unroll
+  for (int i = 0; i < WIDE_ROWS / step; i++)
+    values[i] = load4(reinterpret_cast<const float*>(sources[first + i * step]) + column + offset);
+#pragma unroll
+  for (int i = 0; i < WIDE_ROWS / step; i++) {
+    u8* row = reinterpret_cast<u8*>(shared_memory) + (first + i * step) * BFLOAT_STRIDE;
+    *reinterpret_cast<uint2*>(row + 2 * offset) = to_bfloats(values[i]);
+  }
+}
+
+template <class Format>
+INLINE void wide_product(const Job& job, int strip) {
+  __shared__ const u8* sources[WIDE_ROWS];
+  if (threadIdx.x < WIDE_ROWS) sources[threadIdx.x] = job.input<Format>(min(int(threadIdx.x), job.count - 1));
+  __syncthreads();
+  const int tile = strip * WIDE_TILES + warp_index();
+  const bool has_tile = tile * TILE_ROWS < job.matrix.rows;
+  const u8* weights = job.matrix.tiles + tile * tile_bytes<Format>(job.columns);
+  // Quantized rows have two buffers, one in use and one on its way.
+  const auto staged = [](int column, int i) {
+    const int offset =
+        Format::quantized ? (column / SPAN % 2 * WIDE_ROWS + i) * INPUT_STRIDE : i * BFLOAT_STRIDE;
+    return reinterpret_cast<u8*>(shared_memory) + offset;
+  };
+  const auto ask_for = [&](int column) {
+    const int width = min(SPAN, job.columns - column);
+    if (has_tile) prefetch(weights + tile_bytes<Format>(column), tile_bytes<Format>(width), lane_index(), 32);
+    for (int i = warp_index(); i < job.count; i += WIDE_TILES) {
+      const u8* source = sources[i] + operand_bytes<Format>(column);
+      if constexpr (Format::quantized) {
+        stage<INPUT_STRIDE>(staged(column, i), source, operand_bytes<Format>(width));
+      } else {
+        prefetch(source, operand_bytes<Format>(width), lane_index(), 32);
+      }
+    }
+  };
+
+  WideSums totals = {};
+  ask_for(0);
+#pragma unroll 1
+  for (int column = 0; column < job.columns; column += SPAN) {
+    const int width = min(SPAN, job.columns - column);
+    finish_copies();
+    __syncthreads();
+    if (column + SPAN < job.columns) ask_for(column + SPAN);
+    if constexpr (ON_TENSOR_CORES<Format>) {
+      stage_bfloats(sources, column, width);
+      __syncthreads();
+    }
+    if (!has_tile) continue;
+    const auto row_at = [&](int i) -> const u8* {
+      return Format::quantized || ON_TENSOR_CORES<Format> ? staged(column, i)
+                                                          : sources[i] + operand_bytes<Format>(column);
+    };
+    const u8* span = weights + tile_bytes<Format>(column);
+    // Only an expert often has few rows.
+    if (job.entries && job.count <= 8) {
+      wide_span<Format, 1>(span, width, row_at, totals);
+    } else if (job.entries && job.count <= 24) {
+      wide_span<Format, 3>(span, width, row_at, totals);
+    } else {
+      wide_span<Format, WIDE_ROWS / 8>(span, width, row_at, totals);
+    }
+  }
+#pragma unroll
+  for (int i = 0; i < WIDE_ROWS / 4; i++) {
+    const int row = 8 * (i / 2) + 2 * (lane_index() % 4) + i % 2;
+    job.write_pair(row, tile * TILE_ROWS + lane_index() / 4 * 2, totals[i / 2][i % 2],
+                   totals[i / 2][i % 2 + 2]);
+  }
+}
