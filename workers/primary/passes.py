@@ -35,8 +35,7 @@ class Passes:
                 window.runs[run] = row, len(tokens), part.kept, line
                 part.line, line = line, line + len(tokens) - part.kept
             if self._ngrams:
-                earlier = [-1, -1, *sequence.tokens[max(start - 2, 0) : start]][-2:] + tokens
-                window.earlier[row:end, 0], window.earlier[row:end, 1] = earlier[1:-1], earlier[:-2]
+                self._write_earlier(row, [-1, -1, *sequence.tokens[max(start - 2, 0) : start]][-2:] + tokens)
             for index in range(part.outputs):
                 if isinstance(sequence, Generation):
                     sequence.sampler.describe(
@@ -87,3 +86,11 @@ class Passes:
         else:
             window.tokens[row:end], window.slots[row:end] = tokens, sequence.slot
             window.positions[row:end] = range(position, position + len(tokens))
+
+    def _write_earlier(self, row: int, tokens: list[int]) -> None:
+        """`tokens` begins two before the row's."""
+        earlier, end = self._window.earlier, row + len(tokens) - 2
+        if end == row + 1:
+            earlier[row, 0], earlier[row, 1] = tokens[1], tokens[0]
+        else:
+            earlier[row:end, 0], earlier[row:end, 1] = tokens[1:-1], tokens[:-2]
