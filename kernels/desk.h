@@ -19,6 +19,9 @@ struct Fill {
   i64 source;
   i64 target;
   i64 bytes;
+  i64 due_ns;  // its slot in the schedule; the planner orders it then
+  u32 step;    // and the layer, when it is ordered
+  int layer;
 };
 
 struct Desk {
@@ -40,6 +43,8 @@ struct Desk {
   int layer;
   int rows;
   int tasks;
+  int entries;
+  i64 assigned_ns;              // if the run is recorded
   i64 operand_at, products_at;  // as in the mailbox
   Task task[MAX_EXPERTS];
   Fill fill[MOST_FILLS];  // a ring

@@ -4,6 +4,7 @@
 #pragma once
 
 #include "kernels/desk.h"
+#include "kernels/recording.h"
 
 enum Tier : int { PRIMARY, OTHER_GPU, PCIE, CPU, TIERS };
 enum Fault : u32 {
@@ -64,6 +65,8 @@ struct Mailbox {
   int experts_ns;               // what the primary took for the last layer's experts, once it had them
   int trunk_ns;                 // and from the end of that layer to this post
   int later_ns;                 // from the start of the last layer's later fetches to this post
+  int operand_bytes;            // of a row, for helpers
+  i64 posted_ns;                // by a CPU, if the run is recorded
   i64 operand_at, products_at;  // for peers: the primary's buffers, from the start of its cache
   Guess guess[MAX_EXPERTS];
   short ids[1];  // [rows * top_k]
@@ -95,14 +98,15 @@ struct ExchangeHeader {
   int advance;            // positions by which the step moves its longest sequence
   int first_layer;        // of those that the step posts
   int end_layer;
-  i64 loan_bytes;         // the start of the cache, which the step uses for its buffers
-  alignas(64) u64 hint;   // a Hint, written in one piece
-  Doorbell started;       // primary to planner, with the step
-  Doorbell drained;       // planner to primary, with the step
-  Doorbell planned;       // planner to primary, with the layer's stamp
-  Doorbell assigned;      // planner to CPU experts, likewise
-  Doorbell computed;      // CPU experts to primary, likewise
-  Doorbell planner_news;  // these two sleep here, in the hub, whichever stage they wait for
+  i64 loan_bytes;               // the start of the cache, which the step uses for its buffers
+  alignas(64) i64 assigned_ns;  // if the run is recorded
+  alignas(64) u64 hint;         // a Hint, written in one piece
+  Doorbell started;             // primary to planner, with the step
+  Doorbell drained;             // planner to primary, with the step
+  Doorbell planned;             // planner to primary, with the layer's stamp
+  Doorbell assigned;            // planner to CPU experts, likewise
+  Doorbell computed;            // CPU experts to primary, likewise
+  Doorbell planner_news;        // these two sleep here, in the hub, whichever stage they wait for
   Doorbell cpu_news;
   Plan plan;
 };
@@ -112,13 +116,14 @@ INLINE u32 layer_stamp(u32 step, int layers, int layer) { return step * layers +
 // Where the parts of the segment lie in one address space. exchange.py lays them out.
 struct Exchange {
   ExchangeHeader* header;
-  u8* mailboxes;        // [layers][mailbox_bytes]
-  u8* tiers;            // [layers][experts]: who computed each routed expert in the last step
-  int* entries;         // the plan's, group by group
-  u8* operands;         // [rows][operand bytes]: the experts' input
-  float* results;       // [entries][hidden], unweighted; only the CPU's and the helpers' entries are written
-  Desk* desks;          // [helpers]
-  ExchangeHeader* hub;  // the last stage's header, in the host's address space
+  u8* mailboxes;         // [layers][mailbox_bytes]
+  u8* tiers;             // [layers][experts]: who computed each routed expert in the last step
+  int* entries;          // the plan's, group by group
+  u8* operands;          // [rows][operand bytes]: the experts' input
+  float* results;        // [entries][hidden], unweighted; only the CPU's and the helpers' entries are written
+  Desk* desks;           // [helpers]
+  ExchangeHeader* hub;   // the last stage's header, in the host's address space
+  Recording* recording;  // or null
   i64 mailbox_bytes;
   i64 spin_ns;
   i64 patience_ns;
@@ -139,6 +144,13 @@ struct Exchange {
     if (!wait_until(bell, {spin_ns, nap_ns, patience_ns}, over)) fail(if_silent);
     return !failed();
   }
+
+  // Both cost next to nothing unless the run is recorded.
+  i64 span_clock() const { return recording ? now_ns() : 0; }
+  void record(int lane, const Span& span) const {
+    if (recording) (recording->lanes + lane)->add(span);
+  }
+
   bool failed() const { return __atomic_load_n(&header->fault, __ATOMIC_RELAXED) != NO_FAULT; }
   void fail(Fault fault) const { __atomic_store_n(&header->fault, fault, __ATOMIC_RELAXED); }
 #endif

@@ -12,6 +12,7 @@ from strata.kernels import native
 from strata.kernels.abi import TIERS
 from strata.kernels.exchange_view import ExchangeView
 from strata.kernels.experts import ExpertLayout
+from strata.kernels.recording import ACTIVITIES, recording_bytes
 from strata.shm.errors import StrataError
 from strata.shm.segment import Bytes
 
@@ -43,6 +44,7 @@ class ExchangeLayout:
     primary: str = "primary"  # the workers' names
     helpers: tuple[str, ...] = ()
     peers: int = 0  # among the helpers
+    recorded: bool = False
 
     @property
     def mailbox_bytes(self) -> int:
@@ -58,6 +60,7 @@ class ExchangeLayout:
             "entries": 4 * rows * self.experts.top_k,
             "operands": rows * max(shape.operand_bytes for shape in shapes),
             "results": 4 * rows * self.experts.top_k * max(shape.hidden for shape in shapes),
+            "recording": recording_bytes(len(self.helpers)) * self.recorded,
             "desks": len(self.helpers) * native.host().exchange_desk_bytes(),
         }
         return {name: _aligned(size) for name, size in sizes.items()}
@@ -97,6 +100,7 @@ class Exchange:
         self.counters = memory[: 8 * COUNTER_WORDS].view(np.int64)
         self.layers = range(layout.experts.layers)  # of the last step
         self.desks = memory[layout.total_bytes - layout.parts["desks"] :]
+        self.recording = memory[layout.total_bytes - layout.parts["desks"] - layout.parts["recording"] :]
         self._hub = memory if hub is None else hub
         self._patience_s = patience_s
         self._host = native.host()
@@ -118,6 +122,8 @@ class Exchange:
         for name, size in self.layout.parts.items():
             setattr(view, name, start)
             start += size
+        if not self.layout.recorded:
+            view.recording = None
         return view
 
     def desk(self, helper: int) -> NDArray[np.int64]:
@@ -132,6 +138,13 @@ class Exchange:
         if not self.layout.alone:
             self._host.exchange_drain(self.pointer, step)
         self.check()
+
+    def record(self, activity: str, step: int, layer: int, start_ns: int, amount: int) -> None:
+        """Notes what this thread has done since `start_ns` of the monotonic clock."""
+        if self.layout.recorded:
+            self._host.exchange_record(
+                self.pointer, ACTIVITIES.index(activity), step, layer, start_ns, amount
+            )
 
     def check(self) -> None:
         fault = self._host.exchange_fault(self.pointer)

@@ -2,6 +2,8 @@
 
 import itertools
 import math
+import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,6 +17,8 @@ from strata.kernels.exchange import SPIN_NS, Tally
 from strata.kernels.program import Buffer, Program
 from strata.shm.errors import StrataError
 from strata.shm.segment import Bytes
+
+Record = Callable[[str, int, int], None]  # an activity that has just ended, its start and its bytes
 
 _LINE = 256
 _DIGEST_BYTES = 64  # with its part's name
@@ -83,21 +87,25 @@ class Handoff:
         self._ids, self._rows = parts["ids"].view(np.int16), parts["rows"]
         self._is_full = False
 
-    def give(self, backend: Backend, tally: Tally) -> None:
+    def give(self, backend: Backend, tally: Tally, record: Record) -> None:
         """Takes the rows out of a step that is over, with its lookups in this stage and those before."""
         if self._is_full:
             self._taken.wait(self._taker)
-        for address, memory in self._places(backend, backend.program.sent):
+        start_ns, places = time.monotonic_ns(), self._places(backend, backend.program.sent)
+        for address, memory in places:
             backend.read_into(memory, address)
+        record("hand on", start_ns, sum(memory.nbytes for _, memory in places))
         self._by_row[: len(tally.by_row)], self._ids[: len(tally.ids)] = tally.by_row, tally.ids
         self._is_full = True
         self._given.ring()
 
-    def take(self, backend: Backend) -> Tally:
+    def take(self, backend: Backend, record: Record) -> Tally:
         """Waits for the rows, and puts them into the window that the back end has prepared."""
         self._given.wait(self.giver)
-        for address, memory in self._places(backend, backend.program.received):
+        start_ns, places = time.monotonic_ns(), self._places(backend, backend.program.received)
+        for address, memory in places:
             backend.write(address, memory)
+        record("hand in", start_ns, sum(memory.nbytes for _, memory in places))
         rows = backend.window.rows
         lookups = self.layout.layers.stop * rows * backend.program.experts.top_k
         tally = Tally(self._by_row[:rows].copy(), self._ids[:lookups].copy())

@@ -7,6 +7,11 @@
 
 constexpr int ROUND_ENTRIES = 4096;
 
+// On the GPU's clock.
+struct alignas(16) RoundTimes {
+  i64 take_ns, taken_ns, return_ns, returned_ns;
+};
+
 struct Round {
   // Some entries of one expert, like the Item of cuda/work.cuh.
   struct alignas(16) Piece {
@@ -22,6 +27,7 @@ struct Round {
   int pieces;
   int top_k;
   u32 number;
+  RoundTimes times;  // the GPU writes them
   Piece piece[ROUND_ENTRIES];
   int entry[ROUND_ENTRIES];  // of the window
 };

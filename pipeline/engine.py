@@ -27,6 +27,7 @@ from strata.pipeline.results import ChatResult, Health, Result, Score, Stream, U
 from strata.pipeline.supervisor import Supervisor
 from strata.shm.errors import InputError
 from strata.workers import messages as mail
+from strata.workers.specs import RunSpec
 
 Prompt = str | list[int] | list[dict[str, Any]]
 
@@ -42,6 +43,7 @@ class Engine:
         self._requests = itertools.count()
         with display.progress_bars() as progress:
             self.spec, segments = resolve(self.config, self.machine, progress)
+            self.spec, segments = self._amend(self.spec, segments)
             self._supervisor = Supervisor(self.spec, segments, progress)
             self._supervisor.start()
         self._close = weakref.finalize(self, self._supervisor.close)  # also runs at the interpreter's exit
@@ -178,6 +180,10 @@ class Engine:
         request = self._request(prompt, False, None, None, {})
         request.chat, request.count_only = chat, True
         return self._supervisor.ask(request, lambda reply: len(reply.tokens))
+
+    def _amend(self, spec: RunSpec, segments: dict[str, int]) -> tuple[RunSpec, dict[str, int]]:
+        """The run as it starts. pipeline/recording.py has it recorded."""
+        return spec, segments
 
     def _request(
         self,

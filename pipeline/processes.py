@@ -11,6 +11,8 @@ from collections.abc import Iterable, Mapping
 import msgspec
 
 from strata.shm import segment
+from strata.shm.segment import Bytes
+from strata.workers.budget import EXCHANGE
 from strata.workers.specs import ROUTER, RunSpec, WorkerSpec
 
 
@@ -18,6 +20,7 @@ class Processes:
     """The kernel ends each worker when the thread that called `spawn` ends, so that thread must stay."""
 
     def __init__(self) -> None:
+        self.exchanges: dict[str, Bytes] = {}  # of a recorded run, by their segments' names
         self._by_name: dict[str, subprocess.Popen[bytes]] = {}
 
     @property
@@ -30,6 +33,8 @@ class Processes:
             for name, size in segment_sizes.items():
                 segments[name] = segment.create(name, size)
                 own_descriptors.callback(os.close, segments[name])
+                if run.recorded and name.startswith(EXCHANGE):
+                    self.exchanges[name] = segment.attach(segments[name])
             for name in run.workers:
                 shared = {} if name == ROUTER else segments
                 self._spawn(
@@ -51,6 +56,7 @@ class Processes:
                 self._by_name[name].wait(max(0, deadline - time.monotonic()))
 
     def kill(self) -> None:
+        self.exchanges.clear()
         for process in self._by_name.values():
             process.kill()
         self.wait(self._by_name, timeout_s=10)  # unpinning many gigabytes takes a while

@@ -146,6 +146,29 @@ def inspect_lookups(
     show_lookups(report, layer)
 
 
+@inspect_app.command("exchange")
+def inspect_exchange(
+    report: Annotated[Path, typer.Argument(help="A file from `strata run --report`.")],
+    phase: Annotated[int | None, typer.Option(metavar="N", help="Show this phase alone.")] = None,
+) -> None:
+    """Replay a run's phases of transfers under each policy of the scheduler."""
+    from strata.tools.inspect_exchange import show_exchange
+
+    show_exchange(report, phase)
+
+
+@inspect_app.command("timeline")
+def inspect_timeline(
+    report: Annotated[Path, typer.Argument(help="A file from `strata run --report`.")],
+    html: Annotated[Path | None, typer.Option(metavar="FILE", help="Write a self-contained page.")] = None,
+    perfetto: Annotated[Path | None, typer.Option(metavar="FILE", help="Write a trace for Perfetto.")] = None,
+) -> None:
+    """Show what each worker and link did when, with late entry apart from work and transfers."""
+    from strata.tools.timeline.command import show_timeline
+
+    show_timeline(report, html, perfetto)
+
+
 @inspect_app.command("model")
 def inspect_model(source: Annotated[str, typer.Argument(help=_SOURCE_HELP)]) -> None:
     """Show a model's shape, types and sizes."""

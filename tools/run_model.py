@@ -15,6 +15,7 @@ from strata.pipeline.batch import cluster
 from strata.pipeline.batch.job import Job, Runner, open_job
 from strata.pipeline.batch.sources import Source, one_prompt, open_source
 from strata.pipeline.display import say
+from strata.pipeline.recording import RecordingEngine
 from strata.tools.chat import converse, print_answer
 from strata.tools.report import write_report
 from strata.tools.statistics import show_statistics
@@ -132,7 +133,7 @@ def _with_one_slot(config: Config) -> Config:
 @contextlib.contextmanager
 def _engine(config: Config, extras: Extras) -> Iterator[Engine]:
     started = time.perf_counter()
-    with Engine(config) as engine:
+    with (RecordingEngine if extras.report else Engine)(config) as engine:
         model, seconds = Path(engine.spec.model_path).name, time.perf_counter() - started
         say(f"{model} is ready after {seconds:.1f} s: {engine.health().description}")
         yield engine
@@ -141,5 +142,5 @@ def _engine(config: Config, extras: Extras) -> Iterator[Engine]:
             statistics = engine.statistics(detailed=extras.report is not None)
             if extras.stats:
                 show_statistics(statistics)
-            if extras.report:
+            if extras.report and isinstance(engine, RecordingEngine):
                 write_report(extras.report, engine, statistics)

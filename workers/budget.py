@@ -39,13 +39,13 @@ class MemoryPlan:
 
     @property
     def segments(self) -> dict[str, int]:
-        if self.run.device is None:
+        if self.run.device is None and not self.run.recorded:
             return {}
         sizes = {f"{EXCHANGE}-{stage.exchange.primary}": stage.exchange.total_bytes for stage in self.stages}
         sizes |= {
             f"{HANDOFF}-{stage.exchange.primary}": stage.handoff.total_bytes for stage in self.stages[:-1]
         }
-        return sizes | {ARENA: self.program.experts.total_bytes}
+        return sizes | {ARENA: self.program.experts.total_bytes} if self.run.device else sizes
 
     def device_needs(self, cache_bytes: int) -> dict[str, int]:
         """All that the primary holds on its device. Alone, it has the arena in place of a cache."""
@@ -101,7 +101,10 @@ class MemoryPlan:
         for device in (*primary.stages, structs.replace(primary, stages=())):
             assert device.layers
             program = stage_program(self.program, range(first, first + device.layers))
-            run, exchange = structs.replace(self.run, device=device), _lay_out_exchange(program, device)
+            run, exchange = (
+                structs.replace(self.run, device=device),
+                _lay_out_exchange(program, device, self.run.recorded),
+            )
             stages.append(MemoryPlan(run, program, self.weights, exchange, first, arena_start))
             first, arena_start = first + device.layers, arena_start + program.experts.total_bytes
         return stages
@@ -118,7 +121,7 @@ class MemoryPlan:
         return arena[self.arena_start :][: self.program.experts.total_bytes]
 
     def open_exchange(self, spec: WorkerSpec) -> Exchange:
-        if self.exchange.alone:
+        if not spec.segments:  # nobody else reads it
             memory = hub = segment.private(self.exchange.total_bytes)
         else:
             memory, hub = (
@@ -147,12 +150,12 @@ def plan_memory(run: RunSpec) -> MemoryPlan:
         raise InputError(
             'speculation.drafter is "mtp", but the model has no MTP layer; name one in model.mtp'
         )
-    return MemoryPlan(run, program, weights, _lay_out_exchange(program, run.device))
+    return MemoryPlan(run, program, weights, _lay_out_exchange(program, run.device, run.recorded))
 
 
-def _lay_out_exchange(program: Program, device: DeviceSpec | None) -> ExchangeLayout:
+def _lay_out_exchange(program: Program, device: DeviceSpec | None, recorded: bool) -> ExchangeLayout:
     if device is None:
-        return ExchangeLayout(program.experts, program.limits.rows, alone=True)
+        return ExchangeLayout(program.experts, program.limits.rows, alone=True, recorded=recorded)
     names = tuple(helper.name for helper in device.helpers)
     peers = sum(helper.role == "peer" for helper in device.helpers)
-    return ExchangeLayout(program.experts, program.limits.rows, False, device.name, names, peers)
+    return ExchangeLayout(program.experts, program.limits.rows, False, device.name, names, peers, recorded)

@@ -1,6 +1,7 @@
 """The device of the primary or of a stage: it comes up with its weights and its cache, and runs passes."""
 
 import bisect
+import time
 
 import numpy as np
 from numpy.typing import NDArray
@@ -51,7 +52,7 @@ class Device:
         self._own_lookups = len(self._layers[Pass.STEP]) * program.experts.top_k  # of a row
         self._earlier_lookups = memory.first_layer * program.experts.top_k
         self._earlier: Tally | None = None
-        self._step = 0
+        self._step = self._start_ns = self._rows = 0
         self._posted = False
 
     def launch(self, kind: Pass, rows: int, outputs: int, runs: int, advance: int) -> None:
@@ -63,8 +64,9 @@ class Device:
         backend.window.seal(rows, outputs, self._step, runs)
         backend.prepare(rows, kind)
         if self._before and kind is Pass.STEP:
-            self._earlier = self._before.take(backend)
+            self._earlier = self._before.take(backend, self.record)
         if layers:
+            self._start_ns, self._rows = time.monotonic_ns(), rows
             self._exchange.start_step(self._step, advance, backend.loan_bytes, layers)
         backend.launch()
 
@@ -78,6 +80,11 @@ class Device:
         self.backend.wait()
         if self._posted:
             self._exchange.finish_step(self._step)
+            self.record("step", self._start_ns, self._rows)
+
+    def record(self, activity: str, start_ns: int, amount: int) -> None:
+        layer = self._exchange.layers[-1] if activity == "hand on" else self._exchange.layers[0]
+        self._exchange.record(activity, self._step, layer, start_ns, amount)
 
     def tally(self) -> None:
         self._count()

@@ -55,6 +55,7 @@ class RunSpec(Struct, frozen=True, kw_only=True):
     drafter: Literal["auto", "suffix", "mtp"] = "suffix"  # "auto": both, where the model has an MTP layer
     min_p: float = 0.0  # the least chance of acceptance for which a draft is tried
     patience_s: float = 60.0  # the longest that one worker waits for another inside a step
+    recorded: bool = False  # whether the exchanges keep spans and phases, for a report
 
     @property
     def devices(self) -> tuple[DeviceSpec, ...]:

@@ -48,7 +48,7 @@ def _run_pass(device: Device, order: mail.StagePass, handoff: Handoff) -> None:
     device.wait()
     if tally:
         device.tally()
-        handoff.give(device.backend, tally)
+        handoff.give(device.backend, tally, device.record)
 
 
 def _obey(backend: Backend, call: mail.StageCall, handoff: Handoff) -> None:

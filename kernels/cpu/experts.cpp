@@ -23,20 +23,27 @@ class PrimaryLayer {
     }
     if (args_.alone) header_.counters.jobs_ns += now_ns() - start;
 
-    const bool has_plan = post(misses) && await(header_.planned, PLANNER_SILENT);
+    const bool has_plan = post(misses, start) && await(header_.planned, PLANNER_SILENT);
     const Plan& plan = header_.plan;
-    if (has_plan) fetch(0, plan.fetches);
+    if (has_plan) fetch(FETCHING, 0, plan.fetches);
     const i64 experts_start = now_ns();
     run_jobs();
     machine_.experts_ns = now_ns() - experts_start;
-    if (has_plan) fetch(plan.fetches, plan.fetches + plan.later_fetches);
+    record(COMPUTING, experts_start);
+    if (has_plan) fetch(FILLING, plan.fetches, plan.fetches + plan.later_fetches);
     if (has_plan && plan.cpu_groups) await(header_.computed, CPU_SILENT);
     if (has_plan && plan.helpers) await_helpers(plan);
     machine_.layer_end_ns = now_ns();
     machine_.each_row(rows_, [&](int row) { combine(row); });
+    record(COMBINING, machine_.layer_end_ns);
   }
 
  private:
+  void record(Activity activity, i64 start_ns, i64 bytes = 0) const {
+    exchange_.record(PRIMARY_LANE, {activity, short(args_.layer), machine_.window->step, 0, start_ns,
+                                    exchange_.span_clock(), bytes});
+  }
+
   void run_jobs() {
     for (int index = 0; index < groups_; index++) {
       const Group& group = group_[index];
@@ -49,12 +56,12 @@ class PrimaryLayer {
   }
 
   // Returns whether a plan is needed.
-  bool post(int misses) {
-    if (misses) {
-      const MatrixKernel kernel(args_.shape.gate_up_type, args_.shape.hidden);
-      std::memcpy(exchange_.operands, args_.operand, i64(rows_) * kernel.operand_bytes);
-    }
+  bool post(int misses, i64 start_ns) {
     Mailbox& mailbox = exchange_.mailbox(args_.layer);
+    mailbox.operand_bytes =
+        misses ? MatrixKernel(args_.shape.gate_up_type, args_.shape.hidden).operand_bytes : 0;
+    const i64 sent_bytes = i64(rows_) * mailbox.operand_bytes;
+    std::memcpy(exchange_.operands, args_.operand, sent_bytes);
     mailbox.rows = rows_;
     mailbox.misses = misses;
     mailbox.guesses = 0;
@@ -66,6 +73,8 @@ class PrimaryLayer {
     std::memcpy(mailbox.ids, args_.ids, rows_ * exchange_.top_k * sizeof(short));
     mailbox.operand_at = args_.operand - args_.cache;
     mailbox.products_at = reinterpret_cast<u8*>(args_.products) - args_.cache;
+    mailbox.posted_ns = exchange_.span_clock();
+    record(ROWS_OUT, start_ns, sent_bytes);
     ring(mailbox.posted, machine_.window->step);
     nudge(exchange_.hub->planner_news);
     return mailbox.waits;
@@ -89,6 +98,7 @@ class PrimaryLayer {
     const bool rang =
         exchange_.await(bell, layer_stamp(machine_.window->step, exchange_.layers, args_.layer), if_silent);
     header_.counters.wait_ns += now_ns() - start;
+    record(if_silent == PLANNER_SILENT ? AWAIT_PLAN : AWAIT_ROWS, start);
     return rang;
   }
 
@@ -102,10 +112,10 @@ class PrimaryLayer {
     }
   }
 
-  void fetch(int begin, int end) {
+  void fetch(Activity activity, int begin, int end) {
     if (begin == end) return;
     const Fetch* fetches = header_.plan.fetch + begin;
-    const i64 start = now_ns();
+    const i64 start = now_ns(), bytes_before = header_.counters.fetch_bytes;
     machine_.pool.run(end - begin, [&](int index, int) {
       std::memcpy(args_.cache + fetches[index].target, args_.arena + fetches[index].source,
                   fetches[index].bytes);
@@ -118,6 +128,7 @@ class PrimaryLayer {
       header_.counters.fetch_bytes += fetch.bytes;
     }
     header_.counters.fetch_ns += now_ns() - start;
+    record(activity, start, header_.counters.fetch_bytes - bytes_before);
   }
 
   void combine(int row) const {

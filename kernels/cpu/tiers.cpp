@@ -47,6 +47,8 @@ void compute_misses(Machine& machine, const Client& client, u8* activated) {
   header.counters.jobs_ns += now_ns() - start;
   machine.jobs.run(machine.pool, layer, {exchange.operands, activated, exchange.results, exchange.top_k},
                    &header.counters);
+  exchange.record(CPU_LANE, {COMPUTING, short(plan.layer), peek(header.started), header.assigned_ns, start,
+                             exchange.span_clock()});
   ring(header.computed, stamp);
 }
 
@@ -56,6 +58,7 @@ struct CpuHelper {
   u8* activated;
 
   bool compute(const Exchange& exchange, const Desk& desk) {
+    const i64 start = exchange.span_clock();
     for (int index = 0; index < desk.tasks; index++) {
       const Task& task = desk.task[index];
       machine.jobs.add({task.expert, memory.cache + task.blob, exchange.entries + task.first, task.count});
@@ -63,6 +66,8 @@ struct CpuHelper {
     const ExpertBuffers buffers = {memory.operands_of(desk), activated, memory.results_of(desk),
                                    exchange.top_k};
     machine.jobs.run(machine.pool, memory.layers[desk.layer], buffers, nullptr);
+    exchange.record(HELPER_LANE + memory.desk,
+                    span_of(exchange, desk, COMPUTING, desk.assigned_ns, start, exchange.span_clock()));
     return true;
   }
 

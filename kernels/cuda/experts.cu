@@ -5,10 +5,13 @@
 #include "kernels/cuda/rows.cuh"
 #include "kernels/cuda/work.cuh"
 
-INLINE i64 clock_ns() {
-  i64 time;
-  asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(time));
-  return time;
+// One thread calls it, as the activity ends.
+INLINE void record(const ExpertsArgs& args, u32 step, Activity activity, i64 ready_ns, i64 start_ns,
+                   i64 end_ns, i64 bytes = 0) {
+  if (!args.exchange.recording) return;
+  args.exchange.recording->lanes[PRIMARY_LANE].put(
+      atomicAdd(&work_of(args).spans, u64(1)),
+      {activity, short(args.layer), step, ready_ns, start_ns, end_ns, bytes});
 }
 
 // One thread spins. It gives up at the deadline or when anyone has set the fault, and so do all later waits.
@@ -24,12 +27,20 @@ INLINE bool await(const ExpertsArgs& args, const Window* window, Doorbell& bell,
     if (fault == NO_FAULT && clock_ns() - start > exchange.patience_ns) fault = if_silent;
     has_failed = fault != NO_FAULT;
   }
-  exchange.header->counters.wait_ns = work.wait_ns += clock_ns() - start;
+  const i64 end = clock_ns();
+  exchange.header->counters.wait_ns = work.wait_ns += end - start;
+  record(args, window->step, if_silent == PLANNER_SILENT ? AWAIT_PLAN : AWAIT_ROWS, 0, start, end);
   work.has_failed = has_failed;
   return !has_failed;
 }
 
 INLINE void copy_operands(const ExpertsArgs& args, int rows, int operand_bytes, int first, int stride) {
+  if (args.exchange.helpers && first == 0 && operand_bytes)
+    args.exchange.mailbox(args.layer).operand_bytes = operand_bytes;
+  if (args.exchange.recording && first == 0 && !work_of(args).sent_bytes) {
+    work_of(args).send_start_ns = clock_ns();
+    work_of(args).sent_bytes = i64(rows) * operand_bytes;
+  }
   const uint4* source = reinterpret_cast<const uint4*>(args.operand);
   uint4* target = reinterpret_cast<uint4*>(args.exchange.operands);
   for (int i = first; i < rows * (operand_bytes / 16); i += stride) target[i] = source[i];
@@ -134,6 +145,11 @@ post(const ExpertsArgs args, const GateArgs gate, const Window* window, int oper
     *reinterpret_cast<int4*>(&mailbox.rows) = {rows, misses, guesses, waits};
     __threadfence_system();  // after the barrier, so it covers the whole block's writes
     *static_cast<volatile u32*>(&mailbox.posted.stamp) = window->step;
+    if (args.exchange.recording) {
+      work.step = window->step;
+      record(args, work.step, ROWS_OUT, 0, work.send_start_ns, clock_ns(), work.sent_bytes);
+      work.sent_bytes = 0;
+    }
   }
   for (int entry = blockDim.x - 1 - threadIdx.x; entry < entries; entry += blockDim.x) {
     order_of(args)[atomicAdd(&cursors[args.ids[entry]], 1)] = entry;
@@ -150,6 +166,7 @@ post(const ExpertsArgs args, const GateArgs gate, const Window* window, int oper
   }
   __syncthreads();
   if (threadIdx.x == 0) work.items = items;
+  if (threadIdx.x == 0 && args.exchange.recording) work.listed_ns = clock_ns();
 }
 
 // Copies experts over PCIe. A kernel can do so inside the graph, where a DMA would need a call from the host.
@@ -184,6 +201,7 @@ KERNEL(128) fetch_experts(const ExpertsArgs args, int later) {
   if (thread == 0 && bytes) {
     args.exchange.header->counters.fetch_ns = work.fetch_ns += clock_ns() - start;
     args.exchange.header->counters.fetch_bytes = work.fetch_bytes += bytes;
+    record(args, work.step, later ? FILLING : FETCHING, later ? 0 : work.listed_ns, start, clock_ns(), bytes);
   }
 }
 
@@ -226,6 +244,15 @@ KERNEL(1) await_tiers(const ExpertsArgs args, const Window* window) {
   finish_tiers(args, window);
 }
 
+// Without misses no kernel has noted when the experts began or ended.
+INLINE void record_layer_end(const ExpertsArgs& args, i64 entered_ns) {
+  const Work& work = work_of(args);
+  const i64 start = max(work.listed_ns, work.experts_start_ns);
+  record(args, work.step, COMPUTING, 0, start,
+         work.experts_end_ns >= start ? work.experts_end_ns : entered_ns);
+  record(args, work.step, COMBINING, 0, max(entered_ns, work.layer_end_ns), clock_ns());
+}
+
 // Adds each row's experts in rank order. Grid: [rows]. A grid of one block does its own waiting.
 // If norm.x is set, the norm that follows is done here too.
 KERNEL(ROW_THREADS) combine(const ExpertsArgs args, const NormArgs norm, const Window* window) {
@@ -236,6 +263,8 @@ KERNEL(ROW_THREADS) combine(const ExpertsArgs args, const NormArgs norm, const W
   const i64 row = blockIdx.x;
   const int hidden = args.shape.hidden, top_k = args.exchange.top_k;
   if (row >= window->rows) return;
+  const bool records = args.exchange.recording && threadIdx.x == 0 && row == window->rows - 1;
+  const i64 entered_ns = records ? clock_ns() : 0;
   if (threadIdx.x < top_k) {
     const i64 entry = row * top_k + threadIdx.x;
     weights[threadIdx.x] = args.weights[entry];
@@ -258,5 +287,6 @@ KERNEL(ROW_THREADS) combine(const ExpertsArgs args, const NormArgs norm, const W
     float* x = args.x + row * hidden + i;
     store4(x, fused(sum, args.scale, load4(x)));
   }
+  if (records) record_layer_end(args, entered_ns);
   if (norm.x) normalize_row(norm, row, row);  // each thread reads back only what it wrote
 }

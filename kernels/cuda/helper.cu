@@ -11,6 +11,7 @@ struct Return {
   int entries;
   u32 number;
   u32 finished_blocks;
+  i64 take_ns, taken_ns;
   int entry[ROUND_ENTRIES];
 };
 static_assert(sizeof(Return) <= sizeof(Round), "helper.py reserves this much");
@@ -29,6 +30,7 @@ INLINE void copy_rows(int count, int bytes, Source source, Target target) {
 // Grid: [entries, strided].
 KERNEL(256) take_round(const ExpertsArgs args, const Round* round, Return* back, int operand_bytes) {
   await_previous_kernel();
+  const i64 start_ns = clock_ns();
   // All that a narrow round needs to know is asked for at once: one trip over the link.
   const int thread = blockIdx.x * blockDim.x + threadIdx.x, threads = gridDim.x * blockDim.x;
   const uint4 counts = __ldcv(reinterpret_cast<const uint4*>(&round->entries));
@@ -60,12 +62,13 @@ KERNEL(256) take_round(const ExpertsArgs args, const Round* round, Return* back,
   };
   copy_rows(entries, operand_bytes, source,
             [&](int row) { return const_cast<u8*>(args.operand) + i64(row) * operand_bytes; });
+  if (thread == 0) back->take_ns = start_ns, back->taken_ns = clock_ns();
 }
 
 // Grid: [entries, strided]. The last block to finish rings.
 KERNEL(256) return_rows(const ExpertsArgs args, Round* round, Return* back) {
   await_previous_kernel();
-  const i64 hidden = args.shape.hidden;
+  const i64 hidden = args.shape.hidden, start_ns = clock_ns();
   const int blocks = min(int(gridDim.x), back->entries);
   if (blockIdx.x >= blocks) return;
   copy_rows(
@@ -74,6 +77,7 @@ KERNEL(256) return_rows(const ExpertsArgs args, Round* round, Return* back) {
   __syncthreads();
   if (threadIdx.x > 0) return;
   const u32 number = back->number;
+  if (blockIdx.x == 0) round->times = {back->take_ns, back->taken_ns, start_ns, clock_ns()};
   __threadfence_system();  // after the barrier, so it covers the whole block's writes
   if (atomicInc(&back->finished_blocks, blocks - 1) != blocks - 1) return;
   __threadfence_system();

@@ -24,11 +24,21 @@ struct Work {
   i64 experts_start_ns, experts_end_ns, layer_end_ns;
   // Totals are kept here and copied out, since reading host memory would cost a round trip.
   i64 fetch_ns, fetch_bytes, wait_ns;
+  // For a recording.
+  u64 spans;
+  u32 step;
+  i64 send_start_ns, sent_bytes, listed_ns;
   bool has_failed;
   bool on_host[MAX_EXPERTS];  // the CPU or a helper writes this expert's rows
   Copies copies[2];           // by the layer's parity: the last layer's may still be running
 };
 static_assert(sizeof(Work) <= 132 * 1024, "experts.py reserves this much");
+
+INLINE i64 clock_ns() {
+  i64 time;
+  asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(time));
+  return time;
+}
 
 INLINE Work& work_of(const ExpertsArgs& args) { return *reinterpret_cast<Work*>(args.work); }
 

@@ -11,6 +11,31 @@ constexpr int LANES = 2, SIZES = 4;
 constexpr i64 GPU_NAP_NS = 50'000;
 constexpr int NOT_READY = 600;  // CUDA_ERROR_NOT_READY
 
+// Turns the rounds of one desk into spans, on the host's clock.
+struct RoundRecorder {
+  const Exchange& exchange;
+  const Desk& desk;
+  int helper;
+  const ExpertLayer& layer;
+  i64 ready_ns = desk.assigned_ns;  // only the first round can be late
+  i64 clock_offset_ns = LLONG_MAX;
+
+  // The round has returned, which the host may have been slow to see: so the least offset is the best.
+  void record(const Round& round) {
+    if (round.entries == 0) return;
+    const RoundTimes& times = round.times;
+    clock_offset_ns = std::min(clock_offset_ns, now_ns() - times.returned_ns);
+    const auto add = [&](Activity activity, i64 start_ns, i64 end_ns, i64 entry_bytes) {
+      exchange.record(HELPER_LANE + helper, span_of(exchange, desk, activity, std::exchange(ready_ns, 0),
+                                                    start_ns + clock_offset_ns, end_ns + clock_offset_ns,
+                                                    round.entries * entry_bytes));
+    };
+    add(ROWS_IN, times.take_ns, times.taken_ns, exchange.mailbox(desk.layer).operand_bytes);
+    add(COMPUTING, times.taken_ns, times.return_ns, 0);
+    add(ROWS_OUT, times.return_ns, times.returned_ns, layer.hidden * sizeof(float));
+  }
+};
+
 // cuda/helper.py fills it in.
 struct CudaHelper {
   // The driver's, so that this library need not link with it.
@@ -30,6 +55,13 @@ struct CudaHelper {
   bool compute(const Exchange& exchange, const Desk& desk) {
     int size = 0, lane = 0;
     while (desk.rows > most_rows[size]) size++;
+    RoundRecorder recorder = {exchange, desk, memory->desk, memory->layers[desk.layer]};
+    const auto finish = [&](int lane) {
+      if (!await(lane, exchange)) return false;
+      if (exchange.recording) recorder.record(*round[lane]);
+      round[lane]->entries = 0;
+      return true;
+    };
     const auto launch = [&] {
       round[lane]->number++;
       check(launch_graph(graphs[(desk.layer * SIZES + size) * LANES + lane], stream[lane]));
@@ -42,7 +74,7 @@ struct CudaHelper {
         if (round[lane]->entries + count > ROUND_ENTRIES) {
           launch();
           lane = (lane + 1) % LANES;
-          if (!await(lane, exchange)) return false;
+          if (!finish(lane)) return false;
           begin(*round[lane], exchange, desk);
         }
         Round& next = *round[lane];
@@ -52,7 +84,7 @@ struct CudaHelper {
       }
     }
     launch();
-    return await((lane + 1) % LANES, exchange) && await(lane, exchange);
+    return finish((lane + 1) % LANES) && finish(lane);
   }
 
   void start_fill(const Fill& fill) {

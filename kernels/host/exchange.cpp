@@ -26,6 +26,12 @@ EXPORT void exchange_drain(const Exchange* exchange, u32 step) {
   exchange->await(exchange->header->drained, step, PLANNER_SILENT);
 }
 
+// What the host thread has just finished.
+EXPORT void exchange_record(const Exchange* exchange, int activity, u32 step, int layer, i64 start_ns,
+                            i64 amount) {
+  exchange->record(STEP_LANE, {Activity(activity), short(layer), step, 0, start_ns, now_ns(), amount});
+}
+
 // Counts the last step's lookups. by_row: [rows][TIERS], overwritten. by_expert: [layers][experts][TIERS],
 // added to. trace: [the step's layers][rows * top_k] or null.
 EXPORT void exchange_tally(const Exchange* exchange, int rows, i64* by_row, i64* by_expert, short* trace) {

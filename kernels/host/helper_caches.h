@@ -35,12 +35,13 @@ class HelperCaches {
         plan.helpers |= 1 << helper;
         desk.layer = plan.layer;
         desk.rows = mailbox.rows;
-        desk.tasks = 0;
+        desk.tasks = desk.entries = 0;
         desk.operand_at = mailbox.operand_at;
         desk.products_at = mailbox.products_at;
       }
       const i64 blob = tables_.helper_offset[i64(helper) * keys_ + key];
       desk.task[desk.tasks++] = {blob, group.expert, group.first, group.count};
+      desk.entries += group.count;
       if (desk.direct) plan.by_peer[group.expert / 32] |= 1u << group.expert % 32;
     }
   }
@@ -69,20 +70,38 @@ class HelperCaches {
     helper.cache.withhold(slot);
     const ExpertLayer& shape = tables_.layer[layer];
     const i64 source = shape.offset + key % tables_.experts * shape.blob_bytes;
-    const u32 number = helper.arrived + helper.arriving.size();
-    tables_.desks[taker].fill[number % Desk::MOST_FILLS] = {source, helper.cache.slot(slot).offset,
-                                                            shape.blob_bytes};
+    tables_.desks[taker].fill[helper.offered() % Desk::MOST_FILLS] = {source, helper.cache.slot(slot).offset,
+                                                                      shape.blob_bytes, UNSCHEDULED};
+    waiting_fills_++;
     helper.arriving.push_back({key, slot});
     is_arriving_[key] = true;
   }
 
-  // Rings for the fills that `offer` has added.
-  void order_fills() {
-    for (int index = 0; index < tables_.helpers; index++) {
+  // A fill waits from its offer until it is ordered.
+  bool has_waiting_fills() const { return waiting_fills_ > 0; }
+
+  template <class Action>
+  void each_waiting_fill(int helper, Action action) {
+    for (u32 number = helpers_[helper].ordered; number != helpers_[helper].offered(); number++)
+      action(tables_.desks[helper].fill[number % Desk::MOST_FILLS]);
+  }
+
+  // Rings for the waiting fills that are due by this time, or by default for all. The layer is the latest
+  // planned.
+  void order_fills(u32 step, int layer, i64 time_ns = UNSCHEDULED) {
+    for (int index = 0; waiting_fills_ && index < tables_.helpers; index++) {
       Desk& desk = tables_.desks[index];
-      const u32 total = helpers_[index].arrived + helpers_[index].arriving.size();
-      if (total == peek(desk.ordered)) continue;
-      ring(desk.ordered, total);
+      Helper& helper = helpers_[index];
+      const u32 before = helper.ordered;
+      for (; helper.ordered != helper.offered(); helper.ordered++) {
+        Fill& fill = desk.fill[helper.ordered % Desk::MOST_FILLS];
+        if (fill.due_ns > time_ns) break;
+        fill.step = step;
+        fill.layer = layer;
+      }
+      if (helper.ordered == before) continue;
+      waiting_fills_ -= helper.ordered - before;
+      ring(desk.ordered, helper.ordered);
       nudge(desk.news);
     }
   }
@@ -105,16 +124,22 @@ class HelperCaches {
   }
 
  private:
+  static constexpr i64 UNSCHEDULED = LLONG_MAX;
+
   struct Helper {
     explicit Helper(const CacheTables& tables) : cache(tables) {}
+
+    u32 offered() const { return arrived + arriving.size(); }
 
     ExpertCache cache;
     std::deque<std::pair<int, int>> arriving;  // (key, slot)
     u32 arrived = 0;
+    u32 ordered = 0;
   };
 
   const CacheTables tables_;
   const int keys_;
   std::deque<Helper> helpers_;     // a cache cannot move
   std::vector<bool> is_arriving_;  // [key]
+  int waiting_fills_ = 0;
 };

@@ -20,7 +20,19 @@ struct Served {
     if (layer < 0) return step != peek(exchange->header->drained);
     return peek(exchange->mailbox(layer).posted) == step || exchange->failed();
   }
+
+  void order_due_fills() const {
+    if (!planner->helpers().has_waiting_fills()) return;
+    planner->helpers().order_fills(peek(exchange->header->started), layer - 1, now_ns());
+  }
 };
+
+void ring_helper(const Exchange& exchange, int helper, u32 stamp) {
+  Desk& desk = exchange.desks[helper];
+  desk.assigned_ns = exchange.span_clock();
+  ring(desk.assigned, stamp);
+  nudge(desk.news);
+}
 
 bool serve_layer(Planner& planner, const Exchange& exchange, u32 step, int layer) {
   ExchangeHeader& header = *exchange.header;
@@ -35,21 +47,33 @@ bool serve_layer(Planner& planner, const Exchange& exchange, u32 step, int layer
     return false;
   }
   const u32 stamp = layer_stamp(step, exchange.layers, layer);
+  const bool orders_rows = LayerTraffic::orders_rows(plan, mailbox.rows);
+  const auto schedule = [&] {
+    planner.traffic().schedule(exchange, plan, step, mailbox.rows, planner.policy().link_ns_per_byte);
+  };
   if (plan.cpu_groups) {
+    if (exchange.recording) header.assigned_ns = now_ns();
     ring(header.assigned, stamp);
     nudge(exchange.hub->cpu_news);
   }
-  for (int helper = 0; plan.helpers >> helper; helper++) {
-    if (!(plan.helpers >> helper & 1)) continue;
-    ring(exchange.desks[helper].assigned, stamp);
-    nudge(exchange.desks[helper].news);
-  }
+  if (!orders_rows) each_endpoint(plan.helpers, [&](int helper) { ring_helper(exchange, helper, stamp); });
   const Hint hint = planner.look_ahead(mailbox, plan);
   if (mailbox.waits) ring(header.planned, stamp);
-  header.counters.plan_ns += now_ns() - start;
+  if (orders_rows) {
+    schedule();
+    for (int left = plan.helpers; left;) {
+      const int helper = planner.traffic().first_to_dispatch(left);
+      ring_helper(exchange, helper, stamp);
+      left ^= 1 << helper;
+    }
+  }
+  const i64 end = now_ns();
+  header.counters.plan_ns += end - start;
 
   if (hint.expert[0] >= 0) __atomic_store_n(&header.hint, std::bit_cast<u64>(hint), __ATOMIC_RELEASE);
+  exchange.record(PLANNER_LANE, {PLANNING, short(layer), step, mailbox.posted_ns, start, end});
   planner.settle(plan, exchange.entries, exchange.tiers + layer * exchange.experts, header.counters);
+  if (!orders_rows) schedule();  // nobody waits for this one
   return true;
 }
 
@@ -78,6 +102,7 @@ EXPORT bool planner_serve(void* stages, int count, i64 spin_ns, i64 idle_ns) {
                     : Patience{busy->exchange->spin_ns, GPU_NAP_NS, busy->exchange->patience_ns};
     Served* stage;
     const auto any_news = [&](u32) {
+      std::for_each(begin, end, std::mem_fn(&Served::order_due_fills));
       return (stage = std::find_if(begin, end, std::mem_fn(&Served::has_news))) != end;
     };
     if (!wait_until(begin->exchange->hub->planner_news, patience, any_news)) {
@@ -92,6 +117,7 @@ EXPORT bool planner_serve(void* stages, int count, i64 spin_ns, i64 idle_ns) {
       return false;
     }
     if (stage->layer == exchange.header->end_layer) {
+      stage->planner->helpers().order_fills(step, stage->layer - 1);  // there may be no further step
       stage->layer = -1;
       ring(exchange.header->drained, step);
       return true;
@@ -113,6 +139,7 @@ EXPORT int planner_plan(Planner* planner, int layer, const short* ids, int rows,
   u8 tiers[MAX_EXPERTS];
   Counters counters = {};
   planner->settle(*plan, entries, tiers, counters);
+  planner->helpers().order_fills(0, layer);
   return lacking;
 }
 
@@ -142,6 +169,7 @@ EXPORT void planner_replay(Planner* planner, const short* ids, const int* rows, 
       planner->look_ahead(*mailbox, *plan);
       const i64 planned = now_ns();
       planner->settle(*plan, entries.data(), tiers, counters);
+      planner->helpers().order_fills(step, layer);
       finish_fills(planner->tables());
       totals->plan_ns += planned - start;
       totals->settle_ns += now_ns() - planned;

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "kernels/host/grouping.h"
-#include "kernels/host/helper_caches.h"
+#include "kernels/host/layer_traffic.h"
 
 // Set from Python, between steps.
 struct Policy {
@@ -19,7 +19,7 @@ struct Policy {
 class Planner {
  public:
   Planner(const CacheTables& tables, const Policy* policy)
-      : tables_(tables), policy_(*policy), cache_(tables), helpers_(tables) {}
+      : tables_(tables), policy_(*policy), cache_(tables), helpers_(tables), traffic_(tables, helpers_) {}
 
   // Moves the clock. A prompt's rows age as if they had been decoded one by one. A step that starts at a
   // later layer goes over positions that have been counted.
@@ -150,6 +150,9 @@ class Planner {
   }
 
   const CacheTables& tables() const { return tables_; }
+  const Policy& policy() const { return policy_; }
+  HelperCaches& helpers() { return helpers_; }
+  LayerTraffic& traffic() { return traffic_; }
 
  private:
   struct Miss {
@@ -182,7 +185,6 @@ class Planner {
       if (plan.group[index].tier >= PCIE) offer(base + plan.group[index].expert);
     }
     for (int index = 0; index < plan.fetches + plan.later_fetches; index++) offer(plan.fetch[index].victim);
-    helpers_.order_fills();
   }
 
   // A counting sort of the misses, the best to fetch first: most rows, and among single rows the hottest.
@@ -263,6 +265,7 @@ class Planner {
   const Policy& policy_;
   ExpertCache cache_;
   HelperCaches helpers_;
+  LayerTraffic traffic_;
   Grouper grouper_;
 
   double now_ = 0;  // in half-lives

@@ -46,6 +46,13 @@ class Scheduler {
 
   i64 start(int transfer) const { return nodes_[transfer].start; }
 
+  i64 horizon() const {
+    i64 end = 0;
+    for (int index = 0; index < int(transfers_.size()); index++)
+      end = std::max(end, start(index) + transfers_[index].bytes);
+    return end;
+  }
+
   // A hash of who sends what to whom, and when.
   u64 fingerprint() const {
     u64 hash = 0;

@@ -229,6 +229,21 @@ def plan() -> None:
 
 
 @app.command()
+def exchange(
+    reports: Annotated[
+        list[Path] | None, typer.Argument(help="Files from `strata run --report`, whose phases are replayed.")
+    ] = None,
+    transfers: Annotated[
+        int, typer.Option(min=1000, max=10**7, help="Time phases of 1000, 10000, ... up to this size.")
+    ] = 10**6,
+) -> None:
+    """Hold the exchange scheduler's policies against the lower bound, and time it."""
+    from strata.tools.bench.exchange import run
+
+    run(reports or [], transfers)
+
+
+@app.command()
 def speculation(
     model: Annotated[str, typer.Argument(help="A real chat model: a .gguf file, a folder or a hub id.")],
     repeats: Annotated[int, typer.Option(min=1, help="Timed rounds.")] = 6,

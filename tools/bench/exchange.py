@@ -1,0 +1,63 @@
+"""Holds the exchange scheduler's policies against the lower bound, and times it on ever larger phases."""
+
+import math
+from pathlib import Path
+
+from strata.kernels.schedule import schedule
+from strata.kernels.schedule_checks import lower_bound, validate
+from strata.pipeline import machine
+from strata.tools.bench.skewed_phases import skewed_phase
+from strata.tools.inspect_exchange import show_totals
+from strata.tools.replays import POLICIES, excess_cells, replay, replay_captured
+from strata.tools.report import read_recording
+from strata.tools.tables import percent, print_table
+
+_ENDPOINTS = (4, 8, 16, 32, 64)
+_TRANSFERS = 32  # for each endpoint
+_SKEWS = (0.25, 0.5, 1.0, 1.5)
+_SEEDS = 10
+_KINDS = {
+    "point-to-point": {},
+    "a quarter dependent": {"dependent": 0.25},
+    "a fifth multicast": {"multicast": 0.2},
+}
+_TIMED_SKEW = 0.5
+_TIMED_TRANSFERS = 200_000  # small phases are repeated up to this
+
+
+def run(reports: list[Path], most_transfers: int) -> None:
+    captures = [read_recording(report) for report in reports]
+    for report, capture in zip(reports, captures, strict=True):
+        print(f"{report}: {capture.description}\n")
+        show_totals(capture.phases, replay_captured(capture.phases))
+    _compare_policies()
+    _time_sizes(most_transfers)
+
+
+def _compare_policies() -> None:
+    rows = []
+    for kind, options in _KINDS.items():
+        for endpoints in _ENDPOINTS:
+            cases = enumerate(_SKEWS * _SEEDS)
+            phases = (skewed_phase(endpoints, _TRANSFERS * endpoints, skew, seed, **options) for seed, skew in cases)
+            rows.append((kind, endpoints, *excess_cells([replay(phase) for phase in phases])))
+    title = (
+        f"Horizon over the lower bound: mean (worst) of {len(_SKEWS) * _SEEDS} skewed phases, "
+        f"with {_TRANSFERS} transfers an endpoint"
+    )
+    print_table(("transfers", "endpoints", *POLICIES), rows, title)
+
+
+def _time_sizes(most_transfers: int) -> None:
+    rows = []
+    for endpoints in _ENDPOINTS[::2]:
+        for count in (10**power for power in range(3, len(str(most_transfers)))):
+            phase = skewed_phase(endpoints, count, _TIMED_SKEW, seed=0)
+            runs = [schedule(phase) for _ in range(max(2, _TIMED_TRANSFERS // count))]
+            best = min(runs, key=lambda each: each.nanoseconds)
+            validate(phase, best.starts)
+            each_ns, bound = best.nanoseconds / count, lower_bound(phase)
+            times = (f"{best.nanoseconds / 1e6:,.2f}", f"{each_ns:,.0f}", f"{each_ns / math.log2(count):.0f}")
+            rows.append((endpoints, f"{count:,}", *times, percent(best.horizon - bound, bound)))
+    header = ("endpoints", "transfers", "ms", "ns / n", "ns / n log2 n", "over the bound")
+    print_table(header, rows, f"Scheduling time at best, on {machine.probe().cpu}")
