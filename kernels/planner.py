@@ -148,7 +148,7 @@ class PlanServer:
         self._stages = stages
         self._served = (_Served * len(stages))(
             *(
-                (planner.handle, ctypes.addressof(exchange.pointer.contents), -1)
+                _Served(planner.handle, ctypes.addressof(exchange.pointer.contents), -1)
                 for planner, exchange in stages
             )
         )

@@ -33,6 +33,8 @@ def propose_devices(gpus: list[Gpu]) -> list[Device]:
 def specify_devices(devices: list[Device], gpus: list[Gpu]) -> DeviceSpec | None:
     """The primary, with the others under it."""
     cards = _assign_gpus(devices, gpus)
+    if len({gpu.name for number, gpu in cards.items() if devices[number].role in ("primary", "stage")}) > 1:
+        display.say("the stages' GPUs differ, so answers may depend on the split; `layers` fixes it")
     leaders: list[DeviceSpec] = []
     for number, device in enumerate(devices):
         cache_bytes, cache_fraction = device.cache_size()

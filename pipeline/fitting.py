@@ -2,6 +2,7 @@
 
 from msgspec.structs import replace
 
+from strata.pipeline import display
 from strata.pipeline.splitting import split_layers
 from strata.workers.budget import MemoryPlan, plan_memory
 from strata.workers.specs import RunSpec
@@ -24,6 +25,7 @@ def fit(run: RunSpec, ram_bytes: int, auto_slots: bool = False, auto_roles: bool
         return plan_memory(replace(memory.run, device=replace(primary, helpers=())))
     if _fits_device(memory, 0):
         return memory
+    display.say("the trunk does not fit on one GPU, so the layers are split over all of them")
     stages = tuple(
         replace(helper, role="stage", name=f"stage{number}")
         for number, helper in enumerate(primary.helpers, 1)

@@ -19,6 +19,7 @@ from strata.shm.errors import InputError
 from strata.workers.specs import DeviceSpec
 
 _MISS_BYTES_PER_S = 50e9  # about what the CPU and a link take together
+_ALIKE = 1.15  # speeds within this factor count as one, so that noise does not move a cut
 _PROBE_MEBIBYTES = 64
 
 
@@ -35,6 +36,7 @@ def split_layers(primary: DeviceSpec, program: Program, isa: str) -> DeviceSpec:
     _check_counts([device.layers for device in devices], len(layers))
     if sum(device.layers is None for device in devices) > 1:
         speeds = [measure_speed(device, isa) for device in devices]
+        speeds = [max(speeds) if speed * _ALIKE >= max(speeds) else speed for speed in speeds]
     else:
         speeds = [1.0] * len(devices)  # there is no choice
     experts, buffer_bytes = program.experts, Workspace(program, 0).total_bytes

@@ -52,9 +52,10 @@ def test_roles_change_no_bit_in_decode_drafts_or_prompts(
 ):
     backend, expected = one_device
     scripted_drafts(monkeypatch, tmp_path, [prompt for prompt, _ in REQUESTS])(expected, wrong_every=3)
-    overrides = settings(
-        model, devices(backend, *roles), planner__pcie_share=share, prefill__chunk=100, **COMMON
-    )
+    topology = devices(backend, *roles)
+    if len(roles) == 4:  # the last is a helper, which need not be of its primary's kind
+        topology["device.3.backend"] = "cpu"
+    overrides = settings(model, topology, planner__pcie_share=share, prefill__chunk=100, **COMMON)
     with Engine(overrides=overrides) as engine:
         results = answer(engine)
         statistics = engine.statistics()

@@ -126,7 +126,7 @@ def split(run_on, monkeypatch):
 
 
 def test_the_faster_device_takes_more_layers(split):
-    assert [split(speeds) for speeds in ((1, 1), (1.5, 1), (1, 1.5), (1, 100))] == [
+    assert [split(speeds) for speeds in ((1, 1.1), (1.5, 1), (1, 1.5), (1, 100))] == [
         [3, 3],
         [4, 2],
         [2, 4],

@@ -25,7 +25,11 @@ class MissServer:
         ]
         self._clients = (_Client * len(stages))(
             *(
-                (ctypes.addressof(exchange.pointer.contents), ctypes.addressof(layers), native.address(arena))
+                _Client(
+                    ctypes.addressof(exchange.pointer.contents),
+                    ctypes.addressof(layers),
+                    native.address(arena),
+                )
                 for exchange, layers, arena in self._stages
             )
         )

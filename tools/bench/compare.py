@@ -217,6 +217,8 @@ def _base_config(options: Options) -> Config:
     )
     if config.model.source is not None:
         raise InputError("both sides read MODEL, so model.source cannot be set")
+    if len(config.device or []) > 1:
+        raise InputError("both sides get one device, so no second can be set")
     if any(device.expert_cache != "auto" for device in config.device or []):
         raise InputError(
             "use --vram-share or --vram in place of expert_cache, so that both sides get the same"
