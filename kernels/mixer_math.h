@@ -5,15 +5,7 @@
 
 constexpr float UNIT_EPSILON = 1e-6f;
 
-template <class F>
-INLINE F sigmoid(F x) {
-  return 1.0f / (exponential(-x) + 1.0f);
-}
-
-template <class F>
-INLINE F activation(F x, bool silu) {
-  return (silu ? x : splat<F>(1.0f)) / (exponential(-x) + 1.0f);
-}
+INLINE float sigmoid(float x) { return 1.0f / (exponential(-x) + 1.0f); }
 
 INLINE float stream_weight(const StreamsArgs& args, i64 index) {
   return args.weights ? args.weight_scale * sigmoid(args.weights[index] * args.input_scale) : 1.0f;

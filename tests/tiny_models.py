@@ -173,7 +173,11 @@ def reference_model(folder):
     import transformers
 
     return transformers.AutoModelForCausalLM.from_pretrained(
-        folder, dtype=torch.float32, attn_implementation="eager", experts_implementation="eager"
+        folder,
+        dtype=torch.float32,
+        attn_implementation="eager",
+        experts_implementation="eager",
+        use_kernels=False,
     ).eval()
 
 

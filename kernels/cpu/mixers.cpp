@@ -9,6 +9,10 @@ namespace {
 constexpr int STRIP = 256;  // channels of one task
 constexpr int MAX_DELTA_DIM = 128;
 
+INLINE Floats activation(Floats x, bool silu) {
+  return (silu ? x : splat<Floats>(1.0f)) / (exponential(-x) + 1.0f);
+}
+
 int rows_of(const Machine& machine, bool outputs_only) {
   return outputs_only ? machine.window->outputs : machine.window->rows;
 }

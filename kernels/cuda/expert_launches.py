@@ -10,8 +10,7 @@ from strata.kernels.cuda.sizing import ROW_THREADS, WIDE_BLOCK, WIDE_ROWS, Block
 from strata.kernels.experts import ExpertLayout
 
 _FETCH_BLOCKS = 16  # enough reads in flight to fill the link; more would only delay the doorbells
-_LONE_ROWS = 16  # up to here, few experts have more than an entry or two
-_SMALL_GROUP = 2  # in a wider window, so many entries are still taken one at a time
+LONE_ROWS = 16  # up to here, few experts have more than an entry or two
 _LONE_THREADS, _GATED_TILES = 384, 4  # as in matmul.cu
 _LONE_ITEM_BLOCKS = 64  # blocks that find no item still cost time
 
@@ -80,17 +79,17 @@ class ExpertLaunches:
 
 def item_rows(rows: int) -> int:
     """The most entries that one block multiplies, in a window of up to so many rows."""
-    return 1 if rows <= _LONE_ROWS else WIDE_ROWS
+    return 1 if rows <= LONE_ROWS else WIDE_ROWS
 
 
 def launch_items(queue: Queue, args: abi.ExpertsArgs, layout: ExpertLayout, batch: int) -> None:
     """Takes the listed items, each of up to `batch` entries, through their experts."""
     shape, entries = layout.shapes[args.layer], args.max_entries
     items = min(entries, layout.experts + entries // batch)
-    small, quantizes = min(batch, _SMALL_GROUP), shape.down.quantized
+    quantizes = shape.down.quantized
 
     def launch(kernel: str, block: Block, rows: int, blocks: int, last: int) -> None:
-        values = args, small, shape.down_offset, last
+        values = args, shape.down_offset, last
         queue.launch(
             f"matmul.{kernel}",
             (block.parts(rows), blocks),
@@ -99,17 +98,11 @@ def launch_items(queue: Queue, args: abi.ExpertsArgs, layout: ExpertLayout, batc
             shared_bytes=block.shared_bytes,
         )
 
-    if batch > small:
+    if batch > 1:
         launch("experts_wide", WIDE_BLOCK, 2 * shape.width, items, False)
         queue.launch("experts.activate", items, 256, args, quantizes)
         launch("experts_wide", WIDE_BLOCK, shape.hidden, items, True)
-    if small:
-        blocks, down = min(items, _LONE_ITEM_BLOCKS), lone_block(shape.width, _LONE_THREADS)
-        launch(
-            "gate_up_lone",
-            lone_block(shape.hidden, _LONE_THREADS, _GATED_TILES),
-            2 * shape.width,
-            blocks,
-            quantizes,
-        )
-        launch("down_lone", down, shape.hidden, blocks, down.tiles)
+    blocks, down = min(items, _LONE_ITEM_BLOCKS), lone_block(shape.width, _LONE_THREADS)
+    gate_up = lone_block(shape.hidden, _LONE_THREADS, _GATED_TILES)
+    launch("gate_up_lone", gate_up, 2 * shape.width, blocks, quantizes)
+    launch("down_lone", down, shape.hidden, blocks, down.tiles)

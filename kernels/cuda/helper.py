@@ -10,13 +10,12 @@ from cupy.cuda import driver
 from numpy.typing import NDArray
 
 from strata.kernels import abi, native
-from strata.kernels.abi import NARROW_ROWS, fields
+from strata.kernels.abi import fields
 from strata.kernels.cuda.card import Card
 from strata.kernels.cuda.compiler import compile_module
-from strata.kernels.cuda.expert_launches import item_rows, launch_items
+from strata.kernels.cuda.expert_launches import LONE_ROWS, item_rows, launch_items
 from strata.kernels.cuda.modules import format_defines
 from strata.kernels.cuda.queue import Kernels, Queue
-from strata.kernels.cuda.sizing import NARROW_MATMUL_ROWS
 from strata.kernels.exchange import Exchange
 from strata.kernels.experts import LIST_ENTRY_BYTES, WORK_BYTES, ExpertLayout
 from strata.kernels.helper import Helper
@@ -46,7 +45,7 @@ class CudaHelper(Helper):
         kernels = Kernels(_compile(self._layout, card.architecture))
         self._fills = Queue(kernels, overlaps=False)
         window_rows = exchange.layout.max_rows
-        sizes = [min(rows, window_rows) for rows in (1, NARROW_ROWS, NARROW_MATMUL_ROWS, window_rows)]
+        sizes = [min(rows, window_rows) for rows in (1, 4, LONE_ROWS, window_rows)]
         lanes = [_Lane(card, kernels, self._layout, window_rows) for _ in range(_LANES)]
         self._graphs = (c_void_p * (self._layout.layers * _SIZES * _LANES))()
         self._recordings = [

@@ -1,4 +1,4 @@
-// The experts' matrices. An item of up to `small` entries takes the lone kernels, an entry at a time.
+// The experts' matrices. An item of one entry takes the lone kernels, in a window of any width.
 #include "kernels/cuda/lone_product.cuh"
 #include "kernels/cuda/wide_product.cuh"
 #include "kernels/cuda/work.cuh"
@@ -7,24 +7,23 @@ constexpr int LONE_THREADS = 384;  // at most; as in sizing.py
 constexpr int GATED_TILES = 4;     // 32 rows of gate and 32 of up, which make one block of activations
 
 template <class Action>
-INLINE void each_small_entry(const ExpertsArgs& args, int small, Action action) {
+INLINE void each_lone_entry(const ExpertsArgs& args, Action action) {
   const int items = work_of(args).items;
   for (int index = blockIdx.y; index < args.max_entries; index += gridDim.y) {
     const Item item = items_of(args)[index];  // read before its count is known
     if (index >= items) return;
-    for (int i = 0; i < item.count && item.count <= small; i++) {
-      action(args.cache + item.blob, i64(order_of(args)[item.first + i]));
-      __syncthreads();
-    }
+    if (item.count > 1) continue;
+    action(args.cache + item.blob, i64(order_of(args)[item.first]));
+    __syncthreads();
   }
 }
 
 // Gate, up and SwiGLU. Grid: [width / 32][items, strided].
-KERNEL(LONE_THREADS, 2) gate_up_lone(const ExpertsArgs args, int small, int down_offset, int quantizes) {
+KERNEL(LONE_THREADS, 2) gate_up_lone(const ExpertsArgs args, int down_offset, int quantizes) {
   await_previous_kernel();
   const ExpertLayer& shape = args.shape;
   const LoneProduct lone(shape.hidden);
-  each_small_entry(args, small, [&](const u8* blob, i64 entry) {
+  each_lone_entry(args, [&](const u8* blob, i64 entry) {
     const int own_bytes = down_offset / gridDim.x,
               down_bytes = (int(shape.blob_bytes) - down_offset) / gridDim.x;
     const u8* tiles = blob + blockIdx.x * own_bytes;
@@ -48,12 +47,12 @@ KERNEL(LONE_THREADS, 2) gate_up_lone(const ExpertsArgs args, int small, int down
 }
 
 // Grid: [parts of `tiles` tiles][items, strided].
-KERNEL(LONE_THREADS, 2) down_lone(const ExpertsArgs args, int small, int down_offset, int tiles) {
+KERNEL(LONE_THREADS, 2) down_lone(const ExpertsArgs args, int down_offset, int tiles) {
   await_previous_kernel();
   const ExpertLayer& shape = args.shape;
   const LoneProduct lone(shape.width);
   const int first = blockIdx.x * tiles, count = min(tiles, shape.hidden / TILE_ROWS - first);
-  each_small_entry(args, small, [&](const u8* blob, i64 entry) {
+  each_lone_entry(args, [&](const u8* blob, i64 entry) {
     with_format(shape.down_type, [&](auto format) {
       using Format = decltype(format);
       const u8* input = args.activated + entry * operand_bytes<Format>(shape.width);
@@ -67,12 +66,12 @@ KERNEL(LONE_THREADS, 2) down_lone(const ExpertsArgs args, int small, int down_of
 }
 
 // Grid: [strips][items].
-KERNEL(256, 2) experts_wide(const ExpertsArgs args, int small, int down_offset, int down) {
+KERNEL(256, 2) experts_wide(const ExpertsArgs args, int down_offset, int down) {
   await_previous_kernel();
   if (blockIdx.y >= work_of(args).items) return;
   const ExpertLayer& shape = args.shape;
   const Item item = items_of(args)[blockIdx.y];
-  if (item.count <= small) return;
+  if (item.count == 1) return;
   const u8* blob = args.cache + item.blob;
   const Matrix matrix =
       down ? Matrix{blob + down_offset, args.activated, args.products, shape.down_type, shape.hidden}

@@ -7,6 +7,7 @@ INLINE float4 operator*(float4 a, float4 b) { return {a.x * b.x, a.y * b.y, a.z 
 INLINE float4 fused(float4 a, float4 b, float4 c) {
   return {fused(a.x, b.x, c.x), fused(a.y, b.y, c.y), fused(a.z, b.z, c.z), fused(a.w, b.w, c.w)};
 }
+INLINE float activation(float x, bool silu) { return __fdividef(silu ? x : 1.0f, __expf(-x) + 1.0f); }
 INLINE float4 activation(float4 x, bool silu) {
   return {activation(x.x, silu), activation(x.y, silu), activation(x.z, silu), activation(x.w, silu)};
 }
@@ -40,10 +41,11 @@ KERNEL(128) activate_rows(const ActivateArgs args, const Window* window) {
     const i64 index = (row * args.streams + stream) * args.width + column;
     const float4 ones = {1, 1, 1, 1}, x = args.x ? load4(args.x + index) : ones;
     float4 y = args.y ? load4(args.y + index) : ones;
-    if (args.gain) y = y * rsqrtf(head_squares(y, args.head_dim) / args.head_dim + args.epsilon) * gain;
+    if (args.gain)
+      y = y * rsqrtf(__fdividef(head_squares(y, args.head_dim), args.head_dim) + args.epsilon) * gain;
     sum = fused(args.x ? activation(x * args.x_scale, args.silu) : ones, y, sum);
   }
-  const float factor = (args.row_gate ? sigmoid(row_gate) : 1.0f) / args.streams;
+  const float factor = __fdividef(args.row_gate ? activation(row_gate, false) : 1.0f, args.streams);
   if (row < rows) store_both(sum * factor, row * args.width + column, args.values, args.blocks);
 }
 
@@ -185,22 +187,28 @@ struct DeltaCells {
 KERNEL(DELTA_THREADS) delta_rule(const DeltaArgs args, const Window* window) {
   __shared__ DeltaToken tokens[2][DELTA_BATCH];
   __shared__ DeltaGates gates[DELTA_THREADS];
+  __shared__ float2 outs[DELTA_BATCH][DELTA_COLUMNS / 2];
   await_previous_kernel();
   const Run run = window->run[blockIdx.z];
   if (blockIdx.z >= window->runs) return;
   const int head = blockIdx.y, first_column = blockIdx.x * DELTA_COLUMNS;
+  // Eight threads bring a token in, and take its outputs away.
+  const int own_token = threadIdx.x / 8, own_part = 4 * (threadIdx.x % 8);
   const auto ask_for = [&](int start) {
-    constexpr int pieces = sizeof(DeltaToken) / 16;
-    for (int piece = threadIdx.x; piece < min(DELTA_BATCH, run.rows - start) * pieces;
-         piece += DELTA_THREADS) {
-      const int number = piece % pieces * 4, part = number / DELTA_DIM;  // query, key or values
-      const int source = part * args.key_heads + (part < 2 ? head % args.key_heads : head);
-      const float* row = args.mixed + i64(run.first + start + piece / pieces) *
-                                          (2 * args.key_heads + args.heads) * DELTA_DIM;
-      start_copy(reinterpret_cast<u8*>(tokens[start / DELTA_BATCH % 2]) + 16 * piece,
-                 reinterpret_cast<const u8*>(row + source * DELTA_DIM + number % DELTA_DIM +
-                                             (part < 2 ? 0 : first_column)));
+    if (start + own_token >= run.rows) return;
+    DeltaToken& token = tokens[start / DELTA_BATCH % 2][own_token];
+    const float* row =
+        args.mixed + i64(run.first + start + own_token) * (2 * args.key_heads + args.heads) * DELTA_DIM;
+    const float* query = row + head % args.key_heads * DELTA_DIM;
+    const auto copy = [&](float* target, const float* source) {
+      start_copy(reinterpret_cast<u8*>(target + own_part), reinterpret_cast<const u8*>(source + own_part));
+    };
+#pragma unroll
+    for (int i = 0; i < DELTA_DIM; i += 32) {
+      copy(token.query + i, query + i);
+      copy(token.key + i, query + args.key_heads * DELTA_DIM + i);
     }
+    copy(token.values, row + (2 * args.key_heads + head) * DELTA_DIM + first_column);
   };
   ask_for(0);
   const Row first = window->row[run.first];
@@ -211,27 +219,37 @@ KERNEL(DELTA_THREADS) delta_rule(const DeltaArgs args, const Window* window) {
     four = first.position ? load4(matrix + state.offset(column, i)) : float4{};
   });
 
-  const float query_scale = 1.0f / sqrtf(DELTA_DIM);
+#pragma unroll 1
   for (int start = 0; start < run.rows; start += DELTA_BATCH) {
-    if (start % DELTA_THREADS == 0) {
-      __syncthreads();
-      if (start + threadIdx.x < run.rows)
-        gates[threadIdx.x] = delta_gates(args, run, start + threadIdx.x, head, blockIdx.x == 0);
+    if (start % DELTA_THREADS == 0 && start + threadIdx.x < run.rows) {
+      gates[threadIdx.x] = delta_gates(args, run, start + threadIdx.x, head, blockIdx.x == 0);
     }
     finish_copies();
     __syncthreads();
     ask_for(start + DELTA_BATCH);
-#pragma unroll 2
-    for (int i = start; i < min(run.rows, start + DELTA_BATCH); i++) {
-      const DeltaToken& token = tokens[start / DELTA_BATCH % 2][i - start];
-      state.learn(token, gates[i % DELTA_THREADS]);
-      const float2 out = state.times(token.query);
-      float* target = args.out + (i64(run.first + i) * args.heads + head) * DELTA_DIM + first_column +
-                      threadIdx.x / 8 * 2;
-      if (threadIdx.x % 8 == 0)
-        *reinterpret_cast<float2*>(target) = {out.x * query_scale, out.y * query_scale};
-      if (i + 1 == run.kept)
-        state.each([&](float4& four, int column, int k) { store4(matrix + state.offset(column, k), four); });
+    const int count = min(DELTA_BATCH, run.rows - start), kept = run.kept - start;
+    const auto take = [&](int i) {
+      const DeltaToken& token = tokens[start / DELTA_BATCH % 2][i];
+      state.learn(token, gates[start % DELTA_THREADS + i]);
+      outs[i][threadIdx.x / 8] = state.times(token.query);
+    };
+    if (kept > DELTA_BATCH) {  // with no branch between them, one token's output overlaps the next's update
+#pragma unroll 4
+      for (int i = 0; i < DELTA_BATCH; i++) take(i);
+    } else {
+#pragma unroll 1
+      for (int i = 0; i < count; i++) {
+        take(i);
+        if (i + 1 == kept)
+          state.each(
+              [&](float4& four, int column, int k) { store4(matrix + state.offset(column, k), four); });
+      }
     }
+    __syncthreads();
+    if (own_token >= count) continue;
+    const float2 low = outs[own_token][own_part / 2], high = outs[own_token][own_part / 2 + 1];
+    float* out =
+        args.out + (i64(run.first + start + own_token) * args.heads + head) * DELTA_DIM + first_column;
+    store4(out + own_part, float4{low.x, low.y, high.x, high.y} * rsqrtf(DELTA_DIM));
   }
 }

@@ -73,7 +73,7 @@ class Rounds:
 
     def _time_strata(self, figure: Figure, prompts: list[list[int]]) -> tuple[float, list[list[int]]]:
         """Tokens per second, and the answers."""
-        decoded_before = self._engine.statistics().decode.tokens
+        before = self._engine.statistics().decode
         time.sleep(_SETTLE_S)
         start = time.perf_counter()
         futures = [
@@ -85,7 +85,9 @@ class Rounds:
             raise StrataError(f"an answer ended before its {figure.decode + 1} tokens")
         if figure.decode:  # from when the last prompt has been read
             seconds = max(r.last_token_s for r in results) - max(r.first_token_s for r in results)
-            tokens = self._engine.statistics().decode.tokens - decoded_before
+            after = self._engine.statistics().decode
+            # A first token that is held up on its way must not make the steps look faster than they were.
+            tokens, seconds = after.tokens - before.tokens, max(seconds, after.seconds - before.seconds)
         return tokens / seconds, [result.tokens for result in results]
 
     def _decode_lookups(self) -> tuple[int, ...]:
