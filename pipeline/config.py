@@ -35,6 +35,7 @@ class Model(Table, frozen=True):
     source: Name | None = None
     context: Annotated[int, Meta(ge=2, le=2**31 - 1)] | Auto = "auto"
     kv: Literal["f16", "int8"] = "f16"
+    kv_resident: Annotated[int, Meta(ge=1, le=2**31 - 1)] | Literal["all"] = "all"
     mtp: Name | None = None
 
 

@@ -49,6 +49,7 @@ def resolve(
         threads=threads,
         spin=spin,
         int8_kv=config.model.kv == "int8",
+        kv_resident=0 if config.model.kv_resident == "all" else config.model.kv_resident,
         isa=config.cpu.isa,
         device=device,
         pcie_share=None if config.planner.pcie_share == "auto" else config.planner.pcie_share,

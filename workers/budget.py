@@ -50,9 +50,11 @@ class MemoryPlan:
     def device_needs(self, cache_bytes: int) -> dict[str, int]:
         """All that the primary holds on its device. Alone, it has the arena in place of a cache."""
         sizes, workspace = self.program.sizes, Workspace(self.program, cache_bytes)
+        kv_bytes = sizes[Region.RESIDENT] or sizes[Region.PAGES]
         return {
             "trunk": sizes[Region.WEIGHTS],
-            "KV": sizes[Region.PAGES] + sizes[Region.TABLES],
+            "KV": kv_bytes + sizes[Region.INDEX] + sizes[Region.TABLES],
+            **({"recurrent state": sizes[Region.STATES]} if sizes[Region.STATES] else {}),
             "buffers": workspace.total_bytes - cache_bytes,
             "expert cache": cache_bytes if self.run.device else 0,
         }
@@ -68,6 +70,7 @@ class MemoryPlan:
         needs = {
             "experts": self.program.experts.total_bytes,
             "embedding": self.program.sizes[Region.HOST_WEIGHTS],
+            "paged KV": self.program.sizes[Region.PAGES] * (Region.PAGES in self.program.host_regions),
             "processes": len(self.run.workers) * _PROCESS_BYTES + self.exchange.total_bytes,
         }
         if self.run.device:
@@ -144,11 +147,19 @@ def plan_memory(run: RunSpec) -> MemoryPlan:
     # The requests share one context's worth of pages, and each may leave its last page part empty.
     pages = -(-run.context // PAGE) + run.slots
     mtp = run.window > 1 and run.drafter != "suffix"
-    limits = Limits(run.chunk, run.context, run.slots, pages, run.int8_kv, mtp)
+    pages_in_ram = (
+        run.kv_resident and run.kv_resident < run.context and run.device and run.device.backend == "cuda"
+    )
+    resident_pages = -(-run.kv_resident // PAGE) if pages_in_ram else None
+    limits = Limits(run.chunk, run.context, run.slots, pages, run.int8_kv, mtp, resident_pages)
     program, weights = trace_model(GgufFile(run.model_path, mtp=run.mtp_path), limits)
     if mtp and run.drafter == "mtp" and Pass.FOLLOW not in program.passes:
         raise InputError(
             'speculation.drafter is "mtp", but the model has no MTP layer; name one in model.mtp'
+        )
+    if run.kv_resident and not program.sizes[Region.INDEX]:
+        raise InputError(
+            "model.kv_resident needs sparse attention, and this model reads all its KV at every step"
         )
     return MemoryPlan(run, program, weights, _lay_out_exchange(program, run.device, run.recorded))
 

@@ -45,6 +45,7 @@ class RunSpec(Struct, frozen=True, kw_only=True):
     spin: bool  # whether every polling thread has a core of its own
     paced: bool = False  # whether measured step times may choose windows narrower than `chunk`
     int8_kv: bool = False
+    kv_resident: int = 0  # tokens of KV that a GPU keeps; 0 for all
     isa: str = "auto"
     device: DeviceSpec | None = None  # without one, the CPU worker is the primary and there is no planner
     pcie_share: float | None = None  # None: by measured speeds
