@@ -71,3 +71,13 @@ def test_helpers_follow_a_change_of_subject(share):
         assert hit_rate(favourites, 1) < 0.5
         hit_rate(favourites, 300)
         assert hit_rate(favourites, 50) > 0.97
+
+
+def test_a_prompt_evicts_nothing_that_its_later_layers_would_hit():
+    chance, planner, rows = random.Random(2), start(0, [0.25], 0.0), 100
+    ids = np.array(
+        [[chance.sample(range(32), 4) for _ in range(rows)] for _ in range(LAYOUT.layers)], np.int16
+    )
+    held = planner.helper_offsets[0].reshape(LAYOUT.layers, 32) >= 0
+    hits = sum(held[layer][ids[layer]].sum() for layer in range(LAYOUT.layers))
+    assert planner.replay(ids.ravel(), [rows], [rows]).lookups[OTHER_GPU] == hits

@@ -47,7 +47,7 @@ class HelperCaches {
   }
 
   // Has a helper take in an expert that no device holds, in place of the coldest that is colder than `limit`.
-  // in_use(key) says whether an expert is being computed.
+  // in_use(key) says whether the step still needs an expert.
   template <class InUse>
   void offer(int key, double limit, const InUse& in_use) {
     if (is_arriving_[key]) return;
@@ -56,8 +56,9 @@ class HelperCaches {
     for (int index = 0; index < tables_.helpers; index++) {
       const Helper& helper = helpers_[index];
       if (helper.arriving.size() == Desk::MOST_FILLS) continue;
+      int looks = 32;  // so that an offer takes constant time
       for (const auto& [heat, candidate] : helper.cache.pool(layer)) {
-        if (heat >= limit) break;
+        if (heat >= limit || looks-- == 0) break;
         if (in_use(helper.cache.slot(candidate).key)) continue;
         limit = heat, taker = index, slot = candidate;
         break;

@@ -173,8 +173,8 @@ class Planner {
   // Offers the helpers what the primary has not kept: this layer's other misses, and the experts it evicted.
   void adapt_helpers(const Plan& plan) {
     const int base = layer_ * tables_.experts;
-    const auto in_use = [&](int key) {
-      return key >= base && key < base + tables_.experts && grouper_.routed(key - base);
+    const auto in_use = [&](int key) {  // a long step will route to most experts of the layers to come
+      return key < base + tables_.experts ? key >= base && grouper_.routed(key - base) : layer_ageing_ > 0;
     };
     const auto offer = [&](int key) {
       if (key < 0 || tables_.offset[key] >= 0 || tables_.elsewhere[key]) return;
