@@ -20,7 +20,7 @@ def compile_module(name: str, architecture: int, defines: Mapping[str, object]) 
     # CuPy's own compiler adds -ftz=true, and the arithmetic contract keeps subnormals.
     options = [f"--gpu-architecture=sm_{architecture}", "--std=c++17", "--fmad=false", "-default-device"]
     source = "".join(f"#define {key} {value}\n" for key, value in defines.items())
-    source += f'#include "kernels/cuda/{name}.cu"\n'
+    source += f"#include <kernels/cuda/{name}.cu>\n"  # in quotes, the working directory would come first
 
     digest = xxhash.xxh3_128(repr((source, options, nvrtc.getVersion())).encode())
     for pattern in ("shm/*.h", "kernels/*.h", "kernels/cuda/*.cuh", f"kernels/cuda/{name}.cu"):
