@@ -24,6 +24,7 @@ from strata.tools.timeline.command import show_timeline
 from strata.tools.timeline.tracks import find_tracks
 
 LAYERS = 3
+HELPERS = ("helper2", "peer3", "helper4")
 
 
 @pytest.fixture(scope="module")
@@ -33,9 +34,9 @@ def model(tiny_gguf, tmp_path_factory):
 
 @pytest.fixture(scope="module", params=DEVICES)
 def report(request, model, tmp_path_factory):
-    """Of a job on four devices. Its name tries to end the page's script."""
+    """Of a job on five devices. Its name tries to end the page's script."""
     folder = tmp_path_factory.mktemp("recorded")
-    topology = devices(request.param, "stage 25%", "primary 20%", "helper 20%", "peer 20%")
+    topology = devices(request.param, "stage 25%", "primary 15%", "helper 15%", "peer 15%", "helper 30%")
     topology["device"][0]["layers"] = 1
     overrides = settings(model, {}, cpu__threads=1, prefill__chunk=40, planner__pcie_share=0.5)
     (folder / "strata.toml").write_text(tomli_w.dumps(topology))
@@ -69,14 +70,14 @@ def test_the_planners_schedules_are_those_that_the_validator_passes(report):
         for phase in phases
         for each in phase.transfers
     }
-    returns = {("helper2", "host"), ("peer3", "primary"), ("primary", "peer3")}
-    assert links == returns | {("host", name) for name in ("stage0", "primary", "helper2", "peer3")}
+    returns = {("helper2", "host"), ("helper4", "host"), ("peer3", "primary"), ("primary", "peer3")}
+    assert links == returns | {("host", name) for name in ("stage0", "primary", *HELPERS)}
 
 
 def test_helpers_get_a_prompts_rows_in_the_order_of_the_schedule(report):
     recording, orders = read_recording(report), Counter()
     rung = {}
-    for name in ("helper2", "peer3"):
+    for name in HELPERS:
         for span in reversed(spans_of(recording, name, "rows in", "experts")):
             rung[span.step, span.layer, name] = span.start_ns - span.late_ns
     for phase in recording.phases:
@@ -87,20 +88,22 @@ def test_helpers_get_a_prompts_rows_in_the_order_of_the_schedule(report):
             for index, each in enumerate(phase.transfers)
             if each.source > 1
         }
-        if len(dispatched) == 2:
+        if len(dispatched) == len(HELPERS):
             order = tuple(sorted(dispatched, key=dispatched.get))
             assert order == tuple(sorted(order, key=lambda name: rung[phase.step, phase.layer, name]))
             orders[order] += 1
-    assert orders["peer3", "helper2"], "which is not the order of the config"
+    assert set(orders) - {HELPERS}, "not only the order of the config"
 
 
 def test_no_fill_starts_before_its_slot(report):
     recording, waits = read_recording(report), 0
     plans = {(span.step, span.layer): span for span in spans_of(recording, "planner", "plan")}
     phases = {(phase.step, phase.layer): phase for phase in recording.phases}
-    for name in ("helper2", "peer3"):
+    for name in HELPERS:
         for span in spans_of(recording, name, "fill"):
             phase = phases.get((span.step, span.layer))
+            if phase and len(phase.phase().sides()) == 2:
+                continue  # it has no rival
             if not span.late_ns:  # only the end of the step may release it early
                 assert span.start_ns > plans[span.step, LAYERS - 1].start_ns
             elif phase:
@@ -167,7 +170,7 @@ def test_the_trace_has_each_worker_and_link_with_late_entry_apart(report, tmp_pa
             assert event["ts"] >= ends[event["tid"]] - 1e-6 and event["dur"] >= 0
             ends[event["tid"]] = event["ts"] + event["dur"]
     assert found >= {
-        *((name, "experts") for name in ("stage0", "primary", "cpu", "helper2", "peer3")),
+        *((name, "experts") for name in ("stage0", "primary", "cpu", *HELPERS)),
         *(("primary", "trunk"), ("planner", "plan"), ("cpu", "late entry")),
         *(("host -> primary", "fetch"), ("stage0 -> host", "hand on")),
         *(("host -> peer3", "fill"), ("host -> peer3", "late entry")),

@@ -17,25 +17,24 @@ class LayerTraffic {
   static bool orders_rows(const Plan& plan, int rows) { return plan.helpers && rows > NARROW_ROWS; }
 
   void schedule(const Exchange& exchange, const Plan& plan, u32 step, int rows, double link_ns_per_byte) {
-    const bool with_rows = orders_rows(plan, rows);
-    // The primary's fetches alone have no rival, and only a recording wants their phase.
-    const bool is_contested = with_rows || helpers_.has_waiting_fills();
-    if (!is_contested && !(exchange.recording && plan.fetches + plan.later_fetches)) return;
+    const int with_rows = orders_rows(plan, rows) ? plan.helpers : 0;  // a bit for each helper
+    int busy_links = plan.fetches + plan.later_fetches > 0;
+    for (int helper = 0; helpers_.has_waiting_fills() && helper < tables_.helpers; helper++) {
+      bool has_fills = false;
+      helpers_.each_waiting_fill(helper, [&](Fill& fill) {
+        fill.due_ns = exchange.span_clock();  // at once, unless a schedule follows
+        has_fills = true;
+      });
+      busy_links += has_fills;
+    }
+    // One link alone needs no order, and only a recording wants its phase.
+    if (!with_rows && busy_links < (exchange.recording ? 1 : 2)) return;
 
     const i64 start_ns = now_ns();
-    phase_.clear();
-    const int last_fetch = add_fetches(plan, 0, plan.fetches, -1);
-    add_fetches(plan, plan.fetches, plan.fetches + plan.later_fetches, last_fetch);
-    int first_fill[MAX_HELPERS];
-    for (int helper = 0; helper < tables_.helpers; helper++) {
-      first_dispatch_[helper] = phase_.transfers.size();
-      const int last_return = with_rows && plan.helpers >> helper & 1 ? add_rows(exchange, helper) : -1;
-      first_fill[helper] = phase_.transfers.size();
-      add_fills(helper, last_fetch, last_return);
-    }
+    list_transfers(exchange, plan, with_rows);
     scheduler_.run(phase_, chosen_priority(phase_));
-    for (int helper = 0; helper < tables_.helpers; helper++) {
-      int transfer = first_fill[helper];
+    for (int helper = 0; (with_rows || busy_links > 1) && helper < tables_.helpers; helper++) {
+      int transfer = first_fill_[helper];
       helpers_.each_waiting_fill(helper, [&](Fill& fill) {
         fill.due_ns = start_ns + i64(scheduler_.start(transfer++) * link_ns_per_byte);
       });
@@ -61,6 +60,31 @@ class LayerTraffic {
   static constexpr int HOST = 0, OWN_DEVICE = 1, FIRST_HELPER = 2;  // endpoints
   static constexpr i64 ROWS_ADDRESS = i64(1) << 44;                 // past any arena
 
+  // What the layer waits for goes ahead: first the rows, which set whole devices to work, then the fetches.
+  void list_transfers(const Exchange& exchange, const Plan& plan, int with_rows) {
+    phase_.clear();
+    urgent_.clear();
+    int last_return[MAX_HELPERS];
+    each_endpoint(with_rows, [&](int helper) {
+      first_dispatch_[helper] = phase_.transfers.size();
+      last_return[helper] = add_rows(exchange, helper);
+      if (!tables_.desks[helper].direct) urgent_.push_back(first_dispatch_[helper]);
+    });
+    for (int index = 0, last = -1; index < plan.fetches + plan.later_fetches; index++) {
+      last = add(HOST, OWN_DEVICE, plan.fetch[index].source, plan.fetch[index].bytes, {last});
+      if (index == 0) follow_urgent(last);
+      if (index == plan.fetches - 1) urgent_.assign(1, last);
+    }
+    for (int helper = 0; helper < tables_.helpers; helper++) {
+      int last = with_rows >> helper & 1 ? last_return[helper] : -1;
+      first_fill_[helper] = phase_.transfers.size();
+      helpers_.each_waiting_fill(helper, [&](const Fill& fill) {
+        last = add(HOST, FIRST_HELPER + helper, fill.source, fill.bytes, {last});
+        if (last == first_fill_[helper]) follow_urgent(last);
+      });
+    }
+  }
+
   int add(int source, int target, i64 address, i64 bytes, std::initializer_list<int> after) {
     const int transfer = phase_.add({u64(1) << target, bytes, address, source});
     for (const int before : after) {
@@ -69,14 +93,11 @@ class LayerTraffic {
     return transfer;
   }
 
-  // This and add_rows() return their last transfer.
-  int add_fetches(const Plan& plan, int begin, int end, int last) {
-    for (const Fetch& fetch : std::span(plan.fetch + begin, plan.fetch + end)) {
-      last = add(HOST, OWN_DEVICE, fetch.source, fetch.bytes, {last});
-    }
-    return last;
+  void follow_urgent(int transfer) {
+    for (const int before : urgent_) phase_.order(before, transfer);
   }
 
+  // Returns the last of them.
   int add_rows(const Exchange& exchange, int helper) {
     const Desk& desk = tables_.desks[helper];
     const int own = FIRST_HELPER + helper, other = desk.direct ? OWN_DEVICE : HOST;
@@ -89,13 +110,6 @@ class LayerTraffic {
       back = add(own, other, ROWS_ADDRESS + done * result_bytes, count * result_bytes, {dispatch, back});
     }
     return back;
-  }
-
-  void add_fills(int helper, int last_fetch, int last_return) {
-    int last = last_return;
-    helpers_.each_waiting_fill(helper, [&](const Fill& fill) {
-      last = add(HOST, FIRST_HELPER + helper, fill.source, fill.bytes, {last, std::exchange(last_fetch, -1)});
-    });
   }
 
   void capture(PhaseLog& log, const CapturedPhase& header) const {
@@ -115,5 +129,7 @@ class LayerTraffic {
   HelperCaches& helpers_;
   Phase phase_;
   Scheduler scheduler_;
+  std::vector<int> urgent_;  // the transfers that further ones from the host must follow
   int first_dispatch_[MAX_HELPERS];
+  int first_fill_[MAX_HELPERS];
 };

@@ -58,7 +58,6 @@ bool serve_layer(Planner& planner, const Exchange& exchange, u32 step, int layer
   }
   if (!orders_rows) each_endpoint(plan.helpers, [&](int helper) { ring_helper(exchange, helper, stamp); });
   const Hint hint = planner.look_ahead(mailbox, plan);
-  if (mailbox.waits) ring(header.planned, stamp);
   if (orders_rows) {
     schedule();
     for (int left = plan.helpers; left;) {
@@ -67,6 +66,7 @@ bool serve_layer(Planner& planner, const Exchange& exchange, u32 step, int layer
       left ^= 1 << helper;
     }
   }
+  if (mailbox.waits) ring(header.planned, stamp);
   const i64 end = now_ns();
   header.counters.plan_ns += end - start;
 

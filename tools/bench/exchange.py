@@ -29,7 +29,7 @@ def run(reports: list[Path], most_transfers: int) -> None:
     captures = [read_recording(report) for report in reports]
     for report, capture in zip(reports, captures, strict=True):
         print(f"{report}: {capture.description}\n")
-        show_totals(capture.phases, replay_captured(capture.phases))
+        show_totals(capture, replay_captured(capture.phases))
     _compare_policies()
     _time_sizes(most_transfers)
 
@@ -39,7 +39,9 @@ def _compare_policies() -> None:
     for kind, options in _KINDS.items():
         for endpoints in _ENDPOINTS:
             cases = enumerate(_SKEWS * _SEEDS)
-            phases = (skewed_phase(endpoints, _TRANSFERS * endpoints, skew, seed, **options) for seed, skew in cases)
+            phases = (
+                skewed_phase(endpoints, _TRANSFERS * endpoints, skew, seed, **options) for seed, skew in cases
+            )
             rows.append((kind, endpoints, *excess_cells([replay(phase) for phase in phases])))
     title = (
         f"Horizon over the lower bound: mean (worst) of {len(_SKEWS) * _SEEDS} skewed phases, "
