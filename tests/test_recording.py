@@ -36,7 +36,7 @@ def model(tiny_gguf, tmp_path_factory):
 def report(request, model, tmp_path_factory):
     """Of a job on five devices. Its name tries to end the page's script."""
     folder = tmp_path_factory.mktemp("recorded")
-    topology = devices(request.param, "stage 25%", "primary 15%", "helper 15%", "peer 15%", "helper 30%")
+    topology = devices(request.param, "stage 25%", "primary 15%", "helper 30%", "peer 15%", "helper 15%")
     topology["device"][0]["layers"] = 1
     overrides = settings(model, {}, cpu__threads=1, prefill__chunk=40, planner__pcie_share=0.5)
     (folder / "strata.toml").write_text(tomli_w.dumps(topology))

@@ -68,14 +68,27 @@ def plain_schedule(phase, policy):
     def cells(i, start):
         return ((side, tick) for side in sides[i] if targets[i] for tick in range(start, start + sizes[i]))
 
+    followers = [[after for after in everything if i in awaited[after]] for i in everything]
+    openers = [
+        i
+        for i in everything
+        if targets[i] and not awaited[i]
+        if any(streams[j] != streams[i] and sizes[j] > sizes[i] for j in followers[i])
+    ]
+    openers.sort(key=sizes.__getitem__)
+    taken_along = []
     while ready := [i for i in everything if i not in starts and all(j in starts for j in awaited[i])]:
-        chosen = next((i for i in ready if not targets[i]), None)
-        chosen = best(ready) if chosen is None else chosen
+        if is_opener := not taken_along and bool(openers):
+            chosen = openers.pop(0)
+        else:
+            chosen = (taken_along or [i for i in ready if not targets[i]] or [best(ready)])[0]
         start = max((starts[j] + sizes[j] for j in awaited[chosen]), default=0)
         while not busy.isdisjoint(cells(chosen, start)):
             start += 1
         starts[chosen] = start
         busy.update(cells(chosen, start))
+        released = [i for i in followers[chosen] if all(j in starts for j in awaited[i])]
+        taken_along = [i for i in released[:1] if is_opener and targets[i]]
     return [starts[i] for i in everything]
 
 
@@ -122,6 +135,11 @@ def test_skewed_phases_end_within_15_percent_of_the_bound(endpoints):
     for seed in range(10):
         phase = skewed_phase(endpoints, 32 * endpoints, 0.25 * (1 + seed % 4), seed)
         assert schedule(phase).horizon <= 1.15 * lower_bound(phase)
+
+
+def test_the_shortest_dispatch_goes_first_so_that_returns_can_begin():
+    phase = phase_of([(0, [1], 30), (1, [0], 80), (0, [2], 9), (2, [0], 24)], [(0, 1), (2, 3)])
+    assert schedule(phase).starts.tolist() == [9, 39, 0, 9]
 
 
 def test_an_endpoint_sends_and_receives_at_once():

@@ -64,10 +64,10 @@ class LayerTraffic {
   void list_transfers(const Exchange& exchange, const Plan& plan, int with_rows) {
     phase_.clear();
     urgent_.clear();
-    int last_return[MAX_HELPERS];
+    int last_dispatch[MAX_HELPERS];
     each_endpoint(with_rows, [&](int helper) {
       first_dispatch_[helper] = phase_.transfers.size();
-      last_return[helper] = add_rows(exchange, helper);
+      last_dispatch[helper] = add_rows(exchange, helper);
       if (!tables_.desks[helper].direct) urgent_.push_back(first_dispatch_[helper]);
     });
     for (int index = 0, last = -1; index < plan.fetches + plan.later_fetches; index++) {
@@ -76,7 +76,7 @@ class LayerTraffic {
       if (index == plan.fetches - 1) urgent_.assign(1, last);
     }
     for (int helper = 0; helper < tables_.helpers; helper++) {
-      int last = with_rows >> helper & 1 ? last_return[helper] : -1;
+      int last = with_rows >> helper & 1 ? last_dispatch[helper] : -1;
       first_fill_[helper] = phase_.transfers.size();
       helpers_.each_waiting_fill(helper, [&](const Fill& fill) {
         last = add(HOST, FIRST_HELPER + helper, fill.source, fill.bytes, {last});
@@ -97,7 +97,7 @@ class LayerTraffic {
     for (const int before : urgent_) phase_.order(before, transfer);
   }
 
-  // Returns the last of them.
+  // Returns the last dispatch. Fills need only follow that, as returns use the other side of the link.
   int add_rows(const Exchange& exchange, int helper) {
     const Desk& desk = tables_.desks[helper];
     const int own = FIRST_HELPER + helper, other = desk.direct ? OWN_DEVICE : HOST;
@@ -109,7 +109,7 @@ class LayerTraffic {
       dispatch = add(other, own, ROWS_ADDRESS + done * operand_bytes, count * operand_bytes, {dispatch});
       back = add(own, other, ROWS_ADDRESS + done * result_bytes, count * result_bytes, {dispatch, back});
     }
-    return back;
+    return dispatch;
   }
 
   void capture(PhaseLog& log, const CapturedPhase& header) const {

@@ -38,9 +38,11 @@ class Scheduler {
     link(phase.dependencies);
     queue_.clear();
     released_.clear();
+    openers_.clear();
     for (int index = 0; index < int(transfers_.size()); index++) {
-      if (nodes_[index].awaited == 0) released_.push_back(index);
+      if (nodes_[index].awaited == 0) (is_opener(index) ? openers_ : released_).push_back(index);
     }
+    place_openers();
     for (admit_released(); !queue_.empty(); admit_released()) place(take_next());
   }
 
@@ -154,6 +156,32 @@ class Scheduler {
     }
   }
 
+  // It can start at once, and a longer transfer of another stream waits for it. Pressure cannot see that
+  // other sides idle until it is over, so these go first, the shortest ahead, as in Johnson's rule. Each
+  // takes along the first transfer that it releases, lest a later one leave a gap too short for that.
+  bool is_opener(int index) const {
+    const int stream = nodes_[index].stream;
+    for (int edge = nodes_[index].first_edge; stream >= 0 && edge >= 0; edge = edges_[edge].next) {
+      const int after = edges_[edge].after;
+      if (nodes_[after].stream != stream && transfers_[after].bytes > transfers_[index].bytes) return true;
+    }
+    return false;
+  }
+
+  void place_openers() {
+    std::ranges::sort(openers_, {}, [&](int index) { return std::pair(transfers_[index].bytes, index); });
+    for (const int opener : openers_) {
+      const size_t earlier = released_.size();
+      place(opener);
+      if (released_.size() == earlier) continue;
+      const auto follower = std::min_element(released_.begin() + earlier, released_.end());
+      if (const int index = *follower; nodes_[index].stream >= 0) {
+        released_.erase(follower);
+        place(index);
+      }
+    }
+  }
+
   void press(const Transfer& transfer, i64 bytes) {
     const bool combined = priority_ == STATIC_COMBINED || priority_ == REMAINING_COMBINED;
     const auto press_side = [&](Direction direction, int endpoint) {
@@ -261,6 +289,7 @@ class Scheduler {
   std::vector<SearchMemory> memories_;  // [stream]
   std::vector<int> stream_table_;       // open addressing
   std::vector<int> ready_;
+  std::vector<int> openers_;
   std::vector<int> released_;  // their dependencies are placed, and they are not yet in the queue
   std::vector<Entry> queue_;   // a heap of the streams that have a ready transfer
   i64 pressure_[2][MAX_ENDPOINTS] = {};

@@ -1,6 +1,7 @@
 """Holds the exchange scheduler's policies against the lower bound, and times it on ever larger phases."""
 
 import math
+import statistics
 from pathlib import Path
 
 from strata.kernels.schedule import schedule
@@ -22,7 +23,7 @@ _KINDS = {
     "a fifth multicast": {"multicast": 0.2},
 }
 _TIMED_SKEW = 0.5
-_TIMED_TRANSFERS = 200_000  # small phases are repeated up to this
+_TIMED_TRANSFERS = 300_000  # of each size, in as many different phases as that takes
 
 
 def run(reports: list[Path], most_transfers: int) -> None:
@@ -54,12 +55,15 @@ def _time_sizes(most_transfers: int) -> None:
     rows = []
     for endpoints in _ENDPOINTS[::2]:
         for count in (10**power for power in range(3, len(str(most_transfers)))):
-            phase = skewed_phase(endpoints, count, _TIMED_SKEW, seed=0)
-            runs = [schedule(phase) for _ in range(max(2, _TIMED_TRANSFERS // count))]
-            best = min(runs, key=lambda each: each.nanoseconds)
-            validate(phase, best.starts)
-            each_ns, bound = best.nanoseconds / count, lower_bound(phase)
-            times = (f"{best.nanoseconds / 1e6:,.2f}", f"{each_ns:,.0f}", f"{each_ns / math.log2(count):.0f}")
-            rows.append((endpoints, f"{count:,}", *times, percent(best.horizon - bound, bound)))
-    header = ("endpoints", "transfers", "ms", "ns / n", "ns / n log2 n", "over the bound")
-    print_table(header, rows, f"Scheduling time at best, on {machine.probe().cpu}")
+            times, excess = [], 0.0
+            for seed in range(max(1, _TIMED_TRANSFERS // count)):
+                phase = skewed_phase(endpoints, count, _TIMED_SKEW, seed)
+                result = schedule(phase)
+                validate(phase, result.starts)
+                times.append(result.nanoseconds)
+                excess = max(excess, result.horizon / lower_bound(phase) - 1)
+            each_ns = statistics.median(times) / count
+            cells = (f"{each_ns * count / 1e6:,.1f}", f"{each_ns:,.0f}", f"{each_ns / math.log2(count):.0f}")
+            rows.append((endpoints, f"{count:,}", *cells, percent(excess, 1)))
+    header = ("endpoints", "transfers", "ms", "ns / n", "ns / n log2 n", "worst over the bound")
+    print_table(header, rows, f"Median scheduling time, on {machine.probe().cpu}")
