@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import mmap
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -101,6 +102,8 @@ class Exchange:
         self.layers = range(layout.experts.layers)  # of the last step
         self.desks = memory[layout.total_bytes - layout.parts["desks"] :]
         self.recording = memory[layout.total_bytes - layout.parts["desks"] - layout.parts["recording"] :]
+        if layout.recorded:
+            self.recording[:: mmap.PAGESIZE].sum()  # page faults would show in the timeline
         self._hub = memory if hub is None else hub
         self._patience_s = patience_s
         self._host = native.host()

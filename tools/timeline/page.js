@@ -107,11 +107,13 @@ function drawChart() {
     if (line.label && !line.track.isLink) pen.fillRect(0, top, width, 1);
     pen.fillStyle = ink;
     pen.fillText(line.label.replace("->", "→"), line.track.isLink ? 12 : 0, middle, LABEL_WIDTH - 16);
-    for (const bar of inView(line.bars)) {
+    // A lone short bar should show, but a crowd of them should not pass for a busy link.
+    const bars = [...inView(line.bars)], leastWidth = Math.min(0.7, plotWidth() / bars.length / 10);
+    for (const bar of bars) {
       const start = Math.max(bar.start, view.start), left = LABEL_WIDTH + (start - view.start) * pixelsPerTime;
       const barWidth = (Math.min(bar.end, view.end) - start) * pixelsPerTime;
       pen.fillStyle = paintOf(bar.activity);
-      pen.fillRect(left, top + 3, Math.max(barWidth, 0.5), LINE_HEIGHT - 5);
+      pen.fillRect(left, top + 3, Math.max(barWidth, leastWidth), LINE_HEIGHT - 5);
       if (bar.activity === "trunk" && barWidth > 55) {
         pen.fillStyle = "white";
         pen.fillText(`layer ${bar.layer}`, left + 4, middle + 1);
@@ -136,8 +138,9 @@ function showTotals() {
     const row = $("tbody").insertRow();
     for (const text of [track.name.replace("->", "→"), ...times, ...traffic]) row.insertCell().textContent = text;
   }
-  const step = steps[currentStep()];
-  $("#place").textContent = step ? `Step ${step.number}: ${step.rows} row${step.rows === 1 ? "" : "s"}` : "";
+  const shown = [...inView(steps)], step = shown[0];
+  const one = step && `Step ${step.number}: ${step.rows} row${step.rows === 1 ? "" : "s"}`;
+  $("#place").textContent = shown.length > 1 ? `Steps ${step.number} to ${shown.at(-1).number}` : one ?? "";
 }
 
 function show(start, end) {
