@@ -201,7 +201,8 @@ $("#chart").onpointerleave = () => { $("#tip").hidden = true; };
 $("#chart").ondblclick = (event) => {
   const chosen = barAt(event);
   if (!chosen) return;
-  const bars = lines.flatMap((line) => line.bars.filter((bar) => bar.step === chosen.step && bar.layer === chosen.layer));
+  const bars = lines.flatMap((line) => line.bars)
+    .filter((bar) => bar.step === chosen.step && bar.layer === chosen.layer);
   show(Math.min(...bars.map((bar) => bar.start)), Math.max(...bars.map((bar) => bar.end)));
 };
 $("#overview").onclick = (event) => showStep(firstAfter(steps, timeAt(event.offsetX, { start: 0, end: runEnd })));
