@@ -7,10 +7,6 @@ constexpr float UNIT_EPSILON = 1e-6f;
 
 INLINE float sigmoid(float x) { return 1.0f / (exponential(-x) + 1.0f); }
 
-INLINE float stream_weight(const StreamsArgs& args, i64 index) {
-  return args.weights ? args.weight_scale * sigmoid(args.weights[index] * args.input_scale) : 1.0f;
-}
-
 INLINE float signed_root(float dot, int width) {
   const float score = dot / sqrtf(float(width)), size = score < 0 ? -score : score;
   const float root = sqrtf(size < 1e-6f ? 1e-6f : size);

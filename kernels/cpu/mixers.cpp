@@ -46,6 +46,10 @@ void activate(Machine& machine, const ActivateArgs& args) {
   });
 }
 
+float stream_weight(const StreamsArgs& args, i64 index) {
+  return args.weights ? args.weight_scale * sigmoid(args.weights[index] * args.input_scale) : 1.0f;
+}
+
 void streams(Machine& machine, const StreamsArgs& args) {
   machine.each_row(rows_of(machine, args.outputs_only) * args.streams, [&](int task) {
     const int stream = task % args.streams, index = task / args.streams;

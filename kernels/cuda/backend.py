@@ -73,7 +73,7 @@ class CudaBackend(Backend):
             self._device_window,
             self._capacity,
             can_miss,
-            self._card.processors,
+            self._card,
             self._meeting,
         )
         host_window = self._mapped(self.window.memory)

@@ -6,6 +6,8 @@
 // The most threads of a block, and optionally how many such blocks a multiprocessor must have registers for.
 #define KERNEL(...) extern "C" __global__ void __launch_bounds__(__VA_ARGS__)
 
+extern __shared__ uint4 shared_memory[];
+
 constexpr u32 WHOLE_WARP = 0xFFFFFFFFu;
 
 INLINE float fused(float a, float b, float c) { return __fmaf_rn(a, b, c); }

@@ -6,12 +6,19 @@ from ctypes import c_void_p
 from strata.kernels import abi
 from strata.kernels.abi import NARROW_ROWS
 from strata.kernels.cuda.queue import Queue
-from strata.kernels.cuda.sizing import ROW_THREADS, WIDE_BLOCK, WIDE_ROWS, Block, ceil, lone_block
+from strata.kernels.cuda.sizing import (
+    ROW_THREADS,
+    WIDE_BLOCK,
+    WIDE_ROWS,
+    Block,
+    ceil,
+    gate_up_block,
+    lone_block,
+)
 from strata.kernels.experts import ExpertLayout
 
 _FETCH_BLOCKS = 16  # enough reads in flight to fill the link; more would only delay the doorbells
 LONE_ROWS = 16  # up to here, few experts have more than an entry or two
-_LONE_THREADS, _GATED_TILES = 384, 4  # as in matmul.cu
 _LONE_ITEM_BLOCKS = 64  # blocks that find no item still cost time
 
 
@@ -88,21 +95,17 @@ def launch_items(queue: Queue, args: abi.ExpertsArgs, layout: ExpertLayout, batc
     items = min(entries, layout.experts + entries // batch)
     quantizes = shape.down.quantized
 
-    def launch(kernel: str, block: Block, rows: int, blocks: int, last: int) -> None:
-        values = args, shape.down_offset, last
+    def launch(kernel: str, down: bool, block: Block, blocks: int, last: int) -> None:
+        kind, rows = (shape.down, shape.hidden) if down else (shape.gate_up, 2 * shape.width)
+        name, grid = f"matmul:{kind.name}.{kernel}", (block.parts(rows), blocks)
         queue.launch(
-            f"matmul.{kernel}",
-            (block.parts(rows), blocks),
-            block.threads,
-            *values,
-            shared_bytes=block.shared_bytes,
+            name, grid, block.threads, args, shape.down_offset, last, shared_bytes=block.shared_bytes
         )
 
     if batch > 1:
-        launch("experts_wide", WIDE_BLOCK, 2 * shape.width, items, False)
+        launch("experts_wide", False, WIDE_BLOCK, items, False)
         queue.launch("experts.activate", items, 256, args, quantizes)
-        launch("experts_wide", WIDE_BLOCK, shape.hidden, items, True)
-    blocks, down = min(items, _LONE_ITEM_BLOCKS), lone_block(shape.width, _LONE_THREADS)
-    gate_up = lone_block(shape.hidden, _LONE_THREADS, _GATED_TILES)
-    launch("gate_up_lone", gate_up, 2 * shape.width, blocks, quantizes)
-    launch("down_lone", down, shape.hidden, blocks, down.tiles)
+        launch("experts_wide", True, WIDE_BLOCK, items, True)
+    blocks, down = min(items, _LONE_ITEM_BLOCKS), lone_block(shape.width)
+    launch("gate_up_lone", False, gate_up_block(shape.hidden), blocks, quantizes)
+    launch("down_lone", True, down, blocks, down.tiles)

@@ -2,7 +2,6 @@
 
 import ctypes
 import functools
-from concurrent.futures import ThreadPoolExecutor
 from ctypes import Structure, c_int, c_void_p
 
 import numpy as np
@@ -12,9 +11,8 @@ from numpy.typing import NDArray
 from strata.kernels import abi, native
 from strata.kernels.abi import fields
 from strata.kernels.cuda.card import Card
-from strata.kernels.cuda.compiler import compile_module
 from strata.kernels.cuda.expert_launches import LONE_ROWS, item_rows, launch_items
-from strata.kernels.cuda.modules import format_defines
+from strata.kernels.cuda.modules import compile_all, expert_modules
 from strata.kernels.cuda.queue import Kernels, Queue
 from strata.kernels.exchange import Exchange
 from strata.kernels.experts import LIST_ENTRY_BYTES, WORK_BYTES, ExpertLayout
@@ -42,7 +40,7 @@ class CudaHelper(Helper):
         super().__init__(exchange, desk)
         self._card = card = Card(index)
         self.description = card.name
-        kernels = Kernels(_compile(self._layout, card.architecture))
+        kernels = Kernels(compile_all(expert_modules(self._layout) | {"helper": {}}, card.architecture))
         self._fills = Queue(kernels, overlaps=False)
         window_rows = exchange.layout.max_rows
         sizes = [min(rows, window_rows) for rows in (1, 4, LONE_ROWS, window_rows)]
@@ -146,15 +144,3 @@ class _Lane:
 
     def _entries(self, rows: int) -> int:
         return min(rows * self._layout.top_k, _ROUND_ENTRIES)
-
-
-def _compile(layout: ExpertLayout, architecture: int) -> dict[str, bytes]:
-    formats = {kind.id: kind for shape in layout.shapes for kind in (shape.gate_up, shape.down)}
-    defines: dict[str, dict[str, object]] = {
-        "helper": {},
-        "experts": {"EXPERTS": layout.experts},
-        "matmul": format_defines([formats[kind] for kind in sorted(formats)]),
-    }
-    with ThreadPoolExecutor() as pool:
-        cubins = pool.map(lambda name: compile_module(name, architecture, defines[name]), defines)
-        return dict(zip(defines, cubins, strict=True))

@@ -6,6 +6,7 @@
 // sizing.py sizes shared memory by this: a span of one quantized input row, padded so that eight rows share
 // no bank.
 constexpr int INPUT_STRIDE = 400;
+constexpr int BFLOAT_STRIDE = 2 * SPAN + 32;  // likewise for BF16
 
 struct Job {
   Matrix matrix;
@@ -31,6 +32,27 @@ struct Job {
     if (i >= count || weight_row >= matrix.rows) return;
     float& target = out(i)[weight_row];
     target = fused(product, scale, accumulate ? target : 0.0f);
+  }
+
+  // A warp keeps the sums of one span in span_sums, [spans][count][16].
+  INLINE void keep_span(float* span_sums, int span, const float (&sums)[4]) const {
+#pragma unroll
+    for (int i = 0; i < 4; i++) {
+      const int row = 2 * (lane_index() % 4) + i % 2;
+      if (row < count) span_sums[(span * count + row) * TILE_ROWS + lane_index() / 4 * 2 + i / 2] = sums[i];
+    }
+  }
+
+  // The block adds those in order, and writes a tile's results.
+  INLINE void add_spans(const float* span_sums, int tile) const {
+    __syncthreads();
+    for (int index = threadIdx.x; index < count * TILE_ROWS; index += blockDim.x) {
+      float total = 0;
+#pragma unroll 4
+      for (int span = 0; span < divide_up(columns, SPAN); span++)
+        total += span_sums[span * count * TILE_ROWS + index];
+      write(index / TILE_ROWS, tile * TILE_ROWS + index % TILE_ROWS, total);
+    }
   }
 
   // For an even weight row and the next.

@@ -41,17 +41,15 @@ struct PageCache {
   HeadCache keys[2][2];    // blocks 8 * i + 2 * (lane / 8) + j
   HeadCache values[2][2];  // blocks 8 * i + 2 * (lane % 4) + j
 
-  INLINE PageCache(const AttentionArgs& args, int row, int slot, int page, int kv_head) {
-    const int* list = args.chosen + i64(row) * list_length(BUDGET) + page * PAGE_BLOCKS;
-    u8* dense =
-        BUDGET ? nullptr : args.cache + args.page_table[slot * args.slot_pages + page] * args.page_stride;
-    const auto block = [&](int i) {
-      return BUDGET ? block_on_device(args, list[i]) : dense + i * BLOCK_BYTES;
-    };
+  int odd_cell_shift;  // the keys of odd cells have their dimensions XORed with this
+
+  template <class KeysAt, class ValuesAt>
+  INLINE PageCache(KeysAt keys_at, ValuesAt values_at, int odd_cell_shift = 0)
+      : odd_cell_shift(odd_cell_shift) {
 #pragma unroll
     for (int i = 0; i < 4; i++) {
-      keys[i / 2][i % 2] = keys_in(block(8 * (i / 2) + 2 * (lane_index() / 8) + i % 2), kv_head);
-      values[i / 2][i % 2] = values_in(block(8 * (i / 2) + 2 * (lane_index() % 4) + i % 2), kv_head);
+      keys[i / 2][i % 2] = keys_at(8 * (i / 2) + 2 * (lane_index() / 8) + i % 2);
+      values[i / 2][i % 2] = values_at(8 * (i / 2) + 2 * (lane_index() % 4) + i % 2);
     }
   }
 
@@ -63,6 +61,18 @@ struct PageCache {
     }
   }
 };
+
+INLINE u8* dense_page(const AttentionArgs& args, int slot, int page) {
+  return args.cache + args.page_table[slot * args.slot_pages + page] * args.page_stride;
+}
+
+INLINE PageCache page_of(const AttentionArgs& args, int row, int slot, int page, int kv_head) {
+  const int* list = args.chosen + i64(row) * list_length(BUDGET) + page * PAGE_BLOCKS;
+  u8* dense = BUDGET ? nullptr : dense_page(args, slot, page);
+  const auto block = [&](int i) { return BUDGET ? block_on_device(args, list[i]) : dense + i * BLOCK_BYTES; };
+  return {[&](int i) { return keys_in(block(i), kv_head); },
+          [&](int i) { return values_in(block(i), kv_head); }};
+}
 
 // A warp writes 32 dimensions of one cell, each lane at its own index.
 INLINE void write_number(HeadCache cache, int cell, int dimension, int index, float value) {

@@ -7,10 +7,11 @@ from typing import Any
 from strata.kernels import abi, mixer_abi
 from strata.kernels.abi import BLOCK, MAX_OUTPUTS, NARROW_ROWS, PAGE
 from strata.kernels.attention_abi import INDEX_ROWS, AttentionArgs, IndexArgs
+from strata.kernels.cuda.card import Card
 from strata.kernels.cuda.expert_launches import ExpertLaunches
 from strata.kernels.cuda.matmul_launches import MatmulLaunches
 from strata.kernels.cuda.queue import Queue
-from strata.kernels.cuda.sizing import ROW_THREADS, ceil
+from strata.kernels.cuda.sizing import ROW_THREADS, ceil, prompt_attention_bytes
 from strata.kernels.experts import ExpertLayout
 from strata.kernels.window import window_bytes
 
@@ -27,14 +28,15 @@ class Launches:
         window: int,
         rows: int,
         can_miss: bool,
-        processors: int,
+        card: Card,
         meeting: int,
     ) -> None:
-        self._matmuls = MatmulLaunches(queues[0], window, meeting, processors)
+        self._matmuls = MatmulLaunches(queues[0], window, meeting, card.processors)
         self._main = queues[0]
-        self._experts = ExpertLaunches(queues, layout, window, rows, can_miss, processors)
+        self._experts = ExpertLaunches(queues, layout, window, rows, can_miss, card.processors)
         self._window = c_void_p(window)
         self._rows = rows
+        self._architecture = card.architecture
         self._narrow = rows <= NARROW_ROWS
 
     def step(self, host_window: int, ops: list[tuple[str, Any]], slots: int) -> None:
@@ -91,10 +93,15 @@ class Launches:
                 count = min(NARROW_ROWS, rows - first)
                 pages = min(args.row_pages, max(64, 512 // count))
                 launch("attention.attention_pages", (pages, args.kv_heads, count), 32, *both, first)
-                launch("attention.attention_fold", (args.heads, count), args.head_dim, *both, first)
+                launch(
+                    "attention.attention_fold", (args.heads, count, args.head_dim // 32), 256, *both, first
+                )
         else:
             tiles = rows if args.budget else ceil(rows, 16 // (args.heads // args.kv_heads))
-            launch("attention.attention_rows", (ceil(tiles, 4), args.kv_heads), 128, *both)
+            shared, _ = prompt_attention_bytes(args.head_dim, args.int8, args.budget, self._architecture)
+            launch(
+                "attention.attention_rows", (ceil(tiles, 4), args.kv_heads), 128, *both, shared_bytes=shared
+            )
 
     def _index(self, args: IndexArgs) -> None:
         launch, both = self._main.launch, (args, self._window)

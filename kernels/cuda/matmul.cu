@@ -1,43 +1,53 @@
 // The experts' matrices. An item of one entry takes the lone kernels, in a window of any width.
+// A module has one FORMAT. GATE_UP_THREADS is set at compile time too.
 #include "kernels/cuda/lone_product.cuh"
 #include "kernels/cuda/wide_product.cuh"
 #include "kernels/cuda/work.cuh"
 
-constexpr int LONE_THREADS = 384;  // at most; as in sizing.py
-constexpr int GATED_TILES = 4;     // 32 rows of gate and 32 of up, which make one block of activations
+constexpr int GATED_TILES = 4;  // 32 rows of gate and 32 of up, which make one block of activations
+// As many blocks share a processor as have registers for their weights, and some more.
+constexpr int GATE_UP_REGISTERS =
+    FORMAT::quantized ? SPAN / FORMAT::block_weights * ((FORMAT::block_bytes + 3) / 4) + 26 : 64;
+constexpr int GATE_UP_BLOCKS =
+    2 * GATE_UP_THREADS * GATE_UP_REGISTERS <= 65536 && (GATE_UP_THREADS <= 512 || __CUDA_ARCH__ >= 800) ? 2
+                                                                                                         : 1;
 
+// The lists are read past L1, like the weights.
 template <class Action>
 INLINE void each_lone_entry(const ExpertsArgs& args, Action action) {
-  const int items = work_of(args).items;
+  const int items = __ldcg(&work_of(args).items);
   for (int index = blockIdx.y; index < args.max_entries; index += gridDim.y) {
-    const Item item = items_of(args)[index];  // read before its count is known
+    const Item* item = items_of(args) + index;  // read before their count is known
+    const i64 blob = __ldcg(&item->blob);
+    const int first = __ldcg(&item->first), count = __ldcg(&item->count);
     if (index >= items) return;
-    if (item.count > 1) continue;
-    action(args.cache + item.blob, i64(order_of(args)[item.first]));
+    if (count > 1) continue;
+    action(args.cache + blob, __ldcg(order_of(args) + first));
     __syncthreads();
   }
 }
 
+// A warp makes one block from a value each.
+INLINE void quantize_warp(float value, ActivationBlock* block) {
+  const auto neighbour = [&](int i) { return __shfl_sync(WHOLE_WARP, value, 4 * (lane_index() % 8) + i); };
+  const float4 quarter = {neighbour(0), neighbour(1), neighbour(2), neighbour(3)};
+  if (lane_index() < 8) quantize_quarters(quarter, block);
+}
+
 // Gate, up and SwiGLU. Grid: [width / 32][items, strided].
-KERNEL(LONE_THREADS, 2) gate_up_lone(const ExpertsArgs args, int down_offset, int quantizes) {
-  await_previous_kernel();
+KERNEL(GATE_UP_THREADS, GATE_UP_BLOCKS) gate_up_lone(const ExpertsArgs args, int down_offset, int quantizes) {
   const ExpertLayer& shape = args.shape;
-  const LoneProduct lone(shape.hidden);
-  each_lone_entry(args, [&](const u8* blob, i64 entry) {
-    const int own_bytes = down_offset / gridDim.x,
-              down_bytes = (int(shape.blob_bytes) - down_offset) / gridDim.x;
-    const u8* tiles = blob + blockIdx.x * own_bytes;
-    prefetch(tiles, own_bytes);
-    prefetch(blob + down_offset + blockIdx.x * down_bytes, down_bytes);
-    with_format(shape.gate_up_type, [&](auto format) {
-      using Format = decltype(format);
-      const u8* input =
-          args.operand + int(entry) / args.exchange.top_k * i64(operand_bytes<Format>(shape.hidden));
-      lone.run<Format>(tiles, GATED_TILES, shape.hidden, input);
-    });
+  const LoneProduct lone(shape.hidden, GATED_TILES);
+  const int own_bytes = down_offset / gridDim.x,
+            down_bytes = (int(shape.blob_bytes) - down_offset) / gridDim.x;
+  await_previous_kernel();
+  each_lone_entry(args, [&](const u8* blob, int entry) {
+    const u8* input = args.operand + entry / args.exchange.top_k * i64(operand_bytes<FORMAT>(shape.hidden));
+    lone.run<FORMAT>(blob + blockIdx.x * own_bytes, input,
+                     [&] { prefetch(blob + down_offset + blockIdx.x * down_bytes, down_bytes); });
     if (warp_index() > 0) return;
-    const float value = swiglu(lone.total(lane_index()), lone.total(32 + lane_index()));
-    const i64 block = entry * gridDim.x + blockIdx.x;
+    const float value = swiglu(lone.total(0, lane_index()), lone.total(0, 32 + lane_index()));
+    const i64 block = i64(entry) * gridDim.x + blockIdx.x;
     if (quantizes) {
       quantize_warp(value, reinterpret_cast<ActivationBlock*>(args.activated) + block);
     } else {
@@ -46,23 +56,21 @@ KERNEL(LONE_THREADS, 2) gate_up_lone(const ExpertsArgs args, int down_offset, in
   });
 }
 
+// It follows gate_up_lone, so the lists and the weights are final when it starts.
 // Grid: [parts of `tiles` tiles][items, strided].
-KERNEL(LONE_THREADS, 2) down_lone(const ExpertsArgs args, int down_offset, int tiles) {
-  await_previous_kernel();
+KERNEL(LONE_THREADS) down_lone(const ExpertsArgs args, int down_offset, int tiles) {
   const ExpertLayer& shape = args.shape;
-  const LoneProduct lone(shape.width);
   const int first = blockIdx.x * tiles, count = min(tiles, shape.hidden / TILE_ROWS - first);
+  const LoneProduct lone(shape.width, count);
   each_lone_entry(args, [&](const u8* blob, i64 entry) {
-    with_format(shape.down_type, [&](auto format) {
-      using Format = decltype(format);
-      const u8* input = args.activated + entry * operand_bytes<Format>(shape.width);
-      lone.run<Format>(blob + down_offset + first * tile_bytes<Format>(shape.width), count, shape.width,
-                       input);
-    });
+    const u8* input = args.activated + entry * operand_bytes<FORMAT>(shape.width);
+    lone.run<FORMAT>(blob + down_offset + first * tile_bytes<FORMAT>(shape.width), input,
+                     [] { await_previous_kernel(); });
     for (int row = threadIdx.x; row < count * TILE_ROWS; row += blockDim.x) {
-      args.products[entry * shape.hidden + first * TILE_ROWS + row] = lone.total(row);
+      args.products[entry * shape.hidden + first * TILE_ROWS + row] = lone.total(0, row);
     }
   });
+  await_previous_kernel();  // for a block without work
 }
 
 // Grid: [strips][items].
@@ -78,5 +86,5 @@ KERNEL(256, 2) experts_wide(const ExpertsArgs args, int down_offset, int down) {
            : Matrix{blob, args.operand, args.gate_up, shape.gate_up_type, 2 * shape.width};
   const int columns = down ? shape.width : shape.hidden, per_operand = down ? 1 : args.exchange.top_k;
   const Job job = {matrix, columns, order_of(args), per_operand, item.first, item.count, 1.0f, false};
-  with_format(matrix.type, [&](auto format) { wide_product<decltype(format)>(job, blockIdx.x); });
+  wide_product<FORMAT>(job, blockIdx.x);
 }

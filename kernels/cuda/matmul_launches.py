@@ -1,17 +1,16 @@
 """Chooses among the trunk's matrix kernels, which all give the same bits."""
 
 from ctypes import c_void_p
+from typing import Any
 
 from strata.kernels.abi import MAX_OUTPUTS, NARROW_ROWS, SPAN, MatmulArgs
 from strata.kernels.cuda import sizing
 from strata.kernels.cuda.queue import Queue
-from strata.kernels.cuda.sizing import WIDE_BLOCK, WIDE_ROWS, Block, ceil
+from strata.kernels.cuda.sizing import LONE_ROW_COUNTS, WIDE_BLOCK, WIDE_ROWS, Block, ceil
 from strata.kernels.formats import BF16, FORMATS_BY_ID, TILE_ROWS
 
-_LONE_ROWS = 2  # up to here, a pass over the weights for each row beats the tensor cores
-_LONE_THREADS = 256
 _NARROW_ROWS = 32  # up to here, spreading a tile's spans over warps beats sharing its inputs
-_SHARING_WARPS = 4
+_SHARING_WARPS, _BFLOAT_WARPS = 4, 10
 
 
 class MatmulLaunches:
@@ -23,42 +22,51 @@ class MatmulLaunches:
     def launch(self, args: MatmulArgs, capacity: int) -> None:
         rows = args.streams * (min(capacity, MAX_OUTPUTS) if args.outputs_only else capacity)
         matrices = args.matrix[: args.matrices]
-        if rows <= _LONE_ROWS and any(matrix.type != BF16.id for matrix in matrices):
-            block = sizing.lone_block(args.columns, _LONE_THREADS)
-            parts = sum(
-                ceil(m.rows, TILE_ROWS) if m.type == BF16.id else block.parts(m.rows) for m in matrices
-            )
-            self._launch("lone", args, (parts, rows), block)
+        bfloats, others = ([m for m in matrices if (m.type == BF16.id) == wanted] for wanted in (True, False))
+        lone = sizing.lone_block(args.columns, rows, with_bfloats=bool(bfloats))
+        if others and rows in LONE_ROW_COUNTS and lone.fits:
+            parts = _tiles(bfloats) + sum(lone.parts(matrix.rows) for matrix in others)
+            self._launch(f"lone{rows}", args, (parts,), lone, lone.tiles, self._meeting)
         elif rows <= _NARROW_ROWS or args.outputs_only:
-            self._narrow(args, rows)
+            for alike in filter(None, (others, bfloats)):
+                self._narrow(_with_only(args, alike), rows)
         else:
             for kind in dict.fromkeys(matrix.type for matrix in matrices):
-                alike, part = [m for m in matrices if m.type == kind], MatmulArgs.from_buffer_copy(args)
-                part.matrices, part.matrix[: len(alike)] = len(alike), alike
+                alike = [matrix for matrix in matrices if matrix.type == kind]
                 grid = (sum(WIDE_BLOCK.parts(matrix.rows) for matrix in alike), ceil(rows, WIDE_ROWS))
                 if 3 * grid[0] * grid[1] < self._processors:
-                    self._narrow(part, rows)
+                    self._narrow(_with_only(args, alike), rows)
                 else:
-                    self._launch(f"wide{kind}", part, grid, WIDE_BLOCK)
+                    self._launch(f"wide{kind}", _with_only(args, alike), grid, WIDE_BLOCK)
 
     def _narrow(self, args: MatmulArgs, rows: int) -> None:
-        matrices, batch, spans = (
-            args.matrix[: args.matrices],
-            min(rows, NARROW_ROWS),
-            ceil(args.columns, SPAN),
-        )
-        formats = [FORMATS_BY_ID[matrix.type] for matrix in matrices]
-        tiles = sum(ceil(matrix.rows, TILE_ROWS) for matrix in matrices)
-        if rows == batch and tiles <= sizing.MOST_SHARED_TILES and 16 < spans <= sizing.MOST_SHARED_SPANS:
-            block = sizing.narrow_block(formats, args.columns, batch, _SHARING_WARPS)
-            self._launch("narrow", args, (tiles, 1, ceil(spans, block.threads // 32)), block)
-        else:
-            grid = (tiles, 1 if args.outputs_only else ceil(rows, batch))
-            self._launch("narrow", args, grid, sizing.narrow_block(formats, args.columns, batch))
+        matrices, batch = args.matrix[: args.matrices], min(rows, NARROW_ROWS)
+        tiles, batches, spans = _tiles(matrices), ceil(rows, batch), ceil(args.columns, SPAN)
+        if matrices[0].type != BF16.id:
+            block = sizing.narrow_block(
+                [FORMATS_BY_ID[matrix.type] for matrix in matrices], args.columns, batch
+            )
+            self._launch("narrow", args, (tiles, 1 if args.outputs_only else batches), block)
+            return
+        shares = batches == 1 and tiles <= sizing.MOST_SHARED_TILES and 16 < spans <= sizing.MOST_SHARED_SPANS
+        block = sizing.bfloat_block(args.columns, batch, _SHARING_WARPS if shares else _BFLOAT_WARPS)
+        grid = (tiles, batches, ceil(spans, block.threads // 32) if shares else 1)
+        self._launch(f"lone{rows if rows in LONE_ROW_COUNTS else 0}", args, grid, block, 1, self._meeting)
 
-    def _launch(self, variant: str, args: MatmulArgs, grid: tuple[int, ...], block: Block) -> None:
-        kernel, values = (
-            f"trunk_matmul:{variant}.multiply_rows",
-            (args, self._window, block.tiles, self._meeting),
+    def _launch(
+        self, variant: str, args: MatmulArgs, grid: tuple[int, ...], block: Block, *more: Any
+    ) -> None:
+        kernel = f"trunk_matmul:{variant}.multiply_rows"
+        self._queue.launch(
+            kernel, grid, block.threads, args, self._window, *more, shared_bytes=block.shared_bytes
         )
-        self._queue.launch(kernel, grid, block.threads, *values, shared_bytes=block.shared_bytes)
+
+
+def _tiles(matrices: list[Any]) -> int:
+    return sum(ceil(matrix.rows, TILE_ROWS) for matrix in matrices)
+
+
+def _with_only(args: MatmulArgs, matrices: list[Any]) -> MatmulArgs:
+    part = MatmulArgs.from_buffer_copy(args)
+    part.matrices, part.matrix[: len(matrices)] = len(matrices), matrices
+    return part

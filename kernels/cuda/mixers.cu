@@ -1,4 +1,4 @@
-// The ops of mixer_args.h. DELTA_DIM is set at compile time.
+// The ops of mixer_args.h. DELTA_DIM and STREAM_PARTS are set at compile time.
 #include "kernels/cuda/norm.cuh"
 #include "kernels/mixer_math.h"
 
@@ -49,27 +49,46 @@ KERNEL(128) activate_rows(const ActivateArgs args, const Window* window) {
   if (row < rows) store_both(sum * factor, row * args.width + column, args.values, args.blocks);
 }
 
+// A thread holds four columns in each of STREAM_PARTS parts, so that it makes one trip to memory.
 // Grid: [rows or outputs][streams].
 KERNEL(ROW_THREADS) write_streams(const StreamsArgs args, const Window* window) {
+  __shared__ float scratch[ROW_THREADS / 32];
   const int stream = blockIdx.y;
-  if (args.gain) prefetch(args.gain + stream * args.width, args.width * sizeof(float));
+  const auto each_part = [&](auto action) {
+#pragma unroll
+    for (int part = 0; part < STREAM_PARTS; part++) {
+      const int column = 4 * (part * ROW_THREADS + threadIdx.x);
+      if (column < args.width) action(part, column);
+    }
+  };
+  float4 gains[STREAM_PARTS], values[STREAM_PARTS] = {}, added[STREAM_PARTS] = {};
+  if (args.gain)
+    each_part([&](int part, int column) { gains[part] = load4(args.gain + stream * args.width + column); });
   await_previous_kernel();
-  if (blockIdx.x >= rows_of(window, args.outputs_only)) return;
+  const int rows = rows_of(window, args.outputs_only);
+  if (args.outputs_only && blockIdx.x >= rows) return;
   const i64 row = args.outputs_only ? window->output[blockIdx.x].row : blockIdx.x,
             line = row * args.streams + stream;
-  if (args.added) {
-    const float* added = args.added + (row * args.added_streams + stream % args.added_streams) * args.width;
-    float* x = args.x + line * args.width;
-    const float weight = stream_weight(args, line);
-#pragma unroll 2
-    for (int i = 4 * threadIdx.x; i < args.width; i += 4 * ROW_THREADS) {
-      store4(x + i, fused(load4(added + i), weight, args.replaces ? float4{} : load4(x + i)));
-    }
-  }
+  const i64 added_line = row * args.added_streams + (args.added_streams > 1 ? stream : 0);
+  const float logit = args.weights ? args.weights[line] : 0.0f;
+  each_part([&](int part, int column) {
+    if (!args.replaces) values[part] = load4(args.x + line * args.width + column);
+    if (args.added) added[part] = load4(args.added + added_line * args.width + column);
+  });
+  if (blockIdx.x >= rows) return;
+  const float weight = args.weights ? args.weight_scale * activation(logit * args.input_scale, false) : 1.0f;
+  float squares = 0;
+  each_part([&](int part, int column) {
+    values[part] = fused(added[part], weight, values[part]);
+    if (args.added) store4(args.x + line * args.width + column, values[part]);
+    squares = add_products(values[part], values[part], squares);
+  });
   if (!args.gain) return;
-  const NormArgs norm = {
-      args.x, args.gain + stream * args.width, args.values, args.blocks, args.width, 0, args.epsilon};
-  normalize_row(norm, line, i64(blockIdx.x) * args.streams + stream);  // each thread reads only what it wrote
+  const float factor = rsqrtf(__fdividef(block_sum(squares, scratch), args.width) + args.epsilon);
+  each_part([&](int part, int column) {
+    const i64 index = (i64(blockIdx.x) * args.streams + stream) * args.width + column;
+    store_both(values[part] * factor * gains[part], index, args.values, args.blocks);
+  });
 }
 
 // Grid: [rows][streams].

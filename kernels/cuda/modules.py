@@ -4,20 +4,32 @@ from concurrent.futures import ThreadPoolExecutor
 
 from strata.kernels.codebooks import codebooks
 from strata.kernels.cuda.compiler import compile_module
-from strata.kernels.formats import FORMATS_BY_ID, Format
+from strata.kernels.cuda.sizing import (
+    LONE_ROW_COUNTS,
+    ROW_THREADS,
+    ceil,
+    gate_up_block,
+    prompt_attention_bytes,
+)
+from strata.kernels.experts import ExpertLayout
+from strata.kernels.formats import BF16, FORMATS_BY_ID, Format
 from strata.kernels.program import Program
 
 Defines = dict[str, object]
 
 
 def compile_modules(program: Program, architecture: int) -> dict[str, bytes]:
-    """A module is named by its file, and after a colon by its variant."""
-    defines = _matrix_modules(program)
-    defines |= {name: {"EXPERTS": program.experts.experts} for name in ("trunk", "experts")}
+    defines = _trunk_matrix_modules(program) | expert_modules(program.experts)
+    defines["trunk"] = {"EXPERTS": program.experts.experts}
+    mixers: Defines = {"DELTA_DIM": 32, "STREAM_PARTS": 1}
     for op in program.ops:
         values = op.values
         if op.name == "attention":
+            _, staged = prompt_attention_bytes(
+                values["head_dim"], values["int8"], values["budget"], architecture
+            )
             defines["attention"] = {
+                "STAGED": int(staged),
                 "HEAD_DIM": values["head_dim"],
                 "GROUP": values["heads"] // values["kv_heads"],
                 "KV_HEADS": values["kv_heads"],
@@ -28,9 +40,29 @@ def compile_modules(program: Program, architecture: int) -> dict[str, bytes]:
         elif op.name == "index":
             defines["indexer"] = {"DIM": values["dim"], "HEADS": values["heads"]}
         elif op.name == "delta":
-            defines["mixers"] = {"DELTA_DIM": values["dim"]}
-        elif op.name in ("activate", "streams"):
-            defines.setdefault("mixers", {"DELTA_DIM": 32})
+            mixers["DELTA_DIM"] = values["dim"]
+        elif op.name == "streams":
+            mixers["STREAM_PARTS"] = ceil(values["width"], 4 * ROW_THREADS)
+    if any(op.name in ("activate", "streams") for op in program.ops):
+        defines["mixers"] = mixers
+    return compile_all(defines, architecture)
+
+
+def expert_modules(layout: ExpertLayout) -> dict[str, Defines]:
+    modules: dict[str, Defines] = {"experts": {"EXPERTS": layout.experts}}
+    for shape in layout.shapes:
+        for kind in {shape.gate_up, shape.down}:
+            if (name := f"matmul:{kind.name}") not in modules:
+                modules[name] = expert_defines(kind, shape.hidden)
+    return modules
+
+
+def expert_defines(kind: Format, hidden: int) -> Defines:
+    return format_defines([kind]) | {"FORMAT": kind.name, "GATE_UP_THREADS": gate_up_block(hidden).threads}
+
+
+def compile_all(defines: dict[str, Defines], architecture: int) -> dict[str, bytes]:
+    """A module is named by its file, and after a colon by its variant."""
     with ThreadPoolExecutor() as pool:
         cubins = pool.map(
             lambda name: compile_module(name.partition(":")[0], architecture, defines[name]), defines
@@ -38,19 +70,21 @@ def compile_modules(program: Program, architecture: int) -> dict[str, bytes]:
         return dict(zip(defines, cubins, strict=True))
 
 
-def _matrix_modules(program: Program) -> dict[str, Defines]:
+def _trunk_matrix_modules(program: Program) -> dict[str, Defines]:
     trunk = {matrix["type"] for op in program.ops if op.name == "matmul" for matrix in op.values["matrix"]}
-    modules = {
-        "trunk_matmul:lone": (trunk, "LONE"),
-        "trunk_matmul:narrow": (trunk, "NARROW"),
-        "matmul": ({kind.id for shape in program.experts.shapes for kind in (shape.gate_up, shape.down)}, ""),
-        "embed": ({op.values["type"] for op in program.ops if op.name == "embed"}, ""),
-        **{f"trunk_matmul:wide{kind}": ({kind}, "WIDE") for kind in trunk},
+    modules: dict[str, tuple[set[int], Defines]] = {
+        **{
+            f"trunk_matmul:lone{rows}": (trunk, {"KIND": "LONE", "ROWS": rows})
+            for rows in LONE_ROW_COUNTS[::-1]
+        },
+        "trunk_matmul:lone0": (trunk & {BF16.id}, {"KIND": "LONE", "ROWS": 0}),
+        "trunk_matmul:narrow": (trunk - {BF16.id}, {"KIND": "NARROW"}),
+        **{f"trunk_matmul:wide{kind}": ({kind}, {"KIND": "WIDE"}) for kind in trunk},
+        "embed": ({op.values["type"] for op in program.ops if op.name == "embed"}, {}),
     }
     return {
-        name: format_defines([FORMATS_BY_ID[kind] for kind in sorted(types)])
-        | ({"KIND": kind} if kind else {})
-        for name, (types, kind) in modules.items()
+        name: format_defines([FORMATS_BY_ID[kind] for kind in sorted(types)]) | defines
+        for name, (types, defines) in modules.items()
         if types
     }
 

@@ -37,6 +37,8 @@ class _LaunchConfig(ctypes.Structure):
 
 
 _MAY_START_EARLY = _Attribute(6, (1,))  # CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+_MOST_SHARED_BYTES = 8  # CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+_PLAIN_SHARED_BYTES = 48 * 1024  # a block gets so much without asking
 
 
 class Queue:
@@ -55,6 +57,8 @@ class Queue:
         pointers = (ctypes.c_void_p * len(values))(*map(ctypes.addressof, values))
         blocks = (*((grid,) if isinstance(grid, int) else grid), 1, 1)[:3]
         function, sizes = self._kernels.find(name), (*blocks, threads, 1, 1, shared_bytes)
+        if shared_bytes > _PLAIN_SHARED_BYTES:
+            driver.funcSetAttribute(function, _MOST_SHARED_BYTES, shared_bytes)
         if self._overlaps and self.may_overlap and self._after_kernel:
             config = _LaunchConfig(sizes, self.stream, ctypes.pointer(_MAY_START_EARLY), 1)
             driver.check_status(_launch_ex()(ctypes.byref(config), ctypes.c_void_p(function), pointers, None))

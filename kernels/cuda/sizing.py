@@ -1,11 +1,12 @@
-"""The sizes of the matrix kernels' blocks. The constants mirror those of the products' headers."""
+"""The sizes of the kernels' blocks. The constants mirror those of their headers."""
 
-import math
 from dataclasses import dataclass
 
-from strata.kernels.abi import NARROW_ROWS, SPAN
+from strata.kernels.abi import ACTIVATION_BLOCK_BYTES, BLOCK, NARROW_ROWS, PAGE, SPAN
 from strata.kernels.formats import TILE_ROWS, Format
+from strata.kernels.kv_layout import KvLayout
 
+LONE_ROW_COUNTS = (1, 2, 4)  # more rows are better off on the tensor cores
 WIDE_ROWS = 48
 ROW_THREADS = 512
 MOST_SHARED_TILES, MOST_SHARED_SPANS = 64, 64
@@ -13,7 +14,9 @@ SHARED_TILES_BYTES = 4 * MOST_SHARED_TILES * (1 + MOST_SHARED_SPANS * NARROW_ROW
 
 _INPUT_STRIDE = 400
 _WIDE_TILES = 8
-_SPAN_LANES = 8
+_BFLOAT_STRIDE = 544
+_LONE_THREADS = 640
+_GATED_TILES = 4
 _SHARED_BYTES = 47 * 1024  # every card gives a block 48 KiB without being asked
 
 
@@ -23,6 +26,10 @@ class Block:
     threads: int
     shared_bytes: int
 
+    @property
+    def fits(self) -> bool:
+        return self.shared_bytes <= _SHARED_BYTES
+
     def parts(self, rows: int) -> int:
         return ceil(rows, self.tiles * TILE_ROWS)
 
@@ -30,24 +37,50 @@ class Block:
 WIDE_BLOCK = Block(_WIDE_TILES, 32 * _WIDE_TILES, 2 * WIDE_ROWS * _INPUT_STRIDE)
 
 
-def lone_block(columns: int, most_threads: int, tiles: int | None = None) -> Block:
-    """Unless `tiles` is given, the fewest that fill two or more whole warps."""
+def lone_block(columns: int, rows: int = 1, tiles: int | None = None, with_bfloats: bool = False) -> Block:
+    """Half a warp takes a span. By default the tiles fill four warps, or give BF16 a warp a span."""
     spans = ceil(columns, SPAN)
-    if tiles is None:
-        whole = 4 // math.gcd(spans, 4)
-        tiles = max(1, min(whole * ceil(8, whole * spans), most_threads // (_SPAN_LANES * spans)))
-    threads = min(32 * ceil(_SPAN_LANES * tiles * spans, 32), most_threads)
-    return Block(tiles, threads, 4 * tiles * spans * TILE_ROWS)
+    tiles = tiles or max(2 * ceil(4, spans) if spans < 8 else 1, 1 + with_bfloats)
+    warps = _even_share(ceil(tiles * spans, 2), _LONE_THREADS // 32)
+    row_bytes = 4 * tiles * spans * TILE_ROWS + max(
+        columns // 32 * ACTIVATION_BLOCK_BYTES, with_bfloats * warps * _BFLOAT_STRIDE
+    )
+    return Block(tiles, 32 * warps, rows * row_bytes)
 
 
-def narrow_block(formats: list[Format], columns: int, batch: int, most_warps: int = 16) -> Block:
-    spans = ceil(columns, SPAN)
+def gate_up_block(hidden: int) -> Block:
+    return lone_block(hidden, tiles=_GATED_TILES)
+
+
+def narrow_block(formats: list[Format], columns: int, batch: int) -> Block:
     warp_bytes = max(
         (kind.tiled_bytes(TILE_ROWS, SPAN) + batch * _INPUT_STRIDE) * kind.quantized for kind in formats
     )
+    return _spans_by_warp(columns, batch, warp_bytes, 16)
+
+
+def bfloat_block(columns: int, batch: int, most_warps: int) -> Block:
+    return _spans_by_warp(columns, batch, batch * _BFLOAT_STRIDE, most_warps)
+
+
+def prompt_attention_bytes(head_dim: int, int8: bool, sparse: bool, architecture: int) -> tuple[int, bool]:
+    """Its shared memory, and whether pages pass through that."""
+    queries = 4 * 16 * 2 * head_dim
+    staged = queries + KvLayout(1, head_dim, int8).page_bytes + 2 * PAGE // BLOCK * 16
+    most = (99 if architecture >= 80 else 64) * 1024
+    return (queries, False) if sparse or staged > most else (staged, True)
+
+
+def _spans_by_warp(columns: int, batch: int, warp_bytes: int, most_warps: int) -> Block:
+    spans = ceil(columns, SPAN)
     sums_bytes = 4 * spans * batch * TILE_ROWS
-    warps = ceil(spans, ceil(spans, min(most_warps, (_SHARED_BYTES - sums_bytes) // max(warp_bytes, 1))))
+    warps = _even_share(spans, min(most_warps, (_SHARED_BYTES - sums_bytes) // max(warp_bytes, 1)))
     return Block(1, 32 * warps, warps * warp_bytes + sums_bytes)
+
+
+def _even_share(tasks: int, most_workers: int) -> int:
+    """The fewest workers that need no more rounds than the most would."""
+    return ceil(tasks, ceil(tasks, most_workers))
 
 
 def ceil(amount: int, size: int) -> int:

@@ -6,8 +6,6 @@
 
 #include "kernels/cuda/common.cuh"
 
-extern __shared__ uint4 shared_memory[];
-
 // A field of two adjacent weight rows.
 template <class T>
 struct Pair {
@@ -41,11 +39,14 @@ INLINE Floats to_float(Words a) { return from_bits(a ^ 0x4B000000u) - 0x1p23f; }
   INLINE uint4 levels_of(Format) { return {a, b, c, d}; }
 CODEBOOKS
 
-template <int Levels>
-INLINE u32 look_up_bytes(uint4 table, u32 numbers) {
+// These levels have no bias, as the products take signed codes.
+template <class Format>
+INLINE u32 look_up_levels(Format format, u32 numbers) {
+  const uint4 table = levels_of(format);
+  if constexpr (Format::levels == 8) numbers &= 0x07070707u;
   const u32 nibbles = __byte_perm(numbers | numbers >> 4, 0, 0x0020), low_bits = nibbles & 0x7777u;
   const u32 low = __byte_perm(table.x, table.y, low_bits);
-  if constexpr (Levels == 8) return low;
+  if constexpr (Format::levels == 8) return low;
   return __byte_perm(low, __byte_perm(table.z, table.w, low_bits), 0x3210u | (nibbles >> 1 & 0x4444u));
 }
 
@@ -72,12 +73,9 @@ struct BlockPair {
     return {both & 255, both >> 8};
   }
 
-  // These levels have no bias, as the tensor cores take signed codes.
   template <class Format>
   static INLINE Words level(Format format, Words numbers) {
-    const uint4 table = levels_of(format);
-    if constexpr (Format::levels == 8) numbers = numbers & 0x07070707u;
-    return {look_up_bytes<Format::levels>(table, numbers.x), look_up_bytes<Format::levels>(table, numbers.y)};
+    return {look_up_levels(format, numbers.x), look_up_levels(format, numbers.y)};
   }
   template <class Format>
   INLINE Words signed_entry(Format format, u32 slice, u32 entry, Words signs) const {
@@ -90,9 +88,9 @@ struct BlockPair {
   }
 };
 
-template <class Format>
-INLINE Words signed_codes(const BlockPair& block, int run, int word) {
-  const Words codes = Format::codes(block, run, word);
+template <class Format, class Block>
+INLINE auto signed_codes(const Block& block, int run, int word) {
+  const auto codes = Format::codes(block, run, word);
   if constexpr (Format::bias == 0 || Format::levels > 0) return codes;
   return (codes + (128 - Format::bias) * 0x01010101u) ^ 0x80808080u;
 }
@@ -243,6 +241,7 @@ INLINE uint2 to_bfloats(float4 values) {
 struct BfloatWeights {
   u32 fragment[4];
 
+  BfloatWeights() = default;
   INLINE BfloatWeights(const u8* span, int column) {
     const BlockPair block = {span + tile_bytes<BF16>(column + 4 * (lane_index() % 4)), lane_index() / 4};
 #pragma unroll

@@ -1,38 +1,18 @@
 // The trunk's matrices. KIND is set at compile time. A LONE or a NARROW module has all of a model's formats,
 // so that one launch takes matrices of any; a WIDE one has a single format, which saves registers and compile
 // time.
+#include "kernels/cuda/bfloat_product.cuh"
 #include "kernels/cuda/lone_product.cuh"
 #include "kernels/cuda/narrow_product.cuh"
 #include "kernels/cuda/wide_product.cuh"
 
-enum Kind { LONE, NARROW, WIDE };
+#define LONE 0
+#define NARROW 1
+#define WIDE 2
 
-constexpr int BATCH = KIND == LONE ? 1 : KIND == NARROW ? NARROW_ROWS : WIDE_ROWS;
-
-template <class Format>
-INLINE void product(const Job& job, int part, int tiles, SharedTiles* meeting) {
-  if constexpr (KIND == WIDE) {
-    wide_product<Format>(job, part);
-  } else if constexpr (KIND == NARROW || Format::id == BF16::id) {
-    narrow_product<Format>(job, part, meeting);
-  } else {
-    const LoneProduct lone(job.columns);
-    const int count = min(tiles, divide_up(job.matrix.rows, TILE_ROWS) - part * tiles);
-    const u8* start = job.matrix.tiles + part * tiles * tile_bytes<Format>(job.columns);
-    lone.run<Format>(start, count, job.columns, job.input<Format>(0));
-    for (int row = threadIdx.x; row < count * TILE_ROWS; row += blockDim.x) {
-      job.write(0, part * tiles * TILE_ROWS + row, lone.total(row));
-    }
-  }
-}
-
-// A part is `part_tiles` tiles, or in a LONE module one tile of BF16.
-// Grid: [parts of all matrices][batches of rows; strided unless wide][blocks that share a tile].
-KERNEL(KIND == NARROW ? 512 : 256, KIND == LONE ? 3 : 2)
-multiply_rows(const MatmulArgs args, const Window* window, int part_tiles, SharedTiles* meeting) {
-  const auto tiles_of = [&](const Matrix& matrix) {
-    return KIND == LONE && matrix.type == BF16::id ? 1 : part_tiles;
-  };
+// The job of this block, without its rows. tiles_of(matrix) is the height of that matrix's parts.
+template <class Tiles>
+INLINE Job own_job(const MatmulArgs& args, Tiles tiles_of, int& first_tile) {
   int part = blockIdx.x;
   Matrix matrix = args.matrix[0];
 #pragma unroll
@@ -42,28 +22,82 @@ multiply_rows(const MatmulArgs args, const Window* window, int part_tiles, Share
     part -= parts;
     matrix = args.matrix[next];
   }
-  const int tiles = tiles_of(matrix);
-  if (KIND != WIDE && blockIdx.y == 0) {
-    with_format(matrix.type, [&](auto format) {
-      const i64 bytes = tile_bytes<decltype(format)>(args.columns);
-      const int count = min(tiles, divide_up(matrix.rows, TILE_ROWS) - part * tiles);
-      prefetch(matrix.tiles + part * tiles * bytes, count * bytes, blockIdx.z * blockDim.x + threadIdx.x,
-               gridDim.z * blockDim.x);
-    });
-  }
-  await_previous_kernel();
-  const int rows = args.streams * (args.outputs_only ? window->outputs : window->rows);
-  for (int first = blockIdx.y * BATCH; first < rows; first += gridDim.y * BATCH) {
-    const Job job = {matrix,     args.columns,        nullptr, 1, first, min(BATCH, rows - first),
-                     args.scale, args.accumulate != 0};
-    with_format(matrix.type, [&](auto format) {
-      if constexpr (decltype(format)::id == BF16::id) {
-        product<TensorBF16>(job, part, tiles, meeting);
-      } else {
-        product<decltype(format)>(job, part, tiles, meeting);
-      }
-    });
-    if (KIND == WIDE) break;  // a loop would cost it registers
-    __syncthreads();
-  }
+  first_tile = part * tiles_of(matrix);
+  return {matrix, args.columns, nullptr, 1, 0, 0, args.scale, args.accumulate != 0};
 }
+
+INLINE int await_rows(const MatmulArgs& args, const Window* window) {
+  await_previous_kernel();
+  return args.streams * (args.outputs_only ? window->outputs : window->rows);
+}
+
+#if KIND == LONE
+
+// It computes all ROWS rows, in the window or not, so as not to wait for their count. With ROWS = 0 all
+// matrices are BF16, in batches of 8 rows. Grid: [parts: `tiles` tiles, or one of BF16][batches][blocks that
+// share a tile].
+KERNEL(LONE_THREADS)
+multiply_rows(const MatmulArgs args, const Window* window, int tiles, SharedTiles* meeting) {
+  int tile;
+  Job job = own_job(
+      args, [&](const Matrix& matrix) { return matrix.type == BF16::id ? 1 : tiles; }, tile);
+  job.first = blockIdx.y * NARROW_ROWS;
+  job.count = ROWS;
+  with_format(job.matrix.type, [&](auto format) {
+    using Format = decltype(format);
+    if constexpr (Format::id == BF16::id) {
+      bfloat_product(job, tile, meeting, [&] {
+        const int rows = await_rows(args, window);
+        return ROWS ? ROWS : min(rows - job.first, NARROW_ROWS);
+      });
+    } else {
+      const int count = min(tiles, divide_up(job.matrix.rows, TILE_ROWS) - tile), height = count * TILE_ROWS;
+      const LoneProduct lone(job.columns, count);
+      const u8* start = job.matrix.tiles + tile * tile_bytes<Format>(job.columns);
+      lone.run<Format, ROWS>(start, job.matrix.operand, [] { await_previous_kernel(); });
+      for (int i = threadIdx.x; i < ROWS * height; i += blockDim.x) {
+        job.write(i / height, tile * TILE_ROWS + i % height, lone.total(i / height, i % height));
+      }
+    }
+  });
+}
+
+#elif KIND == NARROW
+
+// Grid: [tiles of all matrices][batches of rows, strided]. BF16 never comes here.
+KERNEL(512, 2) multiply_rows(const MatmulArgs args, const Window* window) {
+  int tile;
+  Job job = own_job(
+      args, [](const Matrix&) { return 1; }, tile);
+  with_format(job.matrix.type, [&](auto format) {
+    using Format = decltype(format);
+    prefetch(job.matrix.tiles + tile * tile_bytes<Format>(job.columns), tile_bytes<Format>(job.columns));
+    const int rows = await_rows(args, window);
+    for (job.first = blockIdx.y * NARROW_ROWS; job.first < rows; job.first += gridDim.y * NARROW_ROWS) {
+      job.count = min(NARROW_ROWS, rows - job.first);
+      narrow_product<Format>(job, tile);
+      __syncthreads();
+    }
+  });
+}
+
+#else
+
+// Grid: [strips of all matrices][batches of rows].
+KERNEL(256, 2) multiply_rows(const MatmulArgs args, const Window* window) {
+  int tile;
+  Job job = own_job(
+      args, [](const Matrix&) { return WIDE_TILES; }, tile);
+  job.first = blockIdx.y * WIDE_ROWS;
+  job.count = min(WIDE_ROWS, await_rows(args, window) - job.first);
+  if (job.count <= 0) return;
+  with_format(job.matrix.type, [&](auto format) {
+    if constexpr (decltype(format)::id == BF16::id) {
+      wide_product<TensorBF16>(job, tile / WIDE_TILES);
+    } else {
+      wide_product<decltype(format)>(job, tile / WIDE_TILES);
+    }
+  });
+}
+
+#endif

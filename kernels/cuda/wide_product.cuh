@@ -5,7 +5,6 @@
 #include "kernels/cuda/job.cuh"
 
 constexpr int WIDE_ROWS = 48, WIDE_TILES = 8;  // as in sizing.py
-constexpr int BFLOAT_STRIDE = 2 * SPAN + 32;   // padded like INPUT_STRIDE
 static_assert(BFLOAT_STRIDE <= 2 * INPUT_STRIDE);
 
 using WideSums = float[WIDE_ROWS / 8][4];

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <atomic>
 #include <cerrno>
+#include <chrono>
 #include <thread>
 #include <vector>
 
@@ -29,6 +30,7 @@ struct NgramSource {
 namespace {
 
 constexpr int TASK_ROWS = 4 * TILE_ROWS, MOST_THREADS = 8;
+constexpr std::chrono::microseconds DISK_READ(25);  // at least
 
 // Appends the file offset of each head's row. earlier: the last two tokens, -1 before the start.
 void locate(const NgramSource& table, int token, const int* earlier, std::vector<i64>& offsets) {
@@ -47,12 +49,18 @@ int gather_rows(const NgramSource& table, const Window& window, const int* earli
   std::vector<i64> offsets;
   for (int row = first; row < first + rows; row++)
     locate(table, window.row[row].token, earlier + 2 * row, offsets);
-  // The disk gets every request before the first is waited for.
-  for (i64 offset : offsets) posix_fadvise(table.descriptor, offset, table.row_bytes, POSIX_FADV_WILLNEED);
   std::vector<u8> bytes(offsets.size() * table.row_bytes);
+  bool asked_ahead = false;
   for (size_t i = 0; i < offsets.size(); i++) {
+    const auto began = std::chrono::steady_clock::now();
     const i64 count = pread(table.descriptor, &bytes[i * table.row_bytes], table.row_bytes, offsets[i]);
     if (count != table.row_bytes) return count < 0 ? errno : -1;
+    // Once a row has had to come from the disk, that gets all the other requests at once.
+    if (asked_ahead || std::chrono::steady_clock::now() - began < DISK_READ) continue;
+    asked_ahead = true;
+    for (size_t later = i + 1; later < offsets.size(); later++) {
+      posix_fadvise(table.descriptor, offsets[later], table.row_bytes, POSIX_FADV_WILLNEED);
+    }
   }
   tile_matrix(table.type, bytes.data(), rows, table.width,
               tiles + i64(first) * table.heads * table.row_bytes);

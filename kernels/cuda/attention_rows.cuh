@@ -1,0 +1,117 @@
+// Attention for prompts. STAGED is set at compile time: the warps of a block then share each page through
+// shared memory, its values arriving while its keys are in use and the next keys while its values are.
+#pragma once
+
+#include "kernels/cuda/page_softmax.cuh"
+
+constexpr int PROMPT_WARPS = 4;
+// A warp's 16 queries are so many rows times the group's heads. In sparse attention rows share no list.
+constexpr int TILE_POSITIONS = BUDGET ? 1 : 16 / GROUP;
+
+// The padding and the shift give the eight lanes that read together eight banks. sizing.py knows the size.
+struct PromptMemory {
+  static constexpr int ODD_CELL_SHIFT = !INT8 && HEAD_DIM % 64 == 0 ? 32 : 0;
+  Queries::Fragments queries[PROMPT_WARPS];
+  u8 cells[2][PAGE_BLOCKS][HEAD_BYTES + 16];  // keys, values
+
+  INLINE void ask_for(int part, const u8* page, int kv_head) {
+    constexpr int pieces = HEAD_BYTES / 16, threads = 32 * PROMPT_WARPS;
+#pragma unroll
+    for (int first = 0; first < PAGE_BLOCKS * pieces; first += threads) {
+      const int block = (first + threadIdx.x) / pieces, piece = (first + threadIdx.x) % pieces;
+      const int shift = part == 0 ? piece / (HEAD_DIM / 8) % 2 * (ODD_CELL_SHIFT / 8) : 0;
+      const u8* source = page + block * BLOCK_BYTES + (2 * kv_head + part) * HEAD_BYTES;
+      if (block < PAGE_BLOCKS) start_copy(cells[part][block] + 16 * (piece ^ shift), source + 16 * piece);
+    }
+  }
+
+  static INLINE void await() {
+    finish_copies();
+    __syncthreads();
+  }
+
+  INLINE PageCache page() {
+    return {[&](int i) {
+              return HeadCache{cells[0][i], HEAD_DIM};
+            },
+            [&](int i) {
+              return HeadCache{cells[1][i], HEAD_DIM};
+            },
+            ODD_CELL_SHIFT};
+  }
+};
+
+// Grid: [tiles of rows, a warp each, the longest first][kv_heads].
+KERNEL(32 * PROMPT_WARPS) attention_rows(const AttentionArgs args, const Window* window) {
+  PromptMemory& memory = *reinterpret_cast<PromptMemory*>(shared_memory);
+  await_previous_kernel();
+  const int block_row = PROMPT_WARPS * (gridDim.x - 1 - blockIdx.x) * TILE_POSITIONS, kv_head = blockIdx.y;
+  const int first_row = block_row + warp_index() * TILE_POSITIONS,
+            end_row = min(window->rows, first_row + TILE_POSITIONS);
+  const Queries queries(args, first_row, end_row, kv_head, memory.queries[warp_index()]);
+  Row own[2];
+#pragma unroll
+  for (int side = 0; side < 2; side++) {
+    own[side] = queries.index[side] < 0 ? Row{0, 0, -1} : window->row[queries.index[side] / args.heads];
+    own[side].position = last_cell(own[side].position, BUDGET);
+  }
+
+  Fold folds[2];
+  float4 totals[HEAD_DIM / 16][2] = {};
+  const int end = STAGED ? min(window->rows, block_row + PROMPT_WARPS * TILE_POSITIONS) : end_row;
+  for (int row = STAGED ? block_row : first_row; row < end;
+       row++) {  // a pass for each sequence, at its last row
+    const Row last = window->row[row];
+    if (row + 1 < end && window->row[row + 1].slot == last.slot) continue;
+    const int last_page = last_cell(last.position, BUDGET) / PAGE;
+    const u8* source = STAGED ? dense_page(args, last.slot, 0) : nullptr;
+    if (STAGED) memory.ask_for(0, source, kv_head);
+    for (int number = 0; number <= last_page; number++) {
+      if (STAGED) {
+        memory.await();
+        memory.ask_for(1, source, kv_head);
+        source = dense_page(args, last.slot, min(number + 1, last_page));
+      }
+      const PageCache page = STAGED ? memory.page() : page_of(args, row, last.slot, number, kv_head);
+      const int visible[2] = {own[0].slot == last.slot ? own[0].position + 1 - number * PAGE : 0,
+                              own[1].slot == last.slot ? own[1].position + 1 - number * PAGE : 0};
+      const PageWeights weights(queries, page, visible, args.scale);
+#pragma unroll
+      for (int side = 0; side < 2; side++) {
+        if (visible[side] > 0) folds[side].next(weights.peak[side], weights.sum[side]);
+      }
+      if (STAGED) {
+        memory.await();
+        if (number < last_page) memory.ask_for(0, source, kv_head);
+      }
+#pragma unroll
+      for (int i = 0; i < HEAD_DIM / 16; i++) {
+        float4 out[2];
+        weights.apply(page, i, out);
+#pragma unroll
+        for (int side = 0; side < 2; side++) {
+          if (visible[side] > 0) totals[i][side] = folds[side].merge(totals[i][side], out[side]);
+        }
+      }
+    }
+  }
+
+#pragma unroll
+  for (int side = 0; side < 2; side++) {
+    if (queries.index[side] < 0) continue;
+    float* out = args.values + queries.index[side] * HEAD_DIM + 4 * (lane_index() % 4);
+#pragma unroll
+    for (int i = 0; i < HEAD_DIM / 16; i++) {
+      const float4 total = totals[i][side];
+      const float sum = folds[side].sum;
+      store4(out + 16 * i, {total.x / sum, total.y / sum, total.z / sum, total.w / sum});
+    }
+  }
+  __syncwarp();
+  for (int row = first_row; row < end_row; row++) {
+    const i64 start = (i64(row) * args.heads + kv_head * GROUP) * HEAD_DIM;
+    for (int i = 4 * lane_index(); i < GROUP * HEAD_DIM; i += 128) {
+      quantize_quarters(load4(args.values + start + i), args.blocks + (start + i) / 32);
+    }
+  }
+}
