@@ -237,6 +237,9 @@ class Scheduler {
     if (stream.count == 0) {
       std::pop_heap(queue_.begin(), queue_.end());
       queue_.pop_back();
+    } else {  // in a large phase, a stream's transfers lie far apart
+      __builtin_prefetch(&transfers_[ready[0]]);
+      __builtin_prefetch(&nodes_[ready[0]]);
     }
     return ready[stream.count];
   }

@@ -7,41 +7,47 @@
 
 #include "kernels/types.h"
 
-// When one side of an endpoint is busy: sorted intervals, of which no two touch.
+// When one side of an endpoint is busy: sorted intervals. They lie in short blocks, so that filling an early
+// gap does not move all that follows.
 class Side {
  public:
-  void clear() { busy_.clear(); }
+  void clear() { used_ = 0; }
 
   // The one search: puts the cursor on the first interval that ends after `time`.
   void seek(i64 time) {
+    if (used_ == 0) add_block(0);
     const auto is_over = [&](const Interval& interval) { return interval.end <= time; };
-    cursor_ = std::partition_point(busy_.begin(), busy_.end(), is_over) - busy_.begin();
+    const auto all_over = [&](const Block& block) { return is_over(block.back()); };
+    block_ = std::partition_point(blocks_.data(), blocks_.data() + used_ - 1, all_over);
+    cursor_ = std::partition_point(block_->begin(), block_->end(), is_over);
   }
 
   // The first start from `time` on with room for `ticks`. Times only grow, so the cursor never goes back.
   i64 first_fit(i64 time, i64 ticks) {
-    size_t cursor = cursor_;
-    for (; cursor < busy_.size() && busy_[cursor].start < time + ticks; cursor++) {
-      time = std::max(time, busy_[cursor].end);
+    for (auto cursor = cursor_;; cursor = (++block_)->begin()) {
+      for (; cursor != block_->end() && cursor->start < time + ticks; cursor++)
+        time = std::max(time, cursor->end);
+      if (cursor != block_->end() || block_ == &blocks_[used_ - 1]) {
+        cursor_ = cursor;
+        return time;
+      }
     }
-    cursor_ = cursor;
-    return time;
   }
 
   // Takes the room that first_fit() has just found, which lies right before the cursor.
   void take(i64 start, i64 end) {
-    const auto next = busy_.begin() + cursor_;
-    const bool joins_last = cursor_ > 0 && next[-1].end == start;
-    const bool joins_next = next != busy_.end() && next->start == end;
+    const bool joins_last = cursor_ != block_->begin() && cursor_[-1].end == start;
+    const bool joins_next = cursor_ != block_->end() && cursor_->start == end;
     if (joins_last && joins_next) {
-      next[-1].end = next->end;
-      busy_.erase(next);
+      cursor_[-1].end = cursor_->end;
+      block_->erase(cursor_);
     } else if (joins_last) {
-      next[-1].end = end;
+      cursor_[-1].end = end;
     } else if (joins_next) {
-      next->start = start;
+      cursor_->start = start;
     } else {
-      busy_.insert(next, {start, end});
+      block_->insert(cursor_, {start, end});
+      if (block_->size() == BLOCK_INTERVALS) split(block_ - blocks_.data());
     }
   }
 
@@ -50,9 +56,25 @@ class Side {
     i64 start;
     i64 end;
   };
+  using Block = std::vector<Interval>;
+  static constexpr size_t BLOCK_INTERVALS = 128;
 
-  std::vector<Interval> busy_;
-  size_t cursor_ = 0;
+  void add_block(size_t place) {
+    if (used_ == blocks_.size()) blocks_.emplace_back().reserve(BLOCK_INTERVALS);
+    blocks_[used_++].clear();
+    std::rotate(blocks_.begin() + place, blocks_.begin() + used_ - 1, blocks_.begin() + used_);
+  }
+
+  void split(size_t place) {
+    add_block(place + 1);
+    blocks_[place + 1].assign(blocks_[place].begin() + BLOCK_INTERVALS / 2, blocks_[place].end());
+    blocks_[place].resize(BLOCK_INTERVALS / 2);
+  }
+
+  std::vector<Block> blocks_;  // those from used_ on are spare
+  size_t used_ = 0;
+  Block* block_ = nullptr;  // of the cursor
+  Block::iterator cursor_;
 };
 
 // Takes the earliest slot from `time` on that is free on all the sides, and returns its start.
