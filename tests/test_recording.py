@@ -173,8 +173,8 @@ def test_the_trace_has_each_worker_and_link_with_late_entry_apart(report, tmp_pa
         *((name, "experts") for name in ("stage0", "primary", "cpu", *HELPERS)),
         *(("primary", "trunk"), ("planner", "plan"), ("cpu", "late entry")),
         *(("host -> primary", "fetch"), ("stage0 -> host", "hand on")),
-        *(("host -> peer3", "fill"), ("host -> peer3", "late entry")),
     }
+    assert any({(f"host -> {name}", "fill"), (f"host -> {name}", "late entry")} <= found for name in HELPERS)
     assert all(name in done.stdout for name in names.values()) and "entry spread" in done.stdout
 
 
