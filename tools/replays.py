@@ -10,7 +10,9 @@ from strata.pipeline.recording import CapturedPhase
 from strata.shm.errors import InputError, StrataError
 
 # By name: the policy, and the bytes that a wave takes from a stream.
-POLICIES = {name: (name, 1) for name in PRESSURES} | {f"waves of {size} MiB": (WAVES, size << 20) for size in (1, 16)}
+POLICIES = {name: (name, 1) for name in PRESSURES} | {
+    f"waves of {size} MiB": (WAVES, size << 20) for size in (1, 16)
+}
 
 
 @dataclass(frozen=True)
@@ -38,7 +40,9 @@ def replay_captured(phases: Sequence[CapturedPhase]) -> list[Replay]:
     replays = []
     for number, captured in enumerate(phases):
         try:
-            if any(max([each.source, *each.targets]) >= len(captured.endpoints) for each in captured.transfers):
+            if any(
+                max([each.source, *each.targets]) >= len(captured.endpoints) for each in captured.transfers
+            ):
                 raise InputError("a transfer names an endpoint that is not listed")
             replays.append(replay(captured.phase()))
         except StrataError as error:

@@ -11,7 +11,7 @@ from strata.kernels.experts import ExpertLayout
 from strata.kernels.planner import Planner, Policy
 from strata.shm.segment import Bytes
 
-_HALF_LIFE = 32.0  # positions
+HALF_LIFE = 32.0  # positions
 _FILL_MARGIN = 1.0
 _HELPER_MARGIN = 1.0  # half-lives
 _RARE = 2.0**-20  # the recent uses of an expert that has had none
@@ -31,13 +31,13 @@ def start_planner(
     if uses is None:
         uses = np.zeros(layout.layers * layout.experts)
     positions = max(uses.sum() / (layout.layers * layout.top_k), 1.0)
-    heat = np.log2(np.maximum(uses / positions * _HALF_LIFE / math.log(2), _RARE))
+    heat = np.log2(np.maximum(uses / positions * HALF_LIFE / math.log(2), _RARE))
     policy = Policy(
         pcie_share=-1 if pcie_share is None else pcie_share,
         link_ns_per_byte=1 / 25,
         cpu_ns_per_byte=1 / 40,
         cpu_row_ns_per_byte=1 / 200,
-        half_life=_HALF_LIFE,
+        half_life=HALF_LIFE,
         fill_margin=_FILL_MARGIN,
         helper_margin=_HELPER_MARGIN,
     )

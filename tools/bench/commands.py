@@ -221,6 +221,21 @@ def types(
 
 
 @app.command()
+def eviction(
+    model: Annotated[str, typer.Argument(help="A .gguf file, a folder or a hub id.")],
+    text: Annotated[
+        Path | None,
+        typer.Option(exists=True, dir_okay=False, show_default="Python's manual", help="The text to read."),
+    ] = None,
+    tokens: Annotated[int, typer.Option(min=16, max=8192, help="The most tokens of it.")] = 2048,
+) -> None:
+    """Replay a model's routing under several eviction rules, beside the optimal one."""
+    from strata.tools.bench.eviction import run
+
+    run(model, text, tokens)
+
+
+@app.command()
 def plan() -> None:
     """Time the planner on windows of several sizes."""
     from strata.tools.bench.plan import run

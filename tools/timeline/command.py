@@ -30,7 +30,9 @@ def show_timeline(report: Path, html: Path | None, perfetto: Path | None) -> Non
     _show_entries(recording)
     if recording.skipped_ns:
         start, end = recording.skipped_ns
-        say(f"the recording keeps the run's start and end, and leaves out {start / 1e9:.2f} s to {end / 1e9:.2f} s")
+        say(
+            f"the recording keeps the run's start and end, and leaves out {start / 1e9:.2f} s to {end / 1e9:.2f} s"
+        )
     if not html and not perfetto:
         say("--html FILE writes the timeline as a page, and --perfetto FILE as a trace")
 
@@ -57,7 +59,9 @@ def _show_tracks(tracks: list[Track]) -> None:
 
 def _show_entries(recording: Recording) -> None:
     """Better ordering can shorten only what follows the last entry."""
-    layers: dict[tuple[int, int], dict[str, tuple[int, int]]] = defaultdict(dict)  # each worker's start and end
+    layers: dict[tuple[int, int], dict[str, tuple[int, int]]] = defaultdict(
+        dict
+    )  # each worker's start and end
     is_wide: dict[tuple[int, int], bool] = {}
     for worker in recording.workers:
         rows = {step.step: step.amount for step in steps_of(worker)}
@@ -74,7 +78,9 @@ def _show_entries(recording: Recording) -> None:
         spread = sum(max(times)[0] - min(times)[0] for times in shared)
         after = sum(max(end for _, end in times) - max(times)[0] for times in shared)
         if shared:
-            lines.append((name, len(shared), *(f"{total / len(shared) / 1e3:,.1f}" for total in (spread, after))))
+            lines.append(
+                (name, len(shared), *(f"{total / len(shared) / 1e3:,.1f}" for total in (spread, after)))
+            )
     if lines:
         header = ("windows", "layers", "entry spread, us", "after the last entry, us")
         print_table(header, lines, "The mean layer whose experts ran in several workers")

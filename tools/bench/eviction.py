@@ -1,0 +1,101 @@
+"""Replays a model's routing on real text under several eviction rules, beside the optimal one."""
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from strata.kernels.abi import PAGE, TIERS
+from strata.kernels.cpu.backend import CpuBackend
+from strata.kernels.exchange import Exchange, ExchangeLayout, Tally
+from strata.kernels.program import Limits
+from strata.kernels.workspace import Workspace
+from strata.model import source
+from strata.model.architectures import trace_model
+from strata.model.gguf_file import GgufFile
+from strata.shm import segment
+from strata.shm.errors import InputError
+from strata.tools.bench.workload import source_ids
+from strata.tools.tables import percent, print_table
+from strata.workers.placement import HALF_LIFE
+
+Routing = NDArray[np.int64]  # [tokens][layers][top_k] of keys: layer * experts + expert
+# The worth of keeping some experts after a use, from their worth before it, the time in tokens, and that of
+# their next use.
+Rule = Callable[[NDArray[np.float64], float, NDArray[np.float64]], NDArray[np.float64] | float]
+
+_SHARES = (0.125, 0.25, 0.5)
+
+
+def _heat(half_life: float) -> Rule:
+    return lambda before, now, _: np.logaddexp2(before, now / half_life)
+
+
+RULES: dict[str, Rule] = {
+    "least recently used": lambda before, now, next_use: now,
+    **{f"heat, half-life {life:g}": _heat(life) for life in (HALF_LIFE / 4, HALF_LIFE, 4 * HALF_LIFE)},
+    "least often used": _heat(np.inf),
+    "optimal": lambda before, now, next_use: -next_use,
+}
+
+
+def run(model: str, text: Path | None, tokens: int) -> None:
+    file = GgufFile(source.resolve(model))
+    if not (ids := list(source_ids(file, text)[:tokens])):
+        raise InputError(f"{text} has no text")
+    routing, keys = route(file, ids)
+    rows = [
+        (name, *(percent(hit_rate(routing, keys, int(share * keys), rule), 1) for share in _SHARES))
+        for name, rule in RULES.items()
+    ]
+    title = f"Hit rates on {len(routing):,} tokens, by the share of experts cached"
+    print_table(("rule", *(f"{share:.1%}" for share in _SHARES)), rows, title)
+
+
+def route(file: GgufFile, ids: list[int]) -> tuple[Routing, int]:
+    """Reads the text on the CPU. Returns its routing, and the number of keys."""
+    pages, threads = -(-len(ids) // PAGE), len(os.sched_getaffinity(0))
+    program, weights = trace_model(file, Limits(rows=len(ids), context=len(ids), slots=1, pages=pages))
+    experts, backend = program.experts, CpuBackend(program, "auto", threads, spin=False)
+    arena, layout = segment.private(experts.total_bytes), ExchangeLayout(experts, len(ids), alone=True)
+    weights.load_experts(experts, arena, threads, lambda done: None)
+    exchange = Exchange(layout, segment.private(layout.total_bytes), spin=False, patience_s=1)
+    backend.load()
+    backend.start(exchange, arena, Workspace(program, arena.nbytes), None)
+    backend.write_page_table(0, list(range(pages)))
+
+    window = backend.window
+    window.tokens[:], window.positions[:], window.runs[0] = ids, range(len(ids)), (0, len(ids), len(ids), 0)
+    window.earlier[1:, 0], window.earlier[2:, 1] = ids[:-1], ids[:-2]
+    window.seal(len(ids), outputs=0, step=1, runs=1)
+    backend.prepare(len(ids))
+    exchange.start_step(1, len(ids), loan_bytes=0)
+    backend.run()
+    tally = Tally.empty(len(ids), experts.layers * experts.top_k)
+    by_expert = np.zeros((experts.layers, experts.experts, TIERS), np.int64)
+    exchange.prepare_tally(tally.by_row, by_expert, tally.ids)()
+    by_token = tally.ids.reshape(experts.layers, len(ids), experts.top_k).swapaxes(0, 1).astype(np.int64)
+    return by_token + experts.experts * np.arange(experts.layers)[:, None], experts.layers * experts.experts
+
+
+def hit_rate(routing: Routing, keys: int, slots: int, rule: Rule) -> float:
+    """After each layer the cache keeps the worthiest of what it held and what was just used."""
+    uses = routing.reshape(-1, routing.shape[2])
+    times, upcoming, next_uses = (
+        np.arange(len(uses)) / routing.shape[1],
+        np.full(keys, np.inf),
+        np.empty(uses.shape),
+    )
+    for index in reversed(range(len(uses))):
+        next_uses[index], upcoming[uses[index]] = upcoming[uses[index]], times[index]
+
+    worth, held, hits = np.full(keys, -np.inf), np.zeros(keys, bool), 0
+    for used, now, next_use in zip(uses, times, next_uses, strict=True):
+        hits += int(held[used].sum())
+        worth[used], held[used] = rule(worth[used], now, next_use), True
+        candidates = np.flatnonzero(held)
+        if (excess := len(candidates) - slots) > 0:
+            held[candidates[np.argpartition(worth[candidates], excess - 1)[:excess]]] = False
+    return hits / uses.size
