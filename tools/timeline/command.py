@@ -30,9 +30,7 @@ def show_timeline(report: Path, html: Path | None, perfetto: Path | None) -> Non
     _show_entries(recording)
     if recording.skipped_ns:
         start, end = recording.skipped_ns
-        say(
-            f"the recording keeps the run's start and end, and leaves out {start / 1e9:.2f} s to {end / 1e9:.2f} s"
-        )
+        say(f"the recording leaves out the run's middle, from {start / 1e9:.2f} s to {end / 1e9:.2f} s")
     if not html and not perfetto:
         say("--html FILE writes the timeline as a page, and --perfetto FILE as a trace")
 
@@ -59,9 +57,8 @@ def _show_tracks(tracks: list[Track]) -> None:
 
 def _show_entries(recording: Recording) -> None:
     """Better ordering can shorten only what follows the last entry."""
-    layers: dict[tuple[int, int], dict[str, tuple[int, int]]] = defaultdict(
-        dict
-    )  # each worker's start and end
+    # Each worker's start and end.
+    layers: dict[tuple[int, int], dict[str, tuple[int, int]]] = defaultdict(dict)
     is_wide: dict[tuple[int, int], bool] = {}
     for worker in recording.workers:
         rows = {step.step: step.amount for step in steps_of(worker)}
