@@ -5,7 +5,6 @@ from ctypes import Structure, c_float, c_int, c_int64, c_void_p
 from strata.kernels.abi import fields
 
 TAPS = 4
-MAX_DILATION = 3
 
 
 class ActivateArgs(Structure):

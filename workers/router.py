@@ -1,14 +1,10 @@
 """The router: templates, tokens and admission on the way in; text and stops on the way out."""
 
 import time
-from collections import deque
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
-
-import numpy as np
-from numpy.typing import NDArray
 
 from strata.model.chat_template import GRAMMAR_STARTS, THOUGHT_END, THOUGHT_START, Thought
 from strata.model.gguf_file import GgufFile
@@ -16,6 +12,7 @@ from strata.model.text_stream import TextStream
 from strata.model.tokenizer import Tokenizer
 from strata.shm.errors import InputError
 from strata.workers import messages as mail
+from strata.workers.cache_explainer import CacheExplainer
 from strata.workers.post import Post
 from strata.workers.specs import PRIMARY, ROUTER, SUPERVISOR, WorkerSpec
 
@@ -23,7 +20,6 @@ FinishReason = Literal["stop", "length", "cancelled"]
 
 # Each HTTP event takes a core from the step for most of a millisecond, so their tokens go out together.
 _GATHER_S = 0.1
-_REMEMBERED_PROMPTS, _EXCERPT_TOKENS = 16, 12
 
 
 def run(spec: WorkerSpec, post: Post) -> None:
@@ -62,7 +58,7 @@ class Router:
         self._answers: dict[int, _Answer] = {}
         self._gathered: dict[int, mail.Text] = {}
         self._sent_at = 0.0
-        self._recent_prompts: deque[NDArray[np.int32]] = deque(maxlen=_REMEMBERED_PROMPTS)
+        self._explainer = CacheExplainer(tokenizer)
 
     def handle(self, message: mail.Message | None) -> None:
         match message:
@@ -127,8 +123,8 @@ class Router:
             thought_limit=self._thought_limit(chat.thought_budget, thought),
             turns=self._tokenizer.turn_starts(tokens),
         )
-        if chat.explain_cache:
-            self._explain_cache(tokens)
+        if chat.explain_cache and (explanation := self._explainer.explain(tokens)):
+            self._post.send(SUPERVISOR, mail.Notice(explanation))
         answer = self._answers[asked.request] = _Answer(
             asked,
             start,
@@ -184,22 +180,6 @@ class Router:
         if opener is None or closer is None:
             raise InputError("this model's thoughts cannot be given a budget", "unsupported_parameter")
         return mail.ThoughtLimit(budget, None if thought == "open" else opener, closer)
-
-    def _explain_cache(self, tokens: list[int]) -> None:
-        prompt = np.array(tokens, np.int32)
-        if self._recent_prompts:
-            nearest = max(reversed(self._recent_prompts), key=lambda other: _shared_length(prompt, other))
-            shared = _shared_length(prompt, nearest)
-            text = f"a prompt of {len(prompt)} tokens shares {shared} with a recent one of {len(nearest)}"
-            if shared < min(len(prompt), len(nearest)):
-                before = self._excerpt(prompt[max(0, shared - _EXCERPT_TOKENS) : shared])
-                new, old = self._excerpt(prompt[shared:]), self._excerpt(nearest[shared:])
-                text += f": after {before} it has {new}, not {old}"
-            self._post.send(SUPERVISOR, mail.Notice(text))
-        self._recent_prompts.append(prompt)
-
-    def _excerpt(self, tokens: NDArray[np.int32]) -> str:
-        return repr("".join(map(self._tokenizer.piece, tokens[:_EXCERPT_TOKENS].tolist())))
 
     def _check(self, tokens: list[int], room: int) -> None:
         if not tokens:
@@ -304,8 +284,3 @@ class Router:
             last_token_s=answer.last_token_s,
         )
         self._post.send(SUPERVISOR, done)
-
-
-def _shared_length(first: NDArray[np.int32], second: NDArray[np.int32]) -> int:
-    length = min(len(first), len(second))
-    return int(np.append(first[:length] != second[:length], True).argmax())
