@@ -16,20 +16,34 @@ def convert(values: Mapping[str, Any], kind: type[S]) -> S:
     try:
         return msgspec.convert(values, kind)
     except msgspec.ValidationError as error:
-        _explain(values, inspect.type_info(kind), "")
+        root = inspect.type_info(kind)
+        _explain(values, root, "", _homes(root))
         raise InputError(str(error)) from None
 
 
-def _explain(value: object, kind: inspect.Type, key: str) -> None:
+def _homes(root: inspect.Type) -> dict[str, str]:
+    """The dotted key for each name that stands in a table."""
+    homes = {}
+    for table in root.fields if isinstance(root, inspect.StructType) else ():
+        for part in _alternatives(table.type):
+            prefix = table.name
+            if isinstance(part, inspect.ListType):
+                part, prefix = part.item_type, f"{prefix}.0"
+            if isinstance(part, inspect.StructType):
+                homes |= {field.name: f"{prefix}.{field.name}" for field in part.fields}
+    return homes
+
+
+def _explain(value: object, kind: inspect.Type, key: str, homes: Mapping[str, str]) -> None:
     """Raises for the first key or value that does not fit. msgspec's own errors suggest nothing."""
     parts = _alternatives(kind)
     for part in parts:
         if isinstance(part, inspect.StructType) and isinstance(value, Mapping):
-            _explain_table(value, part, f"{key}." if key else "")
+            _explain_table(value, part, f"{key}." if key else "", homes)
             return
         if isinstance(part, inspect.ListType) and isinstance(value, list) and _is_table(part.item_type):
             for index, item in enumerate(value):
-                _explain(item, part.item_type, f"{key}.{index}")
+                _explain(item, part.item_type, f"{key}.{index}", homes)
             return
     choices = [choice for part in parts if isinstance(part, inspect.LiteralType) for choice in part.values]
     words = [choice for choice in choices if isinstance(choice, str)]
@@ -38,26 +52,25 @@ def _explain(value: object, kind: inspect.Type, key: str) -> None:
     raise InputError(f"{key} must be {_describe(kind)}, not {_show(value)}{hint}")
 
 
-def _explain_table(values: Mapping[str, object], kind: inspect.StructType, prefix: str) -> None:
+def _explain_table(
+    values: Mapping[str, object], kind: inspect.StructType, prefix: str, homes: Mapping[str, str]
+) -> None:
     annotations = {field.name: field.type for field in msgspec.structs.fields(kind.cls)}
     for name, value in values.items():
         if name not in annotations:
-            raise _unknown_key(str(name), kind, prefix)
+            raise _unknown_key(str(name), kind, prefix, homes)
         try:
             msgspec.convert(value, annotations[name])
         except msgspec.ValidationError:
-            _explain(value, inspect.type_info(annotations[name]), prefix + name)
+            _explain(value, inspect.type_info(annotations[name]), prefix + name, homes)
 
 
-def _unknown_key(name: str, kind: inspect.StructType, prefix: str) -> InputError:
-    names = {field.name: field.name for field in kind.fields}
-    for table in kind.fields:  # the key may just lack its table's header
-        if isinstance(table.type, inspect.StructType):
-            names |= {field.name: f"{table.name}.{field.name}" for field in table.type.fields}
-    if nearest := _nearest(name, names):
-        return InputError(
-            f"unknown key {_show(prefix + name)}; did you mean {_show(prefix + names[nearest])}?"
-        )
+def _unknown_key(name: str, kind: inspect.StructType, prefix: str, homes: Mapping[str, str]) -> InputError:
+    keys = {field.name: prefix + field.name for field in kind.fields}
+    if not prefix or name in homes:  # the key may just lack its table's header, or stand under another's
+        keys = {**homes, **keys}
+    if nearest := _nearest(name, keys):
+        return InputError(f"unknown key {_show(prefix + name)}; did you mean {_show(keys[nearest])}?")
     valid = ", ".join(field.name for field in kind.fields)
     return InputError(f"unknown key {_show(prefix + name)}; the valid ones are {valid}")
 

@@ -185,8 +185,12 @@ def _override(values: dict[str, Any], key: str, value: object) -> None:
     target: Any = values
     if tables[:1] == ["device"]:
         devices = values["device"] = values.get("device") or []
-        if len(tables) != 2 or not isinstance(devices, list) or tables[1] not in _indices(len(devices) + 1):
+        if len(tables) != 2 or not isinstance(devices, list) or not tables[1].isdigit():
             raise InputError(f'unknown key "{key}"; did you mean "device.0.{last}"?')
+        if tables[1] not in _indices(len(devices) + 1):
+            raise InputError(
+                f'unknown key "{key}": the next device that can be added is device.{len(devices)}'
+            )
         if int(tables[1]) == len(devices):
             devices.append({})
         target, tables = devices[int(tables[1])], []
@@ -224,7 +228,7 @@ def _refuse_unsupported(config: Config) -> None:
     _check_roles([device.role for device in devices])
     is_split = any(device.role == "stage" for device in devices)
     for number, device in enumerate(devices):
-        device.cache_size()
+        _parse_size(f"device.{number}.expert_cache", device.expert_cache)
         if device.layers != "auto" and not (is_split and device.role in ("primary", "stage")):
             raise InputError(f"device.{number}.layers is only for stages, and for a primary that has stages")
     if len({device.backend for device in devices if device.role in ("primary", "stage")}) > 1:

@@ -79,7 +79,7 @@ def _assign_gpus(devices: list[Device], gpus: list[Gpu]) -> dict[int, Gpu]:
 
 def _choose_gpu(number: int, device: Device, gpus: list[Gpu], taken: list[Gpu]) -> Gpu:
     if not gpus:
-        raise InputError('the device has backend = "cuda", but the CUDA driver finds no GPU')
+        raise InputError(f'device.{number} has backend = "cuda", but the CUDA driver finds no GPU')
     if device.index == "auto":
         allowed = [gpu for gpu in gpus if gpu not in taken]
         if not allowed:

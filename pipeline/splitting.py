@@ -134,5 +134,8 @@ def measure_speed(device: DeviceSpec, isa: str) -> float:
 def _check_counts(counts: list[int | None], layers: int) -> None:
     least = sum(count or 1 for count in counts)
     if least > layers or (least < layers and None not in counts):
-        asked = " + ".join(str(count or "at least 1") for count in counts)
-        raise InputError(f"the model has {layers} layers, but the stages and the primary are to take {asked}")
+        asked = " + ".join(str(count or '"auto"') for count in counts)
+        raise InputError(
+            f"the model has {layers} layers, but the `layers` of the stages and the primary are {asked}; "
+            "they must add up to that, with at least one for each"
+        )

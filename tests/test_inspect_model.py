@@ -24,6 +24,13 @@ def test_a_model_shows_even_with_a_type_that_cannot_run(tiny_gguf, tmp_path, cap
     assert "\x1b" not in output
 
 
+def test_an_ngram_table_is_no_part_of_the_trunk(tiny_gguf, capsys):
+    show_model(str(tiny_gguf("qwen4exp")))
+    counts = re.findall(r"^(.+): ([\d,]+) in ", capsys.readouterr().out, re.MULTILINE)
+    whole, *parts = (int(count.replace(",", "")) for _, count in counts)
+    assert counts[-1][0].startswith("n-gram table") and sum(parts) == whole
+
+
 def test_tokens_show_which_are_control_tokens(tiny_gguf, capsys):
     path, text = tiny_gguf("qwen3moe"), "[/red] <|im_end|>"
     show_tokens(str(path), text, chat=True)

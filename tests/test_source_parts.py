@@ -126,12 +126,14 @@ def test_a_repository_with_a_table_and_a_sidecar_of_their_own(hub, tiny_gguf):
 def test_init_says_what_fits_without_a_download(hub, tiny_gguf):
     for quant in ("Q8_0", "F16", "F32"):
         shutil.copy(tiny_gguf("qwen4exp", quant), hub.folder / f"m-{quant}.gguf")
-    *lines, advice = describe_fit(REPOSITORY, (hub.folder / "m-F16.gguf").stat().st_size)
+    (*lines, advice), can_run = describe_fit(REPOSITORY, (hub.folder / "m-F16.gguf").stat().st_size)
     verdicts = ["m-Q8_0.gguf fits", "m-F16.gguf barely fits", "m-F32.gguf does not fit"]
     assert [line.partition(":")[0] for line in lines] == verdicts
     assert "table of 128.0 KiB that stays on disk" in lines[2] and "after a colon" in advice
+    assert not can_run
+    assert [describe_fit(f"{REPOSITORY}:F16", room)[1] for room in (1, 1 << 30)] == [False, True]
     assert downloads(hub) == []
-    assert describe_fit("tests/absent", 1)[0].startswith("cannot tell whether the model fits")
+    assert describe_fit("tests/absent", 1)[0][0].startswith("cannot tell whether the model fits")
 
 
 def test_the_table_of_a_conversion_needs_no_ram(checkpoint, tiny_gguf):

@@ -36,8 +36,8 @@ def write_config(path: Path, model: str, force: bool) -> None:
         path.write_text(text, encoding="utf-8")
     except OSError as error:
         raise InputError(f"cannot write {path}: {error.strerror}") from None
-    for finding in findings:
-        say(finding)
-    for line in describe_fit(model, found.available_bytes):
+    lines, can_run = describe_fit(model, found.available_bytes)
+    for line in (*findings, *lines):
         say(line)
-    say(f"wrote {path}; chat with `strata run --config {path}`")
+    advice = f"chat with `strata run --config {path}`" if can_run else "check its model.source before a run"
+    say(f"wrote {path}; {advice}")

@@ -11,7 +11,7 @@ from rich.filesize import decimal
 from rich.table import Table
 
 from strata.kernels.formats import FORMATS
-from strata.model.gguf_file import GgufFile, Tensor
+from strata.model.gguf_file import NGRAM_TABLE, GgufFile, Tensor
 from strata.model.source import resolve
 from strata.model.tokenizer import Tokenizer
 from strata.pipeline.display import progress_bars
@@ -24,9 +24,11 @@ def show_model(source: str) -> None:
     file = _open(source)
     tensors = list(file.tensors.values())
     experts = [tensor for tensor in tensors if "_exps." in tensor.name]
-    trunk = [tensor for tensor in tensors if "_exps." not in tensor.name]
+    trunk = [tensor for tensor in tensors if "_exps." not in tensor.name and tensor.name != NGRAM_TABLE]
     summary = [("file", str(path)) for path in file.paths] + [("architecture", _shown(file.architecture))]
     summary += [("weights", _amount(tensors)), ("experts", _amount(experts)), ("trunk", _amount(trunk))]
+    if table := file.tensors.get(NGRAM_TABLE):
+        summary.append(("n-gram table, which stays on disk", _amount([table])))
     if unsupported := sorted({tensor.type_name for tensor in tensors} - set(FORMATS)):
         summary.append(("unsupported types", ", ".join(unsupported)))
     metadata = [(_shown(key), _shown(value)) for key, value in file.metadata.items()]
