@@ -121,7 +121,9 @@ def test_a_peer_without_access_helps_and_what_it_holds_is_never_fetched(
 
 @pytest.mark.parametrize("backend", DEVICES)
 @pytest.mark.parametrize(
-    "roles", [["primary 0%", "helper 100%"], ["primary 0%", "stage 0%"]], ids=["helper", "stage"]
+    "roles",
+    [["primary 0%", "helper 100%"], ["primary 0%", "peer 100%"], ["primary 0%", "stage 0%"]],
+    ids=["helper", "peer", "stage"],
 )
 def test_a_device_killed_inside_a_step_fails_the_run_at_once_and_by_name(model, backend, roles):
     name = f"{roles[1].split()[0]}1"
@@ -136,3 +138,21 @@ def test_a_device_killed_inside_a_step_fails_the_run_at_once_and_by_name(model, 
         assert wait_until(lambda: not any(worker.is_running() for worker in workers.values()), 10)
         with pytest.raises(StrataError, match=name):
             engine.generate([5])
+
+
+NEVER_SERVE = """
+import sys, time
+if sys.orig_argv[-1] == "helper1":
+    from strata.kernels.helper import Helper
+    Helper.serve = lambda _: time.sleep(60)
+"""
+
+
+def test_a_helper_that_lives_but_does_not_answer_is_blamed_and_not_its_primary(model, tmp_path, monkeypatch):
+    customize_workers(monkeypatch, tmp_path, NEVER_SERVE)
+    topology = devices("cpu", "primary 0%", "helper 50%") | {"planner.pcie_share": 1.0}
+    with (
+        Engine(overrides=settings(model, topology, supervisor__patience_s=3)) as engine,
+        pytest.raises(StrataError, match="the helper1 worker did not answer within 3 s"),
+    ):
+        engine.generate(random_ids(200, seed=0))

@@ -21,6 +21,16 @@ struct Served {
     return peek(exchange->mailbox(layer).posted) == step || exchange->failed();
   }
 
+  // A stage that posts nothing may itself be waiting for rows.
+  Fault who_is_silent() const {
+    if (peek(exchange->header->assigned) != peek(exchange->header->computed)) return CPU_SILENT;
+    for (int helper = 0; helper < exchange->helpers; helper++) {
+      Desk& desk = exchange->desks[helper];
+      if (peek(desk.assigned) != peek(desk.computed)) return Fault(HELPER_SILENT + helper);
+    }
+    return PRIMARY_SILENT;
+  }
+
   void order_due_fills() const {
     if (!planner->helpers().has_waiting_fills()) return;
     planner->helpers().order_fills(peek(exchange->header->started), layer - 1, now_ns());
@@ -106,7 +116,7 @@ EXPORT bool planner_serve(void* stages, int count, i64 spin_ns, i64 idle_ns) {
       return (stage = std::find_if(begin, end, std::mem_fn(&Served::has_news))) != end;
     };
     if (!wait_until(begin->exchange->hub->planner_news, patience, any_news)) {
-      if (busy != end) busy->exchange->fail(PRIMARY_SILENT);
+      if (busy != end) busy->exchange->fail(busy->who_is_silent());
       return false;
     }
     const Exchange& exchange = *stage->exchange;
