@@ -2,7 +2,7 @@
 
 import pytest
 from running import settings
-from topologies import on_device, outcome, random_ids
+from topologies import devices, outcome, random_ids
 
 from strata.pipeline import Engine, InputError
 from strata.workers.budget import plan_memory
@@ -33,17 +33,18 @@ def test_dense_attention_is_refused(tiny_gguf):
 def test_answers_stay_the_same_while_pages_are_parked_and_shared(tiny_gguf):
     first, second = random_ids(200, seed=0), random_ids(190, seed=1)
     prompts, answers = [first, second, first[:150] + second[:30], first, second[:100]], []
-    for resident in ("all", 64):
+    for resident, stages in (("all", 0), (64, 0), (64, 2)):
         changes = {
             "model__context": 256,
             "model__kv_resident": resident,
             "job__slots": 2,
             "job__state_hash": True,
         }
-        with Engine(
-            overrides=settings(tiny_gguf("qwen4exp", "Q8_0"), on_device("cuda"), **changes)
-        ) as engine:
+        topology = devices("cuda", *["stage 25%"] * stages, "primary 25%")
+        if stages:  # the first has no attention layer
+            topology |= {"device.0.layers": 2, "device.1.layers": 1}
+        with Engine(overrides=settings(tiny_gguf("qwen4exp", "Q8_0"), topology, **changes)) as engine:
             results = [engine.generate(prompt, max_tokens=12, ignore_eos=True) for prompt in prompts]
         assert results[3].usage.cached_tokens > 100
         answers.append(list(map(outcome, results)))
-    assert answers[0] == answers[1]
+    assert answers[0] == answers[1] == answers[2]
