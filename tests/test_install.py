@@ -79,5 +79,8 @@ def test_a_wheel_from_a_git_url_runs_the_main_job(repository, tiny_gguf, tmp_pat
     rows = read_rows(call(venv / "bin/strata", "run", "--config", "strata.toml", *options, cwd=tmp_path))
     prompts = (ROOT / "examples/prompts.jsonl").read_text().splitlines()
     assert [row["id"] for row in rows if row["tokens"]] == [json.loads(line)["id"] for line in prompts]
-    installed = {path.relative_to(site_packages / "strata") for path in site_packages.glob("strata/**/*.cu*")}
-    assert installed == {path.relative_to(repository) for path in repository.glob("kernels/**/*.cu*")}
+    # CUDA's sources and the timeline's page are read at run time.
+    folders = [folder.name for folder in (site_packages / "strata").iterdir()]
+    sources = call("git", "ls-files", *folders, cwd=repository).splitlines()
+    assert {"kernels/cuda/experts.cu", "tools/timeline/page.js"} <= set(sources)
+    assert [name for name in sources if not (site_packages / "strata" / name).is_file()] == []
