@@ -23,11 +23,10 @@ _CPU_SHARES = (0.0, 0.3)  # of its cache's misses
 _LOG_LINES = 8
 
 
-def require_peer() -> None:
+def require_peer(optional: bool = True) -> None:
     if importlib.util.find_spec("llama_cpp") is None:
-        raise InputError(
-            "llama-cpp-python is not installed: add this package's bench extra, or use --no-peer"
-        )
+        advice = "add this package's bench extra" + ", or use --no-peer" * optional
+        raise InputError(f"llama-cpp-python is not installed: {advice}")
 
 
 def cpu_settings(longest_prompt: int) -> list[Setting]:

@@ -47,7 +47,7 @@ ROWS = {
 
 def run(folder: Path, names: Sequence[str], cpu_model: str | None, repeats: int, report: Path | None) -> None:
     """A row that fails does not stop the others. The report keeps the rows that are not measured now."""
-    require_peer()
+    require_peer(optional=False)
     device = choose_device(Config.load())
     gpu = device.index if device else None
     rows = _chosen(names, gpu is not None, cpu_model is not None)
