@@ -10,6 +10,7 @@ constexpr int TILE_POSITIONS = BUDGET ? 1 : 16 / GROUP;
 
 // The padding and the shift give the eight lanes that read together eight banks. sizing.py knows the size.
 struct PromptMemory {
+  static_assert(!STAGED || HEAD_BYTES % 16 == 0);
   static constexpr int ODD_CELL_SHIFT = !INT8 && HEAD_DIM % 64 == 0 ? 32 : 0;
   Queries::Fragments queries[PROMPT_WARPS];
   u8 cells[2][PAGE_BLOCKS][HEAD_BYTES + 16];  // keys, values

@@ -68,7 +68,8 @@ def prompt_attention_bytes(head_dim: int, int8: bool, sparse: bool, architecture
     queries = 4 * 16 * 2 * head_dim
     staged = queries + KvLayout(1, head_dim, int8).page_bytes + 2 * PAGE // BLOCK * 16
     most = (99 if architecture >= 80 else 64) * 1024
-    return (queries, False) if sparse or staged > most else (staged, True)
+    misaligned = int8 and head_dim % 64  # the copies need a block's keys to be whole pieces of 16 bytes
+    return (queries, False) if sparse or misaligned or staged > most else (staged, True)
 
 
 def _spans_by_warp(columns: int, batch: int, warp_bytes: int, most_warps: int) -> Block:
