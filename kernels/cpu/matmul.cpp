@@ -7,12 +7,26 @@
 namespace {
 
 // Hardware prefetchers stop at page ends and keep too few lines in flight to fill a core's share of the bus.
-constexpr int PREFETCH_DISTANCE = 4096;
+// A block's last bytes may be needed first, so the distance grows with the block.
+template <class Format>
+constexpr int PREFETCH_DISTANCE = std::max(4096, Format::block_bytes * TILE_ROWS + 3072);
+constexpr int INTO_L2 = 2;  // which can have more lines in flight than L1
 
-template <int Bytes>
+template <class Format, int Bytes>
 INLINE void prefetch_ahead(const u8* start) {
 #pragma GCC unroll 16
-  for (int offset = 0; offset < Bytes; offset += 64) __builtin_prefetch(start + PREFETCH_DISTANCE + offset);
+  for (int offset = 0; offset < Bytes; offset += 64) {
+    __builtin_prefetch(start + PREFETCH_DISTANCE<Format> + offset, 0, INTO_L2);
+  }
+}
+
+// The same pointer, but the compiler cannot use it before `sum` is known. Left alone, it gathers all of a
+// block's prefetches into one burst, which is more than a core can have in flight.
+INLINE const u8* not_before([[maybe_unused]] Floats sum, const u8* pointer) {
+#if defined(__AVX2__)
+  asm("" : "+r"(pointer) : "v"(sum));
+#endif
+  return pointer;
 }
 
 constexpr bool PORTABLE = LANES == 4;  // there, unrolling would only lengthen the build
@@ -47,7 +61,7 @@ INLINE void add_slice(const Block& block, int slice, const u8* const* inputs, in
                       Floats (*sums)[PARTS]) {
   constexpr int groups = Block::weights / Format::group_weights;
   constexpr int bytes = Format::block_bytes * TILE_ROWS / Block::count;
-  prefetch_ahead<bytes>(block.start + slice * bytes);
+  prefetch_ahead<Format, bytes>(not_before(sums[0][0], block.start) + slice * bytes);
 #if defined(__AVX2__)
 #pragma GCC unroll 2
 #else
@@ -79,7 +93,7 @@ template <class Format>
 INLINE void add_floats(const u8* weights, const u8* const* inputs, int rows, int column,
                        Floats (*sums)[PARTS]) {
   constexpr int column_bytes = Format::block_bytes * TILE_ROWS;
-  prefetch_ahead<FLOAT_STEP * column_bytes>(weights);
+  prefetch_ahead<Format, FLOAT_STEP * column_bytes>(weights);
 #pragma GCC unroll 4
   for (int part = 0; part < PARTS; part++) {
     Floats values[FLOAT_STEP];
