@@ -23,7 +23,7 @@ def convert(values: Mapping[str, Any], kind: type[S]) -> S:
 
 def _homes(root: inspect.Type) -> dict[str, str]:
     """The dotted key for each name that stands in a table."""
-    homes = {}
+    homes: dict[str, str] = {}
     for table in root.fields if isinstance(root, inspect.StructType) else ():
         for part in _alternatives(table.type):
             prefix = table.name
