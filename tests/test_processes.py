@@ -2,6 +2,7 @@
 
 import os
 import signal
+import sys
 import time
 from pathlib import Path
 
@@ -57,6 +58,33 @@ def test_killing_any_process_ends_all_and_names_it(long_job, tmp_path, victim):
     else:
         assert f"the {victim} worker (pid {workers[victim].pid}) was killed by SIGKILL" in errors
         assert process.returncode == 1
+
+
+STUCK_ROUTER = """
+import ctypes, os, types
+from strata.workers.main import _die_with_supervisor
+
+supervisor_pid = os.getpid()
+if os.fork():
+    os.wait()
+_die_with_supervisor(types.SimpleNamespace(name="router", supervisor_pid=supervisor_pid))
+libc, mutex = ctypes.CDLL(None), ctypes.create_string_buffer(64)
+libc.pthread_mutex_lock(mutex)
+print(os.getpid(), flush=True)
+libc.pthread_mutex_lock(mutex)  # no signal ends this wait
+"""
+
+
+def test_a_router_inside_a_native_wait_ends_with_its_supervisor(tmp_path):
+    with started([sys.executable, "-P", "-c", STUCK_ROUTER], tmp_path) as process:
+        router = psutil.Process(int(process.stdout.readline()))
+        assert wait_until(lambda: router.status() == psutil.STATUS_SLEEPING, DEADLINE_S)
+        process.kill()
+        ended = all_end(process, {"router": router})
+        if not ended:
+            router.kill()
+        assert ended
+        assert process.stderr.read().count(f"the supervisor (pid {process.pid}) died") == 1
 
 
 def test_ctrl_c_during_load_ends_all(long_job, tmp_path):

@@ -64,8 +64,8 @@ def _run(spec: WorkerSpec, post: Post) -> Failed | None:
 def _die_with_supervisor(spec: WorkerSpec) -> None:
     """The kernel ends the worker, even inside a GPU call. The router, which makes none, first says why."""
 
-    def report_and_exit(*_: object) -> NoReturn:
-        signal.signal(signal.SIGUSR1, signal.SIG_IGN)  # it comes again for each of the supervisor's threads
+    def report_and_exit() -> NoReturn:
+        signal.sigwait({signal.SIGUSR1})
         line = f"strata: the supervisor (pid {spec.supervisor_pid}) died, so its workers end\n"
         with contextlib.suppress(OSError):
             os.write(sys.stderr.fileno(), line.encode())
@@ -74,11 +74,13 @@ def _die_with_supervisor(spec: WorkerSpec) -> None:
     death_signal = signal.SIGKILL
     if spec.name == ROUTER:
         death_signal = signal.SIGUSR1
-        signal.signal(death_signal, report_and_exit)
+        # A handler would not run if the signal came just before the main thread slept inside ZeroMQ.
+        signal.pthread_sigmask(signal.SIG_BLOCK, {death_signal})  # later threads inherit this
+        threading.Thread(target=report_and_exit, name="last words", daemon=True).start()
     if ctypes.CDLL(None, use_errno=True).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(death_signal)):
         raise OSError(ctypes.get_errno(), "prctl(PR_SET_PDEATHSIG) failed")
     if os.getppid() != spec.supervisor_pid:  # it died before the line above
-        signal.raise_signal(death_signal)
+        os.kill(os.getpid(), death_signal)
 
 
 def _beat(spec: WorkerSpec, post: Post) -> None:
