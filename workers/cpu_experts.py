@@ -14,6 +14,8 @@ def run(spec: WorkerSpec, post: Post) -> None:
     memory = plan_memory(spec.run)
     arena = segment.attach(spec.segments[ARENA])
     segment.fill_with_huge_pages(arena, spec.run.threads + 1)
+    for device in spec.run.devices:
+        post.send(device.name, mail.ArenaAllocated())
     load_arena(memory, arena, post)
     stages = [(stage.open_exchange(spec), stage.part_of(arena)) for stage in memory.stages]
     server = MissServer(stages, spec.run.isa, spec.run.threads)

@@ -118,7 +118,7 @@ def open_device(
         load_arena(memory, arena, post)
         backend.share(exchange, arena)
     else:
-        if not isinstance(post.receive(None), mail.ExpertsLoaded):
+        if not isinstance(post.receive(None), mail.ArenaAllocated):
             return None
         arena = memory.part_of(segment.attach(spec.segments[ARENA]))
         if problem := backend.share(exchange, arena):
@@ -127,6 +127,8 @@ def open_device(
                 "miss and the cache stays as it starts; free some RAM, or raise `ulimit -l`"
             )
             post.send(SUPERVISOR, mail.Notice(text))
+        if not isinstance(post.receive(None), mail.ExpertsLoaded):
+            return None
         post.send(PLANNER, mail.CacheOffer(spec.name, cache_bytes, can_fetch=problem is None))
         if not isinstance(placement := post.receive(None), mail.Placement):
             return None

@@ -21,7 +21,7 @@ def run(spec: WorkerSpec, post: Post) -> None:
     helper = _open_helper(device, exchange, spec.run.isa)
     offered_bytes = _size_cache(device, helper, total)
 
-    if not isinstance(post.receive(None), mail.ExpertsLoaded):
+    if not isinstance(post.receive(None), mail.ArenaAllocated):
         return
     arena = stage.part_of(segment.attach(spec.segments[ARENA]))
     if problem := helper.share(arena):
@@ -30,6 +30,8 @@ def run(spec: WorkerSpec, post: Post) -> None:
             "they start; free some RAM, or raise `ulimit -l`"
         )
         post.send(SUPERVISOR, mail.Notice(text))
+    if not isinstance(post.receive(None), mail.ExpertsLoaded):
+        return
     post.send(PLANNER, mail.CacheOffer(spec.name, offered_bytes, can_fetch=problem is None))
 
     cache_bytes, is_direct = 0, False

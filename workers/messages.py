@@ -169,6 +169,10 @@ class AskStatistics(Message):
 # To each device, from the CPU worker and the planner; and to the planner, from each device.
 
 
+class ArenaAllocated(Message):
+    """Its pages are final, so a device can pin them while the experts are loaded."""
+
+
 class ExpertsLoaded(Message):
     pass
 
