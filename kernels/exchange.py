@@ -138,9 +138,8 @@ class Exchange:
         self._host.exchange_start_step(self.pointer, step, advance, loan_bytes, layers.start, layers.stop)
 
     def finish_step(self, step: int) -> None:
-        if not self.layout.alone:
-            self._host.exchange_drain(self.pointer, step)
-        self.check()
+        if self.layout.alone or not self._host.exchange_drain(self.pointer, step):
+            self.check()
 
     def record(self, activity: str, step: int, layer: int, start_ns: int, amount: int) -> None:
         """Notes what this thread has done since `start_ns` of the monotonic clock."""

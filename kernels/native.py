@@ -28,7 +28,7 @@ _HOST: _Signatures = {
     "exchange_fault": (c_uint32, _P),
     "exchange_start_step": (None, _P, c_uint32, c_int, c_int64, c_int, c_int),
     "exchange_record": (None, _P, c_int, c_uint32, c_int, c_int64, c_int64),
-    "exchange_drain": (None, _P, c_uint32),
+    "exchange_drain": (c_bool, _P, c_uint32),
     "exchange_tally": (None, _P, c_int, _P, _P, _P),
     "bell_ring": (None, _P, c_uint32),
     "bell_wait": (c_bool, _P, c_uint32, c_int64, c_int64),

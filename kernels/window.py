@@ -1,5 +1,6 @@
 """The rows of one step and what is picked for them, as types.h lays them out."""
 
+import struct
 from collections.abc import Callable
 
 import numpy as np
@@ -30,6 +31,13 @@ _RUNS_START = _HEADER_BYTES + MAX_OUTPUTS * OUTPUT.itemsize
 _ROWS_START = _RUNS_START + MAX_OUTPUTS * 16
 _ROW_BYTES = 16
 
+# A step pushes NumPy's code out of the CPU's caches, so what runs between two decode steps does without it.
+_HEADER, _RUN, _ROW = struct.Struct("<4I"), struct.Struct("<4i"), struct.Struct("<3i")
+_OUTPUT = struct.Struct(
+    "<" + "".join({"u8": "Q", "i4": "i", "f4": "f"}[kind[1:]] for _, kind, *_ in OUTPUT.descr)
+)
+_PICKED_TOKEN, _PICK_BYTES = struct.Struct("<i"), PICK.itemsize
+
 
 def window_bytes(rows: int) -> int:
     return _ROWS_START + rows * _ROW_BYTES
@@ -38,7 +46,6 @@ def window_bytes(rows: int) -> int:
 class Window:
     def __init__(self, max_rows: int, vocabulary: int, allocate: Callable[[int], Bytes]) -> None:
         self.memory = allocate(window_bytes(max_rows))
-        self._header = self.memory[:_HEADER_BYTES].view(np.uint32)
         self.outputs = self.memory[_HEADER_BYTES:_RUNS_START].view(OUTPUT)
         # [run][first row, rows, kept, journal line]
         self.runs = self.memory[_RUNS_START:_ROWS_START].view(np.int32).reshape(MAX_OUTPUTS, -1)
@@ -47,14 +54,30 @@ class Window:
         self.earlier = np.full(
             (max_rows, 2), -1, np.int32
         )  # the token before each row's, then the one before that
-        self.picks = allocate(MAX_OUTPUTS * PICK.itemsize).view(PICK)
+        picks = allocate(MAX_OUTPUTS * _PICK_BYTES)
+        self.picks = picks.view(PICK)
+        self._bytes, self._pick_bytes = self.memory.data, picks.data
         lines = min(max_rows, MAX_OUTPUTS)
         self.bias = allocate(4 * lines * vocabulary).view(np.float32).reshape(lines, vocabulary)
         self.seen = allocate(lines * vocabulary).reshape(lines, vocabulary)
 
     @property
     def rows(self) -> int:
-        return int(self._header[0])
+        return int(_HEADER.unpack_from(self._bytes)[0])
+
+    def set_row(self, row: int, token: int, position: int, slot: int) -> None:
+        _ROW.pack_into(self._bytes, _ROWS_START + row * _ROW_BYTES, token, position, slot)
+
+    def set_run(self, run: int, first_row: int, rows: int, kept: int, line: int) -> None:
+        _RUN.pack_into(self._bytes, _RUNS_START + run * _RUN.size, first_row, rows, kept, line)
+
+    def set_output(self, output: int, *fields: float) -> None:
+        """The fields are those of OUTPUT."""
+        _OUTPUT.pack_into(self._bytes, _HEADER_BYTES + output * _OUTPUT.size, *fields)
 
     def seal(self, rows: int, outputs: int, step: int, runs: int = 0) -> None:
-        self._header[:] = rows, outputs, step, runs
+        _HEADER.pack_into(self._bytes, 0, rows, outputs, step, runs)
+
+    def picked_token(self, output: int) -> int:
+        token: int = _PICKED_TOKEN.unpack_from(self._pick_bytes, output * _PICK_BYTES)[0]
+        return token

@@ -1,3 +1,5 @@
+import itertools
+import random
 import secrets
 
 import pytest
@@ -34,3 +36,18 @@ def test_runs_do_not_share_mail(open_post):
     ours.send("router", Stop())
     assert ours.receive(10) == Stop()
     assert theirs.receive(0.1) is None
+
+
+def test_a_look_without_waiting_finds_mail_after_any_earlier_receive(open_post):
+    post, draws = open_post(secrets.token_hex(8), "primary"), random.Random(0)
+    numbers = itertools.count()
+    for _ in range(300):
+        burst = [Cancel(next(numbers)) for _ in range(draws.randint(1, 3))]
+        for message in burst:
+            post.send("primary", message)
+        for message in burst:
+            timeout_s = draws.choice([0, 0, 10, None])
+            while (received := post.receive(timeout_s)) is None:
+                pass
+            assert received == message
+        assert post.receive(draws.choice([0, 0, 0.001])) is None

@@ -17,10 +17,10 @@ def run(spec: WorkerSpec, post: Post) -> None:
     for device in spec.run.devices:
         post.send(device.name, mail.ArenaAllocated())
     load_arena(memory, arena, post)
-    stages = [(stage.open_exchange(spec), stage.part_of(arena)) for stage in memory.stages]
-    server = MissServer(stages, spec.run.isa, spec.run.threads)
     for device in spec.run.devices:
         post.send(device.name, mail.ExpertsLoaded())
+    stages = [(stage.open_exchange(spec), stage.part_of(arena)) for stage in memory.stages]
+    server = MissServer(stages, spec.run.isa, spec.run.threads)
     post.send(
         SUPERVISOR, mail.Ready(CPU_EXPERTS, f"misses on the {describe(spec.run.isa, spec.run.threads)}")
     )

@@ -4,7 +4,6 @@ import bisect
 import time
 
 import numpy as np
-from numpy.typing import NDArray
 
 from strata.kernels.abi import TIERS
 from strata.kernels.backend import Backend
@@ -47,6 +46,7 @@ class Device:
         self.held_bytes = sum((memory.device_needs(cache_bytes) | {"expert cache": cache_bytes}).values())
         self.by_expert = np.zeros((len(program.expert_layers()), program.experts.experts, TIERS), np.int64)
         self._exchange, self._before = exchange, before
+        self._counters = exchange.counters.data
         self._workspace = Workspace(program, cache_bytes)
         self._layers = {kind: program.expert_layers(kind) for kind in program.passes}
         self._own_lookups = len(self._layers[Pass.STEP]) * program.experts.top_k  # of a row
@@ -96,8 +96,8 @@ class Device:
     def drain(self) -> None:
         """Nothing is put off here, as it is in a Chain."""
 
-    def counters(self) -> NDArray[np.int64]:
-        return self._exchange.counters.copy()
+    def counters(self) -> bytes:
+        return self._counters.tobytes()
 
     def refill_seconds(self, rows: int) -> float:
         """What the link needs to bring back the experts that a window of this size would push out."""

@@ -4,6 +4,7 @@ import functools
 import math
 import operator
 import os
+import select
 import threading
 
 import msgspec
@@ -30,6 +31,9 @@ class Post:
         self._inbox.setsockopt(zmq.RCVHWM, 0)
         self._inbox.setsockopt(zmq.IPC_FILTER_UID, os.geteuid())  # abstract sockets have no file mode
         self._inbox.bind(self._endpoint(name))
+        self._activity = select.poll()
+        self._activity.register(self._inbox.fileno(), select.POLLIN)
+        self._was_empty = False
         self._outboxes: dict[str, zmq.Socket[bytes]] = {}
         self._sending = threading.Lock()
         self._decoder: msgspec.msgpack.Decoder[Message] = msgspec.msgpack.Decoder(_ANY_MESSAGE)
@@ -47,15 +51,21 @@ class Post:
     def receive(self, timeout_s: float | None) -> Message | None:
         """The next message, or None if none comes in time. A timeout of None waits for ever."""
         if timeout_s == 0:
-            if not int(self._inbox.getsockopt(_EVENTS)) & _POLLIN:
-                return None
-        elif timeout_s is not None and not self._inbox.poll(math.ceil(max(timeout_s, 0) * 1000)):
+            return self._decoder.decode(self._inbox.recv()) if self._has_mail() else None
+        self._was_empty = False
+        if timeout_s is not None and not self._inbox.poll(math.ceil(max(timeout_s, 0) * 1000)):
             return None
         return self._decoder.decode(self._inbox.recv())
 
     def close(self) -> None:
         with self._sending:
             self._context.destroy(linger=_LINGER_MS)
+
+    def _has_mail(self) -> bool:
+        # The descriptor is far cheaper to ask, but signals only what has happened since ZeroMQ's last look.
+        if not self._was_empty or self._activity.poll(0):
+            self._was_empty = not int(self._inbox.getsockopt(_EVENTS)) & _POLLIN
+        return not self._was_empty
 
     def _connect(self, to: str) -> "zmq.Socket[bytes]":
         outbox: zmq.Socket[bytes] = self._context.socket(zmq.PUSH)

@@ -21,9 +21,9 @@ EXPORT void exchange_start_step(const Exchange* exchange, u32 step, int advance,
   nudge(exchange->hub->planner_news);
 }
 
-// Returns once the planner has read every mailbox, so that the next step may overwrite them.
-EXPORT void exchange_drain(const Exchange* exchange, u32 step) {
-  exchange->await(exchange->header->drained, step, PLANNER_SILENT);
+// Waits until the planner has read every mailbox, as the next step overwrites them. False on a fault.
+EXPORT bool exchange_drain(const Exchange* exchange, u32 step) {
+  return exchange->await(exchange->header->drained, step, PLANNER_SILENT);
 }
 
 // What the host thread has just finished.
@@ -38,7 +38,14 @@ EXPORT void exchange_tally(const Exchange* exchange, int rows, i64* by_row, i64*
   const int top_k = exchange->top_k;
   std::memset(by_row, 0, rows * TIERS * sizeof(i64));
   const int first = exchange->header->first_layer;
-  for (int layer = first; layer < exchange->header->end_layer; layer++) {
+  const int end = exchange->header->end_layer;
+  for (int layer = first; layer < end; layer++) {  // others have written all this, so every line is a miss
+    __builtin_prefetch(exchange->mailbox(layer).ids);
+    for (int expert = 0; expert < exchange->experts; expert += 64) {
+      __builtin_prefetch(exchange->tiers + layer * exchange->experts + expert);
+    }
+  }
+  for (int layer = first; layer < end; layer++) {
     const short* ids = exchange->mailbox(layer).ids;
     if (trace) std::memcpy(trace + (layer - first) * rows * top_k, ids, rows * top_k * sizeof(short));
     for (int row = 0; row < rows; row++) {

@@ -67,8 +67,8 @@ class Chain:
     def by_expert(self) -> NDArray[np.int64]:
         return np.concatenate([*(handoff.by_expert for handoff in self._handoffs), self._own.by_expert])
 
-    def counters(self) -> NDArray[np.int64]:
-        return functools.reduce(np.add, (exchange.counters for exchange in self.exchanges))
+    def counters(self) -> bytes:
+        return functools.reduce(np.add, (exchange.counters for exchange in self.exchanges)).tobytes()
 
     def launch(self, kind: Pass, rows: int, outputs: int, runs: int, advance: int) -> None:
         window = self.window.memory[: window_bytes(rows)].copy()

@@ -67,7 +67,7 @@ class Ledger:
 
     def add_round(self, decodes: bool, rows: int, tokens: int, lookups: mail.Lookups) -> None:
         totals = self._decode if decodes else self._prompt
-        totals.counters += self._latest - self._counters
+        totals.counters += np.frombuffer(self._latest, np.int64) - np.frombuffer(self._counters, np.int64)
         self._counters = self._latest
         phase = totals.phase
         phase.rounds += 1

@@ -1,5 +1,6 @@
 """Fills the device's window and runs it. Nothing else in the primary launches work or waits for it."""
 
+from strata.kernels.abi import MAX_DRAFTS
 from strata.kernels.program import Pass
 from strata.workers.primary.chain import Runner
 from strata.workers.primary.sequence import Generation, Part, Sequence
@@ -19,7 +20,7 @@ class Passes:
         for row, (generation, drafts, source) in enumerate(drafting):
             self._write_rows(row, generation, generation.computed + len(drafts) - 1, drafts[-1:])
             window.sources[row] = source
-            window.runs[row] = row, 1, 0, 0
+            window.set_run(row, row, 1, 0, 0)
             generation.sampler.describe(window, row, row, drafts, for_draft=True)
         self._launch(Pass.DRAFT, len(drafting), len(drafting), len(drafting), 1)
 
@@ -32,7 +33,7 @@ class Passes:
             end = row + len(tokens)
             self._write_rows(row, sequence, start, tokens)
             if self._recurrent:
-                window.runs[run] = row, len(tokens), part.kept, line
+                window.set_run(run, row, len(tokens), part.kept, line)
                 part.line, line = line, line + len(tokens) - part.kept
             if self._ngrams:
                 self._write_earlier(row, [-1, -1, *sequence.tokens[max(start - 2, 0) : start]][-2:] + tokens)
@@ -43,7 +44,7 @@ class Passes:
                     )
                 else:
                     target = sequence.tokens[min(start + index + 1, len(sequence.tokens) - 1)]
-                    window.outputs[output + index] = (0, row + index, target, 0, 0, 1, 0, 1, False, 0, 0)
+                    window.set_output(output + index, 0, row + index, target, 0, 0, 1, 0, 1, False, 0, 0)
             row, output, advance = end, output + part.outputs, max(advance, part.rows)
         self._launch(Pass.STEP, row, output, len(parts), advance)
         return row, advance
@@ -57,7 +58,7 @@ class Passes:
             # The cells of rows that have no next token are overwritten, or cost a draft at worst.
             following = sequence.tokens[sequence.computed + 1 : sequence.computed + part.committed + 1]
             window.tokens[row : row + len(following)] = following
-            window.runs[run] = row, rows, part.committed, 0
+            window.set_run(run, row, rows, part.committed, 0)
             if isinstance(sequence, Generation) and part.picked and not (sequence.finished or part.last_word):
                 sequence.sampler.describe(window, len(drafting), row + part.committed - 1, [], for_draft=True)
                 drafting.append(sequence)
@@ -72,7 +73,7 @@ class Passes:
             if (rows := part.committed - part.kept) > 0:
                 start = part.sequence.computed + part.kept
                 self._write_rows(row, part.sequence, start, [0] * rows)  # the journal stands for the tokens
-                self._window.runs[runs] = row, rows, rows, part.line
+                self._window.set_run(runs, row, rows, rows, part.line)
                 row, runs = row + rows, runs + 1
         if runs:
             self._launch(Pass.KEEP, row, 0, runs, 0)
@@ -81,8 +82,9 @@ class Passes:
     def _write_rows(self, row: int, sequence: Sequence, position: int, tokens: list[int]) -> None:
         window, end = self._window, row + len(tokens)
         assert sequence.slot is not None
-        if end == row + 1:  # far quicker than slices
-            window.tokens[row], window.positions[row], window.slots[row] = tokens[0], position, sequence.slot
+        if len(tokens) <= MAX_DRAFTS:  # far quicker than slices
+            for index, token in enumerate(tokens):
+                window.set_row(row + index, token, position + index, sequence.slot)
         else:
             window.tokens[row:end], window.slots[row:end] = tokens, sequence.slot
             window.positions[row:end] = range(position, position + len(tokens))

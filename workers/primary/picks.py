@@ -10,7 +10,7 @@ class Picks:
     def __init__(self, backend: Storage) -> None:
         self._backend = backend
         self._picks = backend.window.picks
-        self._tokens = self._picks["token"]
+        self._picked_token = backend.window.picked_token
 
     def take(self, parts: list[Part]) -> None:
         """Fills in what came of each part."""
@@ -26,7 +26,7 @@ class Picks:
     def _take_tokens(self, generation: Generation, part: Part, output: int) -> None:
         start = generation.start
         for index in range(part.outputs):
-            if (token := self._tokens.item(output + index)) < 0:
+            if (token := self._picked_token(output + index)) < 0:
                 part.last_word = _not_finite(generation, generation.computed + part.rows + index)
                 return
             try:

@@ -40,7 +40,7 @@ class Sampler:
         closer = self._overdue_closer(drafts)
         adjusted = self._adjusted or self._grammar is not None or closer is not None
         alternatives = 0 if for_draft else self._alternatives
-        window.outputs[output] = (noise, row, -1, *self._filters, adjusted, alternatives, 0)
+        window.set_output(output, noise, row, -1, *self._filters, adjusted, alternatives, 0)
         if not adjusted:
             return
         self._adjust(window, output, drafts)
