@@ -16,10 +16,11 @@
 
 // A CUDA module narrows this list to the formats of its model.
 #ifndef EACH_FORMAT
-#define EACH_FORMAT(X)                                                                                   \
-  X(F32)                                                                                                 \
-  X(F16) X(BF16) X(Q8_0) X(Q4_0) X(Q4_1) X(Q5_0) X(Q5_1) X(Q2_0) X(Q2_K) X(Q3_K) X(Q4_K) X(Q5_K) X(Q6_K) \
-      X(IQ4_NL) X(IQ4_XS) X(MXFP4) X(IQ3_S) X(IQ3_XXS) X(IQ2_S) X(IQ2_XS) X(IQ2_XXS) X(IQ1_S) X(IQ1_M)
+#define EACH_FORMAT(X)                                                                                      \
+  X(F32)                                                                                                    \
+  X(F16)                                                                                                    \
+  X(BF16) X(Q8_0) X(Q4_0) X(Q4_1) X(Q5_0) X(Q5_1) X(Q2_0) X(Q2_K) X(Q3_K) X(Q4_K) X(Q5_K) X(Q6_K) X(IQ4_NL) \
+      X(IQ4_XS) X(MXFP4) X(IQ3_S) X(IQ3_XXS) X(IQ2_S) X(IQ2_XS) X(IQ2_XXS) X(IQ1_S) X(IQ1_M)
 #endif
 
 template <class Action>
@@ -31,12 +32,12 @@ INLINE void with_format(int type, Action action) {
 }
 
 template <class Format>
-INLINE i64 tile_bytes(int columns) {
+INLINE constexpr i64 tile_bytes(int columns) {
   return i64(columns / Format::block_weights) * Format::block_bytes * TILE_ROWS;
 }
 
 // A matmul's input row: activation blocks for quantized weights, floats for the others.
 template <class Format>
-INLINE int operand_bytes(int columns) {
+INLINE constexpr int operand_bytes(int columns) {
   return Format::quantized ? columns / 32 * int(sizeof(ActivationBlock)) : columns * int(sizeof(float));
 }

@@ -31,10 +31,12 @@ INLINE void await_previous_kernel() {
 #endif
 }
 
+INLINE void prefetch_line(const u8* line) { asm volatile("prefetch.global.L2 [%0];" ::"l"(line)); }
+
 // Some threads, by default the whole block, ask for these bytes in L2.
 INLINE void prefetch(const void* start, int bytes, int thread = threadIdx.x, int threads = blockDim.x) {
   for (int offset = 128 * thread; offset < bytes; offset += 128 * threads) {
-    asm volatile("prefetch.global.L2 [%0];" ::"l"(static_cast<const u8*>(start) + offset));
+    prefetch_line(static_cast<const u8*>(start) + offset);
   }
 }
 

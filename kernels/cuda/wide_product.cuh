@@ -4,8 +4,10 @@
 
 #include "kernels/cuda/job.cuh"
 
+// With 64 rows, only one block would fit in the shared memory of a gaming card's multiprocessor.
 constexpr int WIDE_ROWS = 48, WIDE_TILES = 8;  // as in sizing.py
-static_assert(BFLOAT_STRIDE <= 2 * INPUT_STRIDE);
+constexpr int ROW_COPIERS = 4;                 // threads that fetch one input row
+static_assert(BFLOAT_STRIDE <= 2 * INPUT_STRIDE && ROW_COPIERS * WIDE_ROWS <= 32 * WIDE_TILES);
 
 using WideSums = float[WIDE_ROWS / 8][4];
 
@@ -20,7 +22,7 @@ INLINE void wide_span(const u8* span, int width, RowAt row_at, WideSums& totals)
       for (int batch = 0; batch < Batches; batch++) weights.add_to(sums[batch], inputs(batch));
     });
   } else if constexpr (ON_TENSOR_CORES<Format>) {
-#pragma unroll 8
+#pragma unroll 16
     for (int column = 0; column < width; column += 16) {
       const BfloatWeights weights(span, column);
 #pragma unroll
@@ -36,6 +38,15 @@ INLINE void wide_span(const u8* span, int width, RowAt row_at, WideSums& totals)
   }
 #pragma unroll
   for (int i = 0; i < 4 * Batches; i++) totals[i / 4][i % 4] += sums[i / 4][i % 4];
+}
+
+// Some threads share out the pieces of up to MostBytes. As a loop, this would hold up every span.
+template <int MostBytes, int PieceBytes, int Threads, class Action>
+INLINE void each_piece(int thread, int bytes, Action action) {
+#pragma unroll
+  for (int start = 0; start < MostBytes; start += Threads * PieceBytes) {
+    if (thread * PieceBytes < bytes - start) action(start + thread * PieceBytes);
+  }
 }
 
 // The block rounds a span of its input rows into shared memory.
@@ -69,16 +80,22 @@ INLINE void wide_product(const Job& job, int strip) {
     return reinterpret_cast<u8*>(shared_memory) + offset;
   };
   const auto ask_for = [&](int column) {
-    const int width = min(SPAN, job.columns - column);
-    if (has_tile) prefetch(weights + tile_bytes<Format>(column), tile_bytes<Format>(width), lane_index(), 32);
-    for (int i = warp_index(); i < job.count; i += WIDE_TILES) {
-      const u8* source = sources[i] + operand_bytes<Format>(column);
-      if constexpr (Format::quantized) {
-        stage<INPUT_STRIDE>(staged(column, i), source, operand_bytes<Format>(width));
-      } else {
-        prefetch(source, operand_bytes<Format>(width), lane_index(), 32);
-      }
+    const int width = min(SPAN, job.columns - column), row = threadIdx.x / ROW_COPIERS;
+    if (has_tile) {
+      each_piece<tile_bytes<Format>(SPAN), 128, 32>(lane_index(), tile_bytes<Format>(width), [&](int offset) {
+        prefetch_line(weights + tile_bytes<Format>(column) + offset);
+      });
     }
+    if (row >= job.count) return;
+    const u8* source = sources[row] + operand_bytes<Format>(column);
+    each_piece<operand_bytes<Format>(SPAN), Format::quantized ? 16 : 128, ROW_COPIERS>(
+        threadIdx.x % ROW_COPIERS, operand_bytes<Format>(width), [&](int offset) {
+          if constexpr (Format::quantized) {
+            start_copy(staged(column, row) + offset, source + offset);
+          } else {
+            prefetch_line(source + offset);
+          }
+        });
   };
 
   WideSums totals = {};
