@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 from collections import Counter
 from types import SimpleNamespace
 from xml.etree import ElementTree
@@ -162,3 +163,12 @@ def test_the_table_adds_a_row_to_its_report_and_the_chart_draws_it(tiny_gguf, tm
         bench("chart", chart, tmp_path / "other.svg")
     with pytest.raises(InputError, match="no row 'third'; the rows are quarter"):
         bench("table", tmp_path, "--row", "third")
+
+
+def test_a_written_stand_in_frees_its_space_for_the_next_even_while_it_is_open(tmp_path, monkeypatch):
+    monkeypatch.setattr(table.stand_in, "write_stand_in", lambda path, *_: path.write_bytes(bytes(MIB)))
+    with contextlib.closing(table._StandIns(tmp_path)) as files, files.path("first").open() as reader:
+        second = files.path("second")
+        assert os.fstat(reader.fileno()).st_blocks == 0
+        assert list(tmp_path.iterdir()) == [second]
+    assert not second.exists()

@@ -1,8 +1,9 @@
 """Measures the table of the benchmarks page, row by row."""
 
+import os
 import sys
 from collections.abc import Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -162,5 +163,7 @@ class _StandIns:
 
     def close(self) -> None:
         if self._written:
-            self._written.unlink(missing_ok=True)
+            with suppress(FileNotFoundError):
+                os.truncate(self._written, 0)  # or a reader that awaits collection would keep its RAM
+                self._written.unlink()
         self._written = None
