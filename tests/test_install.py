@@ -67,7 +67,8 @@ def test_a_wheel_from_a_git_url_runs_the_main_job(repository, tiny_gguf, tmp_pat
     # A folder named in a .pth file lends its packages, but not the hook of the editable install.
     (site_packages,) = venv.glob("lib/*/site-packages")
     (site_packages / "dependencies.pth").write_text(sysconfig.get_path("purelib"))
-    call(python, *PIP, "wheel", *OFFLINE, f"git+{repository.as_uri()}", cwd=tmp_path)
+    unoptimized = "--config-settings=cmake.define.CMAKE_CXX_FLAGS_RELEASE=-O0"  # which builds far sooner
+    call(python, *PIP, "wheel", *OFFLINE, unoptimized, f"git+{repository.as_uri()}", cwd=tmp_path)
     (package,) = tmp_path.glob("*.whl")
     call(python, *PIP, "install", "--ignore-installed", *OFFLINE, package, cwd=tmp_path)
     location = call(python, "-c", "import strata.pipeline as p; print(p.__file__)", cwd=tmp_path)
