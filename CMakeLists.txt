@@ -17,8 +17,9 @@ function(strata_library name)
   install(TARGETS strata_${name} LIBRARY DESTINATION strata/kernels)
 endfunction()
 
-file(GLOB host_sources CONFIGURE_DEPENDS kernels/host/*.cpp)
 file(GLOB cpu_sources CONFIGURE_DEPENDS kernels/cpu/*.cpp)
+file(GLOB host_sources CONFIGURE_DEPENDS kernels/*/*.cpp)
+list(REMOVE_ITEM host_sources ${cpu_sources})
 
 # One library per instruction set, so that the linker cannot mix one's inline functions into another.
 strata_library(host SOURCES ${host_sources})

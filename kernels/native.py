@@ -9,7 +9,7 @@ from typing import Any
 from numpy.typing import NDArray
 
 import strata.kernels
-from strata.kernels.codebooks import codebooks
+from strata.kernels.quant.codebooks import codebooks
 from strata.shm.errors import InputError, StrataError
 
 _P = c_void_p

@@ -1,6 +1,6 @@
 """Checks a model's n-gram table and its hash constants."""
 
-from strata.kernels.ngrams import MAX_NGRAM, MAX_NGRAM_HEADS, NgramSource, NgramTable
+from strata.kernels.graph.ngram_table import MAX_NGRAM, MAX_NGRAM_HEADS, NgramSource, NgramTable
 from strata.model.weights import Weights
 
 _TABLE = "per_layer_token_embd"

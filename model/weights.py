@@ -12,11 +12,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from strata.kernels import native
-from strata.kernels.experts import ExpertLayout, ExpertShape
-from strata.kernels.formats import BF16, F16, F32
-from strata.kernels.program import Buffer, Region
-from strata.kernels.trace import Matrix
-from strata.model.gguf_file import GgufFile, Tensor
+from strata.kernels.graph.expert_layout import ExpertLayout, ExpertShape
+from strata.kernels.graph.program import Buffer, Region
+from strata.kernels.graph.trace import Matrix
+from strata.kernels.quant.formats import BF16, F16, F32
+from strata.model.gguf.reader import GgufFile, Tensor
 from strata.shm.errors import InputError
 from strata.shm.segment import Bytes
 

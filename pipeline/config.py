@@ -11,7 +11,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 from strata.kernels.abi import MAX_ALTERNATIVES, MAX_OUTPUTS
-from strata.kernels.exchange import MAX_HELPERS
+from strata.kernels.offload.exchange import MAX_HELPERS
 from strata.pipeline.checking import convert
 from strata.shm.errors import InputError
 

@@ -17,12 +17,13 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from strata.model import chat_template
-from strata.model.gguf_file import GgufFile
-from strata.pipeline import display, machine
+from strata.model.gguf.reader import GgufFile
+from strata.model.text import template as chat_template
+from strata.pipeline import display
 from strata.pipeline.checking import convert
 from strata.pipeline.config import Config, Sampling
-from strata.pipeline.resolve import resolve
+from strata.pipeline.launch import machine
+from strata.pipeline.launch.resolve import resolve
 from strata.pipeline.results import ChatResult, Health, Result, Score, Stream, Usage
 from strata.pipeline.supervisor import Supervisor
 from strata.shm.errors import InputError

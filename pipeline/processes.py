@@ -12,7 +12,7 @@ import msgspec
 
 from strata.shm import segment
 from strata.shm.segment import Bytes
-from strata.workers.budget import EXCHANGE
+from strata.workers.memory_plan import EXCHANGE
 from strata.workers.specs import ROUTER, RunSpec, WorkerSpec
 
 

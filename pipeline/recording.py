@@ -6,13 +6,13 @@ import numpy as np
 from msgspec import Meta, Struct, structs
 from numpy.typing import NDArray
 
-from strata.kernels import recording as lanes
-from strata.kernels.exchange import DIRECT, Exchange
-from strata.kernels.schedule import MAX_ENDPOINTS, TRANSFER, Phase
+from strata.kernels.offload.exchange import DIRECT, Exchange
+from strata.kernels.profiler import recording as lanes
+from strata.kernels.transfers.schedule import MAX_ENDPOINTS, TRANSFER, Phase
 from strata.pipeline.engine import Engine
 from strata.shm.errors import StrataError
 from strata.shm.segment import Bytes
-from strata.workers.budget import EXCHANGE, MemoryPlan, plan_memory
+from strata.workers.memory_plan import EXCHANGE, MemoryPlan, plan_memory
 from strata.workers.specs import CPU_EXPERTS, PLANNER, RunSpec
 
 VERSION = 1

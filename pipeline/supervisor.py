@@ -12,7 +12,7 @@ from strata.pipeline import display
 from strata.pipeline.processes import Processes
 from strata.shm.errors import InputError, StrataError
 from strata.workers import messages as mail
-from strata.workers.post import Post
+from strata.workers.channel import Post
 from strata.workers.specs import PRIMARY, ROUTER, SUPERVISOR, RunSpec
 
 T = TypeVar("T")

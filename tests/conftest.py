@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 from tiny_models import GRANITE, tiny_checkpoint
 
-from strata.model.convert import convert
+from strata.model.convert.converter import convert
 
 # Pinned before XDG_CACHE_HOME moves, so that tests find the models that are downloaded already.
 _USER_CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")

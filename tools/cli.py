@@ -44,7 +44,7 @@ def init(
     force: Annotated[bool, typer.Option("--force", help="Replace the file if it exists.")] = False,
 ) -> None:
     """Probe this machine and write a config."""
-    from strata.tools.init_config import write_config
+    from strata.tools.init import write_config
 
     write_config(config, model, force)
 
@@ -78,7 +78,7 @@ def run(
     ] = None,
 ) -> None:
     """Run the config's [job], or one prompt. With neither, chat in the terminal."""
-    from strata.tools import run_model
+    from strata.tools import run as run_model
 
     if (prompt is not None) + (prompts is not None) + chat > 1:
         raise InputError("give only one of --prompt, --prompts and --chat")
@@ -116,7 +116,7 @@ def score(
     stats: Annotated[bool, typer.Option("--stats", help="Show speeds, timings and lookups.")] = False,
 ) -> None:
     """Print the perplexity of a text, as JSON."""
-    from strata.tools import run_model
+    from strata.tools import run as run_model
 
     run_model.score_file(_load_config(config, overrides), file, run_model.Extras(stats))
 
@@ -127,7 +127,7 @@ def inspect_hashes(
     second: Annotated[Path | None, typer.Argument(help="Result rows to compare them with.")] = None,
 ) -> None:
     """List the state hashes of results, or show what differs first between two files."""
-    from strata.tools.inspect_hashes import compare_hashes, show_hashes
+    from strata.tools.inspect.hashes import compare_hashes, show_hashes
 
     if second is None:
         show_hashes(first)
@@ -141,7 +141,7 @@ def inspect_lookups(
     layer: Annotated[int | None, typer.Option(help="List every expert of this layer.")] = None,
 ) -> None:
     """Show lookups per layer and per expert, and the hit rate at other cache sizes."""
-    from strata.tools.inspect_lookups import show_lookups
+    from strata.tools.inspect.lookups import show_lookups
 
     show_lookups(report, layer)
 
@@ -152,7 +152,7 @@ def inspect_exchange(
     phase: Annotated[int | None, typer.Option(metavar="N", help="Show this phase alone.")] = None,
 ) -> None:
     """Replay a run's phases of transfers under each policy of the scheduler."""
-    from strata.tools.inspect_exchange import show_exchange
+    from strata.tools.inspect.exchange import show_exchange
 
     show_exchange(report, phase)
 
@@ -164,7 +164,7 @@ def inspect_timeline(
     perfetto: Annotated[Path | None, typer.Option(metavar="FILE", help="Write a trace for Perfetto.")] = None,
 ) -> None:
     """Show what each worker and link did when, with late entry apart from work and transfers."""
-    from strata.tools.timeline.command import show_timeline
+    from strata.tools.inspect.timeline.command import show_timeline
 
     show_timeline(report, html, perfetto)
 
@@ -172,7 +172,7 @@ def inspect_timeline(
 @inspect_app.command("model")
 def inspect_model(source: Annotated[str, typer.Argument(help=_SOURCE_HELP)]) -> None:
     """Show a model's shape, types and sizes."""
-    from strata.tools.inspect_model import show_model
+    from strata.tools.inspect.model import show_model
 
     show_model(source)
 
@@ -184,7 +184,7 @@ def inspect_tokens(
     chat: Annotated[bool, typer.Option("--chat", help="As a user message in the chat template.")] = False,
 ) -> None:
     """Show the tokens of a text."""
-    from strata.tools.inspect_model import show_tokens
+    from strata.tools.inspect.model import show_tokens
 
     show_tokens(source, text, chat)
 

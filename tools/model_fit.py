@@ -1,7 +1,7 @@
 """Which of a source's models fit in this machine's RAM, as far as their sizes tell."""
 
-from strata.model import source
-from strata.model.offers import Offer
+from strata.model.sources import resolve as source
+from strata.model.sources.variants import Offer
 from strata.shm.errors import InputError
 from strata.shm.sizes import size
 

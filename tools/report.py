@@ -8,7 +8,7 @@ import msgspec
 from msgspec import Struct
 
 from strata.pipeline import InputError, StrataError
-from strata.pipeline.machine import find_gpus
+from strata.pipeline.launch.machine import find_gpus
 from strata.pipeline.recording import VERSION as RECORDING_VERSION
 from strata.pipeline.recording import Recording, RecordingEngine
 from strata.workers.messages import Statistics

@@ -5,8 +5,8 @@ from strata.kernels.cpu.miss_server import MissServer
 from strata.shm import segment
 from strata.shm.segment import Bytes
 from strata.workers import messages as mail
-from strata.workers.budget import ARENA, MemoryPlan, plan_memory
-from strata.workers.post import Post
+from strata.workers.channel import Post
+from strata.workers.memory_plan import ARENA, MemoryPlan, plan_memory
 from strata.workers.specs import CPU_EXPERTS, SUPERVISOR, WorkerSpec
 
 

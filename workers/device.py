@@ -6,19 +6,19 @@ import time
 import numpy as np
 
 from strata.kernels.abi import TIERS
-from strata.kernels.backend import Backend
 from strata.kernels.cpu.backend import CpuBackend
-from strata.kernels.exchange import FETCH_BYTES, FETCH_NS, Exchange, Tally
-from strata.kernels.handoff import Handoff
-from strata.kernels.program import Pass
-from strata.kernels.workspace import Workspace
+from strata.kernels.graph.program import Pass
+from strata.kernels.graph.workspace import Workspace
+from strata.kernels.offload.exchange import FETCH_BYTES, FETCH_NS, Exchange, Tally
+from strata.kernels.runtime.backend import Backend
+from strata.kernels.runtime.handoff import Handoff
 from strata.shm import segment
 from strata.shm.errors import InputError
 from strata.shm.sizes import size
 from strata.workers import messages as mail
-from strata.workers.budget import ARENA, MemoryPlan
+from strata.workers.channel import Post
 from strata.workers.cpu_experts import load_arena
-from strata.workers.post import Post
+from strata.workers.memory_plan import ARENA, MemoryPlan
 from strata.workers.specs import PLANNER, SUPERVISOR, WorkerSpec
 
 

@@ -3,14 +3,14 @@
 import numpy as np
 
 from strata.kernels.cpu.helper import CpuHelper
-from strata.kernels.exchange import Exchange
-from strata.kernels.helper import Helper
+from strata.kernels.offload.exchange import Exchange
+from strata.kernels.offload.helper import Helper
 from strata.shm import segment
 from strata.shm.errors import InputError
 from strata.shm.sizes import size
 from strata.workers import messages as mail
-from strata.workers.budget import ARENA, plan_memory
-from strata.workers.post import Post
+from strata.workers.channel import Post
+from strata.workers.memory_plan import ARENA, plan_memory
 from strata.workers.specs import PLANNER, SUPERVISOR, DeviceSpec, WorkerSpec
 
 

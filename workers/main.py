@@ -15,11 +15,16 @@ from typing import NoReturn
 import msgspec
 
 from strata.shm.errors import InputError, StrataError
+from strata.workers.channel import Post
 from strata.workers.messages import Alive, Failed
-from strata.workers.post import Post
 from strata.workers.specs import CPU_EXPERTS, PLANNER, PRIMARY, ROUTER, SUPERVISOR, WorkerSpec
 
-_MODULES = {ROUTER: "router", PRIMARY: "primary", PLANNER: "planner", CPU_EXPERTS: "cpu_experts"}
+_MODULES = {
+    ROUTER: "router.worker",
+    PRIMARY: "primary",
+    PLANNER: "planner.worker",
+    CPU_EXPERTS: "cpu_experts",
+}
 _MODULES_BY_ROLE = {"helper": "helper", "peer": "helper", "stage": "stage"}
 _PR_SET_PDEATHSIG = 1
 # Libraries size their pools by the host's cores, and those threads would compete with the engine's own.

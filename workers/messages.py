@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from msgspec import Struct, field
 
-Thought = Literal["off", "optional", "open"]  # see model/chat_template.py, which is slow to import
+Thought = Literal["off", "optional", "open"]  # see model/text/template.py, which is slow to import
 
 
 class Message(Struct, tag=True, kw_only=True):

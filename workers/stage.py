@@ -5,14 +5,14 @@ import time
 import msgspec
 import numpy as np
 
-from strata.kernels.backend import Backend
-from strata.kernels.exchange import SPIN_NS
-from strata.kernels.handoff import Handoff
-from strata.kernels.program import Pass
+from strata.kernels.graph.program import Pass
+from strata.kernels.offload.exchange import SPIN_NS
+from strata.kernels.runtime.backend import Backend
+from strata.kernels.runtime.handoff import Handoff
 from strata.workers import messages as mail
-from strata.workers.budget import plan_memory
+from strata.workers.channel import Post
 from strata.workers.device import Device, open_device
-from strata.workers.post import Post
+from strata.workers.memory_plan import plan_memory
 from strata.workers.specs import SUPERVISOR, WorkerSpec
 
 

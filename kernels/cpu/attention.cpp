@@ -3,7 +3,7 @@
 // In a page K is [head_dim][PAGE] and V is [PAGE][head_dim]: both products then run along the lanes.
 #include <cmath>
 
-#include "kernels/cpu/rotation.h"
+#include "kernels/cpu/rope.h"
 
 namespace {
 

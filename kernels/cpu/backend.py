@@ -7,10 +7,10 @@ from typing import Any
 from numpy.typing import NDArray
 
 from strata.kernels import native
-from strata.kernels.backend import Backend
-from strata.kernels.exchange import SPIN_NS, Exchange
-from strata.kernels.program import Program, Region
-from strata.kernels.window import Window
+from strata.kernels.graph.batch import Window
+from strata.kernels.graph.program import Program, Region
+from strata.kernels.offload.exchange import SPIN_NS, Exchange
+from strata.kernels.runtime.backend import Backend
 from strata.shm import segment
 from strata.shm.segment import Bytes
 

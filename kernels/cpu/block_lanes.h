@@ -2,7 +2,7 @@
 #pragma once
 
 #include "kernels/cpu/simd.h"
-#include "kernels/formats.h"
+#include "kernels/quant/formats.h"
 
 template <class Format>
 alignas(64) inline u8 level_table[64];  // with the format's bias, over and over; filled by set_codebook()

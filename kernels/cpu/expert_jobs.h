@@ -6,7 +6,7 @@
 
 #include "kernels/cpu/matmul.h"
 #include "kernels/cpu/pool.h"
-#include "kernels/exchange.h"
+#include "kernels/offload/exchange.h"
 
 struct ExpertJob {
   int expert;

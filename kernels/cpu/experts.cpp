@@ -1,7 +1,7 @@
 // A layer's experts on a CPU that is the primary.
 #include "kernels/cpu/machine.h"
-#include "kernels/host/grouping.h"
-#include "kernels/op_args.h"
+#include "kernels/offload/grouping.h"
+#include "kernels/ops/dense.h"
 
 namespace {
 

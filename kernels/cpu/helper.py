@@ -5,8 +5,8 @@ import weakref
 
 from strata.kernels import native
 from strata.kernels.cpu.backend import describe
-from strata.kernels.exchange import Exchange
-from strata.kernels.helper import Helper
+from strata.kernels.offload.exchange import Exchange
+from strata.kernels.offload.helper import Helper
 from strata.shm import segment
 from strata.shm.segment import Bytes
 

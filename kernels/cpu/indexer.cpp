@@ -1,7 +1,7 @@
 // Chooses the blocks that sparse attention reads. A page's keys are [dim][PAGE_BLOCKS], so a lane is a block.
 #include <numeric>
 
-#include "kernels/cpu/rotation.h"
+#include "kernels/cpu/rope.h"
 
 namespace {
 

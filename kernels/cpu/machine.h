@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "kernels/cpu/expert_jobs.h"
-#include "kernels/host/grouping.h"
+#include "kernels/offload/grouping.h"
 
 struct Machine {
   Machine(int threads, i64 spin_ns, const Window* window) : pool(threads, spin_ns), window(window) {}

@@ -6,7 +6,7 @@ from ctypes import Structure, c_uint64, c_void_p
 
 from strata.kernels import native
 from strata.kernels.abi import fields
-from strata.kernels.exchange import Exchange
+from strata.kernels.offload.exchange import Exchange
 from strata.shm import segment
 from strata.shm.segment import Bytes
 

@@ -2,7 +2,7 @@
 #include <cmath>
 
 #include "kernels/cpu/machine.h"
-#include "kernels/mixer_math.h"
+#include "kernels/ops/mixer_math.h"
 
 namespace {
 

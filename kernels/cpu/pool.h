@@ -7,7 +7,7 @@
 #include <thread>
 #include <vector>
 
-#include "kernels/types.h"
+#include "kernels/graph/types.h"
 #include "shm/doorbell.h"
 
 INLINE int divide_up(int amount, int size) { return (amount + size - 1) / size; }

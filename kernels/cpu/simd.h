@@ -4,7 +4,7 @@
 #include <cstring>
 #include <utility>
 
-#include "kernels/types.h"
+#include "kernels/graph/types.h"
 
 #if defined(__AVX512VNNI__)
 #include <immintrin.h>
@@ -209,7 +209,7 @@ INLINE Ints dot(const Words (&codes)[N], const ActivationBlock& block, int half)
 
 #endif
 
-#include "kernels/elementary.h"
+#include "kernels/ops/elementary.h"
 
 // A sum over 16 logical lanes and one tree, so that its bits do not depend on LANES.
 // term(i, sum) adds the terms i .. i + LANES - 1 to sum. count is a multiple of 16.

@@ -2,7 +2,7 @@
 #include <bit>
 
 #include "kernels/cpu/machine.h"
-#include "kernels/host/helper_loop.h"
+#include "kernels/offload/helper_loop.h"
 
 namespace {
 

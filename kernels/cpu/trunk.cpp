@@ -2,8 +2,8 @@
 #include <cmath>
 
 #include "kernels/cpu/machine.h"
-#include "kernels/op_args.h"
-#include "kernels/sampling.h"
+#include "kernels/ops/dense.h"
+#include "kernels/ops/sampling.h"
 
 namespace {
 

@@ -5,15 +5,15 @@ from typing import Any
 from cupy.cuda import runtime
 from numpy.typing import NDArray
 
-from strata.kernels.backend import Backend
-from strata.kernels.cuda.card import Card
+from strata.kernels.cuda.gpu import Card
 from strata.kernels.cuda.launches import Launches
 from strata.kernels.cuda.modules import compile_modules
 from strata.kernels.cuda.queue import Kernels, Queue
 from strata.kernels.cuda.sizing import SHARED_TILES_BYTES
-from strata.kernels.exchange import Exchange
-from strata.kernels.program import Program, Region
-from strata.kernels.window import Window, window_bytes
+from strata.kernels.graph.batch import Window, window_bytes
+from strata.kernels.graph.program import Program, Region
+from strata.kernels.offload.exchange import Exchange
+from strata.kernels.runtime.backend import Backend
 from strata.shm.segment import Bytes
 
 

@@ -1,7 +1,7 @@
 // What every CUDA module needs: scalar helpers, warp reductions and the activation quantizer.
 #pragma once
 
-#include "kernels/op_args.h"
+#include "kernels/ops/dense.h"
 
 // The most threads of a block, and optionally how many such blocks a multiprocessor must have registers for.
 #define KERNEL(...) extern "C" __global__ void __launch_bounds__(__VA_ARGS__)
@@ -16,7 +16,7 @@ INLINE float from_bits(u32 bits) { return __uint_as_float(bits); }
 INLINE float to_float(u32 value) { return float(value); }
 INLINE float minus_infinity() { return from_bits(0xFF800000u); }
 
-#include "kernels/elementary.h"
+#include "kernels/ops/elementary.h"
 
 INLINE int lane_index() { return threadIdx.x % 32; }
 INLINE int warp_index() { return threadIdx.x / 32; }

@@ -23,7 +23,7 @@ def compile_module(name: str, architecture: int, defines: Mapping[str, object]) 
     source += f"#include <kernels/cuda/{name}.cu>\n"  # in quotes, the working directory would come first
 
     digest = xxhash.xxh3_128(repr((source, options, nvrtc.getVersion())).encode())
-    for pattern in ("shm/*.h", "kernels/*.h", "kernels/cuda/*.cuh", f"kernels/cuda/{name}.cu"):
+    for pattern in ("shm/*.h", "kernels/*/*.h", "kernels/cuda/*.cuh", f"kernels/cuda/{name}.cu"):
         for path in sorted(_ROOT.glob(pattern)):
             digest.update(path.read_bytes())
     cached = cache_folder() / "kernels" / f"{name}-{digest.hexdigest()}.cubin"

@@ -1,5 +1,5 @@
 // Looks rows up in a tiled matrix.
-#include "kernels/cuda/tile_product.cuh"
+#include "kernels/cuda/mma_tile.cuh"
 
 // Grid: [rows]. A thread takes four columns at a time.
 KERNEL(512) embed(const EmbedArgs args, const Window* window) {

@@ -15,7 +15,7 @@ from strata.kernels.cuda.sizing import (
     gate_up_block,
     lone_block,
 )
-from strata.kernels.experts import ExpertLayout
+from strata.kernels.graph.expert_layout import ExpertLayout
 
 _FETCH_BLOCKS = 16  # enough reads in flight to fill the link; more would only delay the doorbells
 LONE_ROWS = 16  # up to here, few experts have more than an entry or two
@@ -97,7 +97,7 @@ def launch_items(queue: Queue, args: abi.ExpertsArgs, layout: ExpertLayout, batc
 
     def launch(kernel: str, down: bool, block: Block, blocks: int, last: int) -> None:
         kind, rows = (shape.down, shape.hidden) if down else (shape.gate_up, 2 * shape.width)
-        name, grid = f"matmul:{kind.name}.{kernel}", (block.parts(rows), blocks)
+        name, grid = f"expert_matmul:{kind.name}.{kernel}", (block.parts(rows), blocks)
         queue.launch(
             name, grid, block.threads, args, shape.down_offset, last, shared_bytes=block.shared_bytes
         )

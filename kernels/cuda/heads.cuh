@@ -1,7 +1,7 @@
 // What attention and its indexer share: a head's norm and rotation, and fp16 products on the tensor cores.
 #pragma once
 
-#include "kernels/attention_args.h"
+#include "kernels/ops/attention.h"
 #include "kernels/cuda/common.cuh"
 
 // One warp norms a head, if it has a gain, and rotates it. A lane gets dimensions 32 * step + lane.

@@ -3,7 +3,7 @@
 // The helper's buffers have a row for each entry of the round. The other side is pinned RAM, or for a peer
 // the primary's memory.
 #include "kernels/cuda/work.cuh"
-#include "kernels/round.h"
+#include "kernels/offload/helper_round.h"
 
 // What return_rows needs of the round, so that it reads no host memory.
 struct Return {

@@ -10,13 +10,13 @@ from numpy.typing import NDArray
 
 from strata.kernels import abi, native
 from strata.kernels.abi import fields
-from strata.kernels.cuda.card import Card
 from strata.kernels.cuda.expert_launches import LONE_ROWS, item_rows, launch_items
+from strata.kernels.cuda.gpu import Card
 from strata.kernels.cuda.modules import compile_all, expert_modules
 from strata.kernels.cuda.queue import Kernels, Queue
-from strata.kernels.exchange import Exchange
-from strata.kernels.experts import LIST_ENTRY_BYTES, WORK_BYTES, ExpertLayout
-from strata.kernels.helper import Helper
+from strata.kernels.graph.expert_layout import LIST_ENTRY_BYTES, WORK_BYTES, ExpertLayout
+from strata.kernels.offload.exchange import Exchange
+from strata.kernels.offload.helper import Helper
 from strata.shm.segment import Bytes
 
 _ROUND_ENTRIES = 4096  # as in round.h

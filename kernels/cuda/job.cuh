@@ -1,7 +1,7 @@
 // Some input rows times one matrix, in the trunk or in an expert.
 #pragma once
 
-#include "kernels/cuda/tile_product.cuh"
+#include "kernels/cuda/mma_tile.cuh"
 
 // sizing.py sizes shared memory by this: a span of one quantized input row, padded so that eight rows share
 // no bank.

@@ -3,7 +3,7 @@
 // contiguous and adjacent numbers are matrix fragments.
 #pragma once
 
-#include "kernels/attention_args.h"
+#include "kernels/ops/attention.h"
 #include "kernels/cuda/common.cuh"
 
 using HeadCache = HeadCells<BLOCK>;

@@ -4,16 +4,17 @@ from collections import deque
 from ctypes import c_void_p
 from typing import Any
 
-from strata.kernels import abi, mixer_abi
+from strata.kernels import abi
 from strata.kernels.abi import BLOCK, MAX_OUTPUTS, NARROW_ROWS, PAGE
-from strata.kernels.attention_abi import INDEX_ROWS, AttentionArgs, IndexArgs
-from strata.kernels.cuda.card import Card
 from strata.kernels.cuda.expert_launches import ExpertLaunches
+from strata.kernels.cuda.gpu import Card
 from strata.kernels.cuda.matmul_launches import MatmulLaunches
 from strata.kernels.cuda.queue import Queue
 from strata.kernels.cuda.sizing import ROW_THREADS, ceil, prompt_attention_bytes
-from strata.kernels.experts import ExpertLayout
-from strata.kernels.window import window_bytes
+from strata.kernels.graph.batch import window_bytes
+from strata.kernels.graph.expert_layout import ExpertLayout
+from strata.kernels.ops import mixer_abi
+from strata.kernels.ops.attention_abi import INDEX_ROWS, AttentionArgs, IndexArgs
 
 _PAGED_ATTENTION_ROWS = 64  # fewer rows cannot fill the card unless a long context is split too
 _OVERLAPPED_ROWS = 32

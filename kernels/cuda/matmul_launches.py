@@ -7,7 +7,7 @@ from strata.kernels.abi import MAX_OUTPUTS, NARROW_ROWS, SPAN, MatmulArgs
 from strata.kernels.cuda import sizing
 from strata.kernels.cuda.queue import Queue
 from strata.kernels.cuda.sizing import LONE_ROW_COUNTS, WIDE_BLOCK, WIDE_ROWS, Block, ceil
-from strata.kernels.formats import BF16, FORMATS_BY_ID, TILE_ROWS
+from strata.kernels.quant.formats import BF16, FORMATS_BY_ID, TILE_ROWS
 
 _NARROW_ROWS = 32  # up to here, spreading a tile's spans over warps beats sharing its inputs
 _SHARING_WARPS, _BFLOAT_WARPS = 4, 10

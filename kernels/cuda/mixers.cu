@@ -1,6 +1,6 @@
 // The ops of mixer_args.h. DELTA_DIM and STREAM_PARTS are set at compile time.
 #include "kernels/cuda/norm.cuh"
-#include "kernels/mixer_math.h"
+#include "kernels/ops/mixer_math.h"
 
 INLINE float4 operator*(float4 a, float b) { return {a.x * b, a.y * b, a.z * b, a.w * b}; }
 INLINE float4 operator*(float4 a, float4 b) { return {a.x * b.x, a.y * b.y, a.z * b.z, a.w * b.w}; }

@@ -2,7 +2,6 @@
 
 from concurrent.futures import ThreadPoolExecutor
 
-from strata.kernels.codebooks import codebooks
 from strata.kernels.cuda.compiler import compile_module
 from strata.kernels.cuda.sizing import (
     LONE_ROW_COUNTS,
@@ -11,9 +10,10 @@ from strata.kernels.cuda.sizing import (
     gate_up_block,
     prompt_attention_bytes,
 )
-from strata.kernels.experts import ExpertLayout
-from strata.kernels.formats import BF16, FORMATS_BY_ID, Format
-from strata.kernels.program import Program
+from strata.kernels.graph.expert_layout import ExpertLayout
+from strata.kernels.graph.program import Program
+from strata.kernels.quant.codebooks import codebooks
+from strata.kernels.quant.formats import BF16, FORMATS_BY_ID, Format
 
 Defines = dict[str, object]
 
@@ -52,7 +52,7 @@ def expert_modules(layout: ExpertLayout) -> dict[str, Defines]:
     modules: dict[str, Defines] = {"experts": {"EXPERTS": layout.experts}}
     for shape in layout.shapes:
         for kind in {shape.gate_up, shape.down}:
-            if (name := f"matmul:{kind.name}") not in modules:
+            if (name := f"expert_matmul:{kind.name}") not in modules:
                 modules[name] = expert_defines(kind, shape.hidden)
     return modules
 

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 
 from strata.kernels.abi import ACTIVATION_BLOCK_BYTES, BLOCK, NARROW_ROWS, PAGE, SPAN
-from strata.kernels.formats import TILE_ROWS, Format
-from strata.kernels.kv_layout import KvLayout
+from strata.kernels.graph.kv_layout import KvLayout
+from strata.kernels.quant.formats import TILE_ROWS, Format
 
 LONE_ROW_COUNTS = (1, 2, 4)  # more rows are better off on the tensor cores
 WIDE_ROWS = 48

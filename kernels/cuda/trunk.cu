@@ -1,6 +1,6 @@
 // The small kernels of the trunk: the window, norms, the gate and sampling.
 #include "kernels/cuda/rows.cuh"
-#include "kernels/sampling.h"
+#include "kernels/ops/sampling.h"
 
 // Brings the window from host memory, for at most `rows` rows.
 KERNEL(256) load_window(const uint4* host, uint4* device, int rows) {

@@ -1,10 +1,10 @@
 // The trunk's matrices. KIND is set at compile time. A LONE or a NARROW module has all of a model's formats,
 // so that one launch takes matrices of any; a WIDE one has a single format, which saves registers and compile
 // time.
-#include "kernels/cuda/bfloat_product.cuh"
-#include "kernels/cuda/lone_product.cuh"
-#include "kernels/cuda/narrow_product.cuh"
-#include "kernels/cuda/wide_product.cuh"
+#include "kernels/cuda/gemm_bf16.cuh"
+#include "kernels/cuda/gemv.cuh"
+#include "kernels/cuda/gemm_small.cuh"
+#include "kernels/cuda/gemm.cuh"
 
 #define LONE 0
 #define NARROW 1

@@ -1,8 +1,8 @@
 """One short file for each architecture, named as in GGUF."""
 
-from strata.kernels.program import Limits, Program
+from strata.kernels.graph.program import Limits, Program
 from strata.model.architectures import granitemoe, qwen3moe, qwen4exp, qwen35moe
-from strata.model.gguf_file import GgufFile
+from strata.model.gguf.reader import GgufFile
 from strata.model.weights import Weights
 from strata.shm.errors import InputError
 

@@ -4,9 +4,9 @@ import math
 from functools import cached_property
 
 from strata.kernels.abi import MAX_EXPERTS, MAX_HEAD_DIM, MAX_HEAD_GROUP, MAX_TOP_K, MAX_VOCABULARY
-from strata.kernels.attention_ops import Attention, AttentionShape
-from strata.kernels.program import Limits, Program, Region
-from strata.kernels.trace import Matrix, Operand, Rows, Trace
+from strata.kernels.graph.program import Limits, Program, Region
+from strata.kernels.graph.trace import Matrix, Operand, Rows, Trace
+from strata.kernels.ops.attention import Attention, AttentionShape
 from strata.model.weights import Weights
 
 

@@ -1,7 +1,7 @@
 """Granite MoE: four multipliers, and Q and K rows that GGUF orders for adjacent-pair RoPE."""
 
-from strata.kernels.attention_ops import Attention
-from strata.kernels.program import Limits, Program
+from strata.kernels.graph.program import Limits, Program
+from strata.kernels.ops.attention import Attention
 from strata.model.architectures.decoder import Decoder
 from strata.model.weights import Weights
 

@@ -5,12 +5,12 @@ import dataclasses
 import numpy as np
 
 from strata.kernels.abi import BLOCK, MAX_HEAD_DIM
-from strata.kernels.attention_abi import MAX_INDEX_HEADS
-from strata.kernels.attention_ops import Attention
-from strata.kernels.mixer_abi import TAPS
-from strata.kernels.program import Buffer, Limits
-from strata.kernels.recurrent_ops import DeltaNet, delta_rule
-from strata.kernels.trace import Matrix, Operand, Rows
+from strata.kernels.graph.program import Buffer, Limits
+from strata.kernels.graph.trace import Matrix, Operand, Rows
+from strata.kernels.ops.attention import Attention
+from strata.kernels.ops.attention_abi import MAX_INDEX_HEADS
+from strata.kernels.ops.mixer_abi import TAPS
+from strata.kernels.ops.recurrent import DeltaNet, delta_rule
 from strata.model.architectures.decoder import Decoder
 from strata.model.weights import Weights
 

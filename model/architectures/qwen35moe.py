@@ -1,7 +1,7 @@
 """Qwen3.5 and 3.6 MoE: gated DeltaNet and gated attention on an ordinary residual."""
 
-from strata.kernels.program import Limits, Program
-from strata.kernels.trace import Rows
+from strata.kernels.graph.program import Limits, Program
+from strata.kernels.graph.trace import Rows
 from strata.model.architectures.hybrid import Hybrid
 from strata.model.weights import Weights
 

@@ -1,7 +1,7 @@
 """Qwen3 MoE: a norm on each query and key head, and half-split RoPE."""
 
-from strata.kernels.attention_ops import Attention
-from strata.kernels.program import Limits, Program
+from strata.kernels.graph.program import Limits, Program
+from strata.kernels.ops.attention import Attention
 from strata.model.architectures.decoder import Decoder
 from strata.model.weights import Weights
 

@@ -1,9 +1,9 @@
 """Qwen3.8-Flash-Next: the hybrid blocks with sparse attention, residual streams and an n-gram table."""
 
-from strata.kernels.program import Limits, Program
-from strata.kernels.recurrent_ops import convolve
-from strata.kernels.stream_ops import Streams
-from strata.kernels.trace import Operand, Rows
+from strata.kernels.graph.program import Limits, Program
+from strata.kernels.graph.trace import Operand, Rows
+from strata.kernels.ops.recurrent import convolve
+from strata.kernels.ops.streams import Streams
 from strata.model.architectures.hybrid import Hybrid
 from strata.model.ngram_table import open_ngram_table
 from strata.model.weights import Weights

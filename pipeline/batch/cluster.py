@@ -18,7 +18,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from strata.pipeline import display, machine
+from strata.pipeline import display
 from strata.pipeline.batch.answerer import Batch
 from strata.pipeline.batch.answering import answer_rows
 from strata.pipeline.batch.job import Runner, find_model
@@ -27,6 +27,7 @@ from strata.pipeline.batch.rows import Row
 from strata.pipeline.batch.state import hash_model
 from strata.pipeline.config import Config
 from strata.pipeline.engine import Engine
+from strata.pipeline.launch import machine
 from strata.shm.errors import InputError, StrataError
 
 _HOST_AND_PORT = re.compile(r"([\w.-]+):(\d+)")

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import msgspec
 
-from strata.model import source as model_source
+from strata.model.sources import resolve as model_source
 from strata.pipeline import display
 from strata.pipeline.batch import state
 from strata.pipeline.batch.answering import answer_rows

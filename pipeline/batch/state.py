@@ -9,7 +9,7 @@ import msgspec
 import xxhash
 from msgspec import Struct
 
-from strata.model.gguf_file import GgufFile
+from strata.model.gguf.reader import GgufFile
 from strata.pipeline import display
 from strata.pipeline.batch.output import replacing
 from strata.pipeline.config import Config

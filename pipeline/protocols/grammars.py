@@ -3,7 +3,7 @@
 import json
 from typing import Any
 
-from strata.model.chat_template import CALL_END, CALL_LIST, CALL_START, CallFormat
+from strata.model.text.template import CALL_END, CALL_LIST, CALL_START, CallFormat
 from strata.pipeline.protocols.bodies import unsupported
 from strata.pipeline.protocols.tools import Tool, Tools, types_of
 from strata.shm.errors import InputError

@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 from typing import Literal
 
-from strata.model.chat_template import THOUGHT_END, THOUGHT_START, Thought
+from strata.model.text.template import THOUGHT_END, THOUGHT_START, Thought
 from strata.pipeline.protocols.tool_calls import OPENING, ToolCall, could_open, read_calls
 from strata.pipeline.protocols.tools import Tools
 

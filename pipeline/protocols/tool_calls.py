@@ -1,4 +1,4 @@
-"""Reads tool calls from a model's text, in any of the formats that model/chat_template.py lists."""
+"""Reads tool calls from a model's text, in any of the formats that model/text/template.py lists."""
 
 import json
 import re
@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from strata.model.chat_template import CALL_END, CALL_LIST, CALL_START
+from strata.model.text.template import CALL_END, CALL_LIST, CALL_START
 from strata.pipeline.protocols.bodies import check_size
 from strata.pipeline.protocols.tools import Tools, type_name
 from strata.shm.errors import InputError

@@ -11,8 +11,8 @@ from pathlib import Path
 
 import msgspec
 
-from strata.model.gguf_file import GgufFile
-from strata.model.tokenizer import Tokenizer
+from strata.model.gguf.reader import GgufFile
+from strata.model.text.tokenizer import Tokenizer
 from strata.pipeline import Config, Engine, InputError, StrataError
 from strata.pipeline.batch.job import Runner, Summary, find_model, open_job
 from strata.pipeline.batch.sources import open_source

@@ -8,12 +8,13 @@ from pathlib import Path
 
 import msgspec
 
-from strata.model import source
-from strata.model.gguf_file import GgufFile
-from strata.pipeline import display, machine
+from strata.model.gguf.reader import GgufFile
+from strata.model.sources import resolve as source
+from strata.pipeline import display
 from strata.pipeline.config import Config
 from strata.pipeline.engine import Engine
-from strata.pipeline.resolve import choose_device
+from strata.pipeline.launch import machine
+from strata.pipeline.launch.resolve import choose_device
 from strata.shm.errors import InputError
 from strata.tools.bench import resources, vram_limit
 from strata.tools.bench.peer import Peer, PeerPool, cpu_settings, expert_bytes, gpu_settings, require_peer

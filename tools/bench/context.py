@@ -3,8 +3,8 @@
 import statistics
 from collections.abc import Mapping, Sequence
 
-from strata.model import source
-from strata.model.gguf_file import GgufFile
+from strata.model.gguf.reader import GgufFile
+from strata.model.sources import resolve as source
 from strata.pipeline import Engine, InputError, display
 from strata.shm.sizes import size
 from strata.tools.bench import resources

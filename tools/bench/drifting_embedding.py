@@ -14,8 +14,8 @@ import gguf
 import numpy as np
 from numpy.typing import NDArray
 
-from strata.model.ggml_types import TYPES_BY_NAME
-from strata.model.gguf_writer import PendingTensor
+from strata.model.gguf.ggml_types import TYPES_BY_NAME
+from strata.model.gguf.writer import PendingTensor
 from strata.model.progress import Progress
 from strata.shm.segment import Bytes
 

@@ -9,17 +9,17 @@ from numpy.typing import NDArray
 
 from strata.kernels.abi import PAGE, TIERS
 from strata.kernels.cpu.backend import CpuBackend
-from strata.kernels.exchange import Exchange, ExchangeLayout, Tally
-from strata.kernels.program import Limits
-from strata.kernels.workspace import Workspace
-from strata.model import source
+from strata.kernels.graph.program import Limits
+from strata.kernels.graph.workspace import Workspace
+from strata.kernels.offload.exchange import Exchange, ExchangeLayout, Tally
 from strata.model.architectures import trace_model
-from strata.model.gguf_file import GgufFile
+from strata.model.gguf.reader import GgufFile
+from strata.model.sources import resolve as source
 from strata.shm import segment
 from strata.shm.errors import InputError
 from strata.tools.bench.workload import source_ids
 from strata.tools.tables import percent, print_table
-from strata.workers.placement import HALF_LIFE
+from strata.workers.planner.placement import HALF_LIFE
 
 Routing = NDArray[np.int64]  # [tokens][layers][top_k] of keys: layer * experts + expert
 # The worth of keeping some experts after a use, from their worth before it, the time in tokens, and that of

@@ -4,12 +4,12 @@ import math
 import statistics
 from pathlib import Path
 
-from strata.kernels.schedule import schedule
-from strata.kernels.schedule_checks import lower_bound, validate
-from strata.pipeline import machine
+from strata.kernels.transfers.checks import lower_bound, validate
+from strata.kernels.transfers.schedule import schedule
+from strata.pipeline.launch import machine
 from strata.tools.bench.skewed_phases import skewed_phase
-from strata.tools.inspect_exchange import show_totals
-from strata.tools.replays import POLICIES, excess_cells, replay, replay_captured
+from strata.tools.inspect.exchange import show_totals
+from strata.tools.inspect.replays import POLICIES, excess_cells, replay, replay_captured
 from strata.tools.report import read_recording
 from strata.tools.tables import percent, print_table
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import msgspec
 
-from strata.model.gguf_file import GgufFile
+from strata.model.gguf.reader import GgufFile
 from strata.pipeline import Config, Engine, StrataError
 from strata.tools.bench.peer import Peer, gpu_settings
 from strata.tools.bench.peer_messages import Load, Time

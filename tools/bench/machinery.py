@@ -13,9 +13,10 @@ from typing import cast
 import gguf
 import msgspec
 
-from strata.pipeline import Config, Engine, Result, machine
+from strata.pipeline import Config, Engine, Result
 from strata.pipeline.batch.job import Runner, open_job
 from strata.pipeline.batch.sources import open_source
+from strata.pipeline.launch import machine
 from strata.pipeline.results import Usage
 from strata.shm.errors import StrataError
 from strata.shm.sizes import size

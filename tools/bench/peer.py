@@ -14,7 +14,7 @@ from pathlib import Path
 
 import msgspec
 
-from strata.model.gguf_file import GgufFile
+from strata.model.gguf.reader import GgufFile
 from strata.shm.errors import InputError, StrataError
 from strata.tools.bench.peer_messages import Load, Reply, Request, Setting
 

@@ -4,11 +4,11 @@ import statistics
 
 import numpy as np
 
-from strata.kernels.experts import ExpertLayout, ExpertShape
-from strata.kernels.formats import Q4_K
-from strata.pipeline import machine
+from strata.kernels.graph.expert_layout import ExpertLayout, ExpertShape
+from strata.kernels.quant.formats import Q4_K
+from strata.pipeline.launch import machine
 from strata.tools.tables import percent, print_table
-from strata.workers.placement import start_planner
+from strata.workers.planner.placement import start_planner
 
 _LAYERS, _EXPERTS, _TOP_K, _CACHED = 48, 512, 10, 0.7
 _ROWS = (1, 3, 6, 12, 24, 48, 96, 384)

@@ -5,7 +5,7 @@ import math
 import gguf
 import numpy as np
 
-from strata.kernels.formats import FORMATS
+from strata.kernels.quant.formats import FORMATS
 from strata.shm.segment import Bytes
 
 _QUANTIZED_BY_GGUF = ("F32", "F16", "BF16", "Q8_0", "Q4_0")

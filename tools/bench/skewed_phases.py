@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from strata.kernels.schedule import TRANSFER, Phase
+from strata.kernels.transfers.schedule import TRANSFER, Phase
 
 _SMALLEST, _LARGEST = 4 << 10, 4 << 20  # about a row, and about an expert
 _MOST_EXTRA_TARGETS = 3

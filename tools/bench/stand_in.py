@@ -3,9 +3,9 @@
 from pathlib import Path
 from typing import Any
 
-from strata.model.decoder_config import DecoderConfig
-from strata.model.gguf_file import GgufFile
-from strata.model.gguf_writer import PendingTensor, write_scratch_gguf
+from strata.model.convert.decoder_config import DecoderConfig
+from strata.model.gguf.reader import GgufFile
+from strata.model.gguf.writer import PendingTensor, write_scratch_gguf
 from strata.model.progress import Progress
 from strata.shm.errors import InputError
 from strata.tools.bench import stand_in_flash_next as flash_next

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from strata.model.gguf_file import NGRAM_TABLE
-from strata.model.gguf_writer import PendingTensor
-from strata.model.hybrid_config import FlashNextConfig
+from strata.model.convert.hybrid_config import FlashNextConfig
+from strata.model.gguf.reader import NGRAM_TABLE
+from strata.model.gguf.writer import PendingTensor
 from strata.model.progress import Progress
 from strata.shm.errors import InputError
 from strata.tools.bench import stand_in_weights as weights

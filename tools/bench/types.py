@@ -9,10 +9,10 @@ import numpy as np
 
 from strata.kernels import native
 from strata.kernels.cpu.backend import describe
-from strata.kernels.exchange import SPIN_NS
-from strata.kernels.experts import ExpertLayout, ExpertShape
-from strata.kernels.formats import FORMATS, Format
-from strata.pipeline import machine
+from strata.kernels.graph.expert_layout import ExpertLayout, ExpertShape
+from strata.kernels.offload.exchange import SPIN_NS
+from strata.kernels.quant.formats import FORMATS, Format
+from strata.pipeline.launch import machine
 from strata.shm import segment
 from strata.shm.segment import Bytes
 from strata.tools.bench.random_weights import random_weights

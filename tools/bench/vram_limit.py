@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 import msgspec
 
-from strata.model.gguf_file import GgufFile
+from strata.model.gguf.reader import GgufFile
 from strata.pipeline.config import Device
 from strata.shm.errors import InputError, StrataError
 from strata.shm.sizes import size

@@ -6,10 +6,10 @@ from contextlib import ExitStack
 
 from msgspec.structs import astuple
 
-from strata.model import source
-from strata.model.gguf_file import GgufFile
+from strata.model.gguf.reader import GgufFile
+from strata.model.sources import resolve as source
 from strata.pipeline import Config, Engine, InputError, StrataError
-from strata.pipeline.resolve import choose_device
+from strata.pipeline.launch.resolve import choose_device
 from strata.tools.bench import stand_in, vram_limit
 from strata.tools.bench.compare import hardware
 from strata.tools.tables import percent, print_table

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from strata.model.gguf_file import GgufFile
-from strata.model.tokenizer import Tokenizer
+from strata.model.gguf.reader import GgufFile
+from strata.model.text.tokenizer import Tokenizer
 from strata.shm.errors import InputError
 from strata.tools.bench import stand_in
 

@@ -1,11 +1,11 @@
 """The primary: it holds the trunk and the state, and takes the steps."""
 
 from strata.workers import messages as mail
-from strata.workers.budget import plan_memory
-from strata.workers.post import Post
-from strata.workers.primary.chain import open_runner
-from strata.workers.primary.prefixes import Prefixes
-from strata.workers.primary.stepper import Stepper
+from strata.workers.channel import Post
+from strata.workers.memory_plan import plan_memory
+from strata.workers.primary.cache.prefix import Prefixes
+from strata.workers.primary.core import Stepper
+from strata.workers.primary.pipeline_runner import open_runner
 from strata.workers.specs import PRIMARY, SUPERVISOR, WorkerSpec
 
 _MOMENT_S = 0.01

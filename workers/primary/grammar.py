@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING
 import numpy as np
 from numpy.typing import NDArray
 
-from strata.model.gguf_file import GgufFile
+from strata.model.gguf.reader import GgufFile
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher
 
-    from strata.model.tokenizer import Tokenizer
+    from strata.model.text.tokenizer import Tokenizer
 
 _LOADER = ThreadPoolExecutor(1, "vocabulary")
 # For each byte of a bit mask, the biases of its eight tokens.
@@ -52,13 +52,13 @@ class Grammar:
     def accept(self, token: int) -> None:
         matcher = self._compiled.result()
         if not matcher.consume_token(token):
-            from strata.model.tokenizer import grammar_error
+            from strata.model.text.tokenizer import grammar_error
 
             raise grammar_error(matcher)
 
 
 @functools.cache
 def _tokenizer(model_path: str) -> "Tokenizer":
-    from strata.model.tokenizer import Tokenizer  # slow to import, and most runs never come here
+    from strata.model.text.tokenizer import Tokenizer  # slow to import, and most runs never come here
 
     return Tokenizer(GgufFile(Path(model_path)))

@@ -1,4 +1,4 @@
-"""Tells the device how to draw each of a request's tokens. kernels/sampling.h does the drawing."""
+"""Tells the device how to draw each of a request's tokens. kernels/ops/sampling.h does the drawing."""
 
 import functools
 
@@ -6,7 +6,7 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from strata.kernels.window import Window
+from strata.kernels.graph.batch import Window
 from strata.workers.messages import Start
 from strata.workers.primary.grammar import Grammar
 

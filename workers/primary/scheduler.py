@@ -3,9 +3,9 @@
 import itertools
 
 from strata.kernels.abi import MAX_DRAFTS, MAX_OUTPUTS, PAGE
-from strata.workers.primary.chain import Storage
-from strata.workers.primary.pace import Pace
-from strata.workers.primary.prefixes import Prefixes
+from strata.workers.primary.cache.prefix import Prefixes
+from strata.workers.primary.chunk_sizer import Pace
+from strata.workers.primary.pipeline_runner import Storage
 from strata.workers.primary.sequence import Generation, Part, Scoring, Sequence
 
 _LOOK_AHEAD = 64  # waiting requests whose forks a new one learns

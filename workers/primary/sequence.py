@@ -4,10 +4,10 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from strata.workers import messages as mail
-from strata.workers.primary.drafters import Drafter
-from strata.workers.primary.pages import Page
+from strata.workers.primary.cache.pages import Page
+from strata.workers.primary.cache.snapshots import as_text
 from strata.workers.primary.sampler import Sampler
-from strata.workers.primary.snapshots import as_text
+from strata.workers.primary.speculation.suffix import Drafter
 
 
 @dataclass(eq=False)

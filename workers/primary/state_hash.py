@@ -4,7 +4,7 @@ from collections import defaultdict
 
 import xxhash
 
-from strata.workers.primary.chain import Storage
+from strata.workers.primary.pipeline_runner import Storage
 
 
 def hash_state(backend: Storage, slot: int, places: list[int], positions: int) -> dict[str, str]:

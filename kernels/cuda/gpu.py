@@ -1,0 +1,95 @@
+"""One NVIDIA GPU as this process uses it: its memory, and the RAM that is pinned for it."""
+
+import weakref
+from typing import Any
+
+from cupy.cuda import runtime
+from numpy.typing import NDArray
+
+from strata.kernels import native
+from strata.kernels.graph.workspace import GPU_RESERVE_BYTES
+from strata.shm import segment
+from strata.shm.errors import StrataError
+from strata.shm.segment import Bytes
+from strata.shm.sizes import size
+
+_OVERLAP_IN_GRAPHS = 12030  # the first driver that captures overlapping kernels
+_MAPPED = 2  # cudaHostRegisterMapped
+
+
+class Card:
+    def __init__(self, index: int) -> None:
+        runtime.setDevice(index)
+        properties = runtime.getDeviceProperties(index)
+        self.name: str = properties["name"].decode()
+        self.processors: int = properties["multiProcessorCount"]
+        self.architecture: int = 10 * properties["major"] + properties["minor"]
+        self.overlaps: bool = properties["major"] >= 9 and runtime.driverGetVersion() >= _OVERLAP_IN_GRAPHS
+        self._index = index
+        self._pinned: list[Bytes] = []
+        self._allocations: list[int] = []
+        weakref.finalize(self, _release, self._allocations, self._pinned).atexit = False
+
+    def free_bytes(self) -> int:
+        return int(runtime.memGetInfo()[0]) - GPU_RESERVE_BYTES
+
+    def allocate(self, size: int, stream: int) -> int:
+        """Memory that is zeroed for what follows on the stream, and lives as long as the card."""
+        size = max(size, 1)
+        address: int = runtime.malloc(size)
+        self._allocations.append(address)
+        runtime.memsetAsync(address, 0, size, stream)
+        return address
+
+    def copy(self, target: int, source: int, size: int, stream: int) -> None:
+        runtime.setDevice(self._index)  # each thread has its own
+        runtime.memcpyAsync(target, source, size, runtime.memcpyDefault, stream)
+        runtime.streamSynchronize(stream)
+
+    def pinned_memory(self, size: int) -> Bytes:
+        memory = segment.private(size)
+        self.pin_or_fail(memory)
+        return memory
+
+    def pin(self, memory: Bytes) -> str | None:
+        """Returns the reason if it cannot."""
+        try:
+            runtime.hostRegister(native.address(memory), memory.nbytes, _MAPPED)
+        except runtime.CUDARuntimeError as error:
+            return str(error)
+        self._pinned.append(memory)
+        return None
+
+    def pin_or_fail(self, memory: Bytes) -> None:
+        if problem := self.pin(memory):
+            raise StrataError(
+                f"cannot pin {size(memory.nbytes)} of RAM, without which the GPU cannot work ({problem}); "
+                "free some RAM, raise `ulimit -l`, or use the CPU alone with --set device=[]"
+            )
+
+    def mapped(self, memory: NDArray[Any]) -> int:
+        """Where the card sees pinned memory."""
+        return int(runtime.pointerGetAttributes(native.address(memory)).devicePointer or 0)
+
+    def export(self, allocation: int) -> bytes:
+        """A CUDA IPC handle. Raises OSError where the driver has none."""
+        try:
+            return bytes(runtime.ipcGetMemHandle(allocation))
+        except runtime.CUDARuntimeError as error:
+            raise OSError(str(error)) from None
+
+    def open_exported(self, handle: bytes, index: int) -> int:
+        """Maps what another process has exported from GPU `index`, or raises OSError."""
+        try:
+            if index != self._index and not runtime.deviceCanAccessPeer(self._index, index):
+                raise OSError(f"GPU {self._index} has no peer access to GPU {index}")
+            return int(runtime.ipcOpenMemHandle(handle))
+        except runtime.CUDARuntimeError as error:
+            raise OSError(str(error)) from None
+
+
+def _release(allocations: list[int], pinned: list[Bytes]) -> None:
+    for address in allocations:
+        runtime.free(address)
+    for memory in pinned:
+        runtime.hostUnregister(native.address(memory))

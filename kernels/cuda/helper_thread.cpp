@@ -1,0 +1,131 @@
+// The host thread of a CUDA helper. It cuts a desk's tasks into rounds and launches a graph for each, so no
+// kernel of a helper ever spins. Two lanes take turns: one computes while the other's rows travel.
+#include <algorithm>
+
+#include "kernels/offload/helper_loop.h"
+#include "kernels/offload/helper_round.h"
+
+namespace {
+
+constexpr int LANES = 2, SIZES = 4;
+constexpr i64 GPU_NAP_NS = 50'000;
+constexpr int NOT_READY = 600;  // CUDA_ERROR_NOT_READY
+
+// Turns the rounds of one desk into spans, on the host's clock.
+struct RoundRecorder {
+  const Exchange& exchange;
+  const Desk& desk;
+  int helper;
+  const ExpertLayer& layer;
+  i64 ready_ns = desk.assigned_ns;  // only the first round can be late
+  i64 clock_offset_ns = LLONG_MAX;
+
+  // The round has returned, which the host may have been slow to see: so the least offset is the best.
+  void record(const Round& round) {
+    if (round.entries == 0) return;
+    const RoundTimes& times = round.times;
+    clock_offset_ns = std::min(clock_offset_ns, now_ns() - times.returned_ns);
+    const auto add = [&](Activity activity, i64 start_ns, i64 end_ns, i64 entry_bytes) {
+      exchange.record(HELPER_LANE + helper, span_of(exchange, desk, activity, std::exchange(ready_ns, 0),
+                                                    start_ns + clock_offset_ns, end_ns + clock_offset_ns,
+                                                    round.entries * entry_bytes));
+    };
+    add(ROWS_IN, times.take_ns, times.taken_ns, exchange.mailbox(desk.layer).operand_bytes);
+    add(COMPUTING, times.taken_ns, times.return_ns, 0);
+    add(ROWS_OUT, times.return_ns, times.returned_ns, layer.hidden * sizeof(float));
+  }
+};
+
+// cuda/helper.py fills it in.
+struct CudaHelper {
+  // The driver's, so that this library need not link with it.
+  int (*launch_graph)(void* graph, void* stream);
+  int (*copy_to_device)(void* target, const void* source, u64 bytes, void* stream);
+  int (*query_stream)(void* stream);
+
+  const HelperMemory* memory;
+  void** graphs;  // [layers][SIZES][LANES]
+  void* fill_stream;
+  void* stream[LANES];
+  Round* round[LANES];
+  int most_rows[SIZES];   // of a window, for each size of graph
+  int piece_rows[SIZES];  // the most entries of a piece
+  int error;              // the driver's first
+
+  bool compute(const Exchange& exchange, const Desk& desk) {
+    int size = 0, lane = 0;
+    while (desk.rows > most_rows[size]) size++;
+    RoundRecorder recorder = {exchange, desk, memory->desk, memory->layers[desk.layer]};
+    const auto finish = [&](int lane) {
+      if (!await(lane, exchange)) return false;
+      if (exchange.recording) recorder.record(*round[lane]);
+      round[lane]->entries = 0;
+      return true;
+    };
+    const auto launch = [&] {
+      round[lane]->number++;
+      check(launch_graph(graphs[(desk.layer * SIZES + size) * LANES + lane], stream[lane]));
+    };
+    begin(*round[lane], exchange, desk);
+    for (int index = 0; index < desk.tasks; index++) {
+      const Task& task = desk.task[index];
+      for (int done = 0; done < task.count; done += piece_rows[size]) {
+        const int count = std::min(piece_rows[size], task.count - done);
+        if (round[lane]->entries + count > ROUND_ENTRIES) {
+          launch();
+          lane = (lane + 1) % LANES;
+          if (!finish(lane)) return false;
+          begin(*round[lane], exchange, desk);
+        }
+        Round& next = *round[lane];
+        next.piece[next.pieces++] = {task.blob, next.entries, count};
+        std::copy_n(exchange.entries + task.first + done, count, next.entry + next.entries);
+        next.entries += count;
+      }
+    }
+    launch();
+    return finish((lane + 1) % LANES) && finish(lane);
+  }
+
+  void start_fill(const Fill& fill) {
+    check(copy_to_device(memory->cache + fill.target, memory->arena + fill.source, fill.bytes, fill_stream));
+  }
+
+  bool fills_are_over() { return check(query_stream(fill_stream)) == 0 && !error; }
+
+  bool has_failed() const { return error; }
+
+  void begin(Round& next, const Exchange& exchange, const Desk& desk) const {
+    next.operands = memory->operands_of(desk);
+    next.results = memory->results_of(desk);
+    next.entries = next.pieces = 0;
+    next.top_k = exchange.top_k;
+  }
+
+  // A kernel that fails rings nobody, so the driver is asked now and then.
+  bool await(int lane, const Exchange& exchange) {
+    constexpr i64 check_ns = 100'000'000;
+    for (i64 waited = 0; !error && !exchange.failed(); waited += check_ns) {
+      if (wait_for(round[lane]->returned, round[lane]->number, {exchange.spin_ns, GPU_NAP_NS, check_ns}))
+        return true;
+      check(query_stream(stream[lane]));
+      if (waited > exchange.patience_ns) exchange.fail(Fault(HELPER_SILENT + memory->desk));
+    }
+    return false;
+  }
+
+  int check(int status) {
+    if (!error && status != NOT_READY) error = status;
+    return status;
+  }
+};
+
+}  // namespace
+
+EXPORT i64 helper_round_bytes() { return sizeof(Round); }
+
+// As serve_desk. helper: a CudaHelper.
+EXPORT bool serve_as_cuda_helper(void* helper, const Exchange* exchange, i64 spin_ns, i64 idle_ns) {
+  CudaHelper& self = *static_cast<CudaHelper*>(helper);
+  return serve_desk(self, *exchange, exchange->desks[self.memory->desk], spin_ns, idle_ns);
+}

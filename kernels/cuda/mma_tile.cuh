@@ -1,0 +1,264 @@
+// One warp multiplies a span of 16 weight rows by 8 input rows, to the arithmetic contract.
+// Quantized weights run on the int8 tensor cores for any number of rows: their integer sums are exact.
+// Lane 4 * pair + column holds sums = {(2 pair, i), (2 pair, i + 1), (2 pair + 1, i), (2 pair + 1, i + 1)}
+// as (weight row, input row), with i = 2 * column.
+#pragma once
+
+#include "kernels/cuda/common.cuh"
+
+// A field of two adjacent weight rows.
+template <class T>
+struct Pair {
+  T x, y;
+};
+using Words = Pair<u32>;
+using Floats = Pair<float>;
+
+INLINE Words operator>>(Words a, int shift) { return {a.x >> shift, a.y >> shift}; }
+INLINE Words operator<<(Words a, int shift) { return {a.x << shift, a.y << shift}; }
+INLINE Words operator&(Words a, u32 b) { return {a.x & b, a.y & b}; }
+INLINE Words operator|(Words a, u32 b) { return {a.x | b, a.y | b}; }
+INLINE Words operator^(Words a, u32 b) { return {a.x ^ b, a.y ^ b}; }
+INLINE Words operator+(Words a, u32 b) { return {a.x + b, a.y + b}; }
+INLINE Words operator^(Words a, Words b) { return {a.x ^ b.x, a.y ^ b.y}; }
+INLINE Words operator|(Words a, Words b) { return {a.x | b.x, a.y | b.y}; }
+INLINE Floats operator*(Floats a, Floats b) { return {a.x * b.x, a.y * b.y}; }
+INLINE Floats operator*(Floats a, float b) { return {a.x * b, a.y * b}; }
+INLINE Floats operator-(Floats a) { return {-a.x, -a.y}; }
+INLINE Floats operator-(Floats a, float b) { return {a.x - b, a.y - b}; }
+INLINE Floats from_bits(Words a) { return {from_bits(a.x), from_bits(a.y)}; }
+// For values under 2^23. The conversion instruction is several times slower.
+INLINE Floats to_float(Words a) { return from_bits(a ^ 0x4B000000u) - 0x1p23f; }
+
+#include "kernels/quant/formats.h"
+
+// modules.py lists the codebooks: four words of signed levels, then the grid.
+#define CODEBOOK(Format, a, b, c, d, ...)                     \
+  __device__ const u32 Format##_GRID[] = {__VA_ARGS__};       \
+  INLINE const u32* grid_of(Format) { return Format##_GRID; } \
+  INLINE uint4 levels_of(Format) { return {a, b, c, d}; }
+CODEBOOKS
+
+// These levels have no bias, as the products take signed codes.
+template <class Format>
+INLINE u32 look_up_levels(Format format, u32 numbers) {
+  const uint4 table = levels_of(format);
+  if constexpr (Format::levels == 8) numbers &= 0x07070707u;
+  const u32 nibbles = __byte_perm(numbers | numbers >> 4, 0, 0x0020), low_bits = nibbles & 0x7777u;
+  const u32 low = __byte_perm(table.x, table.y, low_bits);
+  if constexpr (Format::levels == 8) return low;
+  return __byte_perm(low, __byte_perm(table.z, table.w, low_bits), 0x3210u | (nibbles >> 1 & 0x4444u));
+}
+
+struct BlockPair {
+  const u8* start;
+  int pair;
+
+  INLINE Words word(int offset) const {
+    const uint2 both = *reinterpret_cast<const uint2*>(start + offset * TILE_ROWS + 8 * pair);
+    return {both.x, both.y};
+  }
+  INLINE u32 halves(int offset) const {
+    return *reinterpret_cast<const u32*>(start + offset * TILE_ROWS + 4 * pair);
+  }
+  INLINE Floats half(int offset) const {
+    return {from_half(halves(offset) & 0xFFFF), from_half(halves(offset) >> 16)};
+  }
+  INLINE Floats bfloat(int offset) const {
+    return from_bits(Words{halves(offset) << 16, halves(offset) & 0xFFFF0000u});
+  }
+  INLINE Words half_bits(int offset) const { return {halves(offset) & 0xFFFF, halves(offset) >> 16}; }
+  INLINE Words byte(int offset) const {
+    const u32 both = *reinterpret_cast<const u16*>(start + offset * TILE_ROWS + 2 * pair);
+    return {both & 255, both >> 8};
+  }
+
+  template <class Format>
+  static INLINE Words level(Format format, Words numbers) {
+    return {look_up_levels(format, numbers.x), look_up_levels(format, numbers.y)};
+  }
+  template <class Format>
+  INLINE Words signed_entry(Format format, u32 slice, u32 entry, Words signs) const {
+    const Words index = Format::index(*this, slice, entry);
+    return Words{__ldg(grid_of(format) + index.x), __ldg(grid_of(format) + index.y)} |
+           (signs & Format::sign_bits);
+  }
+  static INLINE Words top_bit_everywhere(Words word) {
+    return {u32(int(word.x) >> 31), u32(int(word.y) >> 31)};
+  }
+};
+
+template <class Format, class Block>
+INLINE auto signed_codes(const Block& block, int run, int word) {
+  const auto codes = Format::codes(block, run, word);
+  if constexpr (Format::bias == 0 || Format::levels > 0) return codes;
+  return (codes + (128 - Format::bias) * 0x01010101u) ^ 0x80808080u;
+}
+
+// sums += 16 x 16 weight codes times 16 x 8 activation codes
+INLINE void multiply_run(Words weights, u32 inputs, int (&sums)[4]) {
+#if __CUDA_ARCH__ >= 800
+  asm("mma.sync.aligned.m16n8k16.row.col.s32.s8.s8.s32 {%0,%1,%2,%3}, {%4,%5}, {%6}, {%0,%1,%2,%3};"
+      : "+r"(sums[0]), "+r"(sums[1]), "+r"(sums[2]), "+r"(sums[3])
+      : "r"(weights.x), "r"(weights.y), "r"(inputs));
+#else
+  asm("mma.sync.aligned.m8n8k16.row.col.s32.s8.s8.s32 {%0,%1}, {%2}, {%3}, {%0,%1};"
+      : "+r"(sums[0]), "+r"(sums[1])
+      : "r"(weights.x), "r"(inputs));
+  asm("mma.sync.aligned.m8n8k16.row.col.s32.s8.s8.s32 {%0,%1}, {%2}, {%3}, {%0,%1};"
+      : "+r"(sums[2]), "+r"(sums[3])
+      : "r"(weights.y), "r"(inputs));
+#endif
+}
+
+INLINE void multiply_runs(const Words (&weights)[1], const u32* inputs, int (&sums)[4]) {
+  multiply_run(weights[0], inputs[0], sums);
+}
+
+INLINE void multiply_runs(const Words (&weights)[2], const u32* inputs, int (&sums)[4]) {
+#if __CUDA_ARCH__ >= 800
+  asm("mma.sync.aligned.m16n8k32.row.col.s32.s8.s8.s32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
+      : "+r"(sums[0]), "+r"(sums[1]), "+r"(sums[2]), "+r"(sums[3])
+      : "r"(weights[0].x), "r"(weights[0].y), "r"(weights[1].x), "r"(weights[1].y), "r"(inputs[0]),
+        "r"(inputs[4]));
+#else
+  multiply_run(weights[0], inputs[0], sums);
+  multiply_run(weights[1], inputs[4], sums);
+#endif
+}
+
+// The three of the eight input rows that a lane reads.
+struct LaneInputs {
+  const u8* for_codes;
+  const u8* for_sums[2];
+
+  template <class RowAt>
+  INLINE explicit LaneInputs(RowAt row_at)
+      : for_codes(row_at(lane_index() / 4)),
+        for_sums{row_at(2 * (lane_index() % 4)), row_at(2 * (lane_index() % 4) + 1)} {}
+};
+
+// One group of a span, unpacked to signed codes.
+template <class Format>
+struct GroupWeights {
+  static constexpr int runs = Format::group_weights / 16;
+
+  // The block starts at `block_column` of the span.
+  INLINE GroupWeights(const u8* span, int block_column, int group)
+      : input_block(block_column / 32 + group * runs / 2), half(group * runs % 2) {
+    const BlockPair block = {span + tile_bytes<Format>(block_column), lane_index() / 4};
+#pragma unroll
+    for (int run = 0; run < runs; run++)
+      codes[run] = signed_codes<Format>(block, group * runs + run, lane_index() % 4);
+    scale = Format::scale(block, group);
+    if constexpr (Format::has_minimum) minimum = Format::minimum(block, group);
+  }
+
+  INLINE void add_to(float (&sums)[4], const LaneInputs& inputs) const {
+    const auto block_of = [&](const u8* row) {
+      return reinterpret_cast<const ActivationBlock*>(row) + input_block;
+    };
+    // Starting from ROUNDER's bits turns the integer sums into floats with one subtraction.
+    const int start = bits_of(ROUNDER);
+    int products[4] = {start, start, start, start};
+    const u32* input_words = reinterpret_cast<const u32*>(block_of(inputs.for_codes)->codes);
+    multiply_runs(codes, input_words + 4 * half + lane_index() % 4, products);
+#pragma unroll
+    for (int i = 0; i < 4; i++) {
+      const ActivationBlock* input = block_of(inputs.for_sums[i % 2]);
+      float2 factors = *reinterpret_cast<const float2*>(&input->scale);
+      if constexpr (Format::has_minimum && runs == 1) factors.y = factors.x * float(input->half_sums[half]);
+      sums[i] =
+          fused(from_bits(u32(products[i])) - ROUNDER, (i < 2 ? scale.x : scale.y) * factors.x, sums[i]);
+      if constexpr (Format::has_minimum)
+        sums[i] = fused(-(i < 2 ? minimum.x : minimum.y), factors.y, sums[i]);
+    }
+  }
+
+  int input_block, half;
+  Words codes[runs];
+  Floats scale;
+  Floats minimum;
+};
+
+// Calls action(weights) for each group of a span of `width` columns. Only small blocks make short spans.
+// A branch between groups would keep their latencies from overlapping, so a whole span has none.
+template <class Format, class Action>
+INLINE void each_group(const u8* span, int width, Action action) {
+  constexpr int size = Format::block_weights;
+  const auto whole_block = [&](int column) {
+#pragma unroll
+    for (int group = 0; group < size / Format::group_weights; group++)
+      action(GroupWeights<Format>(span, column, group));
+  };
+  if (size == SPAN || width == SPAN) {
+#pragma unroll
+    for (int column = 0; column < SPAN; column += size) whole_block(column);
+  } else {
+#pragma unroll 1
+    for (int column = 0; column < width; column += size) whole_block(column);
+  }
+}
+
+template <class Format>
+INLINE void add_float_span(const u8* span, const LaneInputs& inputs, int width, float (&sums)[4]) {
+#pragma unroll 4
+  for (int column = 0; column < width; column += 4) {
+    float4 values[2];
+#pragma unroll
+    for (int i = 0; i < 2; i++)
+      values[i] = load4(reinterpret_cast<const float*>(inputs.for_sums[i]) + column);
+    Floats weights[4];
+#pragma unroll
+    for (int i = 0; i < 4; i++)
+      weights[i] = Format::value(BlockPair{span + tile_bytes<Format>(column + i), lane_index() / 4});
+    const float4 rows[2] = {{weights[0].x, weights[1].x, weights[2].x, weights[3].x},
+                            {weights[0].y, weights[1].y, weights[2].y, weights[3].y}};
+#pragma unroll
+    for (int i = 0; i < 4; i++) sums[i] = add_products(rows[i / 2], values[i % 2], sums[i]);
+  }
+}
+
+// The trunk's BF16 weights run on the tensor cores, with their inputs rounded to BF16. The experts' cannot,
+// as they must agree with the CPU, and older cards lack the instruction.
+struct TensorBF16 : BF16 {};
+
+template <class Format>
+constexpr bool ON_TENSOR_CORES = false;
+template <>
+constexpr bool ON_TENSOR_CORES<TensorBF16> = __CUDA_ARCH__ >= 800;
+
+INLINE uint2 to_bfloats(float4 values) {
+  uint2 packed = {};
+#if __CUDA_ARCH__ >= 800
+  asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(packed.x) : "f"(values.y), "f"(values.x));
+  asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(packed.y) : "f"(values.w), "f"(values.z));
+#endif
+  return packed;
+}
+
+// Sixteen columns of a tile. A lane has four of them, from 4 * (lane % 4) on.
+struct BfloatWeights {
+  u32 fragment[4];
+
+  BfloatWeights() = default;
+  INLINE BfloatWeights(const u8* span, int column) {
+    const BlockPair block = {span + tile_bytes<BF16>(column + 4 * (lane_index() % 4)), lane_index() / 4};
+#pragma unroll
+    for (int i = 0; i < 4; i++) {
+      fragment[i] =
+          __byte_perm(block.halves(i / 2 * 4), block.halves(i / 2 * 4 + 2), i % 2 ? 0x7632 : 0x5410);
+    }
+  }
+
+  // `inputs` are the same columns of input row lane / 4.
+  INLINE void add_to(float (&sums)[4], uint2 inputs) const {
+#if __CUDA_ARCH__ >= 800
+    asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, "
+        "{%0,%1,%2,%3};"
+        : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
+        : "r"(fragment[0]), "r"(fragment[1]), "r"(fragment[2]), "r"(fragment[3]), "r"(inputs.x),
+          "r"(inputs.y));
+#endif
+  }
+};

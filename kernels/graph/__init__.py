@@ -1,0 +1,1 @@
+"""The traced program, its memory, and the batch that it runs on."""

@@ -1,0 +1,50 @@
+"""The n-gram table. It stays on disk, and a window's rows are gathered from it just before the step."""
+
+import ctypes
+import os
+import weakref
+from ctypes import c_int, c_int64, c_uint64
+from pathlib import Path
+
+from strata.kernels import native
+from strata.kernels.abi import fields
+from strata.kernels.graph.batch import Window
+from strata.kernels.quant.formats import Format
+from strata.shm.errors import StrataError
+from strata.shm.segment import Bytes
+
+MAX_NGRAM = 3
+MAX_NGRAM_HEADS = 32
+
+
+class NgramSource(ctypes.Structure):
+    """As in host/ngrams.cpp."""
+
+    _fields_ = fields(
+        (c_uint64 * MAX_NGRAM, "multipliers"),
+        (c_uint64 * MAX_NGRAM_HEADS, "head_offsets head_sizes"),
+        (c_int64, "start"),
+        (c_int, "descriptor row_bytes heads heads_per_order boundary type width"),
+    )
+
+
+class NgramTable:
+    def __init__(self, source: NgramSource, kind: Format, path: Path) -> None:
+        self.source, self.format, self._path = source, kind, path
+        source.descriptor = os.open(path, os.O_RDONLY)
+        weakref.finalize(self, os.close, source.descriptor)
+
+    @property
+    def width(self) -> int:
+        """Of a token's rows, side by side."""
+        return int(self.source.width)
+
+    def tiles_bytes(self, rows: int) -> int:
+        return self.format.tiled_bytes(rows, self.width)
+
+    def gather(self, window: Window, tiles: Bytes) -> None:
+        """Makes a matrix with a row for each of the window's."""
+        addresses = native.address(window.memory), native.address(window.earlier), native.address(tiles)
+        if problem := native.host().gather_ngrams(ctypes.byref(self.source), *addresses):
+            reason = "it was truncated while in use" if problem < 0 else os.strerror(problem)
+            raise StrataError(f"cannot read the n-gram table in {self._path}: {reason}")

@@ -1,0 +1,1 @@
+"""Experts outside the primary device: the planner, the exchange and helper GPUs."""

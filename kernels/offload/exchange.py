@@ -1,0 +1,168 @@
+"""The segment of exchange.h: its layout, its counters and its faults."""
+
+import ctypes
+import functools
+import mmap
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from strata.kernels import native
+from strata.kernels.abi import TIERS
+from strata.kernels.exchange_view import ExchangeView
+from strata.kernels.graph.expert_layout import ExpertLayout
+from strata.kernels.profiler.recording import ACTIVITIES, recording_bytes
+from strata.shm.errors import StrataError
+from strata.shm.segment import Bytes
+
+SPIN_NS = 20_000_000  # outlasts the gap between two steps, and no idle engine notices it
+
+# Where each counter lies in the header, in 8-byte words. Each writer has a cache line of its own.
+PLAN_NS, GUESSES_FETCHED, GUESSES_USED = range(3)
+QUANTIZE_NS, JOBS_NS, THIN_NS, THIN_BYTES, THICK_NS, THICK_BYTES, THICK_ROW_BYTES = range(8, 15)
+FETCH_NS, FETCH_BYTES, WAIT_NS = range(16, 19)
+COUNTER_WORDS = 24
+DIRECT, LOOKUPS, FILL_BYTES, BUSY_NS, CACHE_BYTES, DESK_WORDS = range(6)  # likewise at the start of a desk
+MAX_HELPERS = 7
+
+_FAULTS = {
+    1: "the planner worker did not answer within {patience:g} s",
+    2: "the cpu worker did not answer within {patience:g} s",
+    3: "the {primary} worker did not go on with its step within {patience:g} s",
+    4: "the gate chose an expert that does not exist",
+    5: "the planner and the {primary} worker disagree on what the expert cache holds",
+}
+_HELPER_SILENT = 6  # plus the helper's index
+
+
+@dataclass(frozen=True)
+class ExchangeLayout:
+    experts: ExpertLayout
+    max_rows: int
+    alone: bool  # no other process takes part, so no rows travel
+    primary: str = "primary"  # the workers' names
+    helpers: tuple[str, ...] = ()
+    peers: int = 0  # among the helpers
+    recorded: bool = False
+
+    @property
+    def mailbox_bytes(self) -> int:
+        return _aligned(native.host().exchange_mailbox_bytes(self.max_rows * self.experts.top_k))
+
+    @property
+    def parts(self) -> dict[str, int]:
+        shapes, rows = self.experts.shapes, 0 if self.alone else self.max_rows
+        sizes = {
+            "header": native.host().exchange_header_bytes(),
+            "mailboxes": self.experts.layers * self.mailbox_bytes,
+            "tiers": self.experts.layers * self.experts.experts,
+            "entries": 4 * rows * self.experts.top_k,
+            "operands": rows * max(shape.operand_bytes for shape in shapes),
+            "results": 4 * rows * self.experts.top_k * max(shape.hidden for shape in shapes),
+            "recording": recording_bytes(len(self.helpers)) * self.recorded,
+            "desks": len(self.helpers) * native.host().exchange_desk_bytes(),
+        }
+        return {name: _aligned(size) for name, size in sizes.items()}
+
+    @property
+    def total_bytes(self) -> int:
+        return sum(self.parts.values())
+
+    @property
+    def activated_bytes(self) -> int:
+        """What the CPU tier needs beside the segment, between its two matmuls."""
+        widest = max(shape.activated_bytes for shape in self.experts.shapes)
+        return self.max_rows * self.experts.top_k * widest
+
+
+@dataclass(slots=True)
+class Tally:
+    """A step's lookups."""
+
+    by_row: NDArray[np.int64]  # [rows][TIERS]
+    ids: NDArray[np.int16]  # [layers][rows * top_k], flat
+    is_counted: bool = False
+
+    @classmethod
+    def empty(cls, rows: int, row_lookups: int) -> "Tally":
+        return cls(np.empty((rows, TIERS), np.int64), np.empty(rows * row_lookups, np.int16))
+
+
+class Exchange:
+    def __init__(
+        self, layout: ExchangeLayout, memory: Bytes, spin: bool, patience_s: float, hub: Bytes | None = None
+    ) -> None:
+        """`hub` is the memory of the last stage's exchange, if this is another's."""
+        self.layout = layout
+        self.memory = memory
+        self.spin_ns = SPIN_NS if spin else 0
+        self.counters = memory[: 8 * COUNTER_WORDS].view(np.int64)
+        self.layers = range(layout.experts.layers)  # of the last step
+        self.desks = memory[layout.total_bytes - layout.parts["desks"] :]
+        self.recording = memory[layout.total_bytes - layout.parts["desks"] - layout.parts["recording"] :]
+        if layout.recorded:
+            self.recording[:: mmap.PAGESIZE].sum()  # page faults would show in the timeline
+        self._hub = memory if hub is None else hub
+        self._patience_s = patience_s
+        self._host = native.host()
+        self.pointer = ctypes.pointer(self.view_at(native.address(memory)))
+
+    def view_at(self, start: int) -> ExchangeView:
+        """The segment as an address space sees it that maps it at `start`."""
+        view = ExchangeView(
+            mailbox_bytes=self.layout.mailbox_bytes,
+            spin_ns=self.spin_ns,
+            patience_ns=int(self._patience_s * 1e9),
+            layers=self.layout.experts.layers,
+            experts=self.layout.experts.experts,
+            top_k=self.layout.experts.top_k,
+            hub=native.address(self._hub),
+            helpers=len(self.layout.helpers),
+            peers=self.layout.peers,
+        )
+        for name, size in self.layout.parts.items():
+            setattr(view, name, start)
+            start += size
+        if not self.layout.recorded:
+            view.recording = None
+        return view
+
+    def desk(self, helper: int) -> NDArray[np.int64]:
+        return self.desks[helper * self._host.exchange_desk_bytes() :][: 8 * DESK_WORDS].view(np.int64)
+
+    def start_step(self, step: int, advance: int, loan_bytes: int, layers: range | None = None) -> None:
+        """`layers` are those that the step posts, by default all. Each step needs a new number."""
+        self.layers = layers = range(self.layout.experts.layers) if layers is None else layers
+        self._host.exchange_start_step(self.pointer, step, advance, loan_bytes, layers.start, layers.stop)
+
+    def finish_step(self, step: int) -> None:
+        if self.layout.alone or not self._host.exchange_drain(self.pointer, step):
+            self.check()
+
+    def record(self, activity: str, step: int, layer: int, start_ns: int, amount: int) -> None:
+        """Notes what this thread has done since `start_ns` of the monotonic clock."""
+        if self.layout.recorded:
+            self._host.exchange_record(
+                self.pointer, ACTIVITIES.index(activity), step, layer, start_ns, amount
+            )
+
+    def check(self) -> None:
+        fault = self._host.exchange_fault(self.pointer)
+        if fault >= _HELPER_SILENT:
+            helper = self.layout.helpers[fault - _HELPER_SILENT]
+            raise StrataError(f"the {helper} worker did not answer within {self._patience_s:g} s")
+        if fault:
+            raise StrataError(_FAULTS[fault].format(patience=self._patience_s, primary=self.layout.primary))
+
+    def prepare_tally(
+        self, by_row: NDArray[np.int64], by_expert: NDArray[np.int64], trace: NDArray[np.int16] | None
+    ) -> Callable[[], None]:
+        """The call that counts a step's lookups once it is over; exchange.cpp has the shapes."""
+        arrays = (None if array is None else native.address(array) for array in (by_row, by_expert, trace))
+        return functools.partial(self._host.exchange_tally, self.pointer, len(by_row), *arrays)
+
+
+def _aligned(size: int) -> int:
+    return -(-size // 256) * 256

@@ -1,0 +1,83 @@
+"""A device that holds experts for a primary and computes their rows: what is the same for every kind."""
+
+import abc
+import ctypes
+from ctypes import Structure, c_int, c_void_p
+
+import numpy as np
+from numpy.typing import NDArray
+
+from strata.kernels import native
+from strata.kernels.abi import fields
+from strata.kernels.offload.exchange import CACHE_BYTES, DIRECT, Exchange
+from strata.shm.segment import Bytes
+
+_IDLE_NS = 100_000_000  # how long `serve` may keep its caller from the mail
+
+
+class HelperMemory(Structure):
+    """See host/helper_loop.h."""
+
+    _fields_ = fields((c_void_p, "layers arena cache operands results primary_cache"), (c_int, "desk"))
+
+
+class Helper(abc.ABC):
+    """Use it in this order: `share`, `start`, for a peer `reach_primary`, and then `serve` in a loop."""
+
+    description: str
+
+    def __init__(self, exchange: Exchange, desk: int) -> None:
+        self._exchange = exchange
+        self._layout = exchange.layout.experts
+        self._layers = self._layout.native_layers()
+        self._memory = HelperMemory(layers=ctypes.addressof(self._layers), desk=desk)
+        self._busy = False
+
+    def start(self, arena: Bytes, offsets: NDArray[np.int64]) -> int:
+        """Fills the cache, and returns its size. offsets: [key], or -1."""
+        copies = []  # of (target, source, size)
+        for key in np.flatnonzero(offsets >= 0).tolist():
+            layer, expert = self._layers[key // self._layout.experts], key % self._layout.experts
+            copies.append((int(offsets[key]), layer.offset + expert * layer.blob_bytes, layer.blob_bytes))
+        cache_bytes: int = sum(size for _, _, size in copies)
+        self._arena, view = arena, self._exchange.view_at(self._mapped(self._exchange.memory))
+        memory = self._memory
+        memory.arena, memory.operands, memory.results = native.address(arena), view.operands, view.results
+        memory.cache = self._allocate(cache_bytes)
+        for target, source, size in copies:
+            self._copy(memory.cache + target, memory.arena + source, size)
+        self._exchange.desk(memory.desk)[CACHE_BYTES] = cache_bytes
+        return cache_bytes
+
+    def reach_primary(self, handle: bytes, index: int, cache_start: int) -> None:
+        """From now on, rows pass through the primary's own memory. Raises OSError if they cannot."""
+        self._memory.primary_cache = self._open(handle, index) + cache_start
+        self._exchange.desk(self._memory.desk)[DIRECT] = True
+
+    def serve(self) -> None:
+        self._busy = self._serve(self._exchange.spin_ns * self._busy, _IDLE_NS)
+
+    @abc.abstractmethod
+    def room(self) -> int | None:
+        """What the cache may take, if the device has memory of its own."""
+
+    @abc.abstractmethod
+    def share(self, arena: Bytes) -> str | None:
+        """Lets the device reach host memory. Returns the reason if it cannot reach the arena."""
+
+    @abc.abstractmethod
+    def _allocate(self, size: int) -> int: ...
+
+    @abc.abstractmethod
+    def _copy(self, target: int, source: int, size: int) -> None: ...
+
+    @abc.abstractmethod
+    def _mapped(self, memory: Bytes) -> int:
+        """Where the device sees host memory."""
+
+    @abc.abstractmethod
+    def _open(self, handle: bytes, index: int) -> int:
+        """Where the device sees the workspace that the primary, on device `index`, has exported."""
+
+    @abc.abstractmethod
+    def _serve(self, spin_ns: int, idle_ns: int) -> bool: ...

@@ -1,0 +1,33 @@
+// Some of a desk's entries: as many as a CUDA helper takes through its kernels at once. It lies in pinned
+// RAM.
+#pragma once
+
+#include "kernels/graph/types.h"
+#include "shm/doorbell.h"
+
+constexpr int ROUND_ENTRIES = 4096;
+
+// On the GPU's clock.
+struct alignas(16) RoundTimes {
+  i64 take_ns, taken_ns, return_ns, returned_ns;
+};
+
+struct Round {
+  // Some entries of one expert, like the Item of cuda/work.cuh.
+  struct alignas(16) Piece {
+    i64 blob;
+    int first;  // in the round
+    int count;
+  };
+
+  Doorbell returned;   // the GPU sets it to `number`
+  const u8* operands;  // [rows][operand bytes]
+  float* results;      // [the window's entries][hidden]
+  int entries;
+  int pieces;
+  int top_k;
+  u32 number;
+  RoundTimes times;  // the GPU writes them
+  Piece piece[ROUND_ENTRIES];
+  int entry[ROUND_ENTRIES];  // of the window
+};

@@ -1,0 +1,162 @@
+"""The native planner of host/planner.h."""
+
+import ctypes
+import weakref
+from collections.abc import Mapping, Sequence
+from ctypes import Structure, c_double, c_int, c_int64, c_uint32, c_void_p
+
+import numpy as np
+from numpy.typing import NDArray
+
+from strata.kernels import native
+from strata.kernels.abi import MAX_EXPERTS, TIERS, fields
+from strata.kernels.graph.expert_layout import ExpertLayout
+from strata.kernels.offload.exchange import Exchange
+from strata.shm import segment
+from strata.shm.segment import Bytes
+
+
+class Policy(Structure):
+    _fields_ = fields(
+        (c_double, "pcie_share link_ns_per_byte cpu_ns_per_byte cpu_row_ns_per_byte half_life"),
+        (c_double, "fill_margin helper_margin"),
+    )
+
+
+class Group(Structure):
+    _fields_ = fields((c_int, "expert tier first count"))
+
+
+class Fetch(Structure):
+    _fields_ = fields((c_int64, "source target"), (c_int, "bytes key victim stays"))
+
+
+class Plan(Structure):
+    _fields_ = fields(
+        (c_int, "fetches later_fetches cpu_groups helpers groups layer"),
+        (c_int * 2, "padding"),
+        (Fetch * (2 * MAX_EXPERTS), "fetch"),
+        (Group * MAX_EXPERTS, "group"),
+        (c_uint32 * (MAX_EXPERTS // 32), "by_peer"),
+    )
+
+
+class Replay(Structure):
+    _fields_ = fields((c_int64 * TIERS, "lookups"), (c_int64, "fetches plan_ns settle_ns"))
+
+
+class _Tables(Structure):
+    _fields_ = fields(
+        (c_void_p, "layer offset helper_offset elsewhere desks heat uses"),
+        (c_int64, "staging_offset staging_stride"),
+        (c_int, "staging_slots layers experts top_k helpers"),
+    )
+
+
+class _Served(Structure):
+    _fields_ = fields((c_void_p, "planner exchange"), (c_int, "layer"))
+
+
+class Planner:
+    """Its arrays are indexed by key. `policy` may be changed between steps."""
+
+    def __init__(
+        self,
+        layout: ExpertLayout,
+        staging_offset: int,
+        offsets: NDArray[np.int64],
+        heat: NDArray[np.float64],
+        policy: Policy,
+        helper_offsets: Sequence[NDArray[np.int64]] = (),
+        desks: Bytes | None = None,
+    ) -> None:
+        """`desks` are the helpers' in the exchange. Without them, nobody hears of the plans."""
+        self.policy = policy
+        self.offsets = offsets.copy()
+        self.helper_offsets = np.array(helper_offsets, np.int64)  # [helper][key]
+        self.desks = (
+            segment.private(len(helper_offsets) * native.host().exchange_desk_bytes())
+            if desks is None
+            else desks
+        )
+        self.heat = heat.copy()
+        self.elsewhere = np.zeros(len(offsets), np.uint8)
+        self.uses = np.zeros(len(offsets))
+        self._layers = layout.native_layers()
+        self._top_k = layout.top_k
+        tables = _Tables(
+            ctypes.addressof(self._layers),
+            offset=native.address(self.offsets),
+            elsewhere=native.address(self.elsewhere),
+            helper_offset=native.address(self.helper_offsets),
+            desks=native.address(self.desks),
+            heat=native.address(self.heat),
+            uses=native.address(self.uses),
+            staging_offset=staging_offset,
+            staging_stride=layout.largest_blob,
+            staging_slots=layout.staging_bytes // layout.largest_blob,
+            layers=layout.layers,
+            experts=layout.experts,
+            top_k=layout.top_k,
+            helpers=len(helper_offsets),
+        )
+        self._host = native.host()
+        self.handle = self._host.planner_create(ctypes.byref(tables), ctypes.byref(policy))
+        weakref.finalize(self, self._host.planner_destroy, self.handle)
+
+    def plan(
+        self,
+        layer: int,
+        ids: NDArray[np.int16],
+        guesses: Mapping[int, int] | None = None,
+        trunk_ns: int = 0,
+        loan_bytes: int = 0,
+    ) -> tuple[Plan, list[int]] | None:
+        """The plan and its entries, or None if an id is out of range.
+
+        ids: [rows][top_k]. guesses: rows by expert of the next layer.
+        """
+        guessed = np.array(list((guesses or {}).items()), np.uint16)
+        memory = np.zeros(ctypes.sizeof(Plan) + 32, np.uint8)
+        plan = Plan.from_buffer(memory.data, -native.address(memory) % 32)
+        entries = np.empty(ids.size, np.int32)
+        window = (layer, native.address(ids), len(ids), native.address(guessed), len(guessed))
+        lacking = self._host.planner_plan(
+            self.handle, *window, trunk_ns, loan_bytes, ctypes.byref(plan), native.address(entries)
+        )
+        return None if lacking < 0 else (plan, entries.tolist())
+
+    def replay(self, ids: NDArray[np.int16], rows: list[int], advances: list[int]) -> Replay:
+        """Plans recorded steps. ids: [step][layer][rows[step] * top_k], flat."""
+        totals, steps = Replay(), np.array([rows, advances], np.int32)
+        layers = ids.size // (sum(rows) * self._top_k)
+        self._host.planner_replay(
+            self.handle,
+            native.address(ids),
+            *map(native.address, steps),
+            len(rows),
+            layers,
+            ctypes.byref(totals),
+        )
+        return totals
+
+
+class PlanServer:
+    """Plans for every stage, from one thread."""
+
+    def __init__(self, stages: list[tuple[Planner, Exchange]]) -> None:
+        self._stages = stages
+        self._served = (_Served * len(stages))(
+            *(
+                _Served(planner.handle, ctypes.addressof(exchange.pointer.contents), -1)
+                for planner, exchange in stages
+            )
+        )
+        self._serve = native.host().planner_serve
+
+    def serve(self, spin_ns: int, idle_ns: int) -> bool:
+        """Goes on until some stage has finished a step. Returns False if none starts in time."""
+        busy = self._serve(self._served, len(self._served), spin_ns, idle_ns)
+        for _, exchange in self._stages:
+            exchange.check()
+        return bool(busy)

@@ -1,0 +1,1 @@
+"""The ops: their arguments, and the functions that trace them."""

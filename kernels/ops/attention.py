@@ -1,0 +1,142 @@
+"""Attention over paged K and V, dense or over the blocks that an indexer chooses."""
+
+import functools
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from strata.kernels import native
+from strata.kernels.abi import BLOCK, NARROW_ROWS, PAGE
+from strata.kernels.graph.kv_layout import IndexLayout, KvLayout
+from strata.kernels.graph.program import Buffer, Region
+from strata.kernels.graph.trace import Operand, Rows, Trace
+from strata.kernels.ops.attention_abi import INDEX_ROWS, PARTIAL_TAIL, AttentionArgs, IndexArgs
+from strata.kernels.ops.recurrent import convolve
+
+_PAGE_BLOCKS = PAGE // BLOCK
+
+
+@dataclass(frozen=True, kw_only=True)
+class AttentionShape:
+    heads: int
+    kv_heads: int
+    head_dim: int
+    scale: float
+    rope_base: float
+    rope_dims: int
+    adjacent_pairs: bool  # rotates (2i, 2i + 1) rather than (i, i + rope_dims / 2)
+    budget: int = 0  # the complete blocks that a row reads; 0 for all
+
+
+class Attention:
+    """All of a model's attention layers."""
+
+    def __init__(self, ops: Trace, shape: AttentionShape, layers: int) -> None:
+        self.shape = shape
+        self._ops = ops
+        self._cells = KvLayout(shape.kv_heads, shape.head_dim, ops.limits.int8_kv)
+        self._list_pages = shape.budget // _PAGE_BLOCKS + 1
+        context = ops.limits.context
+        table = Buffer(
+            Region.WEIGHTS, 4 * context * shape.rope_dims, functools.partial(_rotations, shape, context)
+        )
+        self._rotation = {"table": table, "dims": shape.rope_dims, "adjacent_pairs": shape.adjacent_pairs}
+        self._residents = iter(self._plan_residents(layers))
+
+    def choose(self, queries: Rows, keys: Rows, query_gain: Buffer, key_gain: Buffer) -> Buffer:
+        """Pools this layer's raw index keys by block, and lists the blocks that each row is to read."""
+        ops, dim = self._ops, keys.width
+        mean = Buffer(Region.WEIGHTS, 4 * BLOCK * dim, lambda: np.full(BLOCK * dim, 1 / BLOCK, np.float32))
+        pooled, cells = convolve(ops, keys, mean, "indexer", silu=False), IndexLayout(dim)
+        chosen = ops.scratch(4 * self._list_pages * _PAGE_BLOCKS)
+        ops.add(
+            "index",
+            IndexArgs,
+            rotation=self._rotation,
+            queries=queries.values,
+            pooled=pooled.values,
+            query_gain=query_gain,
+            key_gain=key_gain,
+            page_table=ops.page_table,
+            keys=Buffer(Region.INDEX, cells.page_bytes, part=None if ops.drafts else "indexer", cells=cells),
+            scores=ops.scratch(4 * ops.slot_pages * _PAGE_BLOCKS, INDEX_ROWS),
+            chosen=chosen,
+            heads=queries.width // dim,
+            dim=dim,
+            slot_pages=ops.slot_pages,
+            budget=self.shape.budget,
+            epsilon=ops.epsilon,
+        )
+        return chosen
+
+    def attend(
+        self,
+        queries: Rows,
+        keys: Rows,
+        values: Rows,
+        query_gain: Buffer | None = None,
+        key_gain: Buffer | None = None,
+        *,
+        chosen: Buffer | None = None,
+    ) -> Operand:
+        """Norms each head if it has a gain, rotates, appends to this layer's KV, and attends causally."""
+        ops, shape, cells = self._ops, self.shape, self._cells
+        row_pages = min(ops.slot_pages, self._list_pages) if shape.budget else ops.slot_pages
+        out = ops.operand(queries.width)
+        ops.add(
+            "attention",
+            AttentionArgs,
+            rotation=self._rotation,
+            resident=next(self._residents),
+            queries=queries.values,
+            keys=keys.values,
+            new_values=values.values,
+            query_gain=query_gain,
+            key_gain=key_gain,
+            page_table=ops.page_table,
+            chosen=chosen,
+            cache=Buffer(Region.PAGES, cells.page_bytes, part=None if ops.drafts else "kv", cells=cells),
+            partials=ops.scratch(4 * shape.heads * row_pages * (shape.head_dim + PARTIAL_TAIL), NARROW_ROWS),
+            values=out.values,
+            blocks=out.blocks,
+            heads=shape.heads,
+            kv_heads=shape.kv_heads,
+            head_dim=shape.head_dim,
+            slot_pages=ops.slot_pages,
+            row_pages=row_pages,
+            budget=shape.budget,
+            int8=cells.int8,
+            epsilon=ops.epsilon,
+            scale=shape.scale,
+        )
+        return out
+
+    def _plan_residents(self, layers: int) -> list[dict[str, Any]]:
+        """See Resident in attention_args.h."""
+        limits = self._ops.limits
+        if not self.shape.budget or limits.resident_pages is None or limits.resident_pages >= limits.pages:
+            return [{}] * layers
+        pages = max(limits.resident_pages * layers, limits.pages)
+        places = pages * _PAGE_BLOCKS
+        self._ops.resident_tags = Buffer(Region.RESIDENT, 4 * places)
+        cache = {
+            "blocks": Buffer(Region.RESIDENT, pages * self._cells.page_bytes),
+            "tags": self._ops.resident_tags,
+        }
+        return [
+            cache
+            | {
+                "places": places,
+                "shift": i * places // layers,
+                "first_tag": 1 + i * limits.pages * _PAGE_BLOCKS,
+            }
+            for i in range(layers)
+        ]
+
+
+def _rotations(shape: AttentionShape, positions: int) -> NDArray[np.float32]:
+    table = np.empty((positions, shape.rope_dims), np.float32)
+    native.host().fill_rotations(shape.rope_base, positions, shape.rope_dims, native.address(table))
+    return table

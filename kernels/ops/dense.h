@@ -1,0 +1,98 @@
+// The arguments of each op, for the CPU and CUDA alike. abi.py mirrors them field by field.
+// Row counts are read from the window when the op runs. An optional pointer may be null.
+#pragma once
+
+#include "kernels/offload/exchange.h"
+
+struct EmbedArgs {
+  const u8* table;  // tiles of [vocabulary][width]
+  float* out;       // [rows][width]
+  int type;
+  int width;
+  int by_row;  // the table has a line for each row of the window, not for each token
+  float scale;
+};
+
+struct NormArgs {
+  const float* x;           // [rows][width]
+  const float* gain;        // [width]
+  float* values;            // [rows or outputs][width]
+  ActivationBlock* blocks;  // the same, quantized
+  int width;
+  int outputs_only;
+  float epsilon;
+};
+
+struct Matrix {
+  const u8* tiles;    // [rows][columns]
+  const u8* operand;  // [input rows], in the form that `type` takes
+  float* out;         // [input rows][rows]
+  int type;
+  int rows;
+};
+
+// Up to six matrices with one input. out = scale * product, plus the old out if `accumulate`.
+constexpr int MAX_MATRICES = 6;
+struct MatmulArgs {
+  Matrix matrix[MAX_MATRICES];
+  int matrices;
+  int columns;
+  int streams;  // input rows for each row of the window
+  int outputs_only;
+  int accumulate;
+  float scale;
+};
+
+struct Router {
+  const float* x;       // [rows][width]
+  const float* gain;    // [width], optional
+  const float* matrix;  // [experts][width]; absent if a matmul has made the logits
+  float* logits;        // [rows][experts]
+  short* ids;           // [rows][top_k]
+};
+
+// The top k logits, ties to the lower id, and the softmax over them.
+// A second router is the next layer's, on this layer's residual: a guess that steers only copies.
+struct GateArgs {
+  Router router[2];
+  float* weights;      // [rows][top_k]
+  const i64* offsets;  // of ExpertsArgs
+  int routers;
+  int layer;
+  int width;
+  int experts;
+  int top_k;
+  float route_prior;  // added to the logits of cached experts, for the choice alone
+};
+
+// x += scale * sum over ranks of weight * expert(operand).
+struct ExpertsArgs {
+  Exchange exchange;
+  ExpertLayer shape;
+  const u8* arena;  // every expert, in host memory
+  u8* cache;        // the primary's experts
+  i64* offsets;     // [layers * experts] in the cache, or -1
+  const u8* operand;
+  const short* ids;
+  const float* weights;
+  const short* guesses;  // like ids, optional
+  u8* work;              // CUDA only: see cuda/work.cuh
+  u8* lists;             // likewise
+  float* gate_up;        // CUDA only: [entries][2 * width]
+  u8* activated;         // [entries][operand bytes of down]
+  float* products;       // [entries][hidden]
+  float* x;              // [rows][hidden]
+  int max_entries;
+  int layer;
+  int alone;  // no planner: the cache is the arena
+  float scale;
+};
+
+struct PickArgs {
+  const float* logits;  // [outputs][vocabulary]
+  const float* bias;    // likewise, in host memory
+  const u8* seen;       // likewise: whether the repetition penalty applies
+  u64* candidates;      // likewise, scratch
+  Pick* picks;          // [outputs]
+  int vocabulary;
+};

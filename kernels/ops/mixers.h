@@ -1,0 +1,91 @@
+// The arguments of the ops that recurrent layers, gates and residual streams need. mixer_abi.py mirrors them.
+#pragma once
+
+#include "kernels/graph/types.h"
+
+// out = sigmoid(row_gate) * the mean over streams of f(x * x_scale) * y, where f is SiLU or the sigmoid.
+// With a gain, each head of y is first RMS-normed. Whatever is absent counts as 1.
+struct ActivateArgs {
+  const float* x;           // [rows][streams][width], optional
+  const float* y;           // likewise
+  const float* gain;        // [head_dim], optional
+  const float* row_gate;    // [rows], optional
+  float* values;            // [rows][width]
+  ActivationBlock* blocks;  // the same, quantized
+  int width;
+  int streams;
+  int head_dim;
+  int silu;
+  int outputs_only;
+  float x_scale;
+  float epsilon;
+};
+
+// Each stream of x gains weight_scale * sigmoid(weight * input_scale) * added, and is then normed by itself.
+struct StreamsArgs {
+  float* x;                 // [rows][streams][width]
+  const float* added;       // [rows][added_streams][width], optional
+  const float* weights;     // [rows][streams], optional
+  const float* gain;        // [streams][width], optional
+  float* values;            // [rows or outputs][streams][width]
+  ActivationBlock* blocks;  // the same, quantized
+  int width;
+  int streams;
+  int added_streams;  // 1 or `streams`
+  int replaces;       // x starts from zero
+  int outputs_only;
+  float input_scale;
+  float weight_scale;
+  float epsilon;
+};
+
+// For each stream, the signed square root of dot(a, b) / sqrt(width).
+struct AgreementArgs {
+  const float* a;  // [rows][streams][width]
+  const float* b;  // likewise
+  float* out;      // [rows][streams]
+  int width;
+  int streams;
+};
+
+// Row i of the target is that of output i, or without `outputs_only` the one that row i names as its source.
+struct GatherArgs {
+  const float* source;  // [][width]
+  float* target;        // likewise
+  int width;
+  int outputs_only;
+};
+
+constexpr int TAPS = 4;
+constexpr int MAX_DILATION = 3;
+
+// A causal convolution of each channel over a sequence's rows.
+struct ConvolveArgs {
+  const float* x;     // [rows][channels]; absent when drafts are replayed
+  const float* taps;  // [TAPS][channels], the oldest row's first
+  float* out;         // [rows][channels]
+  u8* history;        // of slot 0: [(TAPS - 1) * dilation][channels] floats, the last inputs
+  float* journal;     // [MAX_DRAFTS][channels], optional
+  i64 state_stride;
+  int channels;
+  int dilation;
+  int silu;
+  int unit_channels;  // each head of the first so many is scaled to length 1
+  int head_dim;
+};
+
+// The gated delta rule. Value head j reads key head j % key_heads.
+struct DeltaArgs {
+  const float* mixed;      // [rows][queries, keys: key_heads; values: heads][dim]
+  const float* decays;     // [rows][heads]; absent when drafts are replayed
+  const float* strengths;  // likewise
+  const float* rates;      // [heads], negative
+  const float* biases;     // [heads]
+  float* out;              // [rows][heads][dim]
+  u8* matrices;            // of slot 0: [heads][dim * dim] floats, in the back end's own order
+  float* journal;          // [MAX_DRAFTS][decays, strengths][heads]
+  i64 state_stride;
+  int key_heads;
+  int heads;
+  int dim;
+};

@@ -1,0 +1,89 @@
+"""Ops with recurrent state. A draft leaves it alone, and is replayed from a journal if accepted."""
+
+from dataclasses import dataclass
+
+from strata.kernels.abi import MAX_DRAFTS
+from strata.kernels.graph.program import Buffer, Region
+from strata.kernels.graph.trace import Rows, Trace
+from strata.kernels.ops.mixer_abi import TAPS, ConvolveArgs, DeltaArgs
+
+
+@dataclass(frozen=True, kw_only=True)
+class DeltaNet:
+    key_heads: int
+    heads: int
+    dim: int
+
+    @property
+    def channels(self) -> int:
+        """Queries, keys and values."""
+        return (2 * self.key_heads + self.heads) * self.dim
+
+
+@dataclass(frozen=True)
+class Convolved(Rows):
+    replayed: Buffer  # the same for accepted drafts
+
+
+def convolve(
+    ops: Trace,
+    x: Rows,
+    taps: Buffer,
+    part: str,
+    dilation: int = 1,
+    silu: bool = True,
+    unit_heads: tuple[int, int] = (0, 0),
+) -> Convolved:
+    """A causal convolution of each channel. The first `unit_heads` (count, size) are scaled to length 1."""
+    out = Convolved(ops.rows(x.width).values, x.width, ops.scratch(4 * x.width, MAX_DRAFTS))
+    op = ops.add(
+        "convolve",
+        ConvolveArgs,
+        x=x.values,
+        taps=taps,
+        out=out.values,
+        history=Buffer(Region.STATES, 4 * (TAPS - 1) * dilation * x.width, part=None if ops.drafts else part),
+        journal=None if ops.drafts else Buffer(Region.TABLES, 4 * MAX_DRAFTS * x.width),
+        channels=x.width,
+        dilation=dilation,
+        silu=silu,
+        unit_channels=unit_heads[0] * unit_heads[1],
+        head_dim=unit_heads[1],
+    )
+    if not ops.drafts:
+        ops.add_replay(op, x=None, out=out.replayed)
+    return out
+
+
+def delta_rule(
+    ops: Trace,
+    shape: DeltaNet,
+    x: Rows,
+    decays: Rows,
+    strengths: Rows,
+    taps: Buffer,
+    rates: Buffer,
+    biases: Buffer,
+) -> Rows:
+    """Convolves queries, keys and values, and runs the gated delta rule over them token by token."""
+    mixed = convolve(ops, x, taps, "delta_rule", unit_heads=(2 * shape.key_heads, shape.dim))
+    out = ops.rows(shape.heads * shape.dim)
+    op = ops.add(
+        "delta",
+        DeltaArgs,
+        mixed=mixed.values,
+        decays=decays.values,
+        strengths=strengths.values,
+        rates=rates,
+        biases=biases,
+        out=out.values,
+        matrices=Buffer(Region.STATES, 4 * out.width * shape.dim, part="delta_rule"),
+        journal=Buffer(Region.TABLES, 4 * MAX_DRAFTS * 2 * shape.heads),
+        key_heads=shape.key_heads,
+        heads=shape.heads,
+        dim=shape.dim,
+    )
+    ops.add_replay(
+        op, mixed=mixed.replayed, decays=None, strengths=None, out=ops.scratch(4 * out.width, MAX_DRAFTS)
+    )
+    return out

@@ -1,0 +1,64 @@
+"""A residual of several streams. Each write waits for the next read, so that the two are one op."""
+
+from typing import Any
+
+from strata.kernels.graph.program import Buffer
+from strata.kernels.graph.trace import Operand, Rows, Trace
+from strata.kernels.ops.mixer_abi import AgreementArgs, StreamsArgs
+
+
+class Streams:
+    def __init__(self, ops: Trace, count: int, width: int, rows: Rows | None = None) -> None:
+        """Without `rows`, they start at zero."""
+        self.count, self.width = count, width
+        self._ops = ops
+        self._rows = rows or ops.rows(count * width)
+        self._empty = rows is None
+        self._write: dict[str, Any] = {}
+
+    @property
+    def rows(self) -> Rows:
+        if self._write:
+            self._apply()
+        return self._rows
+
+    def add(self, added: Rows, weights: Rows | None = None, input_scale: float = 1, scale: float = 1) -> None:
+        """Each stream gains scale * sigmoid(weight * input_scale) times `added`, or its own part of that."""
+        if self._write:
+            self._apply()
+        self._write = {
+            "added": added.values,
+            "added_streams": added.width // self.width,
+            "weights": weights and weights.values,
+            "replaces": self._empty,
+            "input_scale": input_scale,
+            "weight_scale": scale,
+        }
+        self._empty = False
+
+    def norm(self, gain: Buffer, outputs_only: bool = False) -> Operand:
+        """The RMS norm of each stream."""
+        if outputs_only and self._write:
+            self._apply()
+        out = self._ops.operand(self._rows.width, outputs_only)
+        self._apply(gain=gain, values=out.values, blocks=out.blocks, outputs_only=outputs_only)
+        return out
+
+    def agreement(self, first: Rows, second: Rows) -> Rows:
+        """For each stream, the signed square root of the two's scaled dot product."""
+        out = self._ops.rows(self.count)
+        self._ops.add(
+            "agreement",
+            AgreementArgs,
+            a=first.values,
+            b=second.values,
+            out=out.values,
+            width=self.width,
+            streams=self.count,
+        )
+        return out
+
+    def _apply(self, **norm: Any) -> None:
+        shape = {"width": self.width, "streams": self.count, "epsilon": self._ops.epsilon}
+        self._ops.add("streams", StreamsArgs, x=self._rows.values, **shape, **self._write, **norm)
+        self._write = {}

@@ -1,0 +1,1 @@
+"""Timestamps that the workers record for the timeline."""

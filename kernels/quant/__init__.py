@@ -1,0 +1,1 @@
+"""Weight formats, their tiling, and the NumPy reference."""

@@ -1,0 +1,1 @@
+"""What the CPU and CUDA back ends share."""

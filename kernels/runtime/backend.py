@@ -1,0 +1,260 @@
+"""What the primary needs of a device, and the part of that which is the same for every kind."""
+
+import abc
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import numpy as np
+import xxhash
+from numpy.typing import NDArray
+
+from strata.kernels import native
+from strata.kernels.abi import PAGE
+from strata.kernels.graph.batch import Window
+from strata.kernels.graph.program import Buffer, Op, Pass, Program, Region
+from strata.kernels.graph.workspace import Workspace
+from strata.kernels.offload.exchange import Exchange
+from strata.shm import segment
+from strata.shm.segment import Bytes
+
+_LOADING_THREADS = 4
+_ROUTE_PRIOR_ROWS = 512  # a longer chunk needs nearly every expert anyway
+
+
+class Backend(abc.ABC):
+    """Use it in this order: `load`, `share`, `start`, and then `prepare` and `run` for each step."""
+
+    description: str
+    window: Window
+    blocked_kv: bool  # see KvLayout
+
+    def __init__(self, program: Program) -> None:
+        self.program = program
+        self.loan_bytes = 0  # of the cache, for the prepared window's buffers
+        self._starts: dict[Region, int] = {}
+        self._capacity = 0
+        self._pass = Pass.STEP
+        self._recorded: set[int] = set()
+        self._recording = 0  # names the prepared capacity and pass
+
+    def load(self) -> None:
+        """Allocates the program's memory, and fills in the trunk's weights."""
+        self._starts = {region: self._allocate(size, region) for region, size in self.program.sizes.items()}
+
+        def fill(buffer: Buffer) -> None:
+            assert buffer.content
+            self.write(self.address_of(buffer), buffer.content())
+
+        if ngrams := self.program.ngrams:
+            self._ngram_tiles = self._reachable_memory(ngrams.tiles_bytes(self.program.limits.rows))
+
+        with ThreadPoolExecutor(_LOADING_THREADS) as pool:
+            list(pool.map(fill, self.program.constants))
+
+    def address_of(self, buffer: Buffer) -> int:
+        """For scratch, in the window that was prepared last."""
+        if buffer.region is Region.SCRATCH:
+            return self._starts[buffer.region] + self.program.scratch(self._capacity)[0][buffer]
+        return self._starts[buffer.region] + buffer.offset
+
+    def read_page(self, place: int, into: Bytes) -> None:
+        for address, part in self._page_parts(place):
+            self.read_into(into[part], address)
+
+    def write_page(self, place: int, data: Bytes) -> None:
+        for address, part in self._page_parts(place):
+            self.write(address, data[part])
+        self._forget_resident()
+
+    def copy_page(self, target: int, source: int) -> None:
+        for (to, part), (origin, _) in zip(self._page_parts(target), self._page_parts(source), strict=True):
+            self.copy(to, origin, part.stop - part.start)
+        self._forget_resident()
+
+    def write_page_table(self, slot: int, places: list[int]) -> None:
+        table = self.program.page_table
+        line = self.address_of(table) + slot * (table.size // self.program.limits.slots)
+        self.write(line, np.array(places, np.int32))
+
+    def read_state(self, slot: int, into: Bytes) -> None:
+        self.read_into(into, self._address_in(Region.STATES, slot))
+
+    def write_state(self, slot: int, data: Bytes) -> None:
+        self.write(self._address_in(Region.STATES, slot), data)
+
+    def read_logits(self, first: int, count: int) -> Bytes:
+        """Of the outputs of the pass that ran last."""
+        row_bytes = 4 * self.program.vocabulary
+        return self.read(
+            self.address_of(self.program.logits(self._pass)) + first * row_bytes, count * row_bytes
+        )
+
+    def digests(self, slot: int, places: list[int], positions: int) -> list[tuple[str, bytes]]:
+        """Each piece of a sequence's state, in the order of the layers: its part's name, and its digest."""
+        digests = {buffer: xxhash.xxh3_128() for buffer in self.program.buffers if buffer.part}
+        for start, place in zip(range(0, positions, PAGE), places, strict=False):
+            for region in (Region.PAGES, Region.INDEX):
+                page = self.read(self._address_in(region, place), self.program.strides[region])
+                for buffer, digest in digests.items():
+                    if buffer.region is region and buffer.cells:
+                        own = page[buffer.offset :][: buffer.size]
+                        digest.update(buffer.cells.first_cells(own, positions - start, self.blocked_kv))
+        for buffer, digest in digests.items():
+            if buffer.region is Region.STATES and positions:
+                digest.update(
+                    self.read(self._address_in(Region.STATES, slot) + buffer.offset, buffer.size).data
+                )
+        return [(buffer.part or "", digest.digest()) for buffer, digest in digests.items()]
+
+    def start(
+        self,
+        exchange: Exchange,
+        arena: Bytes,
+        workspace: Workspace,
+        offsets: NDArray[np.int64] | None,
+        route_prior: float = 0.0,
+    ) -> None:
+        """Fills the expert cache. Without `offsets`, the arena is the cache."""
+        experts = self.program.experts
+        self._workspace, self._route_prior, self._layers = workspace, route_prior, experts.native_layers()
+        sources = [
+            layer.offset + e * layer.blob_bytes for layer in self._layers for e in range(experts.experts)
+        ]
+        self._starts[Region.SCRATCH] = self._allocate(
+            workspace.cache_start if offsets is None else workspace.total_bytes, Region.SCRATCH
+        )
+        cache = (
+            native.address(arena) if offsets is None else self._starts[Region.SCRATCH] + workspace.cache_start
+        )
+        self._provided: dict[str, Any] = {
+            "exchange": exchange.view_at(self._mapped(exchange.memory)),
+            "arena": self._mapped(arena),
+            "cache": cache,
+            "offsets": self._allocate(8 * len(sources)),
+            "alone": offsets is None,
+            "picks": self._mapped(self.window.picks),
+            "bias": self._mapped(self.window.bias),
+            "seen": self._mapped(self.window.seen),
+            "page_stride": self.program.strides[Region.PAGES],
+            "index_stride": self.program.strides[Region.INDEX],
+            "state_stride": self.program.state_bytes,
+        }
+        self.write(self._provided["offsets"], np.array(sources, np.int64) if offsets is None else offsets)
+        for key, offset in enumerate([] if offsets is None else offsets.tolist()):
+            if offset >= 0:
+                self.write(
+                    cache + offset, arena[sources[key] :][: self._layers[key // experts.experts].blob_bytes]
+                )
+        self.prepare(1)
+
+    def prepare(self, rows: int, kind: Pass = Pass.STEP) -> None:
+        """Readies a window of this size. Nothing here may happen during a step."""
+        capacity = self.program.capacity(rows)
+        if (recording := capacity * len(Pass) + kind) == self._recording:
+            return
+        self._capacity, self._pass, self._recording = capacity, kind, recording
+        if recording not in self._recorded:
+            self._recorded.add(recording)
+            self._record([(op.name, self._bind(op)) for op in self.program.passes[kind]])
+        lent_before, self.loan_bytes = self.loan_bytes, self._workspace.loan_bytes(capacity)
+        if self.loan_bytes > lent_before:  # the planner empties the same slots
+            table, experts = self._provided["offsets"], self.program.experts
+            offsets = self.read(table, 8 * experts.layers * experts.experts).view(np.int64)
+            self.write(table, np.where(offsets < self.loan_bytes, -1, offsets))
+
+    def launch(self) -> None:
+        """Starts the prepared window, which must then be left alone until `wait` returns."""
+        if self.program.ngrams and self._pass is Pass.STEP:
+            self.program.ngrams.gather(self.window, self._ngram_tiles)
+        self._launch()
+
+    def run(self) -> None:
+        self.launch()
+        self.wait()
+
+    def write(self, address: int, data: NDArray[Any]) -> None:
+        self.copy(address, native.address(data), data.nbytes)
+
+    def read_into(self, data: Bytes, address: int) -> None:
+        self.copy(native.address(data), address, data.nbytes)
+
+    def read(self, address: int, size: int) -> Bytes:
+        self.read_into(data := np.empty(size, np.uint8), address)
+        return data
+
+    def _address_in(self, region: Region, number: int) -> int:
+        return self._starts[region] + number * self.program.strides[region]
+
+    def _page_parts(self, place: int) -> list[tuple[int, slice]]:
+        """Where each part of a page lies on the device, and in a copy."""
+        kv_bytes, all_bytes = self.program.strides[Region.PAGES], self.program.page_bytes
+        parts = {Region.PAGES: slice(0, kv_bytes), Region.INDEX: slice(kv_bytes, all_bytes)}
+        return [
+            (self._address_in(region, place), part)
+            for region, part in parts.items()
+            if part.stop > part.start
+        ]
+
+    def _forget_resident(self) -> None:
+        if tags := self.program.resident_tags:
+            self.write(self.address_of(tags), np.zeros(tags.size, np.uint8))
+
+    def _bind(self, op: Op) -> Any:
+        args = op.bind(self.address_of, self._provided)
+        if op.name == "experts":
+            args.shape = self._layers[args.layer]
+            args.max_entries = self._capacity * self.program.experts.top_k
+            args.guesses = None if self._workspace.complete else args.guesses
+        elif op.name == "embed" and args.by_row:
+            args.table = self._mapped(self._ngram_tiles)
+        elif op.name == "gate":
+            args.routers = 1 if self._workspace.complete else args.routers
+            args.route_prior = self._route_prior if self._capacity <= _ROUTE_PRIOR_ROWS else 0.0
+        return args
+
+    @abc.abstractmethod
+    def free_bytes(self) -> int | None:
+        """What the program and the expert cache may take, if the device has memory of its own."""
+
+    @abc.abstractmethod
+    def share(self, exchange: Exchange, arena: Bytes) -> str | None:
+        """Lets the device reach host memory. Returns the reason if it cannot reach the arena."""
+
+    @abc.abstractmethod
+    def pin(self, memory: Bytes) -> None:
+        """Makes copies to and from this RAM as fast as they can be."""
+
+    @abc.abstractmethod
+    def export_workspace(self) -> bytes:
+        """The handle by which a peer maps it. Raises OSError if there can be none."""
+
+    @abc.abstractmethod
+    def wait(self) -> None:
+        """Returns when the window's picks are in."""
+
+    @abc.abstractmethod
+    def _launch(self) -> None: ...
+
+    def host_memory(self, size: int) -> Bytes:
+        """RAM for copies of the device's memory, as fast to copy to as can be had."""
+        self.pin(memory := segment.private(size))
+        return memory
+
+    @abc.abstractmethod
+    def _reachable_memory(self, size: int) -> Bytes:
+        """RAM that the device can reach."""
+
+    @abc.abstractmethod
+    def copy(self, target: int, source: int, size: int) -> None: ...
+
+    @abc.abstractmethod
+    def _allocate(self, size: int, region: Region | None = None) -> int:
+        """Zeroed memory that lives as long as the back end."""
+
+    @abc.abstractmethod
+    def _mapped(self, memory: NDArray[Any]) -> int:
+        """Where the device sees host memory."""
+
+    @abc.abstractmethod
+    def _record(self, ops: list[tuple[str, Any]]) -> None:
+        """Records the pass and capacity in hand."""

@@ -1,0 +1,1 @@
+"""The transfer scheduler, which orders copies between devices."""

@@ -1,0 +1,47 @@
+// The transfers that the exchange scheduler orders together. Time is counted in bytes: a link moves one a
+// tick.
+#pragma once
+
+#include <vector>
+
+#include "kernels/graph/types.h"
+
+constexpr int MAX_ENDPOINTS = 64;
+
+// It holds its source's send side and each target's receive side for `bytes` ticks. With no target it holds
+// nothing, and stands for work between two transfers; with no bytes either, it joins its dependencies.
+struct Transfer {
+  u64 targets;  // a bit for each endpoint
+  i64 bytes;
+  i64 address;  // at the source
+  i64 source;
+};
+
+// `after` starts once `before` has ended. before < after, so there are no cycles.
+struct Dependency {
+  int before;
+  int after;
+};
+
+struct Phase {
+  std::vector<Transfer> transfers;
+  std::vector<Dependency> dependencies;
+
+  void clear() {
+    transfers.clear();
+    dependencies.clear();
+  }
+
+  int add(const Transfer& transfer) {
+    transfers.push_back(transfer);
+    return int(transfers.size()) - 1;
+  }
+
+  int join() { return add({}); }
+  void order(int before, int after) { dependencies.push_back({before, after}); }
+};
+
+template <class Action>
+INLINE void each_endpoint(u64 mask, Action action) {
+  for (; mask; mask &= mask - 1) action(__builtin_ctzll(mask));
+}

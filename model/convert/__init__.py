@@ -1,0 +1,1 @@
+"""Converts a safetensors checkpoint to GGUF."""

@@ -1,0 +1,111 @@
+"""Turns a checkpoint's tokenizer files into GGUF metadata."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+from gguf import TokenType
+
+from strata.model.convert.checkpoint_config import text_fields
+from strata.model.convert.safetensors_folder import read_json
+from strata.model.gguf.weight_file import bad_file
+from strata.model.text.pre_tokenizers import PRE_TOKENIZERS
+from strata.model.text.tokenizer import STOP_IDS_KEY
+from strata.shm.errors import InputError
+
+TOKENIZER_FILES = (
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "generation_config.json",
+    "chat_template.jinja",
+)
+
+# Text on which the known pre-tokenizers all differ.
+_PROBE = "It'S  12345 cafe\u0301s\u0301, (we'll)\r\n\r\n\t\u4e2d\u6587 camelCase!\n  x "
+
+
+def tokenizer_metadata(folder: Path, vocabulary_size: int) -> dict[str, Any]:
+    path = folder / "tokenizer.json"
+    description = read_json(path)
+    try:
+        tokenizer = tokenizers.Tokenizer.from_str(json.dumps(description))
+    except Exception as error:  # the library raises nothing narrower
+        raise bad_file(path, f"is not a tokenizer: {error}") from None
+    pre_tokenizer = _pre_tokenizer_name(path, tokenizer)
+    tokens, types = _vocabulary(path, tokenizer, vocabulary_size)
+    merges = description["model"]["merges"]
+    metadata: dict[str, Any] = {
+        "tokenizer.ggml.model": "gpt2",
+        "tokenizer.ggml.pre": pre_tokenizer,
+        "tokenizer.ggml.tokens": tokens,
+        "tokenizer.ggml.token_type": types,
+        "tokenizer.ggml.merges": [pair if isinstance(pair, str) else " ".join(pair) for pair in merges],
+    }
+    settings = _optional_json(folder / "tokenizer_config.json")
+    metadata |= _special_ids(folder, tokenizer, settings)
+    if template := _chat_template(folder, settings):
+        metadata["tokenizer.chat_template"] = template
+    return metadata
+
+
+def _optional_json(path: Path) -> dict[str, Any]:
+    return read_json(path) if path.exists() else {}
+
+
+def _pre_tokenizer_name(path: Path, tokenizer: tokenizers.Tokenizer) -> str:
+    if isinstance(tokenizer.model, tokenizers.models.BPE) and tokenizer.pre_tokenizer:
+        words = tokenizer.pre_tokenizer.pre_tokenize_str(_PROBE)
+        for name, rule in PRE_TOKENIZERS.items():
+            if rule.build().pre_tokenize_str(_PROBE) == words:
+                return name
+    raise InputError(
+        f"{path} is not byte-level BPE with a supported pre-tokenizer ({', '.join(PRE_TOKENIZERS)})",
+        code="unsupported_tokenizer",
+    )
+
+
+def _vocabulary(path: Path, tokenizer: tokenizers.Tokenizer, size: int) -> tuple[list[str], list[int]]:
+    tokens, types = [f"[PAD{index}]" for index in range(size)], [TokenType.UNUSED.value] * size
+    for text, index in tokenizer.get_vocab().items():
+        if index >= size:
+            raise bad_file(path, f"has the token id {index}, but the model has only {size} embeddings")
+        tokens[index], types[index] = text, TokenType.NORMAL.value
+    for index, added in tokenizer.get_added_tokens_decoder().items():
+        types[index] = (TokenType.CONTROL if added.special else TokenType.USER_DEFINED).value
+    return tokens, types
+
+
+def _special_ids(folder: Path, tokenizer: tokenizers.Tokenizer, settings: dict[str, Any]) -> dict[str, Any]:
+    config = text_fields(folder / "config.json")
+
+    def listed(source: dict[str, Any], key: str) -> list[int]:
+        value = source.get(key)
+        ids = value if isinstance(value, list) else [value]
+        return [index for index in ids if type(index) is int and 0 <= index < tokenizer.get_vocab_size()]
+
+    def named(role: str) -> list[int]:
+        token = settings.get(f"{role}_token")
+        text = token.get("content") if isinstance(token, dict) else token
+        index = tokenizer.token_to_id(text) if isinstance(text, str) else None
+        return listed(config, f"{role}_token_id") if index is None else [index]
+
+    metadata: dict[str, Any] = {}
+    for role, key in (("bos", "bos"), ("eos", "eos"), ("pad", "padding")):
+        if ids := named(role):
+            metadata[f"tokenizer.ggml.{key}_token_id"] = ids[0]
+    # Newer checkpoints record the wish for BOS only in the tokenizer's post-processor.
+    prepends_bos = bool(named("bos")) and tokenizer.encode("a").ids[:1] == named("bos")[:1]
+    metadata["tokenizer.ggml.add_bos_token"] = bool(settings.get("add_bos_token", prepends_bos))
+    if stops := listed(_optional_json(folder / "generation_config.json"), "eos_token_id"):
+        metadata[STOP_IDS_KEY] = stops
+    return metadata
+
+
+def _chat_template(folder: Path, settings: dict[str, Any]) -> str | None:
+    if (folder / "chat_template.jinja").exists():
+        return (folder / "chat_template.jinja").read_text(encoding="utf-8", errors="replace")
+    template = settings.get("chat_template")
+    if isinstance(template, list):
+        template = next((entry.get("template") for entry in template if entry.get("name") == "default"), None)
+    return template if isinstance(template, str) else None

@@ -1,0 +1,137 @@
+"""Reads a Hugging Face checkpoint folder without PyTorch. The safetensors package needs it for BF16."""
+
+import json
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+
+from strata.model.gguf.weight_file import ReadableFile, WeightFile, bad_file
+from strata.shm.errors import InputError
+
+INDEX_FILE, SINGLE_FILE = "model.safetensors.index.json", "model.safetensors"
+_ITEM_BYTES = {"F32": 4, "F16": 2, "BF16": 2}
+_INTEGER_TYPE, _INTEGER_BYTES = "I64", 8  # of the n-gram hash's constants
+_COPY_BYTES = 32 << 20
+_MOST_HEADER_BYTES = 100_000_000  # the format's own limit
+
+
+class _Entry(msgspec.Struct):
+    dtype: str
+    shape: tuple[int, ...]
+    data_offsets: tuple[int, int]
+
+
+@dataclass(frozen=True)
+class StoredTensor:
+    file: ReadableFile
+    dtype: str
+    shape: tuple[int, ...]
+    offset: int
+    nbytes: int
+
+    def rows(self, first: int, count: int) -> NDArray[np.float32]:
+        """Rows run along the last axis, and are numbered through all the others."""
+        if self.dtype == _INTEGER_TYPE:
+            raise bad_file(self.file.path, f"holds weights of the shape {self.shape} as integers")
+        row_bytes = self.shape[-1] * _ITEM_BYTES[self.dtype]
+        data = self.file.read(self.offset + first * row_bytes, count * row_bytes).reshape(count, row_bytes)
+        if self.dtype == "BF16":
+            return np.left_shift(data.view(np.uint16), 16, dtype=np.uint32).view(np.float32)
+        return data.view(np.float16).astype(np.float32) if self.dtype == "F16" else data.view(np.float32)
+
+    def whole(self) -> NDArray[np.float32]:
+        return self.rows(0, math.prod(self.shape[:-1]))
+
+    def integers(self) -> list[int]:
+        if self.dtype != _INTEGER_TYPE:
+            raise bad_file(self.file.path, f"holds the n-gram hash as {self.dtype}, which has rounded it")
+        data = self.file.read(self.offset, self.nbytes)
+        return [int(value) for value in data.view(np.uint64)]
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    file = WeightFile(path)
+    try:
+        content = json.loads(file.read(0, file.size).tobytes())
+    except ValueError as error:
+        raise bad_file(path, f"is not valid JSON: {error}") from None
+    if not isinstance(content, dict):
+        raise bad_file(path, "does not hold a JSON object")
+    return content
+
+
+def weight_file_names(folder: Path, wanted: Callable[[str], bool] | None = None) -> list[str]:
+    """The files that hold the wanted tensors, or any."""
+    if not (folder / INDEX_FILE).exists():
+        return [SINGLE_FILE]
+    try:
+        files = msgspec.convert(read_json(folder / INDEX_FILE).get("weight_map"), dict[str, str])
+    except msgspec.ValidationError as error:
+        raise bad_file(folder / INDEX_FILE, f"has no valid weight_map: {error}") from None
+    return sorted({file for tensor, file in files.items() if wanted is None or wanted(tensor)})
+
+
+def stored_tensors(folder: Path, wanted: Callable[[str], bool] | None = None) -> dict[str, StoredTensor]:
+    tensors: dict[str, StoredTensor] = {}
+    for file_name in weight_file_names(folder, wanted):
+        tensors |= tensors_in(WeightFile(folder / file_name))
+    return {name: tensor for name, tensor in tensors.items() if wanted is None or wanted(name)}
+
+
+def copy_tensors(
+    tensors: dict[str, StoredTensor], target: Path, progress: Callable[[int, int], None]
+) -> None:
+    """Writes a safetensors file of these alone."""
+    entries, total = {}, 0
+    for name, tensor in tensors.items():
+        entries[name] = _Entry(tensor.dtype, tensor.shape, (total, total + tensor.nbytes))
+        total += tensor.nbytes
+    header, done = msgspec.json.encode(entries), 0
+    with target.open("wb") as file:
+        file.write(len(header).to_bytes(8, "little") + header)
+        for tensor in tensors.values():
+            for start in range(0, tensor.nbytes, _COPY_BYTES):
+                done += file.write(
+                    tensor.file.read(tensor.offset + start, min(_COPY_BYTES, tensor.nbytes - start)).data
+                )
+                progress(done, total)
+
+
+def tensors_in(file: ReadableFile) -> dict[str, StoredTensor]:
+    file.require(8, "its header")
+    header_bytes = int.from_bytes(file.read(0, 8).tobytes(), "little")
+    if header_bytes > _MOST_HEADER_BYTES:
+        raise bad_file(file.path, f"is not a safetensors file: its header claims {header_bytes:,} bytes")
+    file.require(8 + header_bytes, "its header")
+    try:
+        header = msgspec.json.decode(file.read(8, header_bytes).tobytes(), type=dict[str, Any])
+        header.pop("__metadata__", None)
+        entries = msgspec.convert(header, dict[str, _Entry])
+    except msgspec.DecodeError as error:
+        raise bad_file(file.path, f"is not a safetensors file: {error}") from None
+
+    data_offset = 8 + header_bytes
+    for name, entry in entries.items():
+        item_bytes = _INTEGER_BYTES if entry.dtype == _INTEGER_TYPE else _ITEM_BYTES.get(entry.dtype)
+        if item_bytes is None:
+            raise InputError(
+                f"{file.path} holds {name} as {entry.dtype}; "
+                f"only unquantized checkpoints ({', '.join(_ITEM_BYTES)}) can be converted",
+                code="unsupported_model",
+            )
+        start, end = entry.data_offsets
+        if start < 0 or end - start != math.prod(entry.shape) * item_bytes:
+            raise bad_file(file.path, f"is damaged: {name} has {end - start:,} bytes for {entry.shape}")
+    last_byte = max((entry.data_offsets[1] for entry in entries.values()), default=0)
+    file.require(data_offset + last_byte, "its last tensor")
+    return {
+        name: StoredTensor(file, entry.dtype, entry.shape, data_offset + start, end - start)
+        for name, entry in entries.items()
+        for start, end in [entry.data_offsets]
+    }

@@ -1,0 +1,1 @@
+"""Finds a model on disk or on the hub, and caches it."""

@@ -1,0 +1,55 @@
+"""Runs small hand-made programs on a back end, inside the test's own process."""
+
+import numpy as np
+import pytest
+
+from strata.kernels import native
+from strata.kernels.cpu.backend import CpuBackend
+from strata.kernels.graph.program import Buffer, Region
+from strata.kernels.graph.workspace import Workspace
+from strata.kernels.offload.exchange import Exchange, ExchangeLayout
+from strata.kernels.quant import reference
+from strata.shm import segment
+
+BACKENDS = [*native.supported_isas(), pytest.param("cuda", marks=pytest.mark.gpu)]
+BLOCK = np.dtype([("codes", "i1", 32), ("scale", "f4"), ("sum", "f4"), ("halves", "i2", 2), ("unused", "i4")])
+
+
+def activation_blocks(rows):
+    codes, scales = reference.quantize(rows)
+    blocks = np.zeros(scales.shape, BLOCK)
+    blocks["codes"], blocks["scale"] = codes, scales
+    blocks["sum"] = scales * codes.sum(axis=-1).astype(np.float32)
+    blocks["halves"] = codes.reshape(*scales.shape, 2, 16).sum(axis=-1)
+    return blocks
+
+
+def constant(array):
+    array = np.ascontiguousarray(array)
+    return Buffer(Region.WEIGHTS, array.nbytes, lambda: array)
+
+
+def open_backend(name, program):
+    if name == "cuda":
+        from strata.kernels.cuda.backend import CudaBackend
+
+        return CudaBackend(program, 0)
+    return CpuBackend(program, name, threads=2, spin=False)
+
+
+def started(name, program, arena):
+    """A back end that holds every expert, and so needs no planner."""
+    backend = open_backend(name, program)
+    layout = ExchangeLayout(program.experts, program.limits.rows, alone=False)
+    exchange = Exchange(layout, segment.private(layout.total_bytes), spin=False, patience_s=5)
+    backend.load()
+    backend.share(exchange, arena)
+    sizes = np.repeat([shape.blob_bytes for shape in program.experts.shapes], program.experts.experts)
+    backend.start(exchange, arena, Workspace(program, arena.nbytes), np.cumsum(sizes) - sizes)
+    return backend
+
+
+def run(backend, rows, outputs=0):
+    backend.window.seal(rows, outputs, 1)
+    backend.prepare(rows)
+    backend.run()

@@ -1,0 +1,288 @@
+"""Tiny random models for tests. Only `tiny_checkpoint` needs torch and transformers."""
+
+import math
+import re
+from pathlib import Path
+
+import numpy as np
+from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, pre_tokenizers, trainers
+
+from strata.model.gguf.reader import GgufFile
+from strata.model.gguf.writer import PendingTensor, write_scratch_gguf
+from strata.model.text.pre_tokenizers import PRE_TOKENIZERS
+from strata.tools.bench.random_weights import random_weights
+
+ARCHITECTURES = ("granitemoe", "qwen3moe")
+HYBRIDS = ("qwen35moe", "qwen4exp")  # with DeltaNet layers, and an MTP layer unless mtp=False
+GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
+
+FEW_EXPERTS = {"num_experts": 4, "moe_intermediate_size": 32}  # qwen3moe in 3 MB, for tests that copy it
+VOCABULARY = 300  # the last four ids are padding that no text produces
+END_OF_TEXT, TURN_START, TURN_END = 0, 1, 2
+CHAT_TEMPLATE = (
+    "{% for message in messages %}"
+    "{{ '<|im_start|>' + message['role'] + '\\n' + message['content'] + '<|im_end|>\\n' }}"
+    "{% endfor %}"
+    "{% if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}{% endif %}"
+)
+_TRAINING_TEXT = (
+    "the user asks and the assistant answers. one two three four five. "
+    "the router sends each token to the experts, and the system adds their rows in order."
+)
+
+_COMMON = {
+    "vocab_size": VOCABULARY,
+    "hidden_size": 256,
+    "num_hidden_layers": 3,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "num_experts_per_tok": 4,
+    "max_position_embeddings": 8192,
+    "rms_norm_eps": 1e-6,
+    "bos_token_id": END_OF_TEXT,
+    "eos_token_id": TURN_END,
+}
+_GRANITE = {
+    "intermediate_size": 256,
+    "num_local_experts": 16,
+    "embedding_multiplier": 3.0,
+    "residual_multiplier": 0.6,
+    "attention_multiplier": 0.09,
+    "logits_scaling": 0.7,
+    "tie_word_embeddings": True,
+    "rope_parameters": {"rope_type": "default", "rope_theta": 15000.0},
+}
+_QWEN = {
+    "head_dim": 64,
+    "intermediate_size": 512,
+    "moe_intermediate_size": 256,
+    "num_experts": 16,
+    "norm_topk_prob": True,
+    "tie_word_embeddings": False,
+    "rope_parameters": {"rope_type": "default", "rope_theta": 50000.0},
+}
+_HYBRID = {
+    "num_hidden_layers": 6,
+    "full_attention_interval": 3,
+    "head_dim": 64,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 6,
+    "linear_key_head_dim": 32,
+    "linear_value_head_dim": 32,
+    "num_experts": 16,
+    "moe_intermediate_size": 64,
+    "shared_expert_intermediate_size": 128,
+    "tie_word_embeddings": False,
+    "eos_token_id": END_OF_TEXT,  # as in the real configs, it is not the end of a turn
+    "rope_parameters": {
+        "rope_type": "default",
+        "rope_theta": 50000.0,
+        "partial_rotary_factor": 0.25,
+        "mrope_section": [3, 3, 2],
+        "mrope_interleaved": True,
+    },
+}
+DENSE_POSITIONS = 19  # the tiny qwen4exp's attention is sparse beyond these
+_FLASH_NEXT = {
+    "output_gate_type": "sigmoid",
+    "hc_count": 4,
+    "hc_lowrank": 32,
+    "indexer_n_heads": 16,  # with few heads, many blocks tie at a score of zero
+    "indexer_kv_heads": 1,
+    "indexer_head_dim": 32,
+    "indexer_budget": 16,
+    "indexer_compress_ratio": 4,
+    "ple_layer_ids": [2],
+    "heads_per_ngram": 2,
+    "ngram_vocab_size_base": 101,
+    "split_ngram_parts": 16,  # past ten, the order of names is not that of numbers
+}
+_MTP_NAMES = {  # transformers' module -> the checkpoint's
+    "mtp_block": "layers.0",
+    "enorm": "pre_fc_norm_embedding",
+    "hnorm": "pre_fc_norm_hidden",
+    "eh_proj": "fc",
+    "e_proj": "fc_embedding",
+    "h_proj": "fc_hidden",
+    "post_norm": "norm",
+    "hyper_connection_mixer": "hyper_connection_mixer",
+}
+
+
+def tiny_checkpoint(folder, architecture, seed=0, mtp=True, **config_overrides):
+    """Saves a random transformers model and its tokenizer. Overrides use the config class's own names."""
+    import torch
+    import transformers
+    from safetensors.torch import load_file, save_file
+
+    config_class, defaults = {
+        "granitemoe": (transformers.GraniteMoeConfig, _GRANITE),
+        "qwen3moe": (transformers.Qwen3MoeConfig, _QWEN),
+        "qwen35moe": (transformers.Qwen3_5MoeTextConfig, _HYBRID),
+        "qwen4exp": (transformers.Qwen4ExpTextConfig, _HYBRID | _FLASH_NEXT),
+    }[architecture]
+    config = config_class(**{**_COMMON, **defaults, **config_overrides})
+    model = transformers.AutoModelForCausalLM.from_config(config, experts_implementation="eager")
+    generator = torch.Generator().manual_seed(seed)
+    _randomize(model.requires_grad_(False), config, generator)
+    if architecture not in HYBRIDS:
+        model.model.norm.weight[::2] *= -1  # or a tied head would mostly repeat the last token
+    elif mtp:
+        config.mtp_num_hidden_layers = 1
+    model.save_pretrained(folder)
+    if architecture in HYBRIDS and mtp:
+        layer = _mtp_model(model).layers[0].requires_grad_(False)
+        _randomize(layer, config, generator)
+        path = Path(folder) / "model.safetensors"
+        tensors = load_file(path) | {_mtp_name(name): tensor for name, tensor in layer.state_dict().items()}
+        save_file({name: tensor.clone() for name, tensor in tensors.items()}, path, {"format": "pt"})
+    _tokenizer(architecture).save_pretrained(folder)
+    return Path(folder)
+
+
+def _randomize(module, config, generator):
+    adds_one = hasattr(config, "linear_num_key_heads")  # to every norm's weight but DeltaNet's
+    for name, parameter in module.named_parameters():
+        if name.endswith("A_log"):
+            parameter.uniform_(-5, 0, generator=generator)  # some heads remember a hundred tokens
+        elif name.endswith("dt_bias"):
+            parameter.uniform_(-1, 1, generator=generator)
+        elif parameter.ndim == 1:
+            parameter.uniform_(0.6, 1.4, generator=generator)
+            parameter -= float(adds_one and "linear_attn" not in name)
+        else:
+            parameter.normal_(0, _gain(name, config) / math.sqrt(parameter.shape[-1]), generator=generator)
+
+
+def _mtp_model(model):
+    from transformers.modeling_layers import MtpModel
+
+    model.config.num_mtp_layers = 1
+    model.config.mtp_layer_types = model.config.layer_types[-1:]
+    return MtpModel(model, 1).eval()
+
+
+def _mtp_name(name):
+    module, rest = name.split(".", 1)
+    return f"mtp.{_MTP_NAMES[module]}.{rest}"
+
+
+def reference_model(folder):
+    """The checkpoint as transformers runs it: fp32, with the plainest attention and experts."""
+    import torch
+    import transformers
+
+    return transformers.AutoModelForCausalLM.from_pretrained(
+        folder,
+        dtype=torch.float32,
+        attn_implementation="eager",
+        experts_implementation="eager",
+        use_kernels=False,
+    ).eval()
+
+
+def reference_logits(folder, ids):
+    import torch
+
+    with torch.no_grad():
+        return reference_model(folder)(torch.tensor([list(ids)])).logits[0].numpy()
+
+
+def reference_mtp_logits(folder, ids, drafts=()):
+    """The MTP layer's logits. Row t joins the trunk's state after ids[t] to the token ids[t + 1].
+
+    After those len(ids) - 1 rows comes one for each draft, which starts from the state of the row before.
+    """
+    import torch
+    from safetensors.torch import load_file
+
+    model = reference_model(folder)
+    mtp = _mtp_model(model)
+    layer, stored = mtp.layers[0], load_file(Path(folder) / "model.safetensors")
+    layer.load_state_dict({name: stored[_mtp_name(name)] for name in layer.state_dict()})
+    streams = hasattr(layer, "hyper_connection_mixer")
+    states = []
+    for module in (model.model.layers[-1], layer.mtp_block) if streams else (model.model.norm, layer):
+        module.register_forward_hook(lambda module, inputs, output: states.append(output))
+    with torch.no_grad():
+        model(torch.tensor([list(ids[:-1])]))
+        hidden = states[-1]
+        for count in range(len(drafts) + 1):
+            tokens = torch.tensor([[*ids[1:], *drafts[:count]]])
+            positions = torch.arange(tokens.shape[1]).expand(4, 1, -1)
+            outputs = mtp.forward_layer(0, hidden, positions, None, input_ids=tokens)
+            hidden = torch.cat([hidden, states[-1][:, -1:]], dim=1)
+        return model.lm_head(outputs)[0].numpy()
+
+
+def _gain(name, config):
+    """The spread of a matrix's outputs, for inputs of unit size."""
+    if "ngram_embedding" in name or "input_mix_weight_down" in name or "block_inject" in name:
+        return 4.0
+    if "embed_tokens" in name:
+        return 1.5 if config.tie_word_embeddings else 8.0
+    if "lm_head" in name and hasattr(config, "hc_count"):
+        return 5.0  # the mean of four gated streams is small
+    if "lm_head" in name or "router" in name or name.endswith("mlp.gate.weight"):
+        return 2.0
+    if "o_proj" in name or "down_proj" in name:
+        return 2.0 if config.tie_word_embeddings else 1.0
+    return 1.2
+
+
+def _tokenizer(architecture):
+    import transformers
+
+    rule = PRE_TOKENIZERS[{"granitemoe": "refact", "qwen3moe": "qwen2"}.get(architecture, "qwen35")]
+    tokenizer = Tokenizer(models.BPE())
+    if rule.composes:
+        tokenizer.normalizer = normalizers.NFC()
+    tokenizer.pre_tokenizer = rule.build()
+    tokenizer.decoder = decoders.ByteLevel()
+    trainer = trainers.BpeTrainer(
+        vocab_size=VOCABULARY - 5,
+        special_tokens=["<|endoftext|>", "<|im_start|>", "<|im_end|>"],
+        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
+        show_progress=False,
+    )
+    tokenizer.train_from_iterator([_TRAINING_TEXT], trainer)
+    tokenizer.add_tokens([AddedToken("<think>", normalized=False)])
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer,
+        bos_token="<|endoftext|>",
+        eos_token="<|im_end|>",
+        chat_template=CHAT_TEMPLATE,
+    )
+
+
+def rewrite(gguf_in, gguf_out, metadata=None, change_tensor=lambda tensor: tensor):
+    """Copies a GGUF file with other metadata (None removes a key) or other tensors (None removes one)."""
+    file = GgufFile(gguf_in)
+    values = {key: value for key, value in {**file.metadata, **(metadata or {})}.items() if value is not None}
+    tensors = [
+        change_tensor(PendingTensor(t.name, t.shape, t.type_name, lambda t=t: [file.read(t)]))
+        for t in file.tensors.values()
+    ]
+    write_scratch_gguf(Path(gguf_out), values, [tensor for tensor in tensors if tensor is not None])
+    return Path(gguf_out)
+
+
+def retype(gguf_in, gguf_out, types, seed=0):
+    """Rewrites the matrices whose names match a regex in `types` as random blocks of that type.
+
+    The first matching regex counts. Each keeps the spread of the weights that it replaces. Norms stay.
+    """
+    import gguf
+
+    generator = np.random.default_rng(seed)
+
+    def change(tensor):
+        type_name = next((kind for pattern, kind in types.items() if re.search(pattern, tensor.name)), None)
+        if type_name is None or len(tensor.shape) == 1:
+            return tensor
+        (data,) = tensor.pieces()
+        spread = gguf.dequantize(data, gguf.GGMLQuantizationType[tensor.type_name]).std()
+        blocks = random_weights(type_name, tensor.shape, spread, generator)
+        return PendingTensor(tensor.name, tensor.shape, type_name, lambda: [blocks])
+
+    return rewrite(gguf_in, gguf_out, change_tensor=change)

@@ -1,0 +1,314 @@
+"""Jobs that are cut off, changed and doubled. Most share one engine; the rest run the command."""
+
+import datetime
+import json
+import os
+import pty
+import re
+import resource
+import shutil
+import signal
+import subprocess
+
+import pytest
+from openai.types import Completion
+from openai.types.chat import ChatCompletion
+from running import STRATA, bits, read_rows, set_options, settings, started, strata, wait_until, write_rows
+
+from strata.model.convert.converter import convert
+from strata.pipeline import Config, Engine, InputError, StrataError
+from strata.pipeline.batch.job import Runner, open_job
+from strata.pipeline.batch.sources import open_source
+
+ROWS = [{"id": f"r{number}", "prompt": f"question {number}"} for number in range(100)]
+FEW = ROWS[:4]
+
+
+@pytest.fixture(scope="module")
+def model(checkpoint, tmp_path_factory):
+    """Its chat template prints the date."""
+    folder = shutil.copytree(checkpoint("granitemoe"), tmp_path_factory.mktemp("dated") / "checkpoint")
+    template = folder / "chat_template.jinja"
+    template.write_text("{{ strftime_now('%Y-%m-%d') }}" + template.read_text())
+    convert(folder, folder.parent / "dated.gguf", "Q8_0")
+    return folder.parent / "dated.gguf"
+
+
+@pytest.fixture(scope="module")
+def overrides(model):
+    """Rows are sampled, and have no seed."""
+    return settings(
+        model, sampling__temperature=1.5, sampling__ignore_eos=True, job__state_hash=True, job__slots=2
+    )
+
+
+@pytest.fixture(scope="module")
+def engine(overrides):
+    with Engine(overrides=overrides) as engine:
+        yield engine
+
+
+@pytest.fixture
+def output(tmp_path):
+    return tmp_path / "out.jsonl"
+
+
+@pytest.fixture
+def run(engine, output, tmp_path):
+    """Runs a job in this process. `changes` are to the config that the job sees."""
+
+    def run(rows=None, changes=None, to=output):
+        prompts = tmp_path / "in.jsonl"
+        if rows is not None:
+            prompts.write_text(
+                "".join((row if isinstance(row, str) else json.dumps(row)) + "\n" for row in rows)
+            )
+        with open_source(prompts) as source, open_job(Config.load(engine.config, changes), source, to) as job:
+            job.run(Runner.of(engine))
+        return job.summary
+
+    return run
+
+
+@pytest.fixture
+def command(overrides, output, tmp_path):
+    prompts = write_rows(tmp_path / "in.jsonl", ROWS)
+    return [STRATA, "run", "--prompts", prompts, "--output", output, *set_options(overrides)]
+
+
+def lines_in(path):
+    return path.read_bytes().count(b"\n") if path.exists() else 0
+
+
+def state_of(output):
+    return output.with_name(output.name + ".strata-job")
+
+
+def unbroken(run, output):
+    """The same job in one go, on the same date."""
+    other = output.with_name("unbroken.jsonl")
+    shutil.copy(state_of(output), state_of(other))
+    other.write_text("\n")
+    assert run(to=other).earlier == 0
+    return bits(other)
+
+
+def test_a_killed_job_resumes_with_each_row_once_and_the_same_bits(command, run, output, tmp_path):
+    with started(command, tmp_path) as process:
+        assert wait_until(lambda: lines_in(output), 60)
+        process.send_signal(signal.SIGSTOP)
+        with pytest.raises(InputError, match="another job is writing"):
+            run()
+        process.send_signal(signal.SIGCONT)
+        assert wait_until(lambda: lines_in(output) >= 50, 60)
+    kept = output.read_bytes()
+    assert kept.count(b"\n") < 100
+    output.write_bytes(kept + b'{"id":"r99","text":"to')
+
+    done = strata(*command[1:], "--set", "job.slots=5", "--set", "cpu.threads=1", cwd=tmp_path)
+    assert done.returncode == 0 and "resuming after" in done.stderr and "100 done, 0 failed" in done.stderr
+    assert output.read_bytes().startswith(kept) and lines_in(output) == 100
+    assert bits(output) == unbroken(run, output)
+    assert len({row["seed"] for row in read_rows(output.read_text())}) == 100
+
+    finished = output.read_bytes()
+    again = strata(*command[1:], cwd=tmp_path)
+    assert (again.returncode, again.stderr) == (0, "strata: nothing is left to do: 100 done, 0 failed\n")
+    assert output.read_bytes() == finished
+
+
+def test_a_job_resumes_after_its_file_could_not_grow(command, run, output, tmp_path):
+    write_rows(tmp_path / "in.jsonl", ROWS[:40])
+    with started(command, tmp_path) as process:
+        assert any("ready" in line for line in process.stderr)
+        resource.prlimit(process.pid, resource.RLIMIT_FSIZE, (9001, 9001))
+        errors = process.stderr.read()
+        assert process.wait(60) == 1
+    assert "same command resumes" in errors and errors.endswith(f"cannot write to {output}: File too large\n")
+    assert output.stat().st_size == 9001
+    assert 0 < run().earlier < 40
+    assert lines_in(output) == 40 and bits(output) == unbroken(run, output)
+
+
+def test_a_job_resumes_from_a_cut_anywhere_and_from_a_hole(run, output):
+    run(FEW)
+    whole, expected = output.read_bytes(), bits(output)
+    first = whole.index(b"\n")
+    cuts = [whole[:end] for end in (1, first, first + 1, first + 2, len(whole) - 1)]
+    for damaged in (*cuts, whole[:50] + bytes(first) + whole[first + 50 :], whole[:first] + bytes(999)):
+        output.write_bytes(damaged)
+        assert run().done == lines_in(output) == 4
+        assert bits(output) == expected
+
+
+def test_the_date_is_that_of_the_jobs_start(run, engine, output):
+    run(FEW[:1])
+    state = json.loads(state_of(output).read_text())
+    state_of(output).write_text(json.dumps(state | {"started": "1999-12-31T23:30:00-08:00"}))
+    run(FEW[:2])
+    row = read_rows(output.read_text())[1]
+    days = [datetime.date(1999, 12, 31), datetime.date(2000, 1, 1)]
+    hashes = [engine.generate(FEW[1]["prompt"], seed=row["seed"], today=day).state_hash for day in days]
+    assert hashes[0] == row["state_hash"] != hashes[1]
+
+
+@pytest.mark.parametrize(
+    ("rows", "changes", "message"),
+    [
+        (FEW, {"sampling.temperature": 1}, "sampling.temperature was 1.5 and is now 1.0"),
+        (FEW, {"sampling.stop": ["x"], "model.context": 99}, r'context was 256 .* is now \["x"\]'),
+        ([FEW[0], FEW[1] | {"prompt": "other"}, *FEW[2:]], {}, r'id "r1" has changed \(line 2 of'),
+        ([FEW[0] | {"max_tokens": 3}, *FEW[1:]], {}, 'id "r0" has changed'),
+        (FEW[:3], {}, 'id "r3" is no longer in'),
+        ([*FEW, FEW[1]], {}, 'id "r1" twice, on lines 2 and 5'),
+    ],
+)
+def test_a_change_is_refused_and_harms_nothing(run, output, rows, changes, message):
+    run(FEW)
+    output.write_bytes(before := output.read_bytes() + b'{"torn')
+    with pytest.raises(InputError, match=message):
+        run(rows, changes)
+    assert output.read_bytes() == before
+
+
+def test_a_model_is_known_by_its_bytes(run, model, tmp_path):
+    run(FEW[:1])
+    copy = shutil.copy(model, tmp_path / "copy.gguf")
+    assert run(FEW[:2], {"model.source": copy}).done == 2
+    with copy.open("r+b") as file:
+        file.seek(model.stat().st_size // 2)
+        file.write(b"other")
+    with pytest.raises(InputError, match=r"the model is not the .*dated\.gguf"):
+        run(FEW, {"model.source": copy})
+
+
+def test_a_damaged_output_or_state_is_named(run, output):
+    run(FEW)
+    whole = output.read_text()
+    for text, message in [(whole + whole, "has two results"), ("notes\n" + whole, "line 1 is not a result")]:
+        output.write_text(text)
+        with pytest.raises(InputError, match=message):
+            run()
+    for text, message in [('{"version": 2}', "version 2"), ("{", "is damaged")]:
+        state_of(output).write_text(text)
+        with pytest.raises(InputError, match=message):
+            run()
+
+
+def test_a_rows_hash_and_seed_stay_those_of_version_1(run, output):
+    run([{"id": "a", "prompt": "hi", "max_tokens": 1}])
+    (row,) = read_rows(output.read_text())
+    assert (row["row_hash"], row["seed"]) == ("e5919e8ceaaea4cf", 0xE5919E8CEAAEA4CF >> 11)
+
+
+def test_rows_may_be_added_moved_mended_and_redone(run, output):
+    too_long = {"id": 2, "prompt": [5] * 300}
+    summary = run([FEW[0], "{oops", too_long, FEW[1], FEW[2]])
+    results = {row["id"]: row for row in read_rows(output.read_text())}
+    assert (summary.done, summary.failed, len(results)) == (3, 2, 5)
+    assert (results["row-2"]["error"]["line"], results[2]["error"]["line"]) == (2, 3)
+    before = output.read_bytes()
+    assert (run().earlier, output.read_bytes()) == (5, before)
+
+    write_rows(output, [row for row in results.values() if row["id"] != "r1"])
+    summary = run([FEW[3], FEW[2], FEW[1], FEW[0], too_long | {"prompt": [5]}])
+    assert (summary.earlier, summary.done, summary.failed, lines_in(output)) == (2, 5, 0, 5)
+    assert bits(output)["r1"]["tokens"] == results["r1"]["tokens"]
+
+
+def test_the_lock_holds_under_another_name_and_after_a_repair(run, engine, output, tmp_path):
+    run([FEW[0], "{oops"])
+    (tmp_path / "link").symlink_to(output)
+    with (
+        open_source(write_rows(tmp_path / "in.jsonl", FEW)) as source,
+        open_job(engine.config, source, output),
+    ):
+        assert lines_in(output) == 1
+        with pytest.raises(InputError, match="another job is writing"):
+            run(to=tmp_path / "link")
+    assert run(to=tmp_path / "link").earlier == 1
+
+
+@pytest.mark.parametrize(("victim", "message"), [("in.jsonl", "changed while"), ("out.jsonl", "was removed")])
+def test_a_file_that_changes_under_a_job_is_noticed(engine, output, tmp_path, victim, message):
+    prompts = write_rows(tmp_path / "in.jsonl", FEW)
+    with open_source(prompts) as source, open_job(engine.config, source, output) as job:
+        if victim == output.name:
+            output.unlink()
+        else:
+            write_rows(prompts, FEW[::-1])
+        with pytest.raises(StrataError, match=message):
+            job.run(Runner.of(engine))
+
+
+def test_a_file_gets_each_row_when_it_finishes(run, output):
+    run([FEW[0] | {"max_tokens": 150}, FEW[1] | {"max_tokens": 1}])
+    assert [row["id"] for row in read_rows(output.read_text())] == ["r1", "r0"]
+
+
+def test_rows_share_a_prefix_that_the_cache_could_not_have_kept(model, tmp_path, output):
+    rows = [{"prompt": [10 + topic] * 200 + [50 + turn]} for turn in range(4) for topic in range(5)]
+    small = settings(model, job__slots=1, prefill__parked=0, sampling__max_tokens=1)
+    with Engine(overrides=small) as engine:
+        in_turn = sum(engine.generate(row["prompt"]).usage.cached_tokens for row in rows)
+        with (
+            open_source(write_rows(tmp_path / "in", rows)) as source,
+            open_job(engine.config, source, output) as job,
+        ):
+            job.run(Runner.of(engine))
+    assert in_turn < 1000 and job.summary.cached_tokens >= 5 * 3 * 200
+
+
+def test_an_openai_batch_file_is_answered_in_its_own_shape(run, engine, output):
+    def request(name, url="/v1/chat/completions", **body):
+        return {"custom_id": name, "method": "POST", "url": url, "body": {"model": "any", **body}}
+
+    messages = [{"role": "user", "content": "hi"}]
+    rows = [
+        "{oops",
+        request("chat", messages=messages, seed=3, max_tokens=5),
+        request("text", "/v1/completions", prompt="one two"),
+        request("long", "/v1/completions", prompt=[5] * 300),
+        request("url", "/v1/embeddings", input="hi"),
+        {"custom_id": "no body"},
+    ]
+    summary = run(rows)
+    results = {row["custom_id"]: row for row in read_rows(output.read_text())}
+    assert (summary.done, summary.failed) == (2, 4)
+    assert {tuple(row) for row in results.values()} == {("id", "custom_id", "response", "error")}
+    chat = ChatCompletion.model_validate(results["chat"]["response"]["body"])
+    assert chat.choices[0].message.content == engine.generate(messages, seed=3, max_tokens=5).text
+    text = Completion.model_validate(results["text"]["response"]["body"])
+    for name, code in [("long", "context_length_exceeded"), ("url", "invalid_url")]:
+        response = results[name]["response"]
+        assert (response["status_code"], response["body"]["error"]["code"]) == (400, code)
+    assert [(results[name]["response"], results[name]["error"]["line"]) for name in (None, "no body")] == [
+        (None, 1),
+        (None, 6),
+    ]
+
+    write_rows(output, [row for name, row in results.items() if name != "text"])
+    assert run().earlier == 5
+    redone = Completion.model_validate(read_rows(output.read_text())[-1]["response"]["body"])
+    assert (redone.id, redone.created, redone.choices) == (text.id, text.created, text.choices)
+
+
+def test_a_terminal_shows_a_bar_for_a_job_from_standard_input(overrides, output):
+    ours, theirs = pty.openpty()
+    command = [STRATA, "run", "--prompts", "-", "--output", output, *set_options(overrides)]
+    terminal = os.environ | {"TERM": "xterm", "COLUMNS": "150"}
+    with subprocess.Popen(
+        command, stdin=subprocess.PIPE, stderr=theirs, env=terminal, cwd=output.parent
+    ) as process:
+        os.close(theirs)
+        process.stdin.write("".join(f"question {number}\n" for number in range(40)).encode())
+        process.stdin.close()
+        shown = b""
+        with (
+            os.fdopen(ours, "rb", buffering=0) as screen,
+            pytest.raises(OSError),
+        ):  # when the last writer is gone
+            while True:
+                shown += screen.read(4096)
+    assert (process.returncode, lines_in(output)) == (0, 40)
+    assert re.search(rb"\d+ of 40 rows, 0 failed, [\d,.]+ tokens/s, 0:\d\d:\d\d left", shown)

@@ -1,0 +1,50 @@
+"""With `model.kv_resident` a GPU keeps only some of the KV, and answers as before."""
+
+import pytest
+from running import settings
+from topologies import devices, outcome, random_ids
+
+from strata.pipeline import Engine, InputError
+from strata.workers.memory_plan import plan_memory
+from strata.workers.specs import DeviceSpec, RunSpec
+
+
+def test_the_kv_moves_from_the_devices_budget_to_the_rams(tiny_gguf):
+    def plan(tokens):
+        sizes = {"context": 4096, "chunk": 64, "slots": 1, "threads": 1, "kv_resident": tokens}
+        device = DeviceSpec(backend="cuda")
+        return plan_memory(RunSpec(model_path=str(tiny_gguf("qwen4exp")), spin=False, device=device, **sizes))
+
+    whole, half, least = plan(0), plan(2048), plan(1)
+    layer_page = 64 * 2 * 2 * 64 * 2  # cells, K and V, KV heads, head dimension, bytes
+    assert "paged KV" not in whole.ram
+    assert half.ram["paged KV"] == 2 * 65 * layer_page
+    saved = whole.device_needs(0)["KV"] - half.device_needs(0)["KV"]
+    assert saved == pytest.approx(65 * layer_page, rel=0.01)
+    assert least.device_needs(0) == half.device_needs(0)  # one of the two layers must fit whole
+
+
+def test_dense_attention_is_refused(tiny_gguf):
+    with pytest.raises(InputError, match=r"model\.kv_resident needs sparse attention"):
+        Engine(overrides=settings(tiny_gguf("qwen35moe"), model__kv_resident=64))
+
+
+@pytest.mark.gpu
+def test_answers_stay_the_same_while_pages_are_parked_and_shared(tiny_gguf):
+    first, second = random_ids(200, seed=0), random_ids(190, seed=1)
+    prompts, answers = [first, second, first[:150] + second[:30], first, second[:100]], []
+    for resident, stages in (("all", 0), (64, 0), (64, 2)):
+        changes = {
+            "model__context": 256,
+            "model__kv_resident": resident,
+            "job__slots": 2,
+            "job__state_hash": True,
+        }
+        topology = devices("cuda", *["stage 25%"] * stages, "primary 25%")
+        if stages:  # the first has no attention layer
+            topology |= {"device.0.layers": 2, "device.1.layers": 1}
+        with Engine(overrides=settings(tiny_gguf("qwen4exp", "Q8_0"), topology, **changes)) as engine:
+            results = [engine.generate(prompt, max_tokens=12, ignore_eos=True) for prompt in prompts]
+        assert results[3].usage.cached_tokens > 100
+        answers.append(list(map(outcome, results)))
+    assert answers[0] == answers[1] == answers[2]

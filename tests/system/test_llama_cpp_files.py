@@ -1,0 +1,102 @@
+"""The hybrid architectures on files as llama.cpp's tools leave them, and beside its logits."""
+
+import shutil
+
+import gguf
+import llama_cpp_oracle as oracle
+import numpy as np
+import pytest
+from test_hybrid_passes import Bare
+from test_logits import row_errors
+from tiny_models import DENSE_POSITIONS, HYBRIDS
+from topologies import DEVICES
+
+from strata.kernels.graph.program import Pass
+from strata.model.gguf.reader import GgufFile
+from strata.model.gguf.writer import PendingTensor, write_scratch_gguf
+
+needs_tools = pytest.mark.skipif(not shutil.which("llama-quantize"), reason="needs llama.cpp's tools on PATH")
+MERGED = {
+    "attn_qkv_gate": ("attn_qkv", "attn_gate"),
+    "ssm_beta_alpha": ("ssm_beta", "ssm_alpha"),
+    "hc_attn_down_inject": ("hc_attn_down", "hc_attn_inject"),
+    "hc_ffn_down_inject": ("hc_ffn_down", "hc_ffn_inject"),
+    "ffn_gate_up_exps": ("ffn_gate_exps", "ffn_up_exps"),
+    "attn_qkv": ("attn_q", "attn_k", "attn_v"),
+}
+
+
+def logits(backend, path, ids=oracle.IDS):
+    return Bare(backend, path).read(0, ids, [0, len(ids)])
+
+
+def assert_agree(found, expected, median):
+    """Both where attention is dense and where it is sparse. Near ties make a few rows differ more."""
+    errors = row_errors(found, expected.astype(np.float32))
+    assert np.median(errors[:DENSE_POSITIONS]) < median
+    assert np.median(errors[DENSE_POSITIONS:]) < median
+
+
+def merged(source, target, wholes=tuple(MERGED)):
+    file = GgufFile(source)
+    tensors = {
+        name: PendingTensor(name, t.shape, t.type_name, lambda t=t: [file.read(t)])
+        for name, t in file.tensors.items()
+    }
+    for block in range(7):
+        for whole in wholes:
+            names = [f"blk.{block}.{part}.weight" for part in MERGED[whole]]
+            if all(name in file.tensors for name in names):
+                apart = [tensors.pop(name) for name in names]
+                data = np.concatenate([t.pieces()[0].reshape(*t.shape[:-1], -1) for t in apart], axis=-2)
+                name, shape = f"blk.{block}.{whole}.weight", (*data.shape[:-1], apart[0].shape[-1])
+                tensors[name] = PendingTensor(name, shape, apart[0].type_name, lambda data=data: [data])
+    write_scratch_gguf(target, file.metadata, list(tensors.values()))
+    return target
+
+
+@pytest.mark.parametrize("architecture", HYBRIDS)
+@pytest.mark.parametrize("backend", DEVICES)
+def test_merged_and_separate_tensors_give_the_same_bits(backend, architecture, tiny_gguf, tmp_path):
+    separate = tiny_gguf(architecture, "Q8_0")
+    found = []
+    for path in (separate, merged(separate, tmp_path / "merged.gguf")):
+        bare, run = Bare(backend, path), (0, oracle.IDS, 0, 30, 30)
+        found.append((bare.run(run).tobytes(), bare.run(run, kind=Pass.FOLLOW, shift=1).tobytes()))
+    assert found[0] == found[1]
+    assert "blk.6.attn_qkv.weight" in GgufFile(path).tensors
+
+
+@pytest.mark.parametrize("backend", DEVICES)
+def test_flash_next_as_llama_cpp_converted_quantized_split_and_ran_it(backend):
+    assert "blk.0.attn_qkv_gate.weight" in GgufFile(oracle.RECORDED_MODEL).tensors
+    assert_agree(logits(backend, oracle.RECORDED_MODEL), np.load(oracle.RECORDED_LOGITS), 0.03)
+
+
+def test_the_recording_is_what_llama_cpp_gives():
+    assert_agree(oracle.library_logits(oracle.RECORDED_MODEL), np.load(oracle.RECORDED_LOGITS), 0.03)
+
+
+@pytest.mark.parametrize("backend", DEVICES)
+def test_flash_next_agrees_with_llama_cpp_in_floats_and_in_k_types(backend, tiny_gguf, tmp_path):
+    wholes = MERGED.keys() - {"attn_qkv"}  # which llama.cpp loads for this architecture, but cannot run
+    exact = merged(tiny_gguf("qwen4exp"), tmp_path / "merged.gguf", wholes)
+    assert_agree(logits(backend, exact), oracle.library_logits(exact), 0.002)
+    small = oracle.library_quantize(tiny_gguf("qwen4exp"), tmp_path / "small.gguf", "Q4_K_M")
+    assert_agree(logits(backend, small), oracle.library_logits(small), 0.08)
+
+
+@needs_tools
+@pytest.mark.parametrize("backend", DEVICES)
+def test_qwen35_as_llama_cpp_quantizes_splits_and_runs_it(backend, tiny_gguf, tmp_path):
+    model = tiny_gguf("qwen35moe", num_hidden_layers=3)  # each random layer magnifies the rounding
+    oracle.run_tool("llama-quantize", model, tmp_path / "small.gguf", "Q4_K_M", 1)
+    first = oracle.split(tmp_path / "small.gguf", tmp_path / "split", 30)
+    assert {"Q4_K", "Q6_K"} < {tensor.type_name for tensor in GgufFile(first).tensors.values()}
+    prompt = "Pack my box with five dozen liquor jugs, quickly."
+    oracle.run_tool(
+        "llama-results", "-m", first, "-p", prompt, "-o", tmp_path / "out.gguf", "-t", 1, "-c", 256
+    )
+    results = {tensor.name: tensor.data for tensor in gguf.GGUFReader(tmp_path / "out.gguf").tensors}
+    ids = results["tokens"].tolist()
+    assert_agree(logits(backend, first, ids), results["logits"].reshape(len(ids), -1), 0.08)

@@ -1,0 +1,250 @@
+"""The official clients, against a server whose model recites the script that the last message names."""
+
+import json
+
+import anthropic
+import openai
+import pytest
+from running import settings
+from scripted_model import write_reciter
+from serving import ANTHROPIC_TOOLS, OPENAI_TOOLS, serving, user
+from tiny_models import FEW_EXPERTS
+
+from strata.model.gguf.reader import GgufFile
+from strata.model.text.tokenizer import Tokenizer
+
+CONTEXT = 1024
+SCRIPTS = {
+    "count": [b"one", b" two", b" three", b" four", b" five"],
+    "euro": [b"5 \xe2\x82", b"\xac", b" \xe6", b"'s"],
+    "plan": [
+        *(b"<think>", b"\nIt is; so.\n", b"</think>", b"\n\nOne moment.\n<tool", b'_call>\n{"name": "get_'),
+        *(b'weather", "arguments": {"city": "Os', b'lo", "days": 2}}\n</tool_', b"call>"),
+    ],
+}
+TEMPLATE = (
+    "{# <think> #}{% if tools %}{{ tools | tojson }}{% endif %}"
+    "{% for m in messages %}<|im_start|>{{ m.role }} {{ m.reasoning_content }}{{ m.content }}"
+    "{% for call in m.tool_calls %}<tool_call>{{ call.function.name }}"
+    "{% for key, value in call.function.arguments | items %} {{ key }}={{ value }}{% endfor %}"
+    "{% endfor %}<|im_end|>{% endfor %}<|im_start|>{{ messages[-1].content }}"
+)
+COUNT, PLAN = user("[[count]]"), user("[[plan]]")
+THINK = {"thinking": {"type": "adaptive"}}
+
+both_ways = pytest.mark.parametrize("stream", [False, True])
+
+
+@pytest.fixture(scope="module")
+def model(tiny_gguf, tmp_path_factory):
+    path = tmp_path_factory.mktemp("reciter") / "reciter.gguf"
+    return write_reciter(
+        tiny_gguf("qwen3moe", **FEW_EXPERTS), path, SCRIPTS, {"tokenizer.chat_template": TEMPLATE}
+    )
+
+
+@pytest.fixture(scope="module")
+def server(model):
+    overrides = settings(model, model__context=CONTEXT, sampling__max_tokens=3)
+    with serving(overrides, explain_cache=True) as server:
+        yield server
+
+
+def test_models(server):
+    for client in (server.openai, server.anthropic):
+        assert (
+            [each.id for each in client.models.list()]
+            == [client.models.retrieve("reciter").id]
+            == ["reciter"]
+        )
+    with pytest.raises(openai.NotFoundError, match="the only model is reciter"):
+        server.openai.models.retrieve("other")
+
+
+@both_ways
+def test_a_chat_completion(server, model, stream):
+    reply = server.chat(COUNT, stream)
+    (choice,), usage = reply.choices, reply.usage
+    assert (choice.message.role, choice.message.content) == ("assistant", "one two three four five")
+    assert (choice.finish_reason, reply.model) == ("stop", "reciter")
+    prompt = len(Tokenizer(GgufFile(model)).encode_chat(COUNT))
+    assert (usage.prompt_tokens, usage.completion_tokens, usage.total_tokens) == (prompt, 6, prompt + 6)
+
+
+@both_ways
+def test_a_message(server, stream):
+    reply = server.message(COUNT, stream, system="Be brief.")
+    assert ([block.text for block in reply.content], reply.stop_reason) == (
+        ["one two three four five"],
+        "end_turn",
+    )
+    counted = server.anthropic.messages.count_tokens(model="any", messages=COUNT, system="Be brief.")
+    assert reply.usage.input_tokens + reply.usage.cache_read_input_tokens == counted.input_tokens
+    assert reply.usage.output_tokens == 6
+
+
+def test_replies_have_every_field_that_the_clients_require(server):
+    for path, kind in (
+        ("/v1/chat/completions", openai.types.chat.ChatCompletion),
+        ("/v1/messages", anthropic.types.Message),
+    ):
+        tools = OPENAI_TOOLS if kind is not anthropic.types.Message else ANTHROPIC_TOOLS
+        assert kind.model_validate(
+            server.fetch(path, {"messages": PLAN, "tools": tools, "max_tokens": 20})[1]
+        )
+    assert openai.types.Completion.model_validate(server.fetch("/v1/completions", {"prompt": "[[count]]"})[1])
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_a_completion_continues_text_or_ids(server, model):
+    ids = Tokenizer(GgufFile(model)).encode("[[count]]")
+    for prompt in ("[[count]]", ["[[count]]"], ids, [ids]):
+        (choice,) = server.openai.completions.create(model="any", prompt=prompt).choices
+        assert (choice.text, choice.finish_reason) == ("one two three", "length")  # the config's max_tokens
+    chunks = list(server.openai.completions.create(model="any", prompt=ids, stream=True, logprobs=1))
+    choices = [chunk.choices[0] for chunk in chunks]
+    assert choices[0].text == "one" and "".join(choice.text for choice in choices) == "one two three"
+    assert [offset for choice in choices[:-1] for offset in choice.logprobs.text_offset] == [0, 3, 7]
+
+
+@both_ways
+def test_stop_strings_and_limits(server, stream):
+    choice = server.chat(COUNT, stream, stop="three four").choices[0]
+    assert (choice.message.content, choice.finish_reason) == ("one two ", "stop")
+    choice = server.chat(COUNT, stream, max_completion_tokens=2).choices[0]
+    assert (choice.message.content, choice.finish_reason) == ("one two", "length")
+    reply = server.message(COUNT, stream, stop_sequences=["six", "o th"])
+    assert (reply.content[0].text, reply.stop_reason, reply.stop_sequence) == (
+        "one tw",
+        "stop_sequence",
+        "o th",
+    )
+
+
+def test_a_stop_string_does_not_end_a_thought(server):
+    message = server.chat(PLAN, False, stop=[";", "."]).choices[0].message
+    assert (message.reasoning_content, message.content) == ("It is; so.", "One moment")
+
+
+@both_ways
+def test_logprobs_and_broken_characters(server, model, stream):
+    choice = server.chat(user("[[euro]]"), stream, logprobs=True, top_logprobs=2).choices[0]
+    assert choice.message.content == "5 € \ufffd's"
+    assert [bytes(entry.bytes) for entry in choice.logprobs.content] == SCRIPTS["euro"]
+    expected = server.engine.generate(user("[[euro]]"), logprobs=2, max_tokens=4).logprobs
+    for entry, own in zip(choice.logprobs.content, expected, strict=True):
+        assert [top.logprob for top in (entry, *entry.top_logprobs)] == [own.logprob, *dict(own.top).values()]
+
+
+def test_a_last_assistant_message_is_continued(server):
+    reply = server.message([*user("Count."), {"role": "assistant", "content": "[[count]]"}], False)
+    assert reply.content[0].text == "one two three four five"
+
+
+@both_ways
+def test_a_long_prompt_gets_400_with_both_numbers(server, stream):
+    with pytest.raises(openai.BadRequestError, match=rf"has 1\d\d\d tokens.*{CONTEXT}") as refusal:
+        server.chat(user("x" * 600), stream)
+    assert refusal.value.code == "context_length_exceeded"
+    with pytest.raises(anthropic.BadRequestError, match="prompt is too long"):
+        server.message(user("x" * 600), stream)
+    assert (
+        server.anthropic.messages.count_tokens(model="any", messages=user("x" * 600)).input_tokens > CONTEXT
+    )
+
+
+@both_ways
+def test_openai_gets_reasoning_content_and_calls_apart(server, stream):
+    choice = server.chat(PLAN, stream, tools=OPENAI_TOOLS, extra_body={"enable_thinking": True}).choices[0]
+    message, (call,) = choice.message, choice.message.tool_calls
+    assert (message.reasoning_content, message.content) == ("It is; so.", "One moment.")
+    assert (choice.finish_reason, call.function.name) == ("tool_calls", "get_weather")
+    assert json.loads(call.function.arguments) == {"city": "Oslo", "days": 2}
+
+
+@both_ways
+def test_anthropic_gets_them_as_blocks(server, stream):
+    reply = server.message(PLAN, stream, tools=ANTHROPIC_TOOLS, **THINK)
+    thought, text, call = reply.content
+    assert (thought.thinking, text.text, reply.stop_reason) == ("It is; so.", "One moment.", "tool_use")
+    assert (call.name, call.input) == ("get_weather", {"city": "Oslo", "days": 2})
+
+
+def test_both_protocols_give_the_template_the_same_history(server, model):
+    """Arguments come as a string or as an object, and the template needs an object."""
+    ours = server.chat(PLAN, False, tools=OPENAI_TOOLS).choices[0].message
+    history = [*PLAN, ours, {"role": "tool", "tool_call_id": ours.tool_calls[0].id, "content": "[[count]]"}]
+    first = server.chat(history, False, tools=OPENAI_TOOLS).usage.prompt_tokens
+
+    blocks = server.message(PLAN, False, tools=ANTHROPIC_TOOLS, **THINK).content
+    result = {
+        "type": "tool_result",
+        "tool_use_id": blocks[-1].id,
+        "content": [{"type": "text", "text": "[[count]]"}],
+    }
+    history = [*PLAN, {"role": "assistant", "content": blocks}, *user([result])]
+    usage = server.message(history, False, tools=ANTHROPIC_TOOLS, **THINK).usage
+
+    rendered = (
+        f"{json.dumps(OPENAI_TOOLS)}#user [[plan]]##assistant It is; so.One moment."
+        "<tool_call>get_weather city=Oslo days=2##tool [[count]]##[[count]]"
+    )
+    assert first == usage.input_tokens + usage.cache_read_input_tokens
+    assert first == len(Tokenizer(GgufFile(model)).encode(rendered))  # with `#` for each control token
+    assert usage.cache_read_input_tokens == first - 1  # so the two prompts are the same
+
+
+@both_ways
+def test_a_cut_off_call_is_length_and_does_not_spoil_later_turns(server, stream):
+    choice = server.chat(PLAN, stream, tools=OPENAI_TOOLS, max_tokens=6).choices[0]
+    (call,) = choice.message.tool_calls
+    assert (choice.finish_reason, call.function.arguments) == ("length", '{"city": "Os')
+    history = [
+        *PLAN,
+        choice.message.model_dump(),
+        {"role": "tool", "tool_call_id": call.id, "content": "[[count]]"},
+    ]
+    assert server.chat(history, stream, tools=OPENAI_TOOLS).choices[0].finish_reason == "stop"
+
+    forced = server.chat(COUNT, stream, tools=OPENAI_TOOLS, tool_choice="required", max_tokens=10).choices[0]
+    assert forced.finish_reason == "length" and not forced.message.content
+    assert server.message(PLAN, stream, 6, tools=ANTHROPIC_TOOLS, **THINK).stop_reason == "max_tokens"
+
+
+def test_with_tool_choice_none_the_model_sees_no_tools(server):
+    without = server.chat(COUNT, False).usage.prompt_tokens
+    assert server.chat(COUNT, False, tools=OPENAI_TOOLS, tool_choice="none").usage.prompt_tokens == without
+
+
+def cached(reply):
+    return reply.usage.prompt_tokens_details.cached_tokens
+
+
+def test_a_later_turn_reuses_the_prefix_and_answers_as_from_cold(server):
+    def turn(*messages):
+        return server.chat([*user("Earlier. " * 30), *messages, *COUNT], False, logprobs=True)
+
+    cold = turn()
+    later = [{"role": "assistant", "content": "Yes."}, {"role": "system", "content": "Be brief."}]
+    assert cached(cold) < 10 and cached(turn(*later)) > 256  # so the system message stayed in its place
+    warm = turn()
+    assert cached(warm) >= 256 and warm.choices == cold.choices
+
+
+def test_a_clients_header_line_does_not_defeat_the_cache(server):
+    def system(value):
+        return [f"x-anthropic-billing-header: cc_version=2.1; cch={value};", "Rules. " * 40]
+
+    blocks = [[{"type": "text", "text": text} for text in system(value)] for value in ("0a1b2", "f9e8d")]
+    cold, warm = (server.message(COUNT, True, system=each).usage for each in blocks)
+    assert cold.input_tokens > 256 and warm.input_tokens == 1
+    messages = [{"role": "system", "content": "\n".join(system("77777"))}, *COUNT]
+    assert cached(server.chat(messages, False)) == warm.cache_read_input_tokens
+
+
+def test_the_log_shows_where_a_prompt_leaves_an_earlier_one(server, capsys):
+    first, second = (
+        server.chat([*user(f"{'List the planets. ' * 8}Ticket {t}"), *COUNT], False) for t in "AB"
+    )
+    assert cached(first) < 10 and cached(second) > 128
+    assert "Ticket ' it has 'B<|im_end|>" in capsys.readouterr().err

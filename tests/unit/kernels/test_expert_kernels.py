@@ -1,0 +1,96 @@
+"""Every back end gives an expert's rows the reference's bits."""
+
+import ctypes
+import functools
+from fractions import Fraction
+
+import numpy as np
+import pytest
+from backends import BACKENDS, activation_blocks, constant, run, started
+from oracle import dequantize
+from tiny_models import random_weights
+
+from strata.kernels import native
+from strata.kernels.graph.expert_layout import ExpertShape
+from strata.kernels.graph.program import Limits
+from strata.kernels.graph.trace import Operand, Rows, Trace
+from strata.kernels.quant import reference
+from strata.kernels.quant.formats import FORMATS
+from strata.shm import segment
+
+EXPERTS = MOST_ROWS = 40
+
+
+@functools.cache
+def case(type_name):
+    """Weights, input rows and the reference's answer. All experts are alike, so any routing will do."""
+    kind, generator = FORMATS[type_name], np.random.default_rng(1)
+    # Small blocks make short last spans.
+    hidden, width = {256: (512, 256), 64: (384, 320)}.get(kind.block_weights, (352, 288))
+    shapes = [(width, hidden), (width, hidden), (hidden, width)]
+    gate, up, down = (random_weights(type_name, shape, 0.08, generator) for shape in shapes)
+    rows = generator.standard_normal((MOST_ROWS, hidden), np.float32)
+    rows[1] = 0
+    rows[2, :64] *= 1e-19  # under the quantizer's floor
+    rows[3] *= 300  # saturates the exponential
+    rows[4] = np.sign(rows[4])  # the largest integer sums
+    rows[5] = np.round(rows[5] * 30).clip(-126, 126) + 0.5  # ties, as the scale is 1
+    rows[5, ::32] = 127
+    rows[6] *= 1e-20  # subnormal products
+    expected = reference.expert(kind, gate, up, kind, down, rows)
+    return ExpertShape(kind, kind, hidden, width), (gate, up, down), rows, expected
+
+
+def expert_backend(name, shape, weights, inputs, routes):
+    trace = Trace(Limits(len(inputs), 64, 1, 1), EXPERTS, top_k=1, epsilon=0)
+    one_hot = np.eye(64, dtype=np.float32)
+    chooser = Operand(constant(one_hot[routes]), 64, None)
+    routing = trace.gate(chooser, constant(one_hot[:EXPERTS]))
+    x = Rows(constant(np.zeros_like(inputs)), shape.hidden)
+    trace.add_experts(
+        x, Operand(constant(inputs), shape.hidden, constant(activation_blocks(inputs))), routing, shape
+    )
+    trace.pick(x)
+    program = trace.finish()
+    arena, layer = segment.private(program.experts.total_bytes), program.experts.native_layers()[0]
+    for blob in arena.reshape(EXPERTS, -1):
+        native.host().tile_expert(ctypes.byref(layer), *map(native.address, weights), native.address(blob))
+    return started(name, program, arena), program.ops[1].values["products"]
+
+
+@pytest.mark.parametrize("type_name", FORMATS)
+@pytest.mark.parametrize("name", BACKENDS)
+def test_expert_rows_have_the_bits_of_the_reference(name, type_name):
+    shape, weights, rows, expected = case(type_name)
+    # The window opens with expert 39's rows, so its first n rows are n rows of one expert.
+    # The whole window gives expert e its e + 1 rows.
+    sizes = range(1, MOST_ROWS + 1)
+    routes = np.concatenate([np.full(size, size - 1) for size in reversed(sizes)])
+    sources = np.arange(len(routes)) % MOST_ROWS
+    backend, products = expert_backend(name, shape, weights, rows[sources], routes)
+    for count in [*sizes, len(routes)]:
+        backend.prepare(count)
+        backend.write(backend.address_of(products), np.zeros((count, shape.hidden), np.float32))
+        run(backend, count)
+        found = backend.read(backend.address_of(products), 4 * count * shape.hidden).view(np.uint32)
+        np.testing.assert_array_equal(
+            found, expected[sources[:count]].view(np.uint32).ravel(), f"{count} rows"
+        )
+
+
+@pytest.mark.parametrize("type_name", FORMATS)
+def test_the_reference_is_close_to_plain_arithmetic(type_name):
+    _, weights, rows, expected = case(type_name)
+    gate, up, down = (dequantize(part, type_name) for part in weights)
+    x = rows[8:].astype(np.float64)
+    plain = (x @ gate.T / (1 + np.exp(-x @ gate.T)) * (x @ up.T)) @ down.T
+    error = np.linalg.norm(expected[8:] - plain) / np.linalg.norm(plain)
+    assert error < (0.02 if FORMATS[type_name].quantized else 1e-5)
+
+
+def test_fma_rounds_once():
+    # The exact result lies just above a float32 tie, on which float64 arithmetic would land.
+    a, c = np.float32(1 + 2**-12), np.float32(2**-60)
+    assert Fraction(float(a)) ** 2 == 1 + Fraction(1, 2**11) + Fraction(1, 2**24)
+    assert reference.fma(a, a, c) == np.float32(1 + 2**-11 + 2**-23)
+    assert np.float32(float(a) * float(a) + float(c)) == np.float32(1 + 2**-11)

@@ -1,0 +1,241 @@
+"""The native plan against a plain quadratic oracle, field by field."""
+
+import math
+import random
+
+import numpy as np
+import pytest
+
+from strata.kernels.abi import CPU, OTHER_GPU, PCIE, PRIMARY
+from strata.kernels.graph.expert_layout import ExpertLayout, ExpertShape
+from strata.kernels.offload.planner import Planner, Policy
+from strata.kernels.quant.formats import Q4_K, Q6_K
+
+SMALL, LARGE = ExpertShape(Q4_K, Q4_K, 256, 256), ExpertShape(Q4_K, Q6_K, 256, 256)
+STAGING = 1 << 40
+
+
+class Oracle:
+    """Plans from the planner's own tables by scanning lists. It takes over the heat, and tracks all else."""
+
+    def __init__(self, planner, layout):
+        self.planner, self.layout, self.policy = planner, layout, planner.policy
+        self.slots = {offset: key for key, offset in enumerate(planner.offsets.tolist()) if offset >= 0}
+        self.slot_bytes = {offset: self.blob(key) for offset, key in self.slots.items()}
+        self.now = self.owed = 0.0
+
+    def blob(self, key):
+        return self.layout.shapes[key // self.layout.experts].blob_bytes
+
+    def plan(self, layer, ids, guesses, trunk_ns, loan):
+        base, policy, heat = layer * self.layout.experts, self.policy, self.planner.heat
+        self.now += 1 / policy.half_life
+        self.slots = {offset: None if offset < loan else key for offset, key in self.slots.items()}
+        held = list(self.slots.values())
+        flat = ids.ravel().tolist()
+        distinct = [expert for index, expert in enumerate(flat) if expert not in flat[:index]]
+        entries = [index for expert in distinct for index, other in enumerate(flat) if other == expert]
+        routed = {base + expert: flat.count(expert) for expert in distinct}
+        guessed = {base + self.layout.experts + expert: rows for expert, rows in guesses.items()}
+        tiers = {
+            key: PRIMARY if key in held else OTHER_GPU if self.planner.elsewhere[key] else CPU
+            for key in routed
+        }
+        fetches = []
+
+        def ranked(rows):
+            def level(key):
+                by_heat = int(min(max(3 * (heat[key] - self.now) + 12, 0), 23))
+                return 24 + min(rows[key] - 2, 23) if rows[key] > 1 else by_heat
+
+            return sorted(
+                (key for key in rows if key not in held and not self.planner.elsewhere[key]),
+                key=level,
+                reverse=True,
+            )
+
+        def cpu_ns(keys, rows):
+            return sum(
+                self.blob(k) * (policy.cpu_ns_per_byte + policy.cpu_row_ns_per_byte * (rows[k] - 1))
+                for k in keys
+            )
+
+        def balanced(keys, rows, link_ns, chance):
+            for count, key in enumerate(keys):
+                link_ns += self.blob(key) * policy.link_ns_per_byte
+                if link_ns > 0 and link_ns >= chance * cpu_ns(keys[count:], rows):
+                    return count
+            return len(keys)
+
+        def victim_slot(key):
+            free = [
+                (-math.inf if other is None else heat[other], offset)
+                for offset, other in self.slots.items()
+                if offset >= loan and self.slot_bytes[offset] == self.blob(key)
+                if other not in routed and other not in guessed and offset not in [f[1] for f in fetches]
+            ]
+            return min(free)[1] if free else None
+
+        def fetch(key, target):
+            source = sum(self.blob(other) for other in range(key))
+            victim = self.slots.get(target)
+            fetches.append(
+                (source, target, self.blob(key), key, -1 if victim is None else victim, target < STAGING)
+            )
+
+        misses = ranked(routed)
+        if policy.pcie_share < 0:
+            wanted = balanced(misses, routed, 0, 1)
+        else:
+            self.owed += policy.pcie_share * len(misses)
+            wanted = min(int(self.owed), len(misses))
+            self.owed -= wanted
+        for key in misses[:wanted]:
+            staged = sum(not stays for *_, stays in fetches)
+            if (target := victim_slot(key)) is None and staged == self.layout.top_k:
+                break
+            fetch(key, STAGING + staged * self.layout.largest_blob if target is None else target)
+            tiers[key] = PCIE
+        now = len(fetches)
+
+        link_ns = now * self.blob(base) * policy.link_ns_per_byte
+        head_start = max(link_ns, cpu_ns(misses[now:], routed)) + (trunk_ns if layer else 0) - link_ns
+        ahead = ranked(guessed)
+        for key in ahead[: balanced(ahead, guessed, -head_start, 0.7) if policy.pcie_share < 0 else 0]:
+            if (target := victim_slot(key)) is not None:
+                fetch(key, target)
+        if misses and not fetches and (target := victim_slot(misses[0])) is not None:
+            victim_uses = 0 if self.slots[target] is None else 2 ** (heat[self.slots[target]] - self.now)
+            if 2 ** (heat[misses[0]] - self.now) > victim_uses + policy.fill_margin:
+                fetch(misses[0], target)
+
+        self.slots |= {target: key for _, target, _, key, _, stays in fetches if stays}
+        groups = [
+            (key - base, tiers[key], entries.index(flat.index(key - base)), routed[key]) for key in routed
+        ]
+        counts = (now, len(fetches) - now, list(tiers.values()).count(CPU), layer)
+        return groups, entries, fetches, counts
+
+
+def start(experts=16, top_k=4, resident=(), elsewhere=(), share=-1.0, shapes=(SMALL, LARGE, SMALL), seed=0):
+    layout = ExpertLayout(experts, top_k, list(shapes))
+    offsets = np.full((2, len(shapes) * experts), -1, np.int64)
+    for table, keys in zip(offsets, (resident, elsewhere), strict=True):
+        end = 0
+        for key in keys:
+            table[key], end = end, end + shapes[key // experts].blob_bytes
+    heat = np.random.default_rng(seed).uniform(-6, 4, offsets.shape[1])
+    policy = Policy(share, 1 / 23, 1 / 41, 1 / 173, 32, 1.0, 1.0)
+    planner = Planner(layout, STAGING, offsets[0], heat, policy, offsets[1:] if elsewhere else ())
+    return planner, Oracle(planner, layout)
+
+
+def check(planner, oracle, layer, ids, guesses=None, trunk_ns=0, loan=0):
+    """Returns the tiers by expert, and the fetches."""
+    ids = np.array(ids, np.int16)
+    expected = oracle.plan(layer, ids, guesses or {}, trunk_ns, loan)
+    plan, entries = planner.plan(layer, ids, guesses, trunk_ns, loan)
+    groups = [(g.expert, g.tier, g.first, g.count) for g in plan.group[: plan.groups]]
+    fetches = [
+        (f.source, f.target, f.bytes, f.key, f.victim, f.stays)
+        for f in plan.fetch[: plan.fetches + plan.later_fetches]
+    ]
+    assert (
+        groups,
+        entries,
+        fetches,
+        (plan.fetches, plan.later_fetches, plan.cpu_groups, plan.layer),
+    ) == expected
+    held = {key: offset for key, offset in enumerate(planner.offsets.tolist()) if offset >= 0}
+    assert held == {key: offset for offset, key in oracle.slots.items() if key is not None}
+    return {expert: tier for expert, tier, *_ in groups}, fetches
+
+
+@pytest.mark.parametrize(
+    ("share", "fetched"), [(0.0, 0), (0.24, 0), (0.25, 1), (0.74, 2), (0.75, 3), (1.0, 4)]
+)
+def test_the_edge_of_the_fetched_misses(share, fetched):
+    tiers, _ = check(*start(resident=range(8, 16), share=share), 0, [[0, 1, 2, 3]])
+    assert list(tiers.values()).count(PCIE) == fetched
+
+
+def test_lone_misses_get_their_share_too():
+    planner, oracle = start(share=0.5)
+    assert [check(planner, oracle, 0, [[5] * 4])[0][5] for _ in range(4)] == [CPU, PCIE, CPU, PCIE]
+
+
+def test_past_the_staging_slots_misses_stay_with_the_cpu():
+    tiers, fetches = check(*start(share=1.0), 0, [[0, 1, 2, 3], [4, 5, 6, 0]])
+    assert sorted(tiers.values()) == [PCIE] * 4 + [CPU] * 3
+    assert tiers[0] == PCIE  # it has the most rows
+    assert not any(stays for *_, stays in fetches)
+
+
+def test_an_expert_on_another_gpu_is_no_miss_and_takes_no_share():
+    tiers, _ = check(*start(elsewhere=[0, 1], share=0.5), 0, [[0, 1, 2, 3]])
+    assert (tiers[0], tiers[1], sorted([tiers[2], tiers[3]])) == (OTHER_GPU, OTHER_GPU, [PCIE, CPU])
+
+
+def test_a_routed_or_guessed_expert_is_no_victim():
+    shapes = (SMALL, SMALL)
+    _, fetches = check(*start(resident=[0, 16, 17], share=1.0, shapes=shapes), 0, [[0, 1, 2, 3]], {0: 1})
+    assert [victim for *_, victim, _ in fetches] == [17, -1, -1]
+
+
+def test_a_victim_has_the_size_of_what_replaces_it():
+    _, fetches = check(*start(resident=[0, 16, 32, 17], share=1.0), 1, [[2, 3, 4, 5]])
+    assert sorted(victim for *_, victim, _ in fetches) == [-1, -1, 16, 17]
+
+
+def test_guesses_fill_the_time_that_the_link_would_idle():
+    window = (1, [[0, 1, 2, 3]], dict.fromkeys(range(6), 1))
+    copy_ns = SMALL.blob_bytes / 23
+    fetched = [len(check(*start(resident=range(20)), *window, int(n * copy_ns))[1]) for n in (0, 3, 9)]
+    assert fetched == [1, 4, 6]
+
+
+def test_a_loan_empties_slots_and_they_are_the_first_to_be_filled_after_it():
+    planner, oracle = start(resident=range(8), share=1.0)
+    tiers, fetches = check(planner, oracle, 0, [[0, 1, 2, 3]], loan=SMALL.blob_bytes + 1)
+    assert tiers == {0: PCIE, 1: PCIE, 2: PRIMARY, 3: PRIMARY}
+    assert all(target >= 2 * SMALL.blob_bytes for _, target, *_ in fetches)
+    _, fetches = check(planner, oracle, 0, [[12, 13, 2, 3]])
+    assert [(target, victim) for _, target, _, _, victim, _ in fetches] == [(0, -1), (SMALL.blob_bytes, -1)]
+
+
+@pytest.mark.parametrize("stray", [-1, 16, 32767])
+def test_an_id_out_of_range_is_refused_and_spoils_no_later_plan(stray):
+    planner, oracle = start(resident=range(4))
+    assert planner.plan(0, np.array([[1, 2, stray, 1]], np.int16)) is None
+    oracle.now += 1 / 32
+    check(planner, oracle, 0, [[1, 2, 9, 3]])
+
+
+def test_no_entry_is_dropped_from_a_huge_window():
+    planner, _ = start(experts=1024, top_k=16, share=0.5)
+    ids = np.random.default_rng(0).integers(0, 1024, (8192, 16)).astype(np.int16)
+    plan, entries = planner.plan(0, ids)
+    assert sorted(entries) == list(range(ids.size))
+    assert all(
+        set(ids.ravel()[entries[g.first : g.first + g.count]]) == {g.expert}
+        for g in plan.group[: plan.groups]
+    )
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_random_windows(seed):
+    chance = random.Random(seed)
+    experts = chance.choice([12, 40, 128])
+    top_k, keys = chance.choice([1, 4, 10]), range(3 * experts)
+    resident = chance.sample(keys, int(len(keys) * chance.choice([0, 0.05, 0.3, 0.7])))
+    elsewhere = chance.sample(sorted(set(keys) - set(resident)), chance.choice([0, experts // 2]))
+    planner, oracle = start(
+        experts, top_k, resident, elsewhere, chance.choice([-1, -1, 0, 0.3, 0.55, 1]), seed=seed
+    )
+    for _ in range(100):
+        layer, favourites = chance.randrange(3), range(chance.randint(top_k, experts))
+        ids = [chance.sample(favourites, top_k) for _ in range(chance.choice([1, 1, 3, 12]))]
+        guessed = chance.sample(range(experts), chance.randrange(10)) if layer < 2 else []
+        guesses = {expert: chance.choice([1, 1, 2, 40]) for expert in guessed}
+        loan = chance.choice([0, 0, 0, chance.randrange(10 * SMALL.blob_bytes)])
+        check(planner, oracle, layer, ids, guesses, chance.randrange(20_000), loan)

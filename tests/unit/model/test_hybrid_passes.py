@@ -1,0 +1,131 @@
+"""The hybrid architectures on a bare back end: runs of any length, drafts, the MTP layer, and KV in RAM."""
+
+import functools
+from itertools import pairwise
+
+import numpy as np
+import pytest
+from backends import BACKENDS, started
+from tiny_models import HYBRIDS, reference_logits, reference_mtp_logits, retype
+from topologies import DEVICES, random_ids
+
+from strata.kernels.graph.program import Limits, Pass
+from strata.model.architectures import trace_model
+from strata.model.gguf.reader import GgufFile
+from strata.shm import segment
+from strata.workers.primary.state_hash import hash_state
+
+IDS, OTHER = random_ids(90, seed=0), random_ids(90, seed=1)
+PLACES = [[3, 0], [1, 2]]  # by slot
+
+
+class Bare:
+    def __init__(self, name, path, **limits):
+        limits = Limits(**{"rows": 128, "context": 128, "slots": 2, "pages": 4, "mtp": True} | limits)
+        program, weights = trace_model(GgufFile(path), limits)
+        arena = segment.private(program.experts.total_bytes)
+        weights.load_experts(program.experts, arena, 1, lambda done: None)
+        self.backend = started("auto" if name == "cpu" else name, program, arena)
+        for slot, places in enumerate(PLACES):
+            self.backend.write_page_table(slot, places)
+
+    def run(self, *runs, kind=Pass.STEP, shift=0):
+        """A run is (slot, text, start, end, kept). Returns the logits of the window's last 64 rows."""
+        window, row, line = self.backend.window, 0, 0
+        for index, (slot, text, start, end, kept) in enumerate(runs):
+            rows = slice(row, row + end - start)
+            window.tokens[rows], window.positions[rows] = text[start + shift : end + shift], range(start, end)
+            window.earlier[rows] = [([-1, -1, *text])[i : i + 2][::-1] for i in range(start, end)]
+            window.slots[rows], window.runs[index] = slot, (row, end - start, kept, line)
+            row, line = rows.stop, line + end - start - kept
+        outputs = min(row, 64)
+        window.outputs["row"][:outputs], window.outputs["top_p"] = range(row - outputs, row), 1
+        window.seal(row, outputs, 1, len(runs))
+        self.backend.prepare(row, kind)
+        self.backend.run()
+        return (
+            None
+            if kind is Pass.KEEP
+            else self.backend.read_logits(0, outputs).view(np.float32).reshape(outputs, -1)
+        )
+
+    def read(self, slot, text, cuts):
+        return np.concatenate([self.run((slot, text, a, b, b - a)) for a, b in pairwise(cuts)])
+
+    def hash(self, slot, positions):
+        return hash_state(self.backend, slot, PLACES[slot], positions)
+
+
+@pytest.fixture(scope="module")
+def mixed(tiny_gguf, tmp_path_factory):
+    """A model with the kinds of types that the published files have."""
+    types = {"conv1d": "F16", "gate_inp|hc_|indexer|ssm_alpha|ssm_beta": "BF16", "exps": "Q2_0", "": "Q8_0"}
+    return functools.cache(
+        lambda name: retype(tiny_gguf(name), tmp_path_factory.mktemp(name) / "mixed.gguf", types)
+    )
+
+
+def assert_close(found, expected):
+    # fp16 keys now and then swap two blocks or two experts that are nearly tied.
+    errors = np.linalg.norm(found - expected, axis=1) / np.linalg.norm(expected, axis=1)
+    assert np.median(errors) < 5e-3
+    assert np.quantile(errors, 0.8) < 3e-2
+
+
+@pytest.mark.parametrize("architecture", HYBRIDS)
+@pytest.mark.parametrize("name", DEVICES)
+def test_the_trunk_and_the_mtp_layer_agree_with_transformers(name, architecture, checkpoint, tiny_gguf):
+    bare, folder = Bare(name, tiny_gguf(architecture)), checkpoint(architecture)
+    trunk, drafted = [], []
+    for start, end in ((0, 30), (30, 31), (31, 42)):
+        trunk.append(bare.run((0, IDS, start, end, end - start)))
+        drafted.append(bare.run((0, IDS, start, end, end - start), kind=Pass.FOLLOW, shift=1))
+    for position, source in ((42, 10), (43, 0)):
+        bare.backend.window.sources[0] = source
+        drafted.append(bare.run((0, IDS, position, position + 1, 1), kind=Pass.DRAFT, shift=1))
+    expected = reference_mtp_logits(folder, IDS[:43], IDS[43:45])
+    assert_close(np.concatenate(trunk), reference_logits(folder, IDS[:42]))
+    assert_close(np.concatenate(drafted), expected)
+    assert_close(np.concatenate(drafted[-2:]), expected[-2:])
+
+
+@pytest.mark.parametrize(
+    ("architecture", "int8_kv"), [("qwen35moe", False), ("qwen4exp", False), ("qwen4exp", True)]
+)
+@pytest.mark.parametrize("name", BACKENDS)
+def test_no_window_changes_a_bit(name, architecture, int8_kv, mixed):
+    path = mixed(architecture)
+    whole = Bare(name if name == "cuda" else "cpu", path, int8_kv=int8_kv)
+    expected, state = whole.run((0, IDS, 0, 90, 90)), whole.hash(0, 90)
+    assert set(state) == {"kv", "delta_rule"} | (
+        {"indexer", "ngram"} if architecture == "qwen4exp" else set()
+    )
+
+    # On a GPU the pages now lie in RAM, and the layers have to share room for one layer's worth.
+    bare = Bare(name, path, int8_kv=int8_kv, resident_pages=1 if name == "cuda" else None)
+    bare.read(1, OTHER, [0, 3])  # whatever a slot held is ignored
+    bare.run((0, OTHER, 0, 5, 5), (1, IDS, 0, 2, 2))
+    found = [bare.read(1, IDS, [2, 26, 27, 29])[24:]]
+    spoiled = IDS[:34] + OTHER[34:]
+    found.append(bare.run((1, spoiled, 29, 38, 1), (0, OTHER, 5, 9, 2))[:5])
+    bare.run((1, IDS, 30, 34, 4), kind=Pass.KEEP)
+    bare.run((1, IDS[:34] + OTHER, 34, 37, 0))
+    found.append(bare.read(1, IDS, [34, 63, 66, 90]))
+    assert np.concatenate(found).tobytes() == expected.tobytes()
+    assert bare.hash(1, 90) == state
+
+
+@pytest.mark.parametrize("name", DEVICES)
+def test_a_sequence_moves_to_another_slot_and_other_pages(name, mixed):
+    bare = Bare(name, mixed("qwen4exp"), resident_pages=2 if name == "cuda" else None)
+    backend, program = bare.backend, bare.backend.program
+    bare.run((0, IDS, 0, 70, 70))
+    bare.run((1, OTHER, 0, 40, 40))
+    page, state = np.empty(program.page_bytes, np.uint8), backend.host_memory(program.state_bytes)
+    backend.read_page(PLACES[0][0], page)
+    backend.write_page(PLACES[1][0], page)
+    backend.copy_page(PLACES[1][1], PLACES[0][1])
+    backend.read_state(0, state)
+    backend.write_state(1, state)
+    assert bare.run((1, IDS, 70, 74, 4)).tobytes() == bare.run((0, IDS, 70, 74, 4)).tobytes()
+    assert bare.hash(0, 74) == bare.hash(1, 74)

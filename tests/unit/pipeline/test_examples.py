@@ -1,0 +1,14 @@
+from pathlib import Path
+
+import pytest
+
+from strata.pipeline import Config
+
+EXAMPLES = Path(__file__).parents[3] / "examples"
+
+
+@pytest.mark.parametrize("name", ["flash-next-12gb.toml", "flash-next-24gb.toml"])
+def test_an_example_is_a_valid_config_that_names_hub_ids(name):
+    model = Config.load(EXAMPLES / name).model
+    assert not model.source.startswith("/") and not model.mtp.startswith("/")
+    assert model.kv_resident < model.context

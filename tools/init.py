@@ -1,0 +1,44 @@
+"""`strata init`: a config for this machine."""
+
+from pathlib import Path
+
+import tomli_w
+
+from strata.pipeline import Config, InputError
+from strata.pipeline.display import say
+from strata.pipeline.launch import machine
+from strata.pipeline.launch.resolve import choose_device, choose_threads
+from strata.shm.sizes import size
+from strata.tools.model_fit import describe_fit
+
+
+def write_config(path: Path, model: str, force: bool) -> None:
+    if path.exists() and not force:
+        raise InputError(f"{path} exists; --force replaces it")
+    config = Config.load(overrides={"model.source": model})
+    found, device = machine.probe(), choose_device(config)
+    threads, _ = choose_threads(config, device, found)
+    findings = [
+        f"{found.cpu}: {found.usable_cores} usable cores, {size(found.available_bytes)} of RAM available",
+        *(f"GPU {gpu.index}: {gpu.name}, {size(gpu.free_bytes)} free" for gpu in machine.find_gpus()),
+        f'cpu.threads = "auto" means {threads} here',
+    ]
+    values = {
+        "version": config.version,
+        "model": {"source": config.model.source, "context": config.model.context},
+        "cpu": {"threads": config.cpu.threads},
+        "sampling": {"temperature": config.sampling.temperature, "max_tokens": config.sampling.max_tokens},
+    }
+    text = "".join(f"# {finding}\n" for finding in findings) + "\n" + tomli_w.dumps(values)
+    for each in device.team if device else ():
+        table = {"backend": each.backend, "role": each.role, "index": each.index, "expert_cache": "auto"}
+        text += "\n[[device]]\n" + tomli_w.dumps(table)
+    try:
+        path.write_text(text, encoding="utf-8")
+    except OSError as error:
+        raise InputError(f"cannot write {path}: {error.strerror}") from None
+    lines, can_run = describe_fit(model, found.available_bytes)
+    for line in (*findings, *lines):
+        say(line)
+    advice = f"chat with `strata run --config {path}`" if can_run else "check its model.source before a run"
+    say(f"wrote {path}; {advice}")

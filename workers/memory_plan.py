@@ -1,0 +1,172 @@
+"""The size of everything that a run allocates. The checks and the allocations both take it from here."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from msgspec import structs
+
+from strata.kernels import native
+from strata.kernels.abi import PAGE
+from strata.kernels.graph.expert_layout import ExpertLayout
+from strata.kernels.graph.program import Limits, Pass, Program, Region
+from strata.kernels.graph.split import stage_program
+from strata.kernels.graph.workspace import Workspace
+from strata.kernels.offload.exchange import Exchange, ExchangeLayout
+from strata.kernels.runtime.handoff import Handoff, HandoffLayout
+from strata.model.architectures import trace_model
+from strata.model.gguf.reader import GgufFile
+from strata.model.weights import Weights
+from strata.shm import segment
+from strata.shm.errors import InputError
+from strata.shm.segment import Bytes
+from strata.workers.specs import PRIMARY, DeviceSpec, RunSpec, WorkerSpec
+
+ARENA, EXCHANGE, HANDOFF = "arena", "exchange", "handoff"
+
+_PROCESS_BYTES = 100 << 20  # an interpreter with its libraries
+
+
+@dataclass(frozen=True)
+class MemoryPlan:
+    """Of the whole run, or of one of its `stages`."""
+
+    run: RunSpec
+    program: Program
+    weights: Weights
+    exchange: ExchangeLayout
+    first_layer: int = 0  # of a stage, in the model
+    arena_start: int = 0
+
+    @property
+    def segments(self) -> dict[str, int]:
+        if self.run.device is None and not self.run.recorded:
+            return {}
+        sizes = {f"{EXCHANGE}-{stage.exchange.primary}": stage.exchange.total_bytes for stage in self.stages}
+        sizes |= {
+            f"{HANDOFF}-{stage.exchange.primary}": stage.handoff.total_bytes for stage in self.stages[:-1]
+        }
+        return sizes | {ARENA: self.program.experts.total_bytes} if self.run.device else sizes
+
+    def device_needs(self, cache_bytes: int) -> dict[str, int]:
+        """All that the primary holds on its device. Alone, it has the arena in place of a cache."""
+        sizes, workspace = self.program.sizes, Workspace(self.program, cache_bytes)
+        kv_bytes = sizes[Region.RESIDENT] or sizes[Region.PAGES]
+        return {
+            "trunk": sizes[Region.WEIGHTS],
+            "KV": kv_bytes + sizes[Region.INDEX] + sizes[Region.TABLES],
+            **({"recurrent state": sizes[Region.STATES]} if sizes[Region.STATES] else {}),
+            "buffers": workspace.total_bytes - cache_bytes,
+            "expert cache": cache_bytes if self.run.device else 0,
+        }
+
+    @property
+    def asked_cache_bytes(self) -> int | None:
+        """None if the expert cache is to take whatever the device has free."""
+        device, total = self.run.device, self.program.experts.total_bytes
+        return device.asked_bytes(total) if device else total
+
+    @property
+    def ram(self) -> dict[str, int]:
+        needs = {
+            "experts": self.program.experts.total_bytes,
+            "embedding": self.program.sizes[Region.HOST_WEIGHTS],
+            "paged KV": self.program.sizes[Region.PAGES] * (Region.PAGES in self.program.host_regions),
+            "processes": len(self.run.workers) * _PROCESS_BYTES + self.exchange.total_bytes,
+        }
+        if self.run.device:
+            needs["processes"] += self.exchange.activated_bytes
+        needs["processes"] += sum(
+            stage.exchange.total_bytes + stage.handoff.total_bytes for stage in self.stages[:-1]
+        )
+        for stage in self.stages:
+            device = stage.run.device
+            if device is None or device.backend == "cpu":
+                for item, size in stage.device_needs(stage.asked_cache_bytes or 0).items():
+                    needs[item] = needs.get(item, 0) + size
+            for helper in device.helpers if device else ():
+                if helper.backend == "cpu":
+                    cache_bytes = helper.asked_bytes(stage.program.experts.total_bytes) or 0
+                    needs[helper.name] = cache_bytes + stage.exchange.activated_bytes
+        return {item: size for item, size in needs.items() if size}
+
+    @property
+    def trunk_experts(self) -> ExpertLayout:
+        """Without an MTP layer, which counts in no statistics and no profile."""
+        experts = self.program.experts
+        return replace(experts, shapes=experts.shapes[: len(self.program.expert_layers())])
+
+    @cached_property
+    def stages(self) -> list["MemoryPlan"]:
+        """In the order of their layers, so the primary's is last. Each is like a run of its layers alone."""
+        if not (primary := self.run.device) or not primary.stages:
+            return [self]
+        stages, first, arena_start = [], 0, 0
+        for device in (*primary.stages, structs.replace(primary, stages=())):
+            assert device.layers
+            program = stage_program(self.program, range(first, first + device.layers))
+            run, exchange = (
+                structs.replace(self.run, device=device),
+                _lay_out_exchange(program, device, self.run.recorded),
+            )
+            stages.append(MemoryPlan(run, program, self.weights, exchange, first, arena_start))
+            first, arena_start = first + device.layers, arena_start + program.experts.total_bytes
+        return stages
+
+    @property
+    def layers(self) -> range:
+        return range(self.first_layer, self.first_layer + self.program.experts.layers)
+
+    @property
+    def handoff(self) -> HandoffLayout:
+        return HandoffLayout(self.program, self.layers)
+
+    def part_of(self, arena: Bytes) -> Bytes:
+        return arena[self.arena_start :][: self.program.experts.total_bytes]
+
+    def open_exchange(self, spec: WorkerSpec) -> Exchange:
+        if not spec.segments:  # nobody else reads it
+            memory = hub = segment.private(self.exchange.total_bytes)
+        else:
+            memory, hub = (
+                segment.attach(spec.segments[f"{EXCHANGE}-{name}"])
+                for name in (self.exchange.primary, PRIMARY)
+            )
+        return Exchange(self.exchange, memory, self.run.spin, self.run.patience_s, hub)
+
+    def open_handoff(self, spec: WorkerSpec, number: int) -> Handoff:
+        """From that stage to the next."""
+        giver, taker = (stage.exchange.primary for stage in self.stages[number : number + 2])
+        memory = segment.attach(spec.segments[f"{HANDOFF}-{giver}"])
+        patience_s = self.run.patience_s * self.program.experts.layers  # each of them may take that long
+        return Handoff(self.stages[number].handoff, memory, (giver, taker), self.run.spin, patience_s)
+
+
+def plan_memory(run: RunSpec) -> MemoryPlan:
+    """Refuses a model that cannot run, from its header alone."""
+    native.choose_isa(run.isa)
+    # The requests share one context's worth of pages, and each may leave its last page part empty.
+    pages = -(-run.context // PAGE) + run.slots
+    mtp = run.window > 1 and run.drafter != "suffix"
+    pages_in_ram = (
+        run.kv_resident and run.kv_resident < run.context and run.device and run.device.backend == "cuda"
+    )
+    resident_pages = -(-run.kv_resident // PAGE) if pages_in_ram else None
+    limits = Limits(run.chunk, run.context, run.slots, pages, run.int8_kv, mtp, resident_pages)
+    program, weights = trace_model(GgufFile(run.model_path, mtp=run.mtp_path), limits)
+    if mtp and run.drafter == "mtp" and Pass.FOLLOW not in program.passes:
+        raise InputError(
+            'speculation.drafter is "mtp", but the model has no MTP layer; name one in model.mtp'
+        )
+    if run.kv_resident and not program.sizes[Region.INDEX]:
+        raise InputError(
+            "model.kv_resident needs sparse attention, and this model reads all its KV at every step"
+        )
+    return MemoryPlan(run, program, weights, _lay_out_exchange(program, run.device, run.recorded))
+
+
+def _lay_out_exchange(program: Program, device: DeviceSpec | None, recorded: bool) -> ExchangeLayout:
+    if device is None:
+        return ExchangeLayout(program.experts, program.limits.rows, alone=True, recorded=recorded)
+    names = tuple(helper.name for helper in device.helpers)
+    peers = sum(helper.role == "peer" for helper in device.helpers)
+    return ExchangeLayout(program.experts, program.limits.rows, False, device.name, names, peers, recorded)

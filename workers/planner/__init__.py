@@ -1,0 +1,1 @@
+"""The planner: it decides where each expert runs."""

@@ -1,0 +1,112 @@
+"""The planner's policy: what the cache starts with, and what the tiers are taken to cost."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from strata.kernels.graph.expert_layout import ExpertLayout
+from strata.kernels.offload import exchange
+from strata.kernels.offload.planner import Planner, Policy
+from strata.shm.segment import Bytes
+
+HALF_LIFE = 32.0  # positions
+_FILL_MARGIN = 1.0
+_HELPER_MARGIN = 1.0  # half-lives
+_RARE = 2.0**-20  # the recent uses of an expert that has had none
+_MEMORY_BYTES = 2e9  # measured speeds follow about the last so many bytes
+
+
+def start_planner(
+    layout: ExpertLayout,
+    cache_bytes: int,
+    pcie_share: float | None,
+    uses: NDArray[np.float64] | None = None,
+    staging_offset: int = 0,
+    helper_bytes: Sequence[int] = (),
+    desks: Bytes | None = None,
+) -> Planner:
+    """A planner whose caches are full, of the most used experts if `uses` says which those are."""
+    if uses is None:
+        uses = np.zeros(layout.layers * layout.experts)
+    positions = max(uses.sum() / (layout.layers * layout.top_k), 1.0)
+    heat = np.log2(np.maximum(uses / positions * HALF_LIFE / math.log(2), _RARE))
+    policy = Policy(
+        pcie_share=-1 if pcie_share is None else pcie_share,
+        link_ns_per_byte=1 / 25,
+        cpu_ns_per_byte=1 / 40,
+        cpu_row_ns_per_byte=1 / 200,
+        half_life=HALF_LIFE,
+        fill_margin=_FILL_MARGIN,
+        helper_margin=_HELPER_MARGIN,
+    )
+    keys = np.lexsort(
+        (np.arange(len(uses)) % layout.experts, -uses)
+    ).tolist()  # ties are spread over the layers
+    offsets = _fill(layout, cache_bytes, keys)
+    dealt = _deal(layout, helper_bytes, [key for key in keys if offsets[key] < 0])
+    return Planner(layout, max(cache_bytes, staging_offset), offsets, heat, policy, dealt, desks)
+
+
+def _fill(layout: ExpertLayout, cache_bytes: int, keys: list[int]) -> NDArray[np.int64]:
+    offsets, end = np.full(len(keys), -1, np.int64), 0
+    sizes = [shape.blob_bytes for shape in layout.shapes]
+    for key in keys:
+        if end + (size := sizes[key // layout.experts]) <= cache_bytes:
+            end += size
+            offsets[key] = end
+    return np.where(offsets < 0, -1, end - offsets)  # the least used first, since those slots are lent
+
+
+def _deal(layout: ExpertLayout, helper_bytes: Sequence[int], keys: list[int]) -> list[NDArray[np.int64]]:
+    """Spreads each layer's experts over the helpers by their sizes, so that all work on every layer."""
+    offsets = [np.full(layout.layers * layout.experts, -1, np.int64) for _ in helper_bytes]
+    sizes, ends = [shape.blob_bytes for shape in layout.shapes], [0] * len(helper_bytes)
+    held = [[0] * len(helper_bytes) for _ in sizes]  # experts, by layer and helper
+    for key in keys if helper_bytes else ():
+        size, counts = sizes[key // layout.experts], held[key // layout.experts]
+        shares = [
+            ((count + 0.5) / room, end / room, index)
+            for index, (count, end, room) in enumerate(zip(counts, ends, helper_bytes, strict=True))
+            if end + size <= room
+        ]
+        if shares:
+            *_, taker = min(shares)
+            offsets[taker][key] = ends[taker]
+            ends[taker] += size
+            counts[taker] += 1
+    return offsets
+
+
+class Speedometer:
+    """Keeps the policy's costs at what the tiers have lately measured."""
+
+    def __init__(self, policy: Policy, counters: NDArray[np.int64]) -> None:
+        self._policy = policy
+        self._counters = counters
+        self._last: list[int] = counters.tolist()
+
+    def update(self) -> None:
+        now, policy = self._counters.tolist(), self._policy
+        new = [total - before for total, before in zip(now, self._last, strict=True)]
+        self._last = now
+        policy.link_ns_per_byte = _blend(
+            policy.link_ns_per_byte, new[exchange.FETCH_NS], new[exchange.FETCH_BYTES]
+        )
+        policy.cpu_ns_per_byte = _blend(
+            policy.cpu_ns_per_byte, new[exchange.THIN_NS], new[exchange.THIN_BYTES]
+        )
+        first_rows = new[exchange.THICK_BYTES]
+        further_ns = max(
+            new[exchange.THICK_NS] - first_rows * policy.cpu_ns_per_byte, 0.1 * new[exchange.THICK_NS]
+        )
+        further_rows = new[exchange.THICK_ROW_BYTES] - first_rows
+        policy.cpu_row_ns_per_byte = _blend(policy.cpu_row_ns_per_byte, further_ns, further_rows)
+
+
+def _blend(cost: float, nanoseconds: float, size: int) -> float:
+    if size <= 0:
+        return cost
+    # One stall, such as waking from sleep, must not starve a tier of the work that would correct it.
+    return cost + (min(nanoseconds / size, 4 * cost) - cost) * size / (size + _MEMORY_BYTES)

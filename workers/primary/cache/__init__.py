@@ -1,0 +1,1 @@
+"""KV pages, recurrent snapshots and the prefix cache."""

@@ -1,0 +1,125 @@
+"""Decides which drafts are worth a row, from the measured time of steps with and without them.
+
+Costs and gains are counted in tokens: a cost of 1 is the time that a step without drafts takes for each.
+"""
+
+import time
+from collections.abc import Iterable
+
+from strata.workers.primary.scheduler import Scheduler
+from strata.workers.primary.sequence import Generation, Part
+from strata.workers.primary.speculation.mtp import MtpDrafter
+from strata.workers.specs import RunSpec
+
+_PRIOR_COST = 0.35
+_PRIOR_PASS_SHARE = 0.1  # of a step, for a pass of the MTP layer
+_LEARNING_RATE = 0.1
+_FORGETTING_RATE = 0.002  # without it, a cost that once measured high would never be measured again
+_PLAIN_PERIOD = 64  # the MTP layer always has a draft, so a step without any is taken on purpose
+
+
+class Speculation:
+    def __init__(self, run: RunSpec, scheduler: Scheduler, mtp: MtpDrafter | None) -> None:
+        self._run = run
+        self._scheduler = scheduler
+        self._mtp = mtp
+        self._plain_seconds: dict[int, float] = {}  # of a step without drafts, by its rows
+        self._draft_costs: dict[int, float] = {}  # of a draft's row, likewise
+        self._since_plain: dict[int, int] = {}  # steps, likewise
+        self._pass_share = _PRIOR_PASS_SHARE
+
+    def add_drafts(self, parts: list[Part], room: int) -> None:
+        rows = sum(part.rows for part in parts)
+        if self._mtp and parts[-1].decodes and self._since_plain.get(rows, _PLAIN_PERIOD) >= _PLAIN_PERIOD:
+            return
+        cost = self._draft_costs.get(rows, _PRIOR_COST)
+        chained: list[tuple[Part, Generation]] = []
+        for part in parts:
+            generation = part.sequence
+            if not (part.decodes and isinstance(generation, Generation)):
+                break
+            limit = min(self._limit(generation), room)
+            guesses = generation.drafter.propose(limit) if generation.drafter else []
+            if self._mtp and generation in self._mtp.chains and limit:
+                chain, deeper_cost = self._mtp.chains[generation], cost + self._pass_share
+                if guesses and guesses[0][0] == chain.tokens[0]:
+                    guesses[0] = chain.tokens[0], max(guesses[0][1], chain.chances[0])
+                hoped = [chain.chances[0], *[self._mtp.chance] * (limit - 1)]
+                suffix_gain = self._gain((chance for _, chance in guesses), cost, cost)
+                if self._gain(hoped, cost, deeper_cost) > suffix_gain:
+                    guesses = [(chain.tokens[0], chain.chances[0])]
+                    chained.append((part, generation))
+            for token, chance in guesses:
+                if not self._add(part, token, chance, cost):
+                    break
+            room -= len(part.drafts)
+        if self._mtp and chained:
+            self._lengthen(self._mtp, [each for each in chained if each[0].drafts], room, rows, cost)
+
+    def measure(self, rows: int, drafts: int, seconds: float) -> None:
+        """Takes the time of a decode step of `rows` rows and `drafts` more."""
+        cost, plain = self._draft_costs.get(rows, _PRIOR_COST), self._plain_seconds.get(rows)
+        if drafts == 0:
+            # A stall, such as the first step's, must not make drafts look free for long.
+            self._plain_seconds[rows] = (
+                min(plain + (seconds - plain) * _LEARNING_RATE, 1.5 * seconds) if plain else seconds
+            )
+            self._draft_costs[rows] = cost + (_PRIOR_COST - cost) * _FORGETTING_RATE
+            self._since_plain[rows] = 0
+        elif plain:
+            measured = min(max((seconds / plain - 1) * rows / drafts, 0.0), 1.0)
+            self._draft_costs[rows] = cost + (measured - cost) * _LEARNING_RATE
+            self._since_plain[rows] += 1
+        self._pass_share += (_PRIOR_PASS_SHARE - self._pass_share) * _FORGETTING_RATE
+
+    def _lengthen(
+        self, mtp: MtpDrafter, chained: list[tuple[Part, Generation]], room: int, rows: int, cost: float
+    ) -> None:
+        """Runs the MTP layer again for as long as its next guesses are likely to pay for that."""
+        while mtp.chance >= self._run.min_p:
+            chained = [
+                (part, generation)
+                for part, generation in chained
+                if part.reached * mtp.chance > cost and len(part.drafts) < self._limit(generation)
+            ][:room]
+            if sum(part.reached * mtp.chance - cost for part, _ in chained) <= self._pass_share * rows:
+                return
+            began = time.perf_counter()
+            mtp.extend([generation for _, generation in chained])
+            if plain := self._plain_seconds.get(rows):
+                share = min((time.perf_counter() - began) / plain, 1.0)
+                self._pass_share += (share - self._pass_share) * _LEARNING_RATE
+            chained = [
+                (part, generation)
+                for part, generation in chained
+                if self._add(
+                    part, mtp.chains[generation].tokens[-1], mtp.chains[generation].chances[-1], cost
+                )
+            ]
+            room -= len(chained)
+
+    def _limit(self, generation: Generation) -> int:
+        return min(self._run.window - 1, generation.start.max_tokens - generation.generated - 1)
+
+    def _gain(self, chances: Iterable[float], first_cost: float, later_cost: float) -> float:
+        gain, reached, cost = 0.0, 1.0, first_cost
+        for chance in chances:
+            reached *= chance
+            if chance < self._run.min_p or reached < cost:
+                break
+            gain, cost = gain + reached - cost, later_cost
+        return gain
+
+    def _add(self, part: Part, token: int, chance: float, cost: float) -> bool:
+        assert isinstance(part.sequence, Generation)
+        if token in part.sequence.start.stop_ids:  # nothing follows it, so its row would be wasted
+            return False
+        positions = len(part.sequence.tokens) + len(part.drafts) + 1
+        if chance < self._run.min_p or part.reached * chance < cost:
+            return False
+        if not self._scheduler.reserve(part.sequence, positions):
+            return False
+        part.drafts.append(token)
+        part.outputs += 1
+        part.reached *= chance
+        return True

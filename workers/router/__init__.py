@@ -1,0 +1,1 @@
+"""The router: text in, tokens to the primary, text out."""

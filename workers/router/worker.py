@@ -1,0 +1,286 @@
+"""The router: templates, tokens and admission on the way in; text and stops on the way out."""
+
+import time
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+from strata.model.gguf.reader import GgufFile
+from strata.model.text.detokenizer import TextStream
+from strata.model.text.template import GRAMMAR_STARTS, THOUGHT_END, THOUGHT_START, Thought
+from strata.model.text.tokenizer import Tokenizer
+from strata.shm.errors import InputError
+from strata.workers import messages as mail
+from strata.workers.channel import Post
+from strata.workers.router.cache_explainer import CacheExplainer
+from strata.workers.specs import PRIMARY, ROUTER, SUPERVISOR, WorkerSpec
+
+FinishReason = Literal["stop", "length", "cancelled"]
+
+# Each HTTP event takes a core from the step for most of a millisecond, so their tokens go out together.
+_GATHER_S = 0.1
+
+
+def run(spec: WorkerSpec, post: Post) -> None:
+    router = Router(Tokenizer(GgufFile(Path(spec.run.model_path))), spec.run.context, post)
+    post.send(SUPERVISOR, mail.Ready(worker=ROUTER))
+    while not isinstance(message := post.receive(None), mail.Stop):
+        router.handle(message)
+
+
+@dataclass
+class _Answer:
+    """A request between its admission and its Ended."""
+
+    asked: mail.Generate
+    start: mail.Start
+    text: TextStream
+    arrived_at: float
+    thought: Thought
+    phase: Literal["thought", "gap", "answer"]  # stop strings count only in the answer
+    compiling: Future[Any] | None = None  # its grammar; until that is done, the primary does not have it
+    stop: str | int | None = None
+    tokens: list[int] = field(default_factory=list)
+    pieces: list[str] = field(default_factory=list)
+    lookups: mail.Lookups = field(default_factory=mail.Lookups)
+    logprobs: list[mail.TokenLogprobs] = field(default_factory=list)
+    first_token_s: float = 0.0
+    last_token_s: float = 0.0
+    finish_reason: FinishReason | None = None  # set once End is sent
+
+
+class Router:
+    def __init__(self, tokenizer: Tokenizer, context: int, post: Post) -> None:
+        self._tokenizer = tokenizer
+        self._context = context
+        self._post = post
+        self._answers: dict[int, _Answer] = {}
+        self._gathered: dict[int, mail.Text] = {}
+        self._sent_at = 0.0
+        self._explainer = CacheExplainer(tokenizer)
+
+    def handle(self, message: mail.Message | None) -> None:
+        match message:
+            case mail.Token():
+                if answer := self._running(message.request):
+                    self._take_token(answer, message)
+            case mail.Generate() | mail.Score() | mail.Tokenize():
+                self._admit(message)
+            case mail.Hold():
+                self._post.send(PRIMARY, message)
+            case mail.Cancel():
+                if answer := self._running(message.request):
+                    self._end(answer, "cancelled")
+            case mail.Checked():
+                if answer := self._running(message.request):
+                    self._send_start(answer)
+            case mail.Ended():
+                self._finish(message)
+            case mail.Refused() | mail.Scored():
+                self._answers.pop(message.request, None)
+                self._send_gathered()
+                self._post.send(SUPERVISOR, message)
+            case _:
+                raise TypeError(f"the router does not take {message!r}")
+        if time.perf_counter() >= self._sent_at + _GATHER_S:
+            self._send_gathered()
+
+    def _running(self, request: int) -> _Answer | None:
+        answer = self._answers.get(request)
+        return answer if answer and answer.finish_reason is None else None
+
+    def _admit(self, message: mail.Generate | mail.Score | mail.Tokenize) -> None:
+        try:
+            match message:
+                case mail.Generate():
+                    self._start(message)
+                case mail.Score():
+                    self._check(message.tokens, room=0)
+                    self._post.send(PRIMARY, message)
+                case mail.Tokenize():
+                    tokens = self._tokenizer.encode(message.text)
+                    self._post.send(SUPERVISOR, mail.Tokenized(message.request, tokens))
+        except InputError as error:
+            self._post.send(SUPERVISOR, mail.Refused(message.request, error.code, str(error), bad_input=True))
+
+    def _start(self, asked: mail.Generate) -> None:
+        arrived_at = time.perf_counter()
+        tokens, thought = self._encode(asked)
+        if asked.count_only:
+            self._post.send(SUPERVISOR, mail.Tokenized(asked.request, tokens))
+            return
+        self._check(tokens, room=1)
+        self._check_ids([*asked.draw.logit_bias, *asked.stop_ids])
+        chat = asked.chat or mail.Chat()
+        start = mail.Start(
+            request=asked.request,
+            tokens=tokens,
+            max_tokens=min(asked.max_tokens, self._context - len(tokens)),
+            draw=asked.draw,
+            stop_ids=asked.stop_ids + ([] if asked.ignore_eos else sorted(self._tokenizer.stop_ids)),
+            grammar=chat.grammar and f"{GRAMMAR_STARTS[thought]}\n{chat.grammar}",
+            thought_limit=self._thought_limit(chat.thought_budget, thought),
+            turns=self._tokenizer.turn_starts(tokens),
+        )
+        if chat.explain_cache and (explanation := self._explainer.explain(tokens)):
+            self._post.send(SUPERVISOR, mail.Notice(explanation))
+        answer = self._answers[asked.request] = _Answer(
+            asked,
+            start,
+            TextStream(asked.stop),
+            arrived_at,
+            thought,
+            "thought" if thought == "open" else "answer",
+        )
+        if start.grammar:
+            answer.compiling = self._tokenizer.matcher(start.grammar)
+            answer.compiling.add_done_callback(lambda done: self._checked(start, done))
+        else:
+            self._send_start(answer)
+
+    def _checked(self, start: mail.Start, compiled: Future[Any]) -> None:
+        if compiled.cancelled():
+            return
+        if error := compiled.exception():
+            code = error.code if isinstance(error, InputError) else "invalid_schema"
+            self._post.send(ROUTER, mail.Refused(start.request, code, str(error), bad_input=True))
+        else:
+            self._post.send(ROUTER, mail.Checked(start.request))
+
+    def _send_start(self, answer: _Answer) -> None:
+        answer.compiling = None
+        self._post.send(PRIMARY, answer.start)
+        if answer.asked.stream:
+            self._post.send(
+                SUPERVISOR, mail.Text(answer.asked.request, "", len(answer.start.tokens), answer.thought)
+            )
+
+    def _encode(self, asked: mail.Generate) -> tuple[list[int], Thought]:
+        if isinstance(asked.prompt, list):
+            return asked.prompt, "off"
+        if not asked.prompt and not asked.messages:
+            return [], "off"
+        messages = asked.messages or [{"role": "user", "content": asked.prompt}]
+        chat = asked.chat or mail.Chat()
+        given = [messages, chat.tools, chat.variables, chat.prefill]
+        if estimate := self._tokenizer.estimate_if_huge(given, self._context):
+            raise self._too_long(f"about {estimate}")
+        if asked.raw and asked.prompt:
+            return self._tokenizer.encode(asked.prompt), "off"
+        tokens, thought = self._tokenizer.encode_turn(
+            messages, chat.tools, chat.variables, asked.today, chat.prefill
+        )
+        return tokens, thought if asked.chat else "off"
+
+    def _thought_limit(self, budget: int | None, thought: Thought) -> mail.ThoughtLimit | None:
+        if budget is None or thought == "off":
+            return None
+        opener, closer = map(self._tokenizer.token_named, (THOUGHT_START, THOUGHT_END))
+        if opener is None or closer is None:
+            raise InputError("this model's thoughts cannot be given a budget", "unsupported_parameter")
+        return mail.ThoughtLimit(budget, None if thought == "open" else opener, closer)
+
+    def _check(self, tokens: list[int], room: int) -> None:
+        if not tokens:
+            raise InputError("the prompt is empty", "empty_prompt")
+        if len(tokens) + room > self._context:
+            raise self._too_long(str(len(tokens)))
+        self._check_ids(tokens)
+
+    def _check_ids(self, tokens: list[int]) -> None:
+        size = self._tokenizer.size
+        if (stray := next((token for token in tokens if not 0 <= token < size), None)) is not None:
+            raise InputError(f"token id {stray} is outside the vocabulary, 0 to {size - 1}", "invalid_token")
+
+    def _too_long(self, count: str) -> InputError:
+        return InputError(
+            f"the prompt has {count} tokens, but model.context is {self._context} for prompt and answer",
+            "context_length_exceeded",
+        )
+
+    def _take_token(self, answer: _Answer, message: mail.Token) -> None:
+        answer.last_token_s = time.perf_counter() - answer.arrived_at
+        if not answer.tokens:
+            answer.first_token_s = answer.last_token_s
+        answer.tokens.append(message.token)
+        answer.lookups += message.lookups
+        if message.logprobs:
+            answer.logprobs.append(message.logprobs)
+        if message.token in answer.start.stop_ids:
+            answer.stop = message.token
+        else:
+            self._emit(answer, self._text_of(answer, message.token), message.logprobs)
+            answer.stop = answer.text.stop
+        if answer.stop is not None:
+            self._end(answer, "stop")
+        elif len(answer.tokens) == answer.start.max_tokens:
+            self._end(answer, "length")
+
+    def _text_of(self, answer: _Answer, token: int) -> str:
+        opens_calls = token == self._tokenizer.call_list_id and answer.asked.chat and answer.asked.chat.tools
+        data = self._spelling(token) if opens_calls else self._tokenizer.token_bytes(token)
+        if answer.thought == "optional" and len(answer.tokens) == 1 and data == THOUGHT_START.encode():
+            answer.phase = "thought"
+        elif answer.phase == "thought" and data == THOUGHT_END.encode():
+            answer.phase = "gap"
+        elif answer.phase == "gap" and data.strip():
+            answer.phase = "answer"
+        return answer.text.push(data, may_stop=answer.phase == "answer")
+
+    def _spelling(self, token: int) -> bytes:
+        return self._tokenizer.token_bytes(token) or self._tokenizer.piece(token).encode()
+
+    def _spellings(self, logprobs: list[mail.TokenLogprobs]) -> dict[int, bytes]:
+        named = {token for each in logprobs for token in (each.token, *dict(each.top))}
+        return {token: self._spelling(token) for token in named}
+
+    def _emit(self, answer: _Answer, piece: str, logprobs: mail.TokenLogprobs | None = None) -> None:
+        answer.pieces.append(piece)
+        if not answer.asked.stream or not (piece or logprobs):
+            return
+        text = self._gathered.setdefault(answer.asked.request, mail.Text(answer.asked.request, ""))
+        text.text += piece
+        text.logprobs += [logprobs] if logprobs else []
+        if len(answer.tokens) == 1 or not answer.asked.chat:
+            self._send_gathered()
+
+    def _send_gathered(self) -> None:
+        for text in self._gathered.values():
+            text.spellings = self._spellings(text.logprobs)
+            self._post.send(SUPERVISOR, text)
+            self._sent_at = time.perf_counter()
+        self._gathered.clear()
+
+    def _end(self, answer: _Answer, reason: FinishReason) -> None:
+        answer.finish_reason = reason
+        if answer.compiling:
+            answer.compiling.cancel()
+            self._finish(mail.Ended(answer.asked.request, None))
+            return
+        wants_hash = answer.asked.state_hash and reason != "cancelled"
+        self._post.send(PRIMARY, mail.End(answer.asked.request, len(answer.tokens), wants_hash))
+        self._emit(answer, answer.text.finish())
+
+    def _finish(self, ended: mail.Ended) -> None:
+        answer = self._answers.pop(ended.request, None)
+        if answer is None or answer.finish_reason is None:  # the primary refused it while End was on its way
+            return
+        self._send_gathered()
+        done = mail.Done(
+            request=ended.request,
+            text="".join(answer.pieces),
+            tokens=answer.tokens,
+            finish_reason=answer.finish_reason,
+            prompt_tokens=len(answer.start.tokens),
+            cached_tokens=ended.cached_tokens,
+            lookups=answer.lookups,
+            state_hash=ended.state_hash,
+            logprobs=None if answer.asked.draw.logprobs is None else answer.logprobs,
+            spellings=self._spellings(answer.logprobs) if answer.asked.chat else {},
+            stop=answer.stop,
+            thought=answer.thought,
+            first_token_s=answer.first_token_s,
+            last_token_s=answer.last_token_s,
+        )
+        self._post.send(SUPERVISOR, done)
