@@ -8,8 +8,8 @@ from strata.kernels.exchange_view import ExchangeView
 PAGE = 64
 BLOCK = 4
 SPAN = 256
-NARROW_ROWS = 8
-MAX_OUTPUTS = 64
+SMALL_BATCH_ROWS = 8
+MAX_LOGITS_ROWS = 64
 MAX_DRAFTS = 16
 MAX_ALTERNATIVES = 20
 MAX_VOCABULARY = 1 << 20
@@ -66,11 +66,14 @@ class ExpertsArgs(Structure):
     _fields_ = fields(
         (ExchangeView, "exchange"),
         (ExpertLayer, "shape"),
-        (c_void_p, "arena cache offsets operand ids weights guesses work lists gate_up activated products x"),
+        (
+            c_void_p,
+            "arena cache offsets operand ids weights predictions work lists gate_up activated products x",
+        ),
         (c_int, "max_entries layer alone"),
         (c_float, "scale"),
     )
 
 
-class PickArgs(Structure):
-    _fields_ = fields((c_void_p, "logits bias seen candidates picks"), (c_int, "vocabulary"))
+class SampleArgs(Structure):
+    _fields_ = fields((c_void_p, "logits bias seen candidates samples"), (c_int, "vocabulary"))

@@ -21,9 +21,9 @@ _HOST: _Signatures = {
     "tile_matrix": (None, c_int, _P, c_int, c_int, _P),
     "tile_expert": (None, _P, _P, _P, _P, _P),
     "gather_ngrams": (c_int, _P, _P, _P, _P),
-    "fill_rotations": (None, ctypes.c_double, c_int, c_int, _P),
+    "fill_rope": (None, ctypes.c_double, c_int, c_int, _P),
     "exchange_header_bytes": (c_int64,),
-    "exchange_desk_bytes": (c_int64,),
+    "exchange_helper_queue_bytes": (c_int64,),
     "exchange_mailbox_bytes": (c_int64, c_int),
     "exchange_fault": (c_uint32, _P),
     "exchange_start_step": (None, _P, c_uint32, c_int, c_int64, c_int, c_int),
@@ -41,7 +41,9 @@ _HOST: _Signatures = {
     "planner_replay": (None, _P, _P, _P, _P, c_int, c_int, _P),
     "schedule_phase": (None, _P, c_int, _P, c_int, c_int, c_int64, _P, _P),
 }
-_OPS = "embed norm matmul attention index gate experts pick activate streams agreement gather convolve delta"
+_OPS = (
+    "embed norm matmul attention index gate experts sample activate streams agreement gather convolve delta"
+)
 _CPU: _Signatures = {
     "set_codebook": (None, c_int, _P, _P),
     "machine_create": (_P, c_int, c_int64, _P),

@@ -10,7 +10,7 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta, Struct
 
-from strata.kernels.abi import MAX_ALTERNATIVES, MAX_OUTPUTS
+from strata.kernels.abi import MAX_ALTERNATIVES, MAX_LOGITS_ROWS
 from strata.kernels.offload.exchange import MAX_HELPERS
 from strata.pipeline.checking import convert
 from strata.shm.errors import InputError
@@ -72,7 +72,7 @@ class Prefill(Table, frozen=True):
 
 class Speculation(Table, frozen=True):
     drafter: Literal["auto", "none", "suffix", "mtp"] = "auto"
-    window: Annotated[int, Meta(ge=1, le=MAX_OUTPUTS)] = 8
+    window: Annotated[int, Meta(ge=1, le=MAX_LOGITS_ROWS)] = 8
     min_p: Share = 0.25
 
 

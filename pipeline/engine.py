@@ -27,7 +27,7 @@ from strata.pipeline.launch.resolve import resolve
 from strata.pipeline.results import ChatResult, Health, Result, Score, Stream, Usage
 from strata.pipeline.supervisor import Supervisor
 from strata.shm.errors import InputError
-from strata.workers import messages as mail
+from strata.workers import messages
 from strata.workers.specs import RunSpec
 
 Prompt = str | list[int] | list[dict[str, Any]]
@@ -91,7 +91,7 @@ class Engine:
         request.stream = True
         pieces: queue.SimpleQueue[str | None] = queue.SimpleQueue()
 
-        def on_text(message: mail.Text) -> None:
+        def on_text(message: messages.Text) -> None:
             if message.text:
                 pieces.put(message.text)
 
@@ -115,10 +115,10 @@ class Engine:
         scored = self._score(_token_ids(tokens), logits=True)
         return np.frombuffer(bytearray(scored.logits or b""), np.float32).reshape(len(tokens), -1)
 
-    def statistics(self, detailed: bool = False) -> mail.Statistics:
+    def statistics(self, detailed: bool = False) -> messages.Statistics:
         """Totals since the start. `detailed` adds lookups per expert and hit rates at other cache sizes."""
-        question = mail.AskStatistics(next(self._requests), detailed)
-        statistics: mail.Statistics = self._supervisor.ask(question, lambda reply: reply).result()
+        question = messages.AskStatistics(next(self._requests), detailed)
+        statistics: messages.Statistics = self._supervisor.ask(question, lambda reply: reply).result()
         return statistics
 
     def health(self) -> Health:
@@ -160,10 +160,10 @@ class Engine:
     def submit_chat(
         self,
         prompt: Prompt,
-        chat: mail.Chat,
+        chat: messages.Chat,
         today: date | None,
         sampling: Mapping[str, Any],
-        on_text: Callable[[mail.Text], None] | None,
+        on_text: Callable[[messages.Text], None] | None,
     ) -> Future[ChatResult]:
         """A string is a text to continue. `on_text` runs on the supervisor's thread."""
         request = self._request(prompt, isinstance(prompt, str), None, today, sampling)
@@ -171,13 +171,13 @@ class Engine:
         if chat.grammar and request.ignore_eos:
             raise InputError("ignore_eos cannot go with JSON output or a forced or strict tool call")
 
-        def finish(done: mail.Done) -> ChatResult:
+        def finish(done: messages.Done) -> ChatResult:
             result = msgspec.structs.asdict(self._result(request, done))
             return ChatResult(**result, spellings=done.spellings, stop=done.stop, thought=done.thought)
 
         return self._supervisor.ask(request, finish, on_text)
 
-    def count_chat(self, prompt: Prompt, chat: mail.Chat) -> Future[int]:
+    def count_chat(self, prompt: Prompt, chat: messages.Chat) -> Future[int]:
         request = self._request(prompt, False, None, None, {})
         request.chat, request.count_only = chat, True
         return self._supervisor.ask(request, lambda reply: len(reply.tokens))
@@ -193,20 +193,20 @@ class Engine:
         state_hash: bool | None,
         today: date | None,
         options: Mapping[str, Any],
-    ) -> mail.Generate:
+    ) -> messages.Generate:
         if today is not None and not isinstance(today, date):
             raise InputError(f"today must be a datetime.date, not {today!r}")
         values = {**msgspec.structs.asdict(self.config.sampling), **options}
         if isinstance(bias := values["logit_bias"], dict):  # JSON and TOML have only strings for keys
             values["logit_bias"] = {str(token): amount for token, amount in bias.items()}
         sampling = convert(values, Sampling)
-        draw = {name: getattr(sampling, name) for name in mail.Draw.__struct_fields__}
-        draw["seed"] = secrets.randbits(32) if sampling.seed is None else sampling.seed
-        draw["logit_bias"] = {int(token): amount for token, amount in sampling.logit_bias.items()}
-        request = mail.Generate(
+        params = {name: getattr(sampling, name) for name in messages.SamplingParams.__struct_fields__}
+        params["seed"] = secrets.randbits(32) if sampling.seed is None else sampling.seed
+        params["logit_bias"] = {int(token): amount for token, amount in sampling.logit_bias.items()}
+        request = messages.Generate(
             request=next(self._requests),
             raw=bool(raw),
-            draw=mail.Draw(**draw),
+            params=messages.SamplingParams(**params),
             max_tokens=sampling.max_tokens,
             stop=[sampling.stop] if isinstance(sampling.stop, str) else sampling.stop,
             stop_ids=sampling.stop_ids,
@@ -225,12 +225,12 @@ class Engine:
         return request
 
     def _ask(
-        self, request: mail.Generate, on_text: Callable[[mail.Text], None] | None = None
+        self, request: messages.Generate, on_text: Callable[[messages.Text], None] | None = None
     ) -> Future[Result]:
         # The bound method keeps this engine from being collected, and so closed, while the request runs.
         return self._supervisor.ask(request, lambda done: self._result(request, done), on_text)
 
-    def _result(self, request: mail.Generate, done: mail.Done) -> Result:
+    def _result(self, request: messages.Generate, done: messages.Done) -> Result:
         usage = Usage(
             prompt_tokens=done.prompt_tokens,
             completion_tokens=len(done.tokens),
@@ -242,7 +242,7 @@ class Engine:
             finish_reason=done.finish_reason,
             usage=usage,
             lookups=done.lookups,
-            seed=request.draw.seed if request.draw.temperature else None,
+            seed=request.params.seed if request.params.temperature else None,
             logprobs=done.logprobs,
             state_hash=done.state_hash,
             first_token_s=done.first_token_s,
@@ -250,13 +250,13 @@ class Engine:
         )
 
     def _tokenize(self, text: str) -> list[int]:
-        question = mail.Tokenize(next(self._requests), text)
+        question = messages.Tokenize(next(self._requests), text)
         tokens: list[int] = self._supervisor.ask(question, lambda reply: reply.tokens).result()
         return tokens
 
-    def _score(self, tokens: list[int], logits: bool) -> mail.Scored:
-        question = mail.Score(next(self._requests), tokens, logits)
-        scored: mail.Scored = self._supervisor.ask(question, lambda reply: reply).result()
+    def _score(self, tokens: list[int], logits: bool) -> messages.Scored:
+        question = messages.Score(next(self._requests), tokens, logits)
+        scored: messages.Scored = self._supervisor.ask(question, lambda reply: reply).result()
         return scored
 
 
@@ -269,9 +269,9 @@ def _token_ids(tokens: object) -> list[int]:
         ) from None
 
 
-def _chat_messages(messages: object) -> list[dict[str, Any]]:
+def _chat_messages(given: object) -> list[dict[str, Any]]:
     """Only what JSON can hold: a value that the router cannot decode would end it."""
     try:
-        return msgspec.json.decode(msgspec.json.encode(messages), type=list[dict[str, Any]])
+        return msgspec.json.decode(msgspec.json.encode(given), type=list[dict[str, Any]])
     except (TypeError, ValueError, RecursionError) as error:
         raise InputError(f"messages must be a list of JSON objects: {error}") from None

@@ -124,7 +124,7 @@ class _Stage:
         if stage.run.device and stage.run.device.backend == "cuda":
             spans[lanes.PRIMARY_LANE] = _on_host_clock(spans[lanes.PRIMARY_LANE], spans[lanes.PLANNER_LANE])
         partners = [HOST] * lanes.HELPER_LANE
-        partners += (own if exchange.desk(helper)[DIRECT] else HOST for helper in range(len(helpers)))
+        partners += (own if exchange.helper_queue(helper)[DIRECT] else HOST for helper in range(len(helpers)))
         self.first_layer = stage.layers.start
         self.steps = spans[lanes.STEP_LANE]
         self.lanes = list(zip((own, own, PLANNER, CPU_EXPERTS, *helpers), partners, spans, strict=True))

@@ -11,12 +11,12 @@ from typing import Any, Generic, TypeVar
 from strata.pipeline import display
 from strata.pipeline.processes import Processes
 from strata.shm.errors import InputError, StrataError
-from strata.workers import messages as mail
-from strata.workers.channel import Post
+from strata.workers import messages
+from strata.workers.channel import Channel
 from strata.workers.specs import PRIMARY, ROUTER, SUPERVISOR, RunSpec
 
 T = TypeVar("T")
-Question = mail.Generate | mail.Score | mail.Tokenize | mail.AskStatistics
+Question = messages.Generate | messages.Score | messages.Tokenize | messages.AskStatistics
 
 _TICK_S = 0.2  # between looks at the processes
 _LAST_WORDS_S = 0.2  # a worker's Failed may arrive just after its exit
@@ -36,7 +36,7 @@ class RequestError(StrataError):
 class _Pending(Generic[T]):
     future: Future[T]
     convert: Callable[[Any], T]
-    on_text: Callable[[mail.Text], None] | None
+    on_text: Callable[[messages.Text], None] | None
 
 
 class Supervisor:
@@ -50,7 +50,7 @@ class Supervisor:
         self.processes = Processes()
         self._run = run
         self._run_id = secrets.token_hex(8)
-        self._post = Post(self._run_id, SUPERVISOR)
+        self._channel = Channel(self._run_id, SUPERVISOR)
         self._progress = progress
         self._pending: dict[int, _Pending[Any]] = {}
         self._lock = threading.Lock()  # over `failure` and `_pending`
@@ -73,7 +73,7 @@ class Supervisor:
         self,
         question: Question,
         convert: Callable[[Any], T],
-        on_text: Callable[[mail.Text], None] | None = None,
+        on_text: Callable[[messages.Text], None] | None = None,
     ) -> Future[T]:
         """The future holds `convert(reply)`. Both callbacks run on the supervisor's thread."""
         future: Future[T] = Future()
@@ -81,7 +81,9 @@ class Supervisor:
             if self.failure:
                 raise StrataError(str(self.failure))
             try:
-                self._post.send(PRIMARY if isinstance(question, mail.AskStatistics) else ROUTER, question)
+                self._channel.send(
+                    PRIMARY if isinstance(question, messages.AskStatistics) else ROUTER, question
+                )
             except (TypeError, ValueError, OverflowError, RecursionError) as error:
                 raise InputError(f"the request holds a value that cannot be sent: {error}") from None
             self._pending[question.request] = _Pending(future, convert, on_text)
@@ -90,14 +92,14 @@ class Supervisor:
         return future
 
     def cancel(self, request: int) -> None:
-        self._post.send(ROUTER, mail.Cancel(request))
+        self._channel.send(ROUTER, messages.Cancel(request))
 
     def hold(self, begins: bool) -> None:
-        self._post.send(ROUTER, mail.Hold(begins))
+        self._channel.send(ROUTER, messages.Hold(begins))
 
     def close(self) -> None:
         if self._thread.is_alive():
-            self._post.send(SUPERVISOR, mail.Stop())
+            self._channel.send(SUPERVISOR, messages.Stop())
             if threading.current_thread() is not self._thread:
                 self._thread.join(_CLOSE_S)
 
@@ -114,13 +116,13 @@ class Supervisor:
             self._fail(StrataError(f"the supervisor failed: {error!r}"))
         finally:
             self.processes.kill()
-            self._post.close()
+            self._channel.close()
             self._settled.set()
 
     def _watch(self) -> None:
         """Returns on Stop, and raises when the run cannot go on."""
         next_tick = time.monotonic() + _TICK_S
-        while not isinstance(message := self._post.receive(next_tick - time.monotonic()), mail.Stop):
+        while not isinstance(message := self._channel.receive(next_tick - time.monotonic()), messages.Stop):
             if message:
                 self._handle(message)
             if time.monotonic() >= next_tick:
@@ -130,7 +132,7 @@ class Supervisor:
     def _check_workers(self) -> None:
         if deaths := self.processes.deaths():
             deadline = time.monotonic() + _LAST_WORDS_S
-            while (left := deadline - time.monotonic()) > 0 and (message := self._post.receive(left)):
+            while (left := deadline - time.monotonic()) > 0 and (message := self._channel.receive(left)):
                 self._handle(message)
             raise StrataError("; ".join(deaths))
         for name in self._silent_ticks:
@@ -142,36 +144,42 @@ class Supervisor:
                     f"no sign of life for {self._run.patience_s:g} s"
                 )
 
-    def _handle(self, message: mail.Message) -> None:
+    def _handle(self, message: messages.Message) -> None:
         match message:
-            case mail.Text():
+            case messages.Text():
                 with self._lock:  # `ask` may have sent the request, and not yet noted it
                     pending = self._pending.get(message.request)
                 if pending and pending.on_text:
                     pending.on_text(message)
-            case mail.Alive():
+            case messages.Alive():
                 self._silent_ticks[message.worker] = 0
-            case mail.Done() | mail.Scored() | mail.Tokenized() | mail.Statistics() | mail.Refused():
+            case (
+                messages.Done()
+                | messages.Scored()
+                | messages.Tokenized()
+                | messages.Statistics()
+                | messages.Refused()
+            ):
                 self._deliver(message.request, message)
-            case mail.Progress():
+            case messages.Progress():
                 self._progress(message.task, message.done, message.total)
-            case mail.Notice():
+            case messages.Notice():
                 display.say(message.text)
-            case mail.Ready():
+            case messages.Ready():
                 self.descriptions[message.worker] = message.description
                 if len(self.descriptions) == len(self._run.workers):
                     self._settled.set()
-            case mail.Failed(bad_input=True):
+            case messages.Failed(bad_input=True):
                 raise InputError(message.reason)
-            case mail.Failed():
+            case messages.Failed():
                 raise StrataError(_describe_failure(message))
 
-    def _deliver(self, request: int, reply: mail.Message) -> None:
+    def _deliver(self, request: int, reply: messages.Message) -> None:
         with self._lock:
             pending = self._pending.pop(request, None)
         if pending is None or not pending.future.set_running_or_notify_cancel():
             return
-        if isinstance(reply, mail.Refused):
+        if isinstance(reply, messages.Refused):
             kind = InputError if reply.bad_input else RequestError
             pending.future.set_exception(kind(reply.message, reply.code))
         else:
@@ -189,14 +197,14 @@ class Supervisor:
         """The primary goes first, since a step that it has begun needs the others."""
         for names in ([PRIMARY], [name for name in self._run.workers if name != PRIMARY]):
             for name in names:
-                self._post.send(name, mail.Stop())
+                self._channel.send(name, messages.Stop())
             self.processes.wait(names, _STOP_S)
-        while message := self._post.receive(0):
-            if isinstance(message, mail.Notice):
+        while message := self._channel.receive(0):
+            if isinstance(message, messages.Notice):
                 display.say(message.text)
-            elif isinstance(message, mail.Failed):
+            elif isinstance(message, messages.Failed):
                 display.say(_describe_failure(message))
 
 
-def _describe_failure(failed: mail.Failed) -> str:
+def _describe_failure(failed: messages.Failed) -> str:
     return f"the {failed.worker} worker failed: {failed.reason}"

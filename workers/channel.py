@@ -1,4 +1,4 @@
-"""Typed mail between the processes of one run, over ZeroMQ."""
+"""Typed messages between the processes of one run, over ZeroMQ."""
 
 import functools
 import math
@@ -18,7 +18,7 @@ _RECONNECT_MS = 20  # a sender may start before its receiver
 _EVENTS, _POLLIN = int(zmq.EVENTS), int(zmq.POLLIN)  # enum arithmetic costs more than the check itself
 
 
-class Post:
+class Channel:
     """One process's inbox and outboxes. Any thread may send; one thread receives.
 
     Messages from one sender to one receiver arrive in order.
@@ -39,7 +39,7 @@ class Post:
         self._decoder: msgspec.msgpack.Decoder[Message] = msgspec.msgpack.Decoder(_ANY_MESSAGE)
 
     def send(self, to: str, message: Message) -> None:
-        """Never blocks: the message waits in memory for its receiver. A closed post sends nothing."""
+        """Never blocks: the message waits in memory for its receiver. A closed channel sends nothing."""
         encoded = msgspec.msgpack.encode(message)
         with self._sending:
             if self._context.closed:
@@ -51,7 +51,7 @@ class Post:
     def receive(self, timeout_s: float | None) -> Message | None:
         """The next message, or None if none comes in time. A timeout of None waits for ever."""
         if timeout_s == 0:
-            return self._decoder.decode(self._inbox.recv()) if self._has_mail() else None
+            return self._decoder.decode(self._inbox.recv()) if self._has_message() else None
         self._was_empty = False
         if timeout_s is not None and not self._inbox.poll(math.ceil(max(timeout_s, 0) * 1000)):
             return None
@@ -61,7 +61,7 @@ class Post:
         with self._sending:
             self._context.destroy(linger=_LINGER_MS)
 
-    def _has_mail(self) -> bool:
+    def _has_message(self) -> bool:
         # The descriptor is far cheaper to ask, but signals only what has happened since ZeroMQ's last look.
         if not self._was_empty or self._activity.poll(0):
             self._was_empty = not int(self._inbox.getsockopt(_EVENTS)) & _POLLIN

@@ -4,34 +4,34 @@ from strata.kernels.cpu.backend import describe
 from strata.kernels.cpu.miss_server import MissServer
 from strata.shm import segment
 from strata.shm.segment import Bytes
-from strata.workers import messages as mail
-from strata.workers.channel import Post
+from strata.workers import messages
+from strata.workers.channel import Channel
 from strata.workers.memory_plan import ARENA, MemoryPlan, plan_memory
 from strata.workers.specs import CPU_EXPERTS, SUPERVISOR, WorkerSpec
 
 
-def run(spec: WorkerSpec, post: Post) -> None:
+def run(spec: WorkerSpec, channel: Channel) -> None:
     memory = plan_memory(spec.run)
     arena = segment.attach(spec.segments[ARENA])
     segment.fill_with_huge_pages(arena, spec.run.threads + 1)
     for device in spec.run.devices:
-        post.send(device.name, mail.ArenaAllocated())
-    load_arena(memory, arena, post)
+        channel.send(device.name, messages.ArenaAllocated())
+    load_arena(memory, arena, channel)
     for device in spec.run.devices:
-        post.send(device.name, mail.ExpertsLoaded())
+        channel.send(device.name, messages.ExpertsLoaded())
     stages = [(stage.open_exchange(spec), stage.part_of(arena)) for stage in memory.stages]
     server = MissServer(stages, spec.run.isa, spec.run.threads)
-    post.send(
-        SUPERVISOR, mail.Ready(CPU_EXPERTS, f"misses on the {describe(spec.run.isa, spec.run.threads)}")
+    channel.send(
+        SUPERVISOR, messages.Ready(CPU_EXPERTS, f"misses on the {describe(spec.run.isa, spec.run.threads)}")
     )
-    while not isinstance(post.receive(0), mail.Stop):
+    while not isinstance(channel.receive(0), messages.Stop):
         server.serve()
 
 
-def load_arena(memory: MemoryPlan, arena: Bytes, post: Post) -> None:
+def load_arena(memory: MemoryPlan, arena: Bytes, channel: Channel) -> None:
     layout = memory.program.experts
 
     def report(done: int) -> None:
-        post.send(SUPERVISOR, mail.Progress("Loading experts", done, layout.total_bytes))
+        channel.send(SUPERVISOR, messages.Progress("Loading experts", done, layout.total_bytes))
 
     memory.weights.load_experts(layout, arena, memory.run.threads + 1, report)

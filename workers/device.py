@@ -9,14 +9,14 @@ from strata.kernels.abi import TIERS
 from strata.kernels.cpu.backend import CpuBackend
 from strata.kernels.graph.program import Pass
 from strata.kernels.graph.workspace import Workspace
-from strata.kernels.offload.exchange import FETCH_BYTES, FETCH_NS, Exchange, Tally
+from strata.kernels.offload.exchange import FETCH_BYTES, FETCH_NS, Exchange, LookupCounts
 from strata.kernels.runtime.backend import Backend
 from strata.kernels.runtime.handoff import Handoff
 from strata.shm import segment
 from strata.shm.errors import InputError
 from strata.shm.sizes import size
-from strata.workers import messages as mail
-from strata.workers.channel import Post
+from strata.workers import messages
+from strata.workers.channel import Channel
 from strata.workers.cpu_experts import load_arena
 from strata.workers.memory_plan import ARENA, MemoryPlan
 from strata.workers.specs import PLANNER, SUPERVISOR, WorkerSpec
@@ -51,17 +51,17 @@ class Device:
         self._layers = {kind: program.expert_layers(kind) for kind in program.passes}
         self._own_lookups = len(self._layers[Pass.STEP]) * program.experts.top_k  # of a row
         self._earlier_lookups = memory.first_layer * program.experts.top_k
-        self._earlier: Tally | None = None
+        self._earlier: LookupCounts | None = None
         self._step = self._start_ns = self._rows = 0
         self._posted = False
 
     def launch(self, kind: Pass, rows: int, outputs: int, runs: int, advance: int) -> None:
-        """Starts a pass over the window, which has been filled."""
+        """Starts a pass over the batch, which has been filled."""
         backend, layers = self.backend, self._layers[kind]
         self._posted = bool(layers)
         if layers:
             self._step = self._step % 0xFFFFFFFF + 1  # never 0, which a fresh doorbell shows
-        backend.window.seal(rows, outputs, self._step, runs)
+        backend.batch.seal(rows, outputs, self._step, runs)
         backend.prepare(rows, kind)
         if self._before and kind is Pass.STEP:
             self._earlier = self._before.take(backend, self.record)
@@ -70,8 +70,8 @@ class Device:
             self._exchange.start_step(self._step, advance, backend.loan_bytes, layers)
         backend.launch()
 
-    def open_tally(self, rows: int, tally: Tally | None = None) -> Tally:
-        self._tally = tally = tally or Tally.empty(rows, self._earlier_lookups + self._own_lookups)
+    def open_tally(self, rows: int, tally: LookupCounts | None = None) -> LookupCounts:
+        self._tally = tally = tally or LookupCounts.empty(rows, self._earlier_lookups + self._own_lookups)
         own_ids = tally.ids[rows * self._earlier_lookups :]
         self._count = self._exchange.prepare_tally(tally.by_row, self.by_expert, own_ids)
         return tally
@@ -94,20 +94,20 @@ class Device:
         self._tally.is_counted = True
 
     def drain(self) -> None:
-        """Nothing is put off here, as it is in a Chain."""
+        """Nothing is put off here, as it is in a PipelineRunner."""
 
     def counters(self) -> bytes:
         return self._counters.tobytes()
 
     def refill_seconds(self, rows: int) -> float:
-        """What the link needs to bring back the experts that a window of this size would push out."""
+        """What the link needs to bring back the experts that a batch of this size would push out."""
         lent = min(self._workspace.loan_bytes(rows), self.cache_bytes) - self.backend.loan_bytes
         nanoseconds, fetched = self._exchange.counters[[FETCH_NS, FETCH_BYTES]].tolist()
         return max(lent, 0) * nanoseconds / fetched / 1e9 if fetched else 0.0
 
 
 def open_device(
-    memory: MemoryPlan, spec: WorkerSpec, post: Post, before: Handoff | None = None
+    memory: MemoryPlan, spec: WorkerSpec, channel: Channel, before: Handoff | None = None
 ) -> Device | None:
     """None if the run is stopped first."""
     backend, exchange = _open_backend(memory), memory.open_exchange(spec)
@@ -115,10 +115,10 @@ def open_device(
     backend.load()
     if spec.run.device is None:
         arena, offsets = segment.private(cache_bytes), None
-        load_arena(memory, arena, post)
+        load_arena(memory, arena, channel)
         backend.share(exchange, arena)
     else:
-        if not isinstance(post.receive(None), mail.ArenaAllocated):
+        if not isinstance(channel.receive(None), messages.ArenaAllocated):
             return None
         arena = memory.part_of(segment.attach(spec.segments[ARENA]))
         if problem := backend.share(exchange, arena):
@@ -126,28 +126,28 @@ def open_device(
                 f"cannot pin {size(arena.nbytes)} of RAM for the GPU ({problem}), so the CPU takes every "
                 "miss and the cache stays as it starts; free some RAM, or raise `ulimit -l`"
             )
-            post.send(SUPERVISOR, mail.Notice(text))
-        if not isinstance(post.receive(None), mail.ExpertsLoaded):
+            channel.send(SUPERVISOR, messages.Notice(text))
+        if not isinstance(channel.receive(None), messages.ExpertsLoaded):
             return None
-        post.send(PLANNER, mail.CacheOffer(spec.name, cache_bytes, can_fetch=problem is None))
-        if not isinstance(placement := post.receive(None), mail.Placement):
+        channel.send(PLANNER, messages.CacheOffer(spec.name, cache_bytes, can_fetch=problem is None))
+        if not isinstance(placement := channel.receive(None), messages.Placement):
             return None
         offsets = np.array(placement.offsets, np.int64)
     workspace = Workspace(memory.program, cache_bytes)
     backend.start(exchange, arena, workspace, offsets, spec.run.route_prior)
     for helper in memory.run.device.helpers if memory.run.device else ():
         if helper.role == "peer":
-            post.send(helper.name, _open_to_peers(backend, workspace))
+            channel.send(helper.name, _open_to_peers(backend, workspace))
     if before:
         backend.pin(before.memory)
     return Device(backend, exchange, memory, cache_bytes, before)
 
 
-def _open_to_peers(backend: Backend, workspace: Workspace) -> mail.PeerAccess:
+def _open_to_peers(backend: Backend, workspace: Workspace) -> messages.PeerAccess:
     try:
-        return mail.PeerAccess(backend.export_workspace(), workspace.cache_start)
+        return messages.PeerAccess(backend.export_workspace(), workspace.cache_start)
     except OSError as error:
-        return mail.PeerAccess(problem=str(error))
+        return messages.PeerAccess(problem=str(error))
 
 
 def _open_backend(memory: MemoryPlan) -> Backend:

@@ -8,20 +8,20 @@ from strata.kernels.offload.helper import Helper
 from strata.shm import segment
 from strata.shm.errors import InputError
 from strata.shm.sizes import size
-from strata.workers import messages as mail
-from strata.workers.channel import Post
+from strata.workers import messages
+from strata.workers.channel import Channel
 from strata.workers.memory_plan import ARENA, plan_memory
 from strata.workers.specs import PLANNER, SUPERVISOR, DeviceSpec, WorkerSpec
 
 
-def run(spec: WorkerSpec, post: Post) -> None:
+def run(spec: WorkerSpec, channel: Channel) -> None:
     stage = next(each for each in plan_memory(spec.run).stages if spec.name in each.exchange.helpers)
     exchange, total = stage.open_exchange(spec), stage.program.experts.total_bytes
     device = next(each for each in spec.run.devices if each.name == spec.name)
     helper = _open_helper(device, exchange, spec.run.isa)
     offered_bytes = _size_cache(device, helper, total)
 
-    if not isinstance(post.receive(None), mail.ArenaAllocated):
+    if not isinstance(channel.receive(None), messages.ArenaAllocated):
         return
     arena = stage.part_of(segment.attach(spec.segments[ARENA]))
     if problem := helper.share(arena):
@@ -29,36 +29,36 @@ def run(spec: WorkerSpec, post: Post) -> None:
             f"{spec.name} cannot pin {size(arena.nbytes)} of RAM ({problem}), so the helpers' caches stay as "
             "they start; free some RAM, or raise `ulimit -l`"
         )
-        post.send(SUPERVISOR, mail.Notice(text))
-    if not isinstance(post.receive(None), mail.ExpertsLoaded):
+        channel.send(SUPERVISOR, messages.Notice(text))
+    if not isinstance(channel.receive(None), messages.ExpertsLoaded):
         return
-    post.send(PLANNER, mail.CacheOffer(spec.name, offered_bytes, can_fetch=problem is None))
+    channel.send(PLANNER, messages.CacheOffer(spec.name, offered_bytes, can_fetch=problem is None))
 
     cache_bytes, is_direct = 0, False
     for _ in range(2 if device.role == "peer" else 1):  # they come in either order
-        match post.receive(None):
-            case mail.Placement(offsets):
+        match channel.receive(None):
+            case messages.Placement(offsets):
                 cache_bytes = helper.start(arena, np.array(offsets, np.int64))
-            case mail.PeerAccess() as access:
+            case messages.PeerAccess() as access:
                 assert stage.run.device
-                is_direct = _reach_primary(helper, device, stage.run.device, access, post)
+                is_direct = _reach_primary(helper, device, stage.run.device, access, channel)
             case _:
                 return
     role = "peer" if is_direct else "helper"
     description = f"{helper.description} as a {role} with {size(cache_bytes)} of experts"
-    post.send(SUPERVISOR, mail.Ready(spec.name, description))
-    while not isinstance(post.receive(0), mail.Stop):
+    channel.send(SUPERVISOR, messages.Ready(spec.name, description))
+    while not isinstance(channel.receive(0), messages.Stop):
         helper.serve()
         exchange.check()
 
 
 def _open_helper(device: DeviceSpec, exchange: Exchange, isa: str) -> Helper:
-    desk = exchange.layout.helpers.index(device.name)
+    helper_queue = exchange.layout.helpers.index(device.name)
     if device.backend == "cuda":
         from strata.kernels.cuda.helper import CudaHelper  # only a GPU's worker may import CuPy
 
-        return CudaHelper(exchange, desk, device.index)
-    return CpuHelper(exchange, desk, isa, device.threads)
+        return CudaHelper(exchange, helper_queue, device.index)
+    return CpuHelper(exchange, helper_queue, isa, device.threads)
 
 
 def _size_cache(device: DeviceSpec, helper: Helper, total: int) -> int:
@@ -77,7 +77,7 @@ def _size_cache(device: DeviceSpec, helper: Helper, total: int) -> int:
 
 
 def _reach_primary(
-    helper: Helper, device: DeviceSpec, primary: DeviceSpec, access: mail.PeerAccess, post: Post
+    helper: Helper, device: DeviceSpec, primary: DeviceSpec, access: messages.PeerAccess, channel: Channel
 ) -> bool:
     problem = access.problem
     if device.backend != primary.backend:
@@ -92,5 +92,5 @@ def _reach_primary(
             f"{device.name} cannot reach the memory of {primary.name} ({problem}), "
             "so it works as a helper: its rows pass through RAM"
         )
-        post.send(SUPERVISOR, mail.Notice(text))
+        channel.send(SUPERVISOR, messages.Notice(text))
     return problem is None

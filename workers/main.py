@@ -15,7 +15,7 @@ from typing import NoReturn
 import msgspec
 
 from strata.shm.errors import InputError, StrataError
-from strata.workers.channel import Post
+from strata.workers.channel import Channel
 from strata.workers.messages import Alive, Failed
 from strata.workers.specs import CPU_EXPERTS, PLANNER, PRIMARY, ROUTER, SUPERVISOR, WorkerSpec
 
@@ -45,20 +45,20 @@ def main() -> NoReturn:
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # standard output is for answers
     os.environ.update(_NO_THREAD_POOLS)
 
-    post = Post(spec.run_id, spec.name)
-    threading.Thread(target=_beat, args=(spec, post), name="heartbeat", daemon=True).start()
-    failure = _run(spec, post)
+    channel = Channel(spec.run_id, spec.name)
+    threading.Thread(target=_beat, args=(spec, channel), name="heartbeat", daemon=True).start()
+    failure = _run(spec, channel)
     if failure:
-        post.send(SUPERVISOR, failure)
-    post.close()
+        channel.send(SUPERVISOR, failure)
+    channel.close()
     sys.stdout.flush()
     os._exit(1 if failure else 0)  # the interpreter's own teardown could wait for native threads or the GPU
 
 
-def _run(spec: WorkerSpec, post: Post) -> Failed | None:
+def _run(spec: WorkerSpec, channel: Channel) -> Failed | None:
     module = _MODULES.get(spec.name) or _MODULES_BY_ROLE[spec.name.rstrip(string.digits)]
     try:
-        importlib.import_module(f"strata.workers.{module}").run(spec, post)
+        importlib.import_module(f"strata.workers.{module}").run(spec, channel)
     except StrataError as error:
         return Failed(worker=spec.name, reason=str(error), bad_input=isinstance(error, InputError))
     except Exception:
@@ -88,10 +88,10 @@ def _die_with_supervisor(spec: WorkerSpec) -> None:
         os.kill(os.getpid(), death_signal)
 
 
-def _beat(spec: WorkerSpec, post: Post) -> None:
+def _beat(spec: WorkerSpec, channel: Channel) -> None:
     """Native calls release the interpreter, so a busy worker beats on; a frozen one does not."""
     while True:
-        post.send(SUPERVISOR, Alive(worker=spec.name))
+        channel.send(SUPERVISOR, Alive(worker=spec.name))
         time.sleep(min(1.0, spec.run.patience_s / 4))
 
 

@@ -146,7 +146,7 @@ def plan_memory(run: RunSpec) -> MemoryPlan:
     native.choose_isa(run.isa)
     # The requests share one context's worth of pages, and each may leave its last page part empty.
     pages = -(-run.context // PAGE) + run.slots
-    mtp = run.window > 1 and run.drafter != "suffix"
+    mtp = run.speculation_rows > 1 and run.drafter != "suffix"
     pages_in_ram = (
         run.kv_resident and run.kv_resident < run.context and run.device and run.device.backend == "cuda"
     )

@@ -33,7 +33,7 @@ class Lookups(Struct, frozen=True):
         return self.primary + self.other_gpu + self.pcie + self.cpu
 
 
-class Draw(Struct, frozen=True, kw_only=True):
+class SamplingParams(Struct, frozen=True, kw_only=True):
     """How each token of an answer is drawn."""
 
     temperature: float = 0.0
@@ -61,11 +61,11 @@ class Chat(Struct, kw_only=True):
     variables: dict[str, Any] = {}  # for the template
     prefill: str = ""  # the answer's beginning
     grammar: str | None = None  # llguidance's Lark, with a rule named `answer`
-    thought_budget: int | None = None  # in tokens
+    reasoning_budget: int | None = None  # in tokens
     explain_cache: bool = False  # whether a Notice says where the prompt leaves earlier ones
 
 
-class ThoughtLimit(Struct, frozen=True):
+class ReasoningLimit(Struct, frozen=True):
     """After so many tokens, a thought that is still open is closed."""
 
     tokens: int
@@ -88,7 +88,7 @@ class Generate(Message):
     prompt: str | list[int] | None = None
     messages: list[dict[str, Any]] | None = None
     raw: bool = False
-    draw: Draw = field(default_factory=Draw)
+    params: SamplingParams = field(default_factory=SamplingParams)
     max_tokens: int = 256
     stop: list[str] = []
     stop_ids: list[int] = []
@@ -135,10 +135,10 @@ class Start(Message):
     request: int
     tokens: list[int]  # at least one, and len(tokens) + max_tokens <= context
     max_tokens: int  # at least 1
-    draw: Draw
+    params: SamplingParams
     stop_ids: list[int]
     grammar: str | None = None  # for llguidance, which has accepted it
-    thought_limit: ThoughtLimit | None = None
+    reasoning_limit: ReasoningLimit | None = None
     turns: list[int] = []  # where each message but the first starts
 
 
@@ -203,8 +203,8 @@ class StagePass(Message):
     rows: int
     runs: int
     advance: int
-    window: bytes
-    earlier: bytes  # of the window
+    batch: bytes
+    earlier: bytes  # of the batch
 
 
 class StageCall(Message):
@@ -349,7 +349,7 @@ class HelperTotals(Struct, kw_only=True):
     cache_bytes: int
     lookups: int
     filled_bytes: int  # of experts that it has taken in since the start
-    seconds: float  # from finding work on its desk to having returned the rows
+    seconds: float  # from finding work on its helper_queue to having returned the rows
 
 
 class Statistics(Message):

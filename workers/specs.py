@@ -39,11 +39,11 @@ class RunSpec(Struct, frozen=True, kw_only=True):
     model_path: str  # a GGUF file, or any shard of one
     mtp_path: str | None = None  # a GGUF file with an MTP layer for it
     context: int
-    chunk: int  # the most rows in a window
+    chunk: int  # the most rows in a batch
     slots: int  # the most requests in flight
     threads: int  # of the CPU worker
     spin: bool  # whether every polling thread has a core of its own
-    paced: bool = False  # whether measured step times may choose windows narrower than `chunk`
+    adaptive_chunk: bool = False  # whether measured step times may choose batches narrower than `chunk`
     int8_kv: bool = False
     kv_resident: int = 0  # tokens of KV that a GPU keeps; 0 for all
     isa: str = "auto"
@@ -51,8 +51,8 @@ class RunSpec(Struct, frozen=True, kw_only=True):
     pcie_share: float | None = None  # None: by measured speeds
     route_prior: float = 0.0
     profile: str | None = None  # read at the start if it exists, written at the end
-    parked_bytes: int = 0  # of KV pages and snapshots in RAM
-    window: int = 1  # a request's next token and its drafts; 1 turns speculation off
+    offloaded_bytes: int = 0  # of KV pages and snapshots in RAM
+    speculation_rows: int = 1  # a request's next token and its drafts; 1 turns speculation off
     drafter: Literal["auto", "suffix", "mtp"] = "suffix"  # "auto": both, where the model has an MTP layer
     min_p: float = 0.0  # the least chance of acceptance for which a draft is tried
     patience_s: float = 60.0  # the longest that one worker waits for another inside a step

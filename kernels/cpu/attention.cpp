@@ -1,5 +1,5 @@
 // Attention over paged K and V. Each page gives a partial result, and those are folded in ascending
-// order, so a row's bits do not depend on the window or on which thread took a page.
+// order, so a row's bits do not depend on the batch or on which thread took a page.
 // In a page K is [head_dim][PAGE] and V is [PAGE][head_dim]: both products then run along the lanes.
 #include <cmath>
 
@@ -73,12 +73,12 @@ void prepare(const AttentionArgs& args, const Row& row, i64 index, int kv_head) 
   const int dim = args.head_dim, group = args.heads / args.kv_heads;
   for (int head = kv_head * group; head < (kv_head + 1) * group; head++) {
     float* query = args.queries + (index * args.heads + head) * dim;
-    norm_and_rotate(args.rotation, query, dim, args.query_gain, args.epsilon, row.position);
+    norm_and_rotate(args.rope, query, dim, args.query_gain, args.epsilon, row.position);
   }
   const i64 source = (index * args.kv_heads + kv_head) * dim;
   float key[MAX_HEAD_DIM];
   std::copy_n(args.keys + source, dim, key);
-  norm_and_rotate(args.rotation, key, dim, args.key_gain, args.epsilon, row.position);
+  norm_and_rotate(args.rope, key, dim, args.key_gain, args.epsilon, row.position);
   const PageCache page = page_of(args, row, row.position / PAGE, kv_head);
   const int cell = row.position % PAGE;
   write_cell(page.keys, args.int8, cell, cell, PAGE, key);
@@ -218,46 +218,46 @@ void attend_whole_row(const AttentionArgs& args, const Row& row, int index, int 
   for (int head = 0; head < group; head++) finish(args, totals[head], index, kv_head * group + head);
 }
 
-// For windows with fewer (row, KV head) pairs than threads.
+// For batches with fewer (row, KV head) pairs than threads.
 void attend_by_pages(Machine& machine, const AttentionArgs& args) {
-  const Window& window = *machine.window;
+  const Batch& batch = *machine.batch;
   const int group = args.heads / args.kv_heads, size = args.head_dim + PARTIAL_TAIL,
             head_stride = args.row_pages * size;
   int pages = 0;
-  for (int index = 0; index < window.rows; index++)
-    pages = std::max(pages, last_page(args, window.row[index]) + 1);
-  machine.pool.run(window.rows * args.kv_heads * pages, [&](int task, int) {
+  for (int index = 0; index < batch.rows; index++)
+    pages = std::max(pages, last_page(args, batch.row[index]) + 1);
+  machine.pool.run(batch.rows * args.kv_heads * pages, [&](int task, int) {
     const int page = task % pages, kv_head = task / pages % args.kv_heads,
               index = task / pages / args.kv_heads;
-    if (page > last_page(args, window.row[index])) return;
+    if (page > last_page(args, batch.row[index])) return;
     float* partials = args.partials + i64(index * args.heads + kv_head * group) * head_stride + page * size;
-    attend_page(args, window.row[index], index, kv_head, page, {partials, head_stride});
+    attend_page(args, batch.row[index], index, kv_head, page, {partials, head_stride});
   });
-  machine.each_row(window.rows * args.heads, [&](int task) {
+  machine.each_row(batch.rows * args.heads, [&](int task) {
     float* total = args.partials + i64(task) * head_stride;
     const int index = task / args.heads;
-    for (int page = 1; page <= last_page(args, window.row[index]); page++)
+    for (int page = 1; page <= last_page(args, batch.row[index]); page++)
       fold(total, total + page * size, args.head_dim);
     finish(args, total, index, task % args.heads);
   });
 }
 
 void attention(Machine& machine, const AttentionArgs& args) {
-  const Window& window = *machine.window;
-  const auto in_batches = [&](int batch, auto action) {
-    const int batches = divide_up(window.rows, batch);
+  const Batch& batch = *machine.batch;
+  const auto in_batches = [&](int task_rows, auto action) {
+    const int batches = divide_up(batch.rows, task_rows);
     machine.pool.run(batches * args.kv_heads, [&](int task, int) {
-      const int first = (batches - 1 - task % batches) * batch;  // the longest rows first
-      for (int index = first; index < std::min(window.rows, first + batch); index++) {
-        action(args, window.row[index], index, task / batches);
+      const int first = (batches - 1 - task % batches) * task_rows;  // the longest rows first
+      for (int index = first; index < std::min(batch.rows, first + task_rows); index++) {
+        action(args, batch.row[index], index, task / batches);
       }
     });
   };
   in_batches(PAGE, prepare);
-  if (window.rows <= NARROW_ROWS && window.rows * args.kv_heads < 4 * machine.pool.threads()) {
+  if (batch.rows <= SMALL_BATCH_ROWS && batch.rows * args.kv_heads < 4 * machine.pool.threads()) {
     attend_by_pages(machine, args);
   } else {
-    in_batches(window.rows <= PAGE ? 1 : 8, attend_whole_row);
+    in_batches(batch.rows <= PAGE ? 1 : 8, attend_whole_row);
   }
 }
 

@@ -7,7 +7,7 @@ from typing import Any
 from numpy.typing import NDArray
 
 from strata.kernels import native
-from strata.kernels.graph.batch import Window
+from strata.kernels.graph.batch import Batch
 from strata.kernels.graph.program import Program, Region
 from strata.kernels.offload.exchange import SPIN_NS, Exchange
 from strata.kernels.runtime.backend import Backend
@@ -25,12 +25,12 @@ class CpuBackend(Backend):
     def __init__(self, program: Program, isa: str, threads: int, spin: bool) -> None:
         super().__init__(program)
         self.description = describe(isa, threads)
-        self.window = Window(program.limits.rows, program.vocabulary, segment.private)
+        self.batch = Batch(program.limits.rows, program.vocabulary, segment.private)
         self._memory: list[Bytes] = []
         self._has_peers = False
         self._library = native.cpu_kernels(isa)
         self._machine = self._library.machine_create(
-            threads, SPIN_NS * spin, native.address(self.window.memory)
+            threads, SPIN_NS * spin, native.address(self.batch.memory)
         )
         weakref.finalize(self, self._library.machine_destroy, self._machine)
 

@@ -30,7 +30,7 @@ class PrimaryLayer {
     run_jobs();
     machine_.experts_ns = now_ns() - experts_start;
     record(COMPUTING, experts_start);
-    if (has_plan) fetch(FILLING, plan.fetches, plan.fetches + plan.later_fetches);
+    if (has_plan) fetch(FILLING, plan.fetches, plan.fetches + plan.prefetches);
     if (has_plan && plan.cpu_groups) await(header_.computed, CPU_SILENT);
     if (has_plan && plan.helpers) await_helpers(plan);
     machine_.layer_end_ns = now_ns();
@@ -40,7 +40,7 @@ class PrimaryLayer {
 
  private:
   void record(Activity activity, i64 start_ns, i64 bytes = 0) const {
-    exchange_.record(PRIMARY_LANE, {activity, short(args_.layer), machine_.window->step, 0, start_ns,
+    exchange_.record(PRIMARY_LANE, {activity, short(args_.layer), machine_.batch->step, 0, start_ns,
                                     exchange_.span_clock(), bytes});
   }
 
@@ -64,9 +64,9 @@ class PrimaryLayer {
     std::memcpy(exchange_.operands, args_.operand, sent_bytes);
     mailbox.rows = rows_;
     mailbox.misses = misses;
-    mailbox.guesses = 0;
-    const bool lacks_guess = args_.guesses && post_guesses(mailbox);
-    mailbox.waits = misses || lacks_guess;
+    mailbox.predictions = 0;
+    const bool lacks_prediction = args_.predictions && post_predictions(mailbox);
+    mailbox.waits = misses || lacks_prediction;
     mailbox.experts_ns = std::min(machine_.experts_ns, 1'000'000'000LL);
     mailbox.trunk_ns = std::min(now_ns() - machine_.layer_end_ns, 1'000'000'000LL);
     mailbox.later_ns = 1'000'000'000;  // they are over
@@ -75,19 +75,19 @@ class PrimaryLayer {
     mailbox.products_at = reinterpret_cast<u8*>(args_.products) - args_.cache;
     mailbox.posted_ns = exchange_.span_clock();
     record(ROWS_OUT, start_ns, sent_bytes);
-    ring(mailbox.posted, machine_.window->step);
+    ring(mailbox.posted, machine_.batch->step);
     nudge(exchange_.hub->planner_news);
     return mailbox.waits;
   }
 
   // Returns whether the cache lacks one of them.
-  bool post_guesses(Mailbox& mailbox) const {
+  bool post_predictions(Mailbox& mailbox) const {
     std::vector<int> rows(exchange_.experts);
-    for (int entry = 0; entry < rows_ * exchange_.top_k; entry++) rows[args_.guesses[entry]]++;
+    for (int entry = 0; entry < rows_ * exchange_.top_k; entry++) rows[args_.predictions[entry]]++;
     bool lacks = false;
     for (int expert = 0; expert < exchange_.experts; expert++) {
       if (rows[expert] == 0) continue;
-      mailbox.guess[mailbox.guesses++] = {u16(expert), u16(std::min(rows[expert], 0xFFFF))};
+      mailbox.prediction[mailbox.predictions++] = {u16(expert), u16(std::min(rows[expert], 0xFFFF))};
       lacks |= offsets_[exchange_.experts + expert] < 0;
     }
     return lacks;
@@ -96,7 +96,7 @@ class PrimaryLayer {
   bool await(Doorbell& bell, Fault if_silent) {
     const i64 start = now_ns();
     const bool rang =
-        exchange_.await(bell, layer_stamp(machine_.window->step, exchange_.layers, args_.layer), if_silent);
+        exchange_.await(bell, layer_stamp(machine_.batch->step, exchange_.layers, args_.layer), if_silent);
     header_.counters.wait_ns += now_ns() - start;
     record(if_silent == PLANNER_SILENT ? AWAIT_PLAN : AWAIT_ROWS, start);
     return rang;
@@ -104,7 +104,7 @@ class PrimaryLayer {
 
   void await_helpers(const Plan& plan) {
     for (int helper = 0; helper < exchange_.helpers; helper++) {
-      if (plan.helpers >> helper & 1) await(exchange_.desks[helper].computed, Fault(HELPER_SILENT + helper));
+      if (plan.helpers >> helper & 1) await(exchange_.helper_queues[helper].computed, Fault(HELPER_SILENT + helper));
     }
     for (int index = 0; index < groups_; index++) {
       const int expert = group_[index].expert;
@@ -154,7 +154,7 @@ class PrimaryLayer {
   const Exchange& exchange_ = args_.exchange;
   ExchangeHeader& header_ = *exchange_.header;
   i64* const offsets_ = args_.offsets + args_.layer * exchange_.experts;
-  const int rows_ = machine_.window->rows;
+  const int rows_ = machine_.batch->rows;
   int groups_ = 0;
   Group group_[MAX_EXPERTS];
   i64 blob_of_[MAX_EXPERTS];  // in the cache, or else ON_HOST or BY_PEER

@@ -12,8 +12,8 @@ from strata.shm.segment import Bytes
 
 
 class CpuHelper(Helper):
-    def __init__(self, exchange: Exchange, desk: int, isa: str, threads: int) -> None:
-        super().__init__(exchange, desk)
+    def __init__(self, exchange: Exchange, helper_queue: int, isa: str, threads: int) -> None:
+        super().__init__(exchange, helper_queue)
         self.description = describe(isa, threads)
         self._kept: list[Bytes] = []
         self._activated = self._allocate(exchange.layout.activated_bytes)

@@ -15,12 +15,12 @@ int complete_blocks(const Row& row) { return (row.position + 1) / BLOCK; }
 void prepare(const IndexArgs& args, const Row& row, i64 index) {
   for (int head = 0; head < args.heads; head++) {
     float* query = args.queries + (index * args.heads + head) * args.dim;
-    norm_and_rotate(args.rotation, query, args.dim, args.query_gain, args.epsilon, row.position);
+    norm_and_rotate(args.rope, query, args.dim, args.query_gain, args.epsilon, row.position);
   }
   if (row.position % BLOCK != BLOCK - 1) return;
   float key[MAX_HEAD_DIM];
   std::copy_n(args.pooled + index * args.dim, args.dim, key);
-  norm_and_rotate(args.rotation, key, args.dim, args.key_gain, args.epsilon, row.position + 1 - BLOCK);
+  norm_and_rotate(args.rope, key, args.dim, args.key_gain, args.epsilon, row.position + 1 - BLOCK);
   u16* keys = keys_of(args, row, row.position / PAGE) + row.position % PAGE / BLOCK;
   for (int i = 0; i < args.dim; i++) keys[i * PAGE_BLOCKS] = to_half(key[i]);
 }
@@ -65,12 +65,12 @@ void choose(const IndexArgs& args, const Row& row, const float* scores, int* cho
 
 void choose_blocks(Machine& machine, const IndexArgs& args) {
   constexpr int task_pages = 16;
-  const Window& window = *machine.window;
-  machine.each_row(window.rows, [&](int i) { prepare(args, window.row[i], i); });
+  const Batch& batch = *machine.batch;
+  machine.each_row(batch.rows, [&](int i) { prepare(args, batch.row[i], i); });
   const auto scores_of = [&](int i) { return args.scores + i64(i) * args.slot_pages * PAGE_BLOCKS; };
-  for (int first = 0; first < window.rows; first += INDEX_ROWS) {
-    const int rows = std::min(INDEX_ROWS, window.rows - first);
-    const Row* row = window.row + first;
+  for (int first = 0; first < batch.rows; first += INDEX_ROWS) {
+    const int rows = std::min(INDEX_ROWS, batch.rows - first);
+    const Row* row = batch.row + first;
     const auto pages_of = [&](int i) {
       return complete_blocks(row[i]) > args.budget ? divide_up(complete_blocks(row[i]), PAGE_BLOCKS) : 0;
     };

@@ -10,7 +10,7 @@
 #include "kernels/offload/grouping.h"
 
 struct Machine {
-  Machine(int threads, i64 spin_ns, const Window* window) : pool(threads, spin_ns), window(window) {}
+  Machine(int threads, i64 spin_ns, const Batch* batch) : pool(threads, spin_ns), batch(batch) {}
 
   template <class Args>
   void record(void (*op)(Machine&, const Args&), const Args& args) {
@@ -27,7 +27,7 @@ struct Machine {
   }
 
   Pool pool;
-  const Window* window;
+  const Batch* batch;
   using Ops = std::vector<std::function<void()>>;
   std::map<int, Ops> recordings;
   Ops* ops = nullptr;

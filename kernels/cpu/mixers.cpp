@@ -14,7 +14,7 @@ INLINE Floats activation(Floats x, bool silu) {
 }
 
 int rows_of(const Machine& machine, bool outputs_only) {
-  return outputs_only ? machine.window->outputs : machine.window->rows;
+  return outputs_only ? machine.batch->outputs : machine.batch->rows;
 }
 
 void activate_strip(const ActivateArgs& args, i64 row, int first, int count) {
@@ -53,7 +53,7 @@ float stream_weight(const StreamsArgs& args, i64 index) {
 void streams(Machine& machine, const StreamsArgs& args) {
   machine.each_row(rows_of(machine, args.outputs_only) * args.streams, [&](int task) {
     const int stream = task % args.streams, index = task / args.streams;
-    const i64 row = args.outputs_only ? machine.window->output[index].row : index;
+    const i64 row = args.outputs_only ? machine.batch->output[index].row : index;
     float* x = args.x + (row * args.streams + stream) * args.width;
     if (args.added) {
       const float* added = args.added + (row * args.added_streams + stream % args.added_streams) * args.width;
@@ -70,21 +70,21 @@ void streams(Machine& machine, const StreamsArgs& args) {
 }
 
 void agreement(Machine& machine, const AgreementArgs& args) {
-  machine.each_row(machine.window->rows * args.streams, [&](i64 task) {
+  machine.each_row(machine.batch->rows * args.streams, [&](i64 task) {
     const float dot = dot_product(args.a + task * args.width, args.b + task * args.width, args.width);
     args.out[task] = signed_root(dot, args.width);
   });
 }
 
 void gather(Machine& machine, const GatherArgs& args) {
-  const Window& window = *machine.window;
+  const Batch& batch = *machine.batch;
   for (i64 i = 0; i < rows_of(machine, args.outputs_only); i++) {
-    const i64 source = args.outputs_only ? window.output[i].row : window.row[i].source;
+    const i64 source = args.outputs_only ? batch.output[i].row : batch.row[i].source;
     std::copy_n(args.source + source * args.width, args.width, args.target + i * args.width);
   }
 }
 
-void convolve_strip(const ConvolveArgs& args, const Run& run, const ConvolutionRows& rows, int first,
+void convolve_strip(const ConvolveArgs& args, const Segment& run, const ConvolutionRows& rows, int first,
                     int count) {
   static constexpr float zeros[STRIP] = {};
   const auto input = [&](int row) { return rows[row] ? rows[row] + first : zeros; };
@@ -115,12 +115,12 @@ void convolve_strip(const ConvolveArgs& args, const Run& run, const ConvolutionR
 }
 
 void convolve(Machine& machine, const ConvolveArgs& args) {
-  const Window& window = *machine.window;
+  const Batch& batch = *machine.batch;
   const int strips = divide_up(args.channels, STRIP);
-  machine.pool.run(window.runs * strips, [&](int task, int) {
-    const Run& run = window.run[task / strips];
+  machine.pool.run(batch.segments * strips, [&](int task, int) {
+    const Segment& run = batch.segment[task / strips];
     const int first = task % strips * STRIP;
-    convolve_strip(args, run, {args, run, window.row[run.first]}, first,
+    convolve_strip(args, run, {args, run, batch.row[run.first]}, first,
                    std::min(STRIP, args.channels - first));
   });
 }
@@ -149,17 +149,17 @@ INLINE Floats delta_token(const float* before, float* after, int dim, const floa
 }
 
 // A head's matrix is [dim / 16][dim][16]: strips of columns, each of which stays in L1 for many tokens.
-void delta_head(const DeltaArgs& args, const Run& run, const Row& first, int head) {
-  constexpr int batch = 32;
+void delta_head(const DeltaArgs& args, const Segment& run, const Row& first, int head) {
+  constexpr int chunk = 32;
   static constexpr float zeros[MAX_DELTA_DIM * MAX_DELTA_DIM] = {};
   float drafted[MAX_DELTA_DIM * MAX_DELTA_DIM];
   const int dim = args.dim, channels = (2 * args.key_heads + args.heads) * dim;
   float* kept = reinterpret_cast<float*>(args.matrices + first.slot * args.state_stride) + head * dim * dim;
   const auto after = [&](int i) { return i < run.kept ? kept : drafted; };
   const float query_scale = 1.0f / std::sqrt(float(dim));
-  for (int start = 0; start < run.rows; start += batch) {
-    const int end = std::min(run.rows, start + batch);
-    DeltaGates gates[batch];
+  for (int start = 0; start < run.rows; start += chunk) {
+    const int end = std::min(run.rows, start + chunk);
+    DeltaGates gates[chunk];
     for (int i = start; i < end; i++) gates[i - start] = delta_gates(args, run, i, head, true);
     for (int column = 0; column < dim; column += LANES) {
       const int offset = column / 16 * 16 * dim + column % 16;
@@ -177,10 +177,10 @@ void delta_head(const DeltaArgs& args, const Run& run, const Row& first, int hea
 }
 
 void delta(Machine& machine, const DeltaArgs& args) {
-  const Window& window = *machine.window;
-  machine.pool.run(window.runs * args.heads, [&](int task, int) {
-    const Run& run = window.run[task % window.runs];
-    delta_head(args, run, window.row[run.first], task / window.runs);
+  const Batch& batch = *machine.batch;
+  machine.pool.run(batch.segments * args.heads, [&](int task, int) {
+    const Segment& run = batch.segment[task % batch.segments];
+    delta_head(args, run, batch.row[run.first], task / batch.segments);
   });
 }
 

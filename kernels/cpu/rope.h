@@ -4,18 +4,18 @@
 #include "kernels/ops/attention.h"
 #include "kernels/cpu/machine.h"
 
-INLINE void norm_and_rotate(const Rotation& rotation, float* head, int dim, const float* gain, float epsilon,
+INLINE void norm_and_rotate(const Rope& rope, float* head, int dim, const float* gain, float epsilon,
                             int position) {
   if (gain) rms_normalize(head, gain, dim, epsilon, head);
-  const int pairs = rotation.dims / 2;
-  const float* cosines = rotation.table + i64(position) * rotation.dims;
+  const int pairs = rope.dims / 2;
+  const float* cosines = rope.table + i64(position) * rope.dims;
   const float* sines = cosines + pairs;
   const auto rotate = [&](int pair, float& first, float& second) {
     const float x = first, y = second;
     first = x * cosines[pair] - y * sines[pair];
     second = y * cosines[pair] + x * sines[pair];
   };
-  if (rotation.adjacent_pairs) {
+  if (rope.adjacent_pairs) {
     for (int pair = 0; pair < pairs; pair++) rotate(pair, head[2 * pair], head[2 * pair + 1]);
   } else {
     for (int pair = 0; pair < pairs; pair++) rotate(pair, head[pair], head[pair + pairs]);

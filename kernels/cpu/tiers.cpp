@@ -57,17 +57,17 @@ struct CpuHelper {
   const HelperMemory& memory;
   u8* activated;
 
-  bool compute(const Exchange& exchange, const Desk& desk) {
+  bool compute(const Exchange& exchange, const HelperQueue& helper_queue) {
     const i64 start = exchange.span_clock();
-    for (int index = 0; index < desk.tasks; index++) {
-      const Task& task = desk.task[index];
+    for (int index = 0; index < helper_queue.tasks; index++) {
+      const Task& task = helper_queue.task[index];
       machine.jobs.add({task.expert, memory.cache + task.blob, exchange.entries + task.first, task.count});
     }
-    const ExpertBuffers buffers = {memory.operands_of(desk), activated, memory.results_of(desk),
+    const ExpertBuffers buffers = {memory.operands_of(helper_queue), activated, memory.results_of(helper_queue),
                                    exchange.top_k};
-    machine.jobs.run(machine.pool, memory.layers[desk.layer], buffers, nullptr);
-    exchange.record(HELPER_LANE + memory.desk,
-                    span_of(exchange, desk, COMPUTING, desk.assigned_ns, start, exchange.span_clock()));
+    machine.jobs.run(machine.pool, memory.layers[helper_queue.layer], buffers, nullptr);
+    exchange.record(HELPER_LANE + memory.helper_queue,
+                    span_of(exchange, helper_queue, COMPUTING, helper_queue.assigned_ns, start, exchange.span_clock()));
     return true;
   }
 
@@ -102,9 +102,9 @@ EXPORT bool serve_misses(Machine* machine, void* clients, int count, u8* activat
   return true;
 }
 
-// As serve_desk.
+// As serve_helper_queue.
 EXPORT bool serve_as_helper(Machine* machine, const Exchange* exchange, const HelperMemory* memory,
                             u8* activated, i64 spin_ns, i64 idle_ns) {
   CpuHelper helper = {*machine, *memory, activated};
-  return serve_desk(helper, *exchange, exchange->desks[memory->desk], spin_ns, idle_ns);
+  return serve_helper_queue(helper, *exchange, exchange->helper_queues[memory->helper_queue], spin_ns, idle_ns);
 }

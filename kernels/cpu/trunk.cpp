@@ -8,16 +8,16 @@
 namespace {
 
 void embed(Machine& machine, const EmbedArgs& args) {
-  machine.each_row(machine.window->rows, [&](int row) {
-    const int token = args.by_row ? row : machine.window->row[row].token;
+  machine.each_row(machine.batch->rows, [&](int row) {
+    const int token = args.by_row ? row : machine.batch->row[row].token;
     dequantize_row(args.type, args.table, args.width, token, args.scale, args.out + i64(row) * args.width);
   });
 }
 
 void norm(Machine& machine, const NormArgs& args) {
-  const Window& window = *machine.window;
-  machine.each_row(args.outputs_only ? window.outputs : window.rows, [&](int row) {
-    const i64 source = args.outputs_only ? window.output[row].row : row;
+  const Batch& batch = *machine.batch;
+  machine.each_row(args.outputs_only ? batch.outputs : batch.rows, [&](int row) {
+    const i64 source = args.outputs_only ? batch.output[row].row : row;
     float* values = args.values + i64(row) * args.width;
     rms_normalize(args.x + source * args.width, args.gain, args.width, args.epsilon, values);
     quantize(values, args.width, args.blocks + row * (args.width / 32));
@@ -43,7 +43,7 @@ void multiply_tiles(const MatmulArgs& args, const Matrix& matrix, int first_tile
 }
 
 void matmul(Machine& machine, const MatmulArgs& args) {
-  const int rows = args.streams * (args.outputs_only ? machine.window->outputs : machine.window->rows);
+  const int rows = args.streams * (args.outputs_only ? machine.batch->outputs : machine.batch->rows);
   int tiles[MAX_MATRICES], all_tiles = 0;
   for (int m = 0; m < args.matrices; m++) all_tiles += tiles[m] = divide_up(args.matrix[m].rows, TILE_ROWS);
 
@@ -61,12 +61,12 @@ void matmul(Machine& machine, const MatmulArgs& args) {
   });
 }
 
-void choose_experts(const GateArgs& args, bool guess, int row) {
-  const float* logits = args.router[guess].logits + row * args.experts;
-  short* ids = args.router[guess].ids + row * args.top_k;
+void choose_experts(const GateArgs& args, bool prediction, int row) {
+  const float* logits = args.router[prediction].logits + row * args.experts;
+  short* ids = args.router[prediction].ids + row * args.top_k;
   const auto score = [&](int expert) {
     const bool favoured =
-        args.route_prior != 0 && !guess && args.offsets[args.layer * args.experts + expert] >= 0;
+        args.route_prior != 0 && !prediction && args.offsets[args.layer * args.experts + expert] >= 0;
     return logits[expert] + (favoured ? args.route_prior : 0);
   };
   // An insertion sort. It gives distinct valid ids even among NaNs, which then spoil the weights.
@@ -78,7 +78,7 @@ void choose_experts(const GateArgs& args, bool guess, int row) {
     if (rank < args.top_k) ids[rank] = expert;
     kept = std::min(kept + 1, args.top_k);
   }
-  if (guess) return;
+  if (prediction) return;
   float* weights = args.weights + row * args.top_k;
   float total = 0;
   for (int rank = 0; rank < args.top_k; rank++) {
@@ -97,9 +97,9 @@ float router_logit(const Router& router, int width, i64 row, int expert) {
 
 void gate(Machine& machine, const GateArgs& args) {
   constexpr int task_experts = 4;
-  const int rows = machine.window->rows, strips = divide_up(args.experts, task_experts);
-  for (int guess = 0; guess < args.routers; guess++) {
-    const Router& router = args.router[guess];
+  const int rows = machine.batch->rows, strips = divide_up(args.experts, task_experts);
+  for (int prediction = 0; prediction < args.routers; prediction++) {
+    const Router& router = args.router[prediction];
     machine.pool.run(router.matrix ? strips * divide_up(rows, BATCH_ROWS) : 0, [&](int task, int) {
       const int first_expert = task % strips * task_experts, first_row = task / strips * BATCH_ROWS;
       for (int row = first_row; row < std::min(rows, first_row + BATCH_ROWS); row++) {
@@ -109,7 +109,7 @@ void gate(Machine& machine, const GateArgs& args) {
         }
       }
     });
-    machine.each_row(rows, [&](int row) { choose_experts(args, guess, row); });
+    machine.each_row(rows, [&](int row) { choose_experts(args, prediction, row); });
   }
 }
 
@@ -126,17 +126,17 @@ struct LoneThread {
   int indices = 0;
 };
 
-void pick(Machine& machine, const PickArgs& args) {
-  machine.pool.run(machine.window->outputs, [&](int index, int) {
+void pick(Machine& machine, const SampleArgs& args) {
+  machine.pool.run(machine.batch->outputs, [&](int index, int) {
     LoneThread team;
-    Picker(team, args, machine.window->output[index], index).run();
+    TokenSampler(team, args, machine.batch->output[index], index).run();
   });
 }
 
 }  // namespace
 
-EXPORT Machine* machine_create(int threads, i64 spin_ns, const Window* window) {
-  return new Machine(threads, spin_ns, window);
+EXPORT Machine* machine_create(int threads, i64 spin_ns, const Batch* batch) {
+  return new Machine(threads, spin_ns, batch);
 }
 
 EXPORT void machine_destroy(Machine* machine) { delete machine; }
@@ -154,4 +154,4 @@ EXPORT void record_embed(Machine* machine, const EmbedArgs* args) { machine->rec
 EXPORT void record_norm(Machine* machine, const NormArgs* args) { machine->record(norm, *args); }
 EXPORT void record_matmul(Machine* machine, const MatmulArgs* args) { machine->record(matmul, *args); }
 EXPORT void record_gate(Machine* machine, const GateArgs* args) { machine->record(gate, *args); }
-EXPORT void record_pick(Machine* machine, const PickArgs* args) { machine->record(pick, *args); }
+EXPORT void record_sample(Machine* machine, const SampleArgs* args) { machine->record(pick, *args); }

@@ -7,7 +7,7 @@
 constexpr int PARTIAL = HEAD_DIM + PARTIAL_TAIL;
 
 // Norms and rotates queries and keys, and fills the cache. Grid: [rows][heads + kv_heads, a warp each].
-KERNEL(128) attention_prepare(const AttentionArgs args, const Window* window) {
+KERNEL(128) attention_prepare(const AttentionArgs args, const Batch* batch) {
   constexpr int steps = HEAD_DIM / 32;
   __shared__ float shared[4][HEAD_DIM];
   const int number = 4 * blockIdx.y + warp_index(), kv_head = number - args.heads;
@@ -16,7 +16,7 @@ KERNEL(128) attention_prepare(const AttentionArgs args, const Window* window) {
   await_previous_kernel();
   if (kv_head >= KV_HEADS) return;
 
-  const Row row = window->row[index];
+  const Row row = batch->row[index];
   const i64 start = (is_query ? index * args.heads + number : index * KV_HEADS + kv_head) * HEAD_DIM;
   Head<HEAD_DIM> head((is_query ? args.queries : args.keys) + start,
                       is_query ? args.query_gain : args.key_gain);
@@ -24,9 +24,9 @@ KERNEL(128) attention_prepare(const AttentionArgs args, const Window* window) {
 #pragma unroll
   for (int step = 0; step < steps; step++)
     values[step] = is_query ? 0.0f : args.new_values[start + 32 * step + lane_index()];
-  if (index >= window->rows) return;
+  if (index >= batch->rows) return;
   u8* block = block_on_device(args, own_block(args, row));
-  head.rotate(args.rotation, row.position, args.epsilon, shared[warp_index()]);
+  head.rotate(args.rope, row.position, args.epsilon, shared[warp_index()]);
 
   // V stays finite, since hidden cells are multiplied by 0. A bad value spoils its key instead.
   bool spoiled = false;
@@ -47,14 +47,14 @@ KERNEL(128) attention_prepare(const AttentionArgs args, const Window* window) {
   }
 }
 
-// Decode, for up to NARROW_ROWS rows from first_row on. Grid: [pages, strided][kv_heads][rows], a warp each.
-KERNEL(32) attention_pages(const AttentionArgs args, const Window* window, int first_row) {
+// Decode, for up to SMALL_BATCH_ROWS rows from first_row on. Grid: [pages, strided][kv_heads][rows], a warp each.
+KERNEL(32) attention_pages(const AttentionArgs args, const Batch* batch, int first_row) {
   __shared__ Queries::Fragments shared;
   await_previous_kernel();
   const int index = first_row + blockIdx.z;
-  const Row row = window->row[index];
+  const Row row = batch->row[index];
   const int last = last_cell(row.position, BUDGET);
-  if ((index >= window->rows) | (blockIdx.x > last / PAGE)) return;
+  if ((index >= batch->rows) | (blockIdx.x > last / PAGE)) return;
   const Queries queries(args, index, index + 1, blockIdx.y, shared);
   for (int number = blockIdx.x; number <= last / PAGE; number += gridDim.x) {
     const PageCache page = page_of(args, index, row.slot, number, blockIdx.y);
@@ -80,12 +80,12 @@ constexpr int FOLD_PAGES = 256;
 
 // Decode. A thread works out the factors of one page, which leaves two operations a page in sequence. Those
 // fall to the first warp, a dimension a lane. Grid: [heads][rows][HEAD_DIM / 32].
-KERNEL(FOLD_PAGES) attention_fold(const AttentionArgs args, const Window* window, int first_row) {
+KERNEL(FOLD_PAGES) attention_fold(const AttentionArgs args, const Batch* batch, int first_row) {
   __shared__ float4 values[FOLD_PAGES][8], factors[FOLD_PAGES];  // keep, add, the page's sum
   __shared__ float warp_peaks[FOLD_PAGES / 32];
   await_previous_kernel();
-  const int row = first_row + blockIdx.y, pages = last_cell(window->row[row].position, BUDGET) / PAGE + 1;
-  if (row >= window->rows) return;
+  const int row = first_row + blockIdx.y, pages = last_cell(batch->row[row].position, BUDGET) / PAGE + 1;
+  if (row >= batch->rows) return;
   const i64 index = row * args.heads + blockIdx.x;
   const float* partials = args.partials + (index - first_row * args.heads) * args.row_pages * PARTIAL;
   Fold fold;

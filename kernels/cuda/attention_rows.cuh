@@ -43,27 +43,27 @@ struct PromptMemory {
 };
 
 // Grid: [tiles of rows, a warp each, the longest first][kv_heads].
-KERNEL(32 * PROMPT_WARPS) attention_rows(const AttentionArgs args, const Window* window) {
+KERNEL(32 * PROMPT_WARPS) attention_rows(const AttentionArgs args, const Batch* batch) {
   PromptMemory& memory = *reinterpret_cast<PromptMemory*>(shared_memory);
   await_previous_kernel();
   const int block_row = PROMPT_WARPS * (gridDim.x - 1 - blockIdx.x) * TILE_POSITIONS, kv_head = blockIdx.y;
   const int first_row = block_row + warp_index() * TILE_POSITIONS,
-            end_row = min(window->rows, first_row + TILE_POSITIONS);
+            end_row = min(batch->rows, first_row + TILE_POSITIONS);
   const Queries queries(args, first_row, end_row, kv_head, memory.queries[warp_index()]);
   Row own[2];
 #pragma unroll
   for (int side = 0; side < 2; side++) {
-    own[side] = queries.index[side] < 0 ? Row{0, 0, -1} : window->row[queries.index[side] / args.heads];
+    own[side] = queries.index[side] < 0 ? Row{0, 0, -1} : batch->row[queries.index[side] / args.heads];
     own[side].position = last_cell(own[side].position, BUDGET);
   }
 
   Fold folds[2];
   float4 totals[HEAD_DIM / 16][2] = {};
-  const int end = STAGED ? min(window->rows, block_row + PROMPT_WARPS * TILE_POSITIONS) : end_row;
+  const int end = STAGED ? min(batch->rows, block_row + PROMPT_WARPS * TILE_POSITIONS) : end_row;
   for (int row = STAGED ? block_row : first_row; row < end;
        row++) {  // a pass for each sequence, at its last row
-    const Row last = window->row[row];
-    if (row + 1 < end && window->row[row + 1].slot == last.slot) continue;
+    const Row last = batch->row[row];
+    if (row + 1 < end && batch->row[row + 1].slot == last.slot) continue;
     const int last_page = last_cell(last.position, BUDGET) / PAGE;
     const u8* source = STAGED ? dense_page(args, last.slot, 0) : nullptr;
     if (STAGED) memory.ask_for(0, source, kv_head);

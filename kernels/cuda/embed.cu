@@ -2,10 +2,10 @@
 #include "kernels/cuda/mma_tile.cuh"
 
 // Grid: [rows]. A thread takes four columns at a time.
-KERNEL(512) embed(const EmbedArgs args, const Window* window) {
+KERNEL(512) embed(const EmbedArgs args, const Batch* batch) {
   await_previous_kernel();
-  if (blockIdx.x >= window->rows) return;
-  const int token = args.by_row ? blockIdx.x : window->row[blockIdx.x].token;
+  if (blockIdx.x >= batch->rows) return;
+  const int token = args.by_row ? blockIdx.x : batch->row[blockIdx.x].token;
   const auto own = [&](auto pair) { return token % 2 ? pair.y : pair.x; };
   with_format(args.type, [&](auto format) {
     using Format = decltype(format);

@@ -1,4 +1,4 @@
-// The experts' matrices. An item of one entry takes the lone kernels, in a window of any width.
+// The experts' matrices. An item of one entry takes the gemv kernels, in a batch of any width.
 // A module has one FORMAT. GATE_UP_THREADS is set at compile time too.
 #include "kernels/cuda/gemv.cuh"
 #include "kernels/cuda/gemm.cuh"
@@ -14,7 +14,7 @@ constexpr int GATE_UP_BLOCKS =
 
 // The lists are read past L1, like the weights.
 template <class Action>
-INLINE void each_lone_entry(const ExpertsArgs& args, Action action) {
+INLINE void each_gemv_entry(const ExpertsArgs& args, Action action) {
   const int items = __ldcg(&work_of(args).items);
   for (int index = blockIdx.y; index < args.max_entries; index += gridDim.y) {
     const Item* item = items_of(args) + index;  // read before their count is known
@@ -35,18 +35,18 @@ INLINE void quantize_warp(float value, ActivationBlock* block) {
 }
 
 // Gate, up and SwiGLU. Grid: [width / 32][items, strided].
-KERNEL(GATE_UP_THREADS, GATE_UP_BLOCKS) gate_up_lone(const ExpertsArgs args, int down_offset, int quantizes) {
+KERNEL(GATE_UP_THREADS, GATE_UP_BLOCKS) gate_up_gemv(const ExpertsArgs args, int down_offset, int quantizes) {
   const ExpertLayer& shape = args.shape;
-  const LoneProduct lone(shape.hidden, GATED_TILES);
+  const Gemv gemv(shape.hidden, GATED_TILES);
   const int own_bytes = down_offset / gridDim.x,
             down_bytes = (int(shape.blob_bytes) - down_offset) / gridDim.x;
   await_previous_kernel();
-  each_lone_entry(args, [&](const u8* blob, int entry) {
+  each_gemv_entry(args, [&](const u8* blob, int entry) {
     const u8* input = args.operand + entry / args.exchange.top_k * i64(operand_bytes<FORMAT>(shape.hidden));
-    lone.run<FORMAT>(blob + blockIdx.x * own_bytes, input,
+    gemv.run<FORMAT>(blob + blockIdx.x * own_bytes, input,
                      [&] { prefetch(blob + down_offset + blockIdx.x * down_bytes, down_bytes); });
     if (warp_index() > 0) return;
-    const float value = swiglu(lone.total(0, lane_index()), lone.total(0, 32 + lane_index()));
+    const float value = swiglu(gemv.total(0, lane_index()), gemv.total(0, 32 + lane_index()));
     const i64 block = i64(entry) * gridDim.x + blockIdx.x;
     if (quantizes) {
       quantize_warp(value, reinterpret_cast<ActivationBlock*>(args.activated) + block);
@@ -56,25 +56,25 @@ KERNEL(GATE_UP_THREADS, GATE_UP_BLOCKS) gate_up_lone(const ExpertsArgs args, int
   });
 }
 
-// It follows gate_up_lone, so the lists and the weights are final when it starts.
+// It follows gate_up_gemv, so the lists and the weights are final when it starts.
 // Grid: [parts of `tiles` tiles][items, strided].
-KERNEL(LONE_THREADS) down_lone(const ExpertsArgs args, int down_offset, int tiles) {
+KERNEL(GEMV_THREADS) down_gemv(const ExpertsArgs args, int down_offset, int tiles) {
   const ExpertLayer& shape = args.shape;
   const int first = blockIdx.x * tiles, count = min(tiles, shape.hidden / TILE_ROWS - first);
-  const LoneProduct lone(shape.width, count);
-  each_lone_entry(args, [&](const u8* blob, i64 entry) {
+  const Gemv gemv(shape.width, count);
+  each_gemv_entry(args, [&](const u8* blob, i64 entry) {
     const u8* input = args.activated + entry * operand_bytes<FORMAT>(shape.width);
-    lone.run<FORMAT>(blob + down_offset + first * tile_bytes<FORMAT>(shape.width), input,
+    gemv.run<FORMAT>(blob + down_offset + first * tile_bytes<FORMAT>(shape.width), input,
                      [] { await_previous_kernel(); });
     for (int row = threadIdx.x; row < count * TILE_ROWS; row += blockDim.x) {
-      args.products[entry * shape.hidden + first * TILE_ROWS + row] = lone.total(0, row);
+      args.products[entry * shape.hidden + first * TILE_ROWS + row] = gemv.total(0, row);
     }
   });
   await_previous_kernel();  // for a block without work
 }
 
 // Grid: [strips][items].
-KERNEL(256, 2) experts_wide(const ExpertsArgs args, int down_offset, int down) {
+KERNEL(256, 2) experts_gemm(const ExpertsArgs args, int down_offset, int down) {
   await_previous_kernel();
   if (blockIdx.y >= work_of(args).items) return;
   const ExpertLayer& shape = args.shape;
@@ -86,5 +86,5 @@ KERNEL(256, 2) experts_wide(const ExpertsArgs args, int down_offset, int down) {
            : Matrix{blob, args.operand, args.gate_up, shape.gate_up_type, 2 * shape.width};
   const int columns = down ? shape.width : shape.hidden, per_operand = down ? 1 : args.exchange.top_k;
   const Job job = {matrix, columns, order_of(args), per_operand, item.first, item.count, 1.0f, false};
-  wide_product<FORMAT>(job, blockIdx.x);
+  gemm<FORMAT>(job, blockIdx.x);
 }

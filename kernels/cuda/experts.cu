@@ -15,9 +15,9 @@ INLINE void record(const ExpertsArgs& args, u32 step, Activity activity, i64 rea
 }
 
 // One thread spins. It gives up at the deadline or when anyone has set the fault, and so do all later waits.
-INLINE bool await(const ExpertsArgs& args, const Window* window, Doorbell& bell, Fault if_silent) {
+INLINE bool await(const ExpertsArgs& args, const Batch* batch, Doorbell& bell, Fault if_silent) {
   const Exchange& exchange = args.exchange;
-  const u32 stamp = layer_stamp(window->step, exchange.layers, args.layer);
+  const u32 stamp = layer_stamp(batch->step, exchange.layers, args.layer);
   volatile u32& fault = exchange.header->fault;
   Work& work = work_of(args);
   bool has_failed = work.has_failed;
@@ -29,7 +29,7 @@ INLINE bool await(const ExpertsArgs& args, const Window* window, Doorbell& bell,
   }
   const i64 end = clock_ns();
   exchange.header->counters.wait_ns = work.wait_ns += end - start;
-  record(args, window->step, if_silent == PLANNER_SILENT ? AWAIT_PLAN : AWAIT_ROWS, 0, start, end);
+  record(args, batch->step, if_silent == PLANNER_SILENT ? AWAIT_PLAN : AWAIT_ROWS, 0, start, end);
   work.has_failed = has_failed;
   return !has_failed;
 }
@@ -46,17 +46,17 @@ INLINE void copy_operands(const ExpertsArgs& args, int rows, int operand_bytes, 
   for (int i = first; i < rows * (operand_bytes / 16); i += stride) target[i] = source[i];
 }
 
-// A wide window's operands, ahead of post().
-KERNEL(256) send_operands(const ExpertsArgs args, const Window* window, int operand_bytes) {
+// A wide batch's operands, ahead of post().
+KERNEL(256) send_operands(const ExpertsArgs args, const Batch* batch, int operand_bytes) {
   await_previous_kernel();
-  copy_operands(args, window->rows, operand_bytes, blockIdx.x * blockDim.x + threadIdx.x,
+  copy_operands(args, batch->rows, operand_bytes, blockIdx.x * blockDim.x + threadIdx.x,
                 gridDim.x * blockDim.x);
 }
 
 // One warp. Waits for the plan, copies its fetches, and applies its edits. blobs: [EXPERTS], this layer's
 // offsets.
-INLINE void receive_plan(const ExpertsArgs& args, const Window* window, i64* blobs) {
-  const bool arrived = threadIdx.x == 0 && await(args, window, args.exchange.header->planned, PLANNER_SILENT);
+INLINE void receive_plan(const ExpertsArgs& args, const Batch* batch, i64* blobs) {
+  const bool arrived = threadIdx.x == 0 && await(args, batch, args.exchange.header->planned, PLANNER_SILENT);
   if (!__any_sync(WHOLE_WARP, arrived)) return;
 
   const Plan& plan = args.exchange.header->plan;
@@ -85,7 +85,7 @@ INLINE void receive_plan(const ExpertsArgs& args, const Window* window, i64* blo
   }
   if (threadIdx.x == 0) {
     copies.fetches = totals.x;
-    copies.later_fetches = totals.y;
+    copies.prefetches = totals.y;
     work_of(args).cpu_groups = totals.z;
     work_of(args).helpers = totals.w;
   }
@@ -94,17 +94,17 @@ INLINE void receive_plan(const ExpertsArgs& args, const Window* window, i64* blo
 INLINE int elapsed_ns(i64 from, i64 to) { return max(min(to - from, 1'000'000'000LL), 0LL); }
 
 // One block. Rings the planner, takes its plan if an expert is lacking, and lists the primary's work.
-// For a narrow window it also sends the operands (operand_bytes > 0) and chooses the experts
+// For a narrow batch it also sends the operands (operand_bytes > 0) and chooses the experts
 // (gate.routers > 0), which saves two launches.
 KERNEL(1024)
-post(const ExpertsArgs args, const GateArgs gate, const Window* window, int operand_bytes, int item_rows) {
+post(const ExpertsArgs args, const GateArgs gate, const Batch* batch, int operand_bytes, int item_rows) {
   await_previous_kernel();
-  __shared__ int counts[EXPERTS], guessed[EXPERTS], cursors[EXPERTS], placed, items, misses, guesses, waits;
+  __shared__ int counts[EXPERTS], predicted[EXPERTS], cursors[EXPERTS], placed, items, misses, predictions, waits;
   __shared__ i64 blobs[EXPERTS];
-  const int rows = window->rows, entries = rows * args.exchange.top_k, expert = threadIdx.x;
+  const int rows = batch->rows, entries = rows * args.exchange.top_k, expert = threadIdx.x;
   const i64* offsets = args.offsets + args.layer * EXPERTS;
   const i64 offset = expert < EXPERTS ? offsets[expert] : 0;
-  const i64 next_offset = expert < EXPERTS && args.guesses ? offsets[EXPERTS + expert] : 0;
+  const i64 next_offset = expert < EXPERTS && args.predictions ? offsets[EXPERTS + expert] : 0;
   Mailbox& mailbox = args.exchange.mailbox(args.layer);
   Work& work = work_of(args);
 
@@ -112,41 +112,41 @@ post(const ExpertsArgs args, const GateArgs gate, const Window* window, int oper
     mailbox.experts_ns = elapsed_ns(work.experts_start_ns, work.experts_end_ns);
     mailbox.trunk_ns = elapsed_ns(work.layer_end_ns, clock_ns());
     mailbox.later_ns = elapsed_ns(work.experts_start_ns, clock_ns());
-    work.copies[args.layer % 2].fetches = work.copies[args.layer % 2].later_fetches = 0;
+    work.copies[args.layer % 2].fetches = work.copies[args.layer % 2].prefetches = 0;
     work.cpu_groups = work.helpers = 0;
     if (args.exchange.peers) {
       mailbox.operand_at = args.operand - args.cache;
       mailbox.products_at = reinterpret_cast<u8*>(args.products) - args.cache;
     }
-    placed = items = misses = guesses = waits = 0;
+    placed = items = misses = predictions = waits = 0;
   }
   copy_operands(args, rows, operand_bytes, blockDim.x - 1 - threadIdx.x, blockDim.x);
   if (warp_index() < gate.routers * rows) choose_experts(gate, warp_index() >= rows, warp_index() % rows);
   if (expert < EXPERTS) {
-    counts[expert] = guessed[expert] = 0;
+    counts[expert] = predicted[expert] = 0;
     blobs[expert] = offset;
   }
   __syncthreads();
   for (int entry = threadIdx.x; entry < entries; entry += blockDim.x) {
     const short id = args.ids[entry];
-    if (args.guesses) atomicAdd(&guessed[args.guesses[entry]], 1);
+    if (args.predictions) atomicAdd(&predicted[args.predictions[entry]], 1);
     mailbox.ids[entry] = id;
     atomicAdd(&counts[id], 1);
   }
   __syncthreads();
   // Atomics shuffle the order of groups and of their entries, which no result depends on.
-  const int count = expert < EXPERTS ? counts[expert] : 0, guess = expert < EXPERTS ? guessed[expert] : 0;
+  const int count = expert < EXPERTS ? counts[expert] : 0, prediction = expert < EXPERTS ? predicted[expert] : 0;
   const int first = count ? cursors[expert] = atomicAdd(&placed, count) : 0;
   if (count && offset < 0) atomicAdd(&misses, 1);
-  if (guess) mailbox.guess[atomicAdd(&guesses, 1)] = {u16(expert), u16(min(guess, 0xFFFF))};
-  if ((count && offset < 0) || (guess && next_offset < 0)) waits = 1;
+  if (prediction) mailbox.prediction[atomicAdd(&predictions, 1)] = {u16(expert), u16(min(prediction, 0xFFFF))};
+  if ((count && offset < 0) || (prediction && next_offset < 0)) waits = 1;
   __syncthreads();
   if (threadIdx.x == 0) {
-    *reinterpret_cast<int4*>(&mailbox.rows) = {rows, misses, guesses, waits};
+    *reinterpret_cast<int4*>(&mailbox.rows) = {rows, misses, predictions, waits};
     __threadfence_system();  // after the barrier, so it covers the whole block's writes
-    *static_cast<volatile u32*>(&mailbox.posted.stamp) = window->step;
+    *static_cast<volatile u32*>(&mailbox.posted.stamp) = batch->step;
     if (args.exchange.recording) {
-      work.step = window->step;
+      work.step = batch->step;
       record(args, work.step, ROWS_OUT, 0, work.send_start_ns, clock_ns(), work.sent_bytes);
       work.sent_bytes = 0;
     }
@@ -155,7 +155,7 @@ post(const ExpertsArgs args, const GateArgs gate, const Window* window, int oper
     order_of(args)[atomicAdd(&cursors[args.ids[entry]], 1)] = entry;
   }
   if (waits) {
-    if (warp_index() == 0) receive_plan(args, window, blobs);
+    if (warp_index() == 0) receive_plan(args, batch, blobs);
     __syncthreads();
   }
   if (count) work.on_host[expert] = blobs[expert] == ON_HOST;
@@ -175,7 +175,7 @@ KERNEL(128) fetch_experts(const ExpertsArgs args, int later) {
   constexpr int in_flight = 4;
   Work& work = work_of(args);
   const Copies& copies = work.copies[args.layer % 2];
-  const int begin = later ? copies.fetches : 0, end = copies.fetches + (later ? copies.later_fetches : 0);
+  const int begin = later ? copies.fetches : 0, end = copies.fetches + (later ? copies.prefetches : 0);
   const int threads = gridDim.x * blockDim.x, thread = blockIdx.x * blockDim.x + threadIdx.x;
   const i64 start = clock_ns();
   i64 bytes = 0;
@@ -228,20 +228,20 @@ KERNEL(256) activate(const ExpertsArgs args, int quantized) {
   }
 }
 
-INLINE void finish_tiers(const ExpertsArgs& args, const Window* window) {
+INLINE void finish_tiers(const ExpertsArgs& args, const Batch* batch) {
   Work& work = work_of(args);
   work.experts_end_ns = clock_ns();
-  if (work.cpu_groups) await(args, window, args.exchange.header->computed, CPU_SILENT);
+  if (work.cpu_groups) await(args, batch, args.exchange.header->computed, CPU_SILENT);
   for (int helper = 0; helper < args.exchange.helpers; helper++) {
     if (work.helpers >> helper & 1)
-      await(args, window, args.exchange.desks[helper].computed, Fault(HELPER_SILENT + helper));
+      await(args, batch, args.exchange.helper_queues[helper].computed, Fault(HELPER_SILENT + helper));
   }
   work.layer_end_ns = clock_ns();
 }
 
-KERNEL(1) await_tiers(const ExpertsArgs args, const Window* window) {
+KERNEL(1) await_tiers(const ExpertsArgs args, const Batch* batch) {
   await_previous_kernel();
-  finish_tiers(args, window);
+  finish_tiers(args, batch);
 }
 
 // Without misses no kernel has noted when the experts began or ended.
@@ -255,15 +255,15 @@ INLINE void record_layer_end(const ExpertsArgs& args, i64 entered_ns) {
 
 // Adds each row's experts in rank order. Grid: [rows]. A grid of one block does its own waiting.
 // If norm.x is set, the norm that follows is done here too.
-KERNEL(ROW_THREADS) combine(const ExpertsArgs args, const NormArgs norm, const Window* window) {
+KERNEL(ROW_THREADS) combine(const ExpertsArgs args, const NormArgs norm, const Batch* batch) {
   if (norm.x) prefetch(norm.gain, norm.width * sizeof(float));
   await_previous_kernel();
   __shared__ float weights[MAX_TOP_K];
   __shared__ const float* products[MAX_TOP_K];
   const i64 row = blockIdx.x;
   const int hidden = args.shape.hidden, top_k = args.exchange.top_k;
-  if (row >= window->rows) return;
-  const bool records = args.exchange.recording && threadIdx.x == 0 && row == window->rows - 1;
+  if (row >= batch->rows) return;
+  const bool records = args.exchange.recording && threadIdx.x == 0 && row == batch->rows - 1;
   const i64 entered_ns = records ? clock_ns() : 0;
   if (threadIdx.x < top_k) {
     const i64 entry = row * top_k + threadIdx.x;
@@ -271,7 +271,7 @@ KERNEL(ROW_THREADS) combine(const ExpertsArgs args, const NormArgs norm, const W
     products[threadIdx.x] =
         (work_of(args).on_host[args.ids[entry]] ? args.exchange.results : args.products) + entry * hidden;
   }
-  if (gridDim.x == 1 && threadIdx.x == 32) finish_tiers(args, window);
+  if (gridDim.x == 1 && threadIdx.x == 32) finish_tiers(args, batch);
   __syncthreads();
 
   for (int i = 4 * threadIdx.x; i < hidden; i += 4 * ROW_THREADS) {

@@ -1,19 +1,19 @@
-// A block multiplies eight tiles by up to WIDE_ROWS rows. Each warp takes a tile, and reads it straight from
+// A block multiplies eight tiles by up to GEMM_ROWS rows. Each warp takes a tile, and reads it straight from
 // memory. The input rows pass through shared memory, a span at a time.
 #pragma once
 
 #include "kernels/cuda/job.cuh"
 
-// With 64 rows, only one block would fit in the shared memory of a gaming card's multiprocessor.
-constexpr int WIDE_ROWS = 48, WIDE_TILES = 8;  // as in sizing.py
+// With 64 rows, only one block would fit in the shared memory of a gaming GPU's multiprocessor.
+constexpr int GEMM_ROWS = 48, GEMM_TILES = 8;  // as in sizing.py
 constexpr int ROW_COPIERS = 4;                 // threads that fetch one input row
-static_assert(BFLOAT_STRIDE <= 2 * INPUT_STRIDE && ROW_COPIERS * WIDE_ROWS <= 32 * WIDE_TILES);
+static_assert(BFLOAT_STRIDE <= 2 * INPUT_STRIDE && ROW_COPIERS * GEMM_ROWS <= 32 * GEMM_TILES);
 
-using WideSums = float[WIDE_ROWS / 8][4];
+using GemmSums = float[GEMM_ROWS / 8][4];
 
 // totals[batch] += one span. A group's batches are independent, and hide each other's latency.
 template <class Format, int Batches, class RowAt>
-INLINE void wide_span(const u8* span, int width, RowAt row_at, WideSums& totals) {
+INLINE void gemm_span(const u8* span, int width, RowAt row_at, GemmSums& totals) {
   const auto inputs = [&](int batch) { return LaneInputs([&](int i) { return row_at(8 * batch + i); }); };
   float sums[Batches][4] = {};
   if constexpr (Format::quantized) {
@@ -51,32 +51,32 @@ INLINE void each_piece(int thread, int bytes, Action action) {
 
 // The block rounds a span of its input rows into shared memory.
 INLINE void stage_bfloats(const u8* const* sources, int column, int width) {
-  constexpr int row_threads = SPAN / 4, step = 32 * WIDE_TILES / row_threads;
+  constexpr int row_threads = SPAN / 4, step = 32 * GEMM_TILES / row_threads;
   const int first = threadIdx.x / row_threads, offset = 4 * (threadIdx.x % row_threads);
   if (offset >= width) return;
-  float4 values[WIDE_ROWS / step];
+  float4 values[GEMM_ROWS / step];
 #pragma unroll
-  for (int i = 0; i < WIDE_ROWS / step; i++)
+  for (int i = 0; i < GEMM_ROWS / step; i++)
     values[i] = load4(reinterpret_cast<const float*>(sources[first + i * step]) + column + offset);
 #pragma unroll
-  for (int i = 0; i < WIDE_ROWS / step; i++) {
+  for (int i = 0; i < GEMM_ROWS / step; i++) {
     u8* row = reinterpret_cast<u8*>(shared_memory) + (first + i * step) * BFLOAT_STRIDE;
     *reinterpret_cast<uint2*>(row + 2 * offset) = to_bfloats(values[i]);
   }
 }
 
 template <class Format>
-INLINE void wide_product(const Job& job, int strip) {
-  __shared__ const u8* sources[WIDE_ROWS];
-  if (threadIdx.x < WIDE_ROWS) sources[threadIdx.x] = job.input<Format>(min(int(threadIdx.x), job.count - 1));
+INLINE void gemm(const Job& job, int strip) {
+  __shared__ const u8* sources[GEMM_ROWS];
+  if (threadIdx.x < GEMM_ROWS) sources[threadIdx.x] = job.input<Format>(min(int(threadIdx.x), job.count - 1));
   __syncthreads();
-  const int tile = strip * WIDE_TILES + warp_index();
+  const int tile = strip * GEMM_TILES + warp_index();
   const bool has_tile = tile * TILE_ROWS < job.matrix.rows;
   const u8* weights = job.matrix.tiles + tile * tile_bytes<Format>(job.columns);
   // Quantized rows have two buffers, one in use and one on its way.
   const auto staged = [](int column, int i) {
     const int offset =
-        Format::quantized ? (column / SPAN % 2 * WIDE_ROWS + i) * INPUT_STRIDE : i * BFLOAT_STRIDE;
+        Format::quantized ? (column / SPAN % 2 * GEMM_ROWS + i) * INPUT_STRIDE : i * BFLOAT_STRIDE;
     return reinterpret_cast<u8*>(shared_memory) + offset;
   };
   const auto ask_for = [&](int column) {
@@ -98,7 +98,7 @@ INLINE void wide_product(const Job& job, int strip) {
         });
   };
 
-  WideSums totals = {};
+  GemmSums totals = {};
   ask_for(0);
 #pragma unroll 1
   for (int column = 0; column < job.columns; column += SPAN) {
@@ -118,15 +118,15 @@ INLINE void wide_product(const Job& job, int strip) {
     const u8* span = weights + tile_bytes<Format>(column);
     // Only an expert often has few rows.
     if (job.entries && job.count <= 8) {
-      wide_span<Format, 1>(span, width, row_at, totals);
+      gemm_span<Format, 1>(span, width, row_at, totals);
     } else if (job.entries && job.count <= 24) {
-      wide_span<Format, 3>(span, width, row_at, totals);
+      gemm_span<Format, 3>(span, width, row_at, totals);
     } else {
-      wide_span<Format, WIDE_ROWS / 8>(span, width, row_at, totals);
+      gemm_span<Format, GEMM_ROWS / 8>(span, width, row_at, totals);
     }
   }
 #pragma unroll
-  for (int i = 0; i < WIDE_ROWS / 4; i++) {
+  for (int i = 0; i < GEMM_ROWS / 4; i++) {
     const int row = 8 * (i / 2) + 2 * (lane_index() % 4) + i % 2;
     job.write_pair(row, tile * TILE_ROWS + lane_index() / 4 * 2, totals[i / 2][i % 2],
                    totals[i / 2][i % 2 + 2]);

@@ -8,7 +8,7 @@ constexpr int SPAN_BYTES = SPAN / Format::block_weights* Format::block_bytes* TI
 
 // A warp's shared memory holds the weights, and then the input rows.
 template <class Format>
-INLINE void narrow_span(const Job& job, const u8* tile, int column, u8* shared, float (&sums)[4]) {
+INLINE void gemm_small_span(const Job& job, const u8* tile, int column, u8* shared, float (&sums)[4]) {
   const int width = min(SPAN, job.columns - column), start = operand_bytes<Format>(column);
   const u8* span = tile + tile_bytes<Format>(column);
   if constexpr (Format::quantized) {
@@ -32,14 +32,14 @@ INLINE void narrow_span(const Job& job, const u8* tile, int column, u8* shared, 
 
 // Shared memory: [spans][input rows][16] floats, then each warp's own.
 template <class Format>
-INLINE void narrow_product(const Job& job, int tile) {
+INLINE void gemm_small(const Job& job, int tile) {
   const int spans = divide_up(job.columns, SPAN);
   float* span_sums = reinterpret_cast<float*>(shared_memory);
   u8* shared = reinterpret_cast<u8*>(span_sums + spans * job.count * TILE_ROWS);
   shared += warp_index() * (SPAN_BYTES<Format> + job.count * INPUT_STRIDE);
   for (int span = warp_index(); span < spans; span += blockDim.x / 32) {
     float sums[4] = {};
-    narrow_span<Format>(job, job.matrix.tiles + tile * tile_bytes<Format>(job.columns), span * SPAN, shared,
+    gemm_small_span<Format>(job, job.matrix.tiles + tile * tile_bytes<Format>(job.columns), span * SPAN, shared,
                         sums);
     job.keep_span(span_sums, span, sums);
   }

@@ -6,7 +6,7 @@
 
 #include "kernels/cuda/mma_tile.cuh"
 
-constexpr int LONE_THREADS = 640;  // at most; as in sizing.py
+constexpr int GEMV_THREADS = 640;  // at most; as in sizing.py
 
 // One weight row's block, in registers. Only the fields' own offsets are ever used.
 template <class Format>
@@ -90,14 +90,14 @@ struct HeldBlock {
 
 // A span of one weight row. A short one repeats its first block and drops the results, as branches cost more.
 template <class Format, bool Quantized = Format::quantized>
-struct LoneSpan {
+struct GemvSpan {
   static constexpr int size = Format::block_weights;
   HeldBlock<Format> blocks[SPAN / size];
   int width;
 
   INLINE int start_of(int i) const { return i == 0 || i * size < width ? i * size : 0; }
 
-  INLINE LoneSpan(const u8* span, int row, int width) : width(width) {
+  INLINE GemvSpan(const u8* span, int row, int width) : width(width) {
 #pragma unroll
     for (int i = 0; i < SPAN / size; i++) blocks[i].load(span + int(tile_bytes<Format>(start_of(i))), row);
   }
@@ -123,7 +123,7 @@ struct LoneSpan {
 
 // Floats are too many to hold.
 template <class Format>
-struct LoneSpan<Format, false> {
+struct GemvSpan<Format, false> {
   const u8* span;
   int lane, width;
 
@@ -146,10 +146,10 @@ struct LoneSpan<Format, false> {
 
 // The whole block multiplies. Afterwards any thread may ask for any total.
 // Shared memory: [input rows][tiles][spans][16] floats, then the quantized input rows.
-struct LoneProduct {
+struct Gemv {
   int columns, spans, units;  // a unit is one span of one tile
 
-  INLINE LoneProduct(int columns, int tiles)
+  INLINE Gemv(int columns, int tiles)
       : columns(columns), spans(divide_up(columns, SPAN)), units(tiles * spans) {}
 
   INLINE float* sums(int input_row) const {
@@ -165,7 +165,7 @@ struct LoneProduct {
     for (int first = 0; first < units; first += blockDim.x / TILE_ROWS) {
       const int unit = min(first + int(threadIdx.x) / TILE_ROWS, units - 1), column = unit % spans * SPAN;
       const u8* start = tiles + unit / spans * tile_bytes<Format>(columns) + tile_bytes<Format>(column);
-      const LoneSpan<Format> span = {start, lane, min(SPAN, columns - column)};
+      const GemvSpan<Format> span = {start, lane, min(SPAN, columns - column)};
       if (first == 0) await_inputs();
       if (first == 0 && Format::quantized) {
 #pragma unroll 1

@@ -17,7 +17,7 @@ _OVERLAP_IN_GRAPHS = 12030  # the first driver that captures overlapping kernels
 _MAPPED = 2  # cudaHostRegisterMapped
 
 
-class Card:
+class Gpu:
     def __init__(self, index: int) -> None:
         runtime.setDevice(index)
         properties = runtime.getDeviceProperties(index)
@@ -34,7 +34,7 @@ class Card:
         return int(runtime.memGetInfo()[0]) - GPU_RESERVE_BYTES
 
     def allocate(self, size: int, stream: int) -> int:
-        """Memory that is zeroed for what follows on the stream, and lives as long as the card."""
+        """Memory that is zeroed for what follows on the stream, and lives as long as the GPU."""
         size = max(size, 1)
         address: int = runtime.malloc(size)
         self._allocations.append(address)
@@ -68,7 +68,7 @@ class Card:
             )
 
     def mapped(self, memory: NDArray[Any]) -> int:
-        """Where the card sees pinned memory."""
+        """Where the GPU sees pinned memory."""
         return int(runtime.pointerGetAttributes(native.address(memory)).devicePointer or 0)
 
     def export(self, allocation: int) -> bytes:

@@ -1,4 +1,4 @@
-// What attention and its indexer share: a head's norm and rotation, and fp16 products on the tensor cores.
+// What attention and its indexer share: a head's norm and rope, and fp16 products on the tensor cores.
 #pragma once
 
 #include "kernels/ops/attention.h"
@@ -21,17 +21,17 @@ struct Head {
   }
 
   // `shared` is the warp's own: [Dim].
-  INLINE void rotate(const Rotation& rotation, int position, float epsilon, float* shared) {
-    const int pairs = rotation.dims / 2;
-    const float* angles = rotation.table + i64(position) * rotation.dims;
+  INLINE void rotate(const Rope& rope, int position, float epsilon, float* shared) {
+    const int pairs = rope.dims / 2;
+    const float* angles = rope.table + i64(position) * rope.dims;
     float cosines[steps], sines[steps], squares = 0;
 #pragma unroll
     for (int step = 0; step < steps; step++) {
-      const int i = 32 * step + lane_index(), pair = rotation.adjacent_pairs ? i / 2
+      const int i = 32 * step + lane_index(), pair = rope.adjacent_pairs ? i / 2
                                                      : i < pairs             ? i
                                                                              : i - pairs;
-      cosines[step] = i < rotation.dims ? angles[pair] : 1.0f;
-      sines[step] = i < rotation.dims ? angles[pairs + pair] : 0.0f;
+      cosines[step] = i < rope.dims ? angles[pair] : 1.0f;
+      sines[step] = i < rope.dims ? angles[pairs + pair] : 0.0f;
       squares = fused(numbers[step], numbers[step], squares);
     }
     const float factor = is_normed ? rsqrtf(warp_sum(squares) * (1.0f / Dim) + epsilon) : 1.0f;
@@ -42,7 +42,7 @@ struct Head {
 #pragma unroll
     for (int step = 0; step < steps; step++) {
       const int i = 32 * step + lane_index();
-      const int partner = rotation.adjacent_pairs ? i ^ 1 : i < pairs ? i + pairs : i - pairs;
+      const int partner = rope.adjacent_pairs ? i ^ 1 : i < pairs ? i + pairs : i - pairs;
       numbers[step] =
           shared[i] * cosines[step] + (partner > i ? -shared[partner] : shared[partner]) * sines[step];
     }

@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 
 from strata.kernels import abi, native
 from strata.kernels.abi import fields
-from strata.kernels.cuda.expert_launches import LONE_ROWS, item_rows, launch_items
-from strata.kernels.cuda.gpu import Card
+from strata.kernels.cuda.expert_launches import GEMV_ROWS, item_rows, launch_items
+from strata.kernels.cuda.gpu import Gpu
 from strata.kernels.cuda.modules import compile_all, expert_modules
 from strata.kernels.cuda.queue import Kernels, Queue
 from strata.kernels.graph.expert_layout import LIST_ENTRY_BYTES, WORK_BYTES, ExpertLayout
@@ -36,15 +36,15 @@ class _HostThread(Structure):
 
 
 class CudaHelper(Helper):
-    def __init__(self, exchange: Exchange, desk: int, index: int) -> None:
-        super().__init__(exchange, desk)
-        self._card = card = Card(index)
-        self.description = card.name
-        kernels = Kernels(compile_all(expert_modules(self._layout) | {"helper": {}}, card.architecture))
+    def __init__(self, exchange: Exchange, helper_queue: int, index: int) -> None:
+        super().__init__(exchange, helper_queue)
+        self._gpu = gpu = Gpu(index)
+        self.description = gpu.name
+        kernels = Kernels(compile_all(expert_modules(self._layout) | {"helper": {}}, gpu.architecture))
         self._fills = Queue(kernels, overlaps=False)
-        window_rows = exchange.layout.max_rows
-        sizes = [min(rows, window_rows) for rows in (1, 4, LONE_ROWS, window_rows)]
-        lanes = [_Lane(card, kernels, self._layout, window_rows) for _ in range(_LANES)]
+        batch_rows = exchange.layout.max_rows
+        sizes = [min(rows, batch_rows) for rows in (1, 4, GEMV_ROWS, batch_rows)]
+        lanes = [_Lane(gpu, kernels, self._layout, batch_rows) for _ in range(_LANES)]
         self._graphs = (c_void_p * (self._layout.layers * _SIZES * _LANES))()
         self._recordings = [
             (lane, self._layout.shapes.index(shape), rows)  # layers of one shape share their graphs
@@ -65,11 +65,11 @@ class CudaHelper(Helper):
         )
 
     def room(self) -> int:
-        return self._card.free_bytes()
+        return self._gpu.free_bytes()
 
     def share(self, arena: Bytes) -> str | None:
-        self._card.pin_or_fail(self._exchange.memory)
-        return self._card.pin(arena)
+        self._gpu.pin_or_fail(self._exchange.memory)
+        return self._gpu.pin(arena)
 
     def start(self, arena: Bytes, offsets: NDArray[np.int64]) -> int:
         cache_bytes = super().start(arena, offsets)
@@ -81,16 +81,16 @@ class CudaHelper(Helper):
         return cache_bytes
 
     def _allocate(self, size: int) -> int:
-        return self._card.allocate(size, self._fills.stream)
+        return self._gpu.allocate(size, self._fills.stream)
 
     def _copy(self, target: int, source: int, size: int) -> None:
-        self._card.copy(target, source, size, self._fills.stream)
+        self._gpu.copy(target, source, size, self._fills.stream)
 
     def _mapped(self, memory: Bytes) -> int:
-        return self._card.mapped(memory)
+        return self._gpu.mapped(memory)
 
     def _open(self, handle: bytes, index: int) -> int:
-        return self._card.open_exported(handle, index)
+        return self._gpu.open_exported(handle, index)
 
     def _serve(self, spin_ns: int, idle_ns: int) -> bool:
         busy = native.host().serve_as_cuda_helper(
@@ -103,12 +103,12 @@ class CudaHelper(Helper):
 class _Lane:
     """A stream, with the buffers of one round."""
 
-    def __init__(self, card: Card, kernels: Kernels, layout: ExpertLayout, window_rows: int) -> None:
-        self.queue = Queue(kernels, card.overlaps, priority=-1)
-        self.round = card.pinned_memory(native.host().helper_round_bytes())
+    def __init__(self, gpu: Gpu, kernels: Kernels, layout: ExpertLayout, batch_rows: int) -> None:
+        self.queue = Queue(kernels, gpu.overlaps, priority=-1)
+        self.round = gpu.pinned_memory(native.host().helper_round_bytes())
         self._layout = layout
-        self._round = c_void_p(card.mapped(self.round))
-        allocate = functools.partial(card.allocate, stream=self.queue.stream)
+        self._round = c_void_p(gpu.mapped(self.round))
+        allocate = functools.partial(gpu.allocate, stream=self.queue.stream)
         self._return = c_void_p(allocate(self.round.nbytes))
         entry_bytes = {
             "lists": LIST_ENTRY_BYTES,
@@ -118,12 +118,12 @@ class _Lane:
             "products": max(4 * shape.hidden for shape in layout.shapes),
         }
         self._buffers = {
-            name: allocate(size * self._entries(window_rows)) for name, size in entry_bytes.items()
+            name: allocate(size * self._entries(batch_rows)) for name, size in entry_bytes.items()
         }
         self._buffers["work"] = allocate(WORK_BYTES)
 
     def record(self, cache: int, layer: int, rows: int) -> int:
-        """The graph for a round of a window of up to so many rows."""
+        """The graph for a round of a batch of up to so many rows."""
         shape, entries = self._layout.shapes[layer], self._entries(rows)
         args = abi.ExpertsArgs(
             shape=self._layout.native_layers()[layer],

@@ -1,4 +1,4 @@
-// The host thread of a CUDA helper. It cuts a desk's tasks into rounds and launches a graph for each, so no
+// The host thread of a CUDA helper. It cuts a helper_queue's tasks into rounds and launches a graph for each, so no
 // kernel of a helper ever spins. Two lanes take turns: one computes while the other's rows travel.
 #include <algorithm>
 
@@ -11,13 +11,13 @@ constexpr int LANES = 2, SIZES = 4;
 constexpr i64 GPU_NAP_NS = 50'000;
 constexpr int NOT_READY = 600;  // CUDA_ERROR_NOT_READY
 
-// Turns the rounds of one desk into spans, on the host's clock.
+// Turns the rounds of one helper_queue into spans, on the host's clock.
 struct RoundRecorder {
   const Exchange& exchange;
-  const Desk& desk;
+  const HelperQueue& helper_queue;
   int helper;
   const ExpertLayer& layer;
-  i64 ready_ns = desk.assigned_ns;  // only the first round can be late
+  i64 ready_ns = helper_queue.assigned_ns;  // only the first round can be late
   i64 clock_offset_ns = LLONG_MAX;
 
   // The round has returned, which the host may have been slow to see: so the least offset is the best.
@@ -26,11 +26,11 @@ struct RoundRecorder {
     const RoundTimes& times = round.times;
     clock_offset_ns = std::min(clock_offset_ns, now_ns() - times.returned_ns);
     const auto add = [&](Activity activity, i64 start_ns, i64 end_ns, i64 entry_bytes) {
-      exchange.record(HELPER_LANE + helper, span_of(exchange, desk, activity, std::exchange(ready_ns, 0),
+      exchange.record(HELPER_LANE + helper, span_of(exchange, helper_queue, activity, std::exchange(ready_ns, 0),
                                                     start_ns + clock_offset_ns, end_ns + clock_offset_ns,
                                                     round.entries * entry_bytes));
     };
-    add(ROWS_IN, times.take_ns, times.taken_ns, exchange.mailbox(desk.layer).operand_bytes);
+    add(ROWS_IN, times.take_ns, times.taken_ns, exchange.mailbox(helper_queue.layer).operand_bytes);
     add(COMPUTING, times.taken_ns, times.return_ns, 0);
     add(ROWS_OUT, times.return_ns, times.returned_ns, layer.hidden * sizeof(float));
   }
@@ -48,14 +48,14 @@ struct CudaHelper {
   void* fill_stream;
   void* stream[LANES];
   Round* round[LANES];
-  int most_rows[SIZES];   // of a window, for each size of graph
+  int most_rows[SIZES];   // of a batch, for each size of graph
   int piece_rows[SIZES];  // the most entries of a piece
   int error;              // the driver's first
 
-  bool compute(const Exchange& exchange, const Desk& desk) {
+  bool compute(const Exchange& exchange, const HelperQueue& helper_queue) {
     int size = 0, lane = 0;
-    while (desk.rows > most_rows[size]) size++;
-    RoundRecorder recorder = {exchange, desk, memory->desk, memory->layers[desk.layer]};
+    while (helper_queue.rows > most_rows[size]) size++;
+    RoundRecorder recorder = {exchange, helper_queue, memory->helper_queue, memory->layers[helper_queue.layer]};
     const auto finish = [&](int lane) {
       if (!await(lane, exchange)) return false;
       if (exchange.recording) recorder.record(*round[lane]);
@@ -64,18 +64,18 @@ struct CudaHelper {
     };
     const auto launch = [&] {
       round[lane]->number++;
-      check(launch_graph(graphs[(desk.layer * SIZES + size) * LANES + lane], stream[lane]));
+      check(launch_graph(graphs[(helper_queue.layer * SIZES + size) * LANES + lane], stream[lane]));
     };
-    begin(*round[lane], exchange, desk);
-    for (int index = 0; index < desk.tasks; index++) {
-      const Task& task = desk.task[index];
+    begin(*round[lane], exchange, helper_queue);
+    for (int index = 0; index < helper_queue.tasks; index++) {
+      const Task& task = helper_queue.task[index];
       for (int done = 0; done < task.count; done += piece_rows[size]) {
         const int count = std::min(piece_rows[size], task.count - done);
         if (round[lane]->entries + count > ROUND_ENTRIES) {
           launch();
           lane = (lane + 1) % LANES;
           if (!finish(lane)) return false;
-          begin(*round[lane], exchange, desk);
+          begin(*round[lane], exchange, helper_queue);
         }
         Round& next = *round[lane];
         next.piece[next.pieces++] = {task.blob, next.entries, count};
@@ -95,9 +95,9 @@ struct CudaHelper {
 
   bool has_failed() const { return error; }
 
-  void begin(Round& next, const Exchange& exchange, const Desk& desk) const {
-    next.operands = memory->operands_of(desk);
-    next.results = memory->results_of(desk);
+  void begin(Round& next, const Exchange& exchange, const HelperQueue& helper_queue) const {
+    next.operands = memory->operands_of(helper_queue);
+    next.results = memory->results_of(helper_queue);
     next.entries = next.pieces = 0;
     next.top_k = exchange.top_k;
   }
@@ -109,7 +109,7 @@ struct CudaHelper {
       if (wait_for(round[lane]->returned, round[lane]->number, {exchange.spin_ns, GPU_NAP_NS, check_ns}))
         return true;
       check(query_stream(stream[lane]));
-      if (waited > exchange.patience_ns) exchange.fail(Fault(HELPER_SILENT + memory->desk));
+      if (waited > exchange.patience_ns) exchange.fail(Fault(HELPER_SILENT + memory->helper_queue));
     }
     return false;
   }
@@ -124,8 +124,8 @@ struct CudaHelper {
 
 EXPORT i64 helper_round_bytes() { return sizeof(Round); }
 
-// As serve_desk. helper: a CudaHelper.
+// As serve_helper_queue. helper: a CudaHelper.
 EXPORT bool serve_as_cuda_helper(void* helper, const Exchange* exchange, i64 spin_ns, i64 idle_ns) {
   CudaHelper& self = *static_cast<CudaHelper*>(helper);
-  return serve_desk(self, *exchange, exchange->desks[self.memory->desk], spin_ns, idle_ns);
+  return serve_helper_queue(self, *exchange, exchange->helper_queues[self.memory->helper_queue], spin_ns, idle_ns);
 }

@@ -19,17 +19,17 @@ INLINE float* scores_of(const IndexArgs& args, int row) {
 }
 
 // Norms and rotates the queries, and the key of a block that ends. Grid: [rows][HEADS + 1, a warp each].
-KERNEL(32) index_prepare(const IndexArgs args, const Window* window) {
+KERNEL(32) index_prepare(const IndexArgs args, const Batch* batch) {
   __shared__ float shared[DIM];
   await_previous_kernel();
   const i64 index = blockIdx.x;
-  const Row row = window->row[index];
+  const Row row = batch->row[index];
   const bool is_query = blockIdx.y < HEADS;
   float* query = args.queries + (index * HEADS + blockIdx.y) * DIM;
   Head<DIM> head(is_query ? query : args.pooled + index * DIM, is_query ? args.query_gain : args.key_gain);
-  if (index >= window->rows || !(is_query || row.position % BLOCK == BLOCK - 1)) return;
+  if (index >= batch->rows || !(is_query || row.position % BLOCK == BLOCK - 1)) return;
   u16* key = keys_of(args, row, row.position / PAGE) + row.position % PAGE / BLOCK * DIM;
-  head.rotate(args.rotation, is_query ? row.position : row.position + 1 - BLOCK, args.epsilon, shared);
+  head.rotate(args.rope, is_query ? row.position : row.position + 1 - BLOCK, args.epsilon, shared);
 #pragma unroll
   for (int step = 0; step < DIM / 32; step++) {
     if (is_query) {
@@ -41,13 +41,13 @@ KERNEL(32) index_prepare(const IndexArgs args, const Window* window) {
 }
 
 // A product takes a page's 16 blocks and 8 heads. Grid: [pages, strided][rows from first_row, a warp each].
-KERNEL(256) index_scores(const IndexArgs args, const Window* window, int first_row) {
+KERNEL(256) index_scores(const IndexArgs args, const Batch* batch, int first_row) {
   constexpr int groups = (HEADS + 7) / 8;
   await_previous_kernel();
   const int index = first_row + blockIdx.y * (blockDim.x / 32) + warp_index(),
             dimension = 8 * (lane_index() % 4);
-  if (index >= window->rows) return;
-  const Row row = window->row[index];
+  if (index >= batch->rows) return;
+  const Row row = batch->row[index];
   if (complete_blocks(row) <= args.budget) return;
   uint4 queries[groups][DIM / 32];
 #pragma unroll
@@ -131,11 +131,11 @@ INLINE Threshold find_threshold(const u32* scores, int blocks, int budget) {
 }
 
 // Grid: [rows from first_row].
-KERNEL(CHOOSE_THREADS) index_choose(const IndexArgs args, const Window* window, int first_row) {
+KERNEL(CHOOSE_THREADS) index_choose(const IndexArgs args, const Batch* batch, int first_row) {
   await_previous_kernel();
   const int index = first_row + blockIdx.x;
-  const Row row = window->row[index];
-  if (index >= window->rows) return;
+  const Row row = batch->row[index];
+  if (index >= batch->rows) return;
   int* chosen = args.chosen + i64(index) * list_length(args.budget);
   const int blocks = complete_blocks(row), own = row.position / BLOCK;
   if (blocks > args.budget) {

@@ -21,9 +21,9 @@ INLINE void copy_block(u8* target, const u8* source) {
 }
 
 // Brings the blocks that the rows read or write. Grid: [rows][parts of a list, of up to 32 blocks].
-KERNEL(32) bring_blocks(const AttentionArgs args, const Window* window) {
+KERNEL(32) bring_blocks(const AttentionArgs args, const Batch* batch) {
   await_previous_kernel();
-  if (blockIdx.x >= window->rows) return;
+  if (blockIdx.x >= batch->rows) return;
   const int entry = lane_index() * gridDim.y + blockIdx.y;
   const int number = args.chosen[i64(blockIdx.x) * list_length(BUDGET) + min(entry, BUDGET)];
   const int tag = args.resident.first_tag + number;
@@ -36,12 +36,12 @@ KERNEL(32) bring_blocks(const AttentionArgs args, const Window* window) {
 }
 
 // The last row to write a block copies it to RAM. Grid: [rows].
-KERNEL(32) save_blocks(const AttentionArgs args, const Window* window) {
+KERNEL(32) save_blocks(const AttentionArgs args, const Batch* batch) {
   await_previous_kernel();
   const int index = blockIdx.x;
-  if (index >= window->rows) return;
-  const Row row = window->row[index];
-  const bool goes_on = index + 1 < window->rows && window->row[index + 1].slot == row.slot;
+  if (index >= batch->rows) return;
+  const Row row = batch->row[index];
+  const bool goes_on = index + 1 < batch->rows && batch->row[index + 1].slot == row.slot;
   if (goes_on && row.position % BLOCK < BLOCK - 1) return;
   copy_block(block_in_pages(args, own_block(args, row)), block_on_device(args, own_block(args, row)));
 }

@@ -1,22 +1,22 @@
-"""Turns a step's ops into kernel launches, for windows of up to some number of rows."""
+"""Turns a step's ops into kernel launches, for batches of up to some number of rows."""
 
 from collections import deque
 from ctypes import c_void_p
 from typing import Any
 
 from strata.kernels import abi
-from strata.kernels.abi import BLOCK, MAX_OUTPUTS, NARROW_ROWS, PAGE
+from strata.kernels.abi import BLOCK, MAX_LOGITS_ROWS, PAGE, SMALL_BATCH_ROWS
 from strata.kernels.cuda.expert_launches import ExpertLaunches
-from strata.kernels.cuda.gpu import Card
+from strata.kernels.cuda.gpu import Gpu
 from strata.kernels.cuda.matmul_launches import MatmulLaunches
 from strata.kernels.cuda.queue import Queue
 from strata.kernels.cuda.sizing import ROW_THREADS, ceil, prompt_attention_bytes
-from strata.kernels.graph.batch import window_bytes
+from strata.kernels.graph.batch import batch_bytes
 from strata.kernels.graph.expert_layout import ExpertLayout
 from strata.kernels.ops import mixer_abi
 from strata.kernels.ops.attention_abi import INDEX_ROWS, AttentionArgs, IndexArgs
 
-_PAGED_ATTENTION_ROWS = 64  # fewer rows cannot fill the card unless a long context is split too
+_PAGED_ATTENTION_ROWS = 64  # fewer rows cannot fill the GPU unless a long context is split too
 _OVERLAPPED_ROWS = 32
 _CONVOLUTION_TILE, _DELTA_COLUMNS = 16, 32  # as in mixers.cu
 
@@ -26,26 +26,26 @@ class Launches:
         self,
         queues: list[Queue],
         layout: ExpertLayout,
-        window: int,
+        batch: int,
         rows: int,
         can_miss: bool,
-        card: Card,
+        gpu: Gpu,
         meeting: int,
     ) -> None:
-        self._matmuls = MatmulLaunches(queues[0], window, meeting, card.processors)
+        self._matmuls = MatmulLaunches(queues[0], batch, meeting, gpu.processors)
         self._main = queues[0]
-        self._experts = ExpertLaunches(queues, layout, window, rows, can_miss, card.processors)
-        self._window = c_void_p(window)
+        self._experts = ExpertLaunches(queues, layout, batch, rows, can_miss, gpu.processors)
+        self._batch = c_void_p(batch)
         self._rows = rows
-        self._architecture = card.architecture
-        self._narrow = rows <= NARROW_ROWS
+        self._architecture = gpu.architecture
+        self._small = rows <= SMALL_BATCH_ROWS
 
-    def step(self, host_window: int, ops: list[tuple[str, Any]], slots: int) -> None:
+    def step(self, host_batch: int, ops: list[tuple[str, Any]], slots: int) -> None:
         # Blocks that start early crowd onto the first free processors, which slows a long kernel.
         self._main.may_overlap = self._rows <= _OVERLAPPED_ROWS
-        self._runs = min(self._rows, slots, MAX_OUTPUTS)
-        blocks = ceil(window_bytes(self._rows), 16 * 256)
-        self._main.launch("trunk.load_window", blocks, 256, c_void_p(host_window), self._window, self._rows)
+        self._segments = min(self._rows, slots, MAX_LOGITS_ROWS)
+        blocks = ceil(batch_bytes(self._rows), 16 * 256)
+        self._main.launch("trunk.load_batch", blocks, 256, c_void_p(host_batch), self._batch, self._rows)
         waiting = deque(ops)
         while waiting:
             name, args = waiting.popleft()
@@ -69,29 +69,29 @@ class Launches:
         self._experts.layer(op[1], gate, waiting.popleft()[1] if fuses else abi.NormArgs(), meanwhile)
 
     def _rows_of(self, args: Any) -> int:
-        return min(self._rows, MAX_OUTPUTS) if args.outputs_only else self._rows
+        return min(self._rows, MAX_LOGITS_ROWS) if args.outputs_only else self._rows
 
     def _embed(self, args: abi.EmbedArgs) -> None:
-        self._main.launch("embed.embed", self._rows, 512, args, self._window)
+        self._main.launch("embed.embed", self._rows, 512, args, self._batch)
 
     def _norm(self, args: abi.NormArgs) -> None:
-        self._main.launch("trunk.norm_rows", self._rows_of(args), ROW_THREADS, args, self._window)
+        self._main.launch("trunk.norm_rows", self._rows_of(args), ROW_THREADS, args, self._batch)
 
     def _matmul(self, args: abi.MatmulArgs) -> None:
         self._matmuls.launch(args, self._rows)
 
     def _attention(self, args: AttentionArgs) -> None:
-        launch, rows, both = self._main.launch, self._rows, (args, self._window)
+        launch, rows, both = self._main.launch, self._rows, (args, self._batch)
         if args.resident.blocks:
             launch(
-                "attention.bring_blocks", (rows, ceil(args.budget + 1, 8 if self._narrow else 32)), 32, *both
+                "attention.bring_blocks", (rows, ceil(args.budget + 1, 8 if self._small else 32)), 32, *both
             )
         launch("attention.attention_prepare", (rows, ceil(args.heads + args.kv_heads, 4)), 128, *both)
         if args.resident.blocks:
             launch("attention.save_blocks", rows, 32, *both)
         if rows <= _PAGED_ATTENTION_ROWS:
-            for first in range(0, rows, NARROW_ROWS):
-                count = min(NARROW_ROWS, rows - first)
+            for first in range(0, rows, SMALL_BATCH_ROWS):
+                count = min(SMALL_BATCH_ROWS, rows - first)
                 pages = min(args.row_pages, max(64, 512 // count))
                 launch("attention.attention_pages", (pages, args.kv_heads, count), 32, *both, first)
                 launch(
@@ -105,7 +105,7 @@ class Launches:
             )
 
     def _index(self, args: IndexArgs) -> None:
-        launch, both = self._main.launch, (args, self._window)
+        launch, both = self._main.launch, (args, self._batch)
         launch("indexer.index_prepare", (self._rows, args.heads + 1), 32, *both)
         for first in range(0, self._rows, INDEX_ROWS):
             count = min(INDEX_ROWS, self._rows - first)
@@ -117,36 +117,36 @@ class Launches:
 
     def _activate(self, args: mixer_abi.ActivateArgs) -> None:
         grid = (self._rows_of(args), ceil(args.width, 4 * 128))
-        self._main.launch("mixers.activate_rows", grid, 128, args, self._window)
+        self._main.launch("mixers.activate_rows", grid, 128, args, self._batch)
 
     def _streams(self, args: mixer_abi.StreamsArgs) -> None:
         grid = (self._rows_of(args), args.streams)
-        self._main.launch("mixers.write_streams", grid, ROW_THREADS, args, self._window)
+        self._main.launch("mixers.write_streams", grid, ROW_THREADS, args, self._batch)
 
     def _agreement(self, args: mixer_abi.AgreementArgs) -> None:
-        self._main.launch("mixers.agreement", (self._rows, args.streams), ROW_THREADS, args, self._window)
+        self._main.launch("mixers.agreement", (self._rows, args.streams), ROW_THREADS, args, self._batch)
 
     def _gather(self, args: mixer_abi.GatherArgs) -> None:
         grid = (self._rows_of(args), ceil(args.width, 4 * 128))
-        self._main.launch("mixers.gather_rows", grid, 128, args, self._window)
+        self._main.launch("mixers.gather_rows", grid, 128, args, self._batch)
 
     def _convolve(self, args: mixer_abi.ConvolveArgs) -> None:
-        grid = (ceil(args.channels, 4 * 128), min(ceil(self._rows, _CONVOLUTION_TILE), 128), self._runs)
-        self._main.launch("mixers.convolve", grid, 128, args, self._window)
+        grid = (ceil(args.channels, 4 * 128), min(ceil(self._rows, _CONVOLUTION_TILE), 128), self._segments)
+        self._main.launch("mixers.convolve", grid, 128, args, self._batch)
 
     def _delta(self, args: mixer_abi.DeltaArgs) -> None:
-        grid = (args.dim // _DELTA_COLUMNS, args.heads, self._runs)
-        self._main.launch("mixers.delta_rule", grid, 128, args, self._window)
+        grid = (args.dim // _DELTA_COLUMNS, args.heads, self._segments)
+        self._main.launch("mixers.delta_rule", grid, 128, args, self._batch)
 
     def _gate(self, args: abi.GateArgs) -> None:
-        launch, rows, both = self._main.launch, self._rows, (args, self._window)
+        launch, rows, both = self._main.launch, self._rows, (args, self._batch)
         has_logits = not args.router[0].matrix
-        if not has_logits and self._narrow:
-            launch("trunk.gate_narrow", (args.experts, rows, args.routers), 32, *both)
+        if not has_logits and self._small:
+            launch("trunk.gate_small", (args.experts, rows, args.routers), 32, *both)
         elif not has_logits:
-            launch("trunk.gate_wide", (ceil(args.experts, 16), ceil(rows, 4), args.routers), 128, *both)
-        if not self._narrow:  # else post chooses
+            launch("trunk.gate_large", (ceil(args.experts, 16), ceil(rows, 4), args.routers), 128, *both)
+        if not self._small:  # else post chooses
             launch("trunk.gate_choose", (ceil(rows, 4), args.routers), 128, *both)
 
-    def _pick(self, args: abi.PickArgs) -> None:
-        self._main.launch("trunk.pick_tokens", min(self._rows, MAX_OUTPUTS), 1024, args, self._window)
+    def _sample(self, args: abi.SampleArgs) -> None:
+        self._main.launch("trunk.sample_tokens", min(self._rows, MAX_LOGITS_ROWS), 1024, args, self._batch)

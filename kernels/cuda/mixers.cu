@@ -12,8 +12,8 @@ INLINE float4 activation(float4 x, bool silu) {
   return {activation(x.x, silu), activation(x.y, silu), activation(x.z, silu), activation(x.w, silu)};
 }
 
-INLINE int rows_of(const Window* window, bool outputs_only) {
-  return outputs_only ? window->outputs : window->rows;
+INLINE int rows_of(const Batch* batch, bool outputs_only) {
+  return outputs_only ? batch->outputs : batch->rows;
 }
 
 // A head's sum of squares, where adjacent lanes hold four of its 32, 64 or 128 numbers each.
@@ -26,14 +26,14 @@ INLINE float head_squares(float4 numbers, int head_dim) {
 }
 
 // Grid: [rows or outputs][columns, four a thread].
-KERNEL(128) activate_rows(const ActivateArgs args, const Window* window) {
+KERNEL(128) activate_rows(const ActivateArgs args, const Batch* batch) {
   const int column = 4 * (blockIdx.y * blockDim.x + threadIdx.x);
   const float4 gain = args.gain ? load4(args.gain + column % args.head_dim) : float4{};
   await_previous_kernel();
   const i64 row = blockIdx.x;
   if (column >= args.width) return;
-  // A row past the window's end is read too, so that no load waits for the count.
-  const int rows = rows_of(window, args.outputs_only);
+  // A row past the batch's end is read too, so that no load waits for the count.
+  const int rows = rows_of(batch, args.outputs_only);
   const float row_gate = args.row_gate ? args.row_gate[row] : 0.0f;
   float4 sum = {};
 #pragma unroll 4
@@ -51,7 +51,7 @@ KERNEL(128) activate_rows(const ActivateArgs args, const Window* window) {
 
 // A thread holds four columns in each of STREAM_PARTS parts, so that it makes one trip to memory.
 // Grid: [rows or outputs][streams].
-KERNEL(ROW_THREADS) write_streams(const StreamsArgs args, const Window* window) {
+KERNEL(ROW_THREADS) write_streams(const StreamsArgs args, const Batch* batch) {
   __shared__ float scratch[ROW_THREADS / 32];
   const int stream = blockIdx.y;
   const auto each_part = [&](auto action) {
@@ -65,9 +65,9 @@ KERNEL(ROW_THREADS) write_streams(const StreamsArgs args, const Window* window) 
   if (args.gain)
     each_part([&](int part, int column) { gains[part] = load4(args.gain + stream * args.width + column); });
   await_previous_kernel();
-  const int rows = rows_of(window, args.outputs_only);
+  const int rows = rows_of(batch, args.outputs_only);
   if (args.outputs_only && blockIdx.x >= rows) return;
-  const i64 row = args.outputs_only ? window->output[blockIdx.x].row : blockIdx.x,
+  const i64 row = args.outputs_only ? batch->output[blockIdx.x].row : blockIdx.x,
             line = row * args.streams + stream;
   const i64 added_line = row * args.added_streams + (args.added_streams > 1 ? stream : 0);
   const float logit = args.weights ? args.weights[line] : 0.0f;
@@ -92,10 +92,10 @@ KERNEL(ROW_THREADS) write_streams(const StreamsArgs args, const Window* window) 
 }
 
 // Grid: [rows][streams].
-KERNEL(ROW_THREADS) agreement(const AgreementArgs args, const Window* window) {
+KERNEL(ROW_THREADS) agreement(const AgreementArgs args, const Batch* batch) {
   __shared__ float scratch[ROW_THREADS / 32];
   await_previous_kernel();
-  if (blockIdx.x >= window->rows) return;
+  if (blockIdx.x >= batch->rows) return;
   const i64 line = blockIdx.x * args.streams + blockIdx.y;
   float dot = 0;
   for (int i = 4 * threadIdx.x; i < args.width; i += 4 * ROW_THREADS) {
@@ -106,11 +106,11 @@ KERNEL(ROW_THREADS) agreement(const AgreementArgs args, const Window* window) {
 }
 
 // Grid: [rows or outputs][columns, four a thread].
-KERNEL(128) gather_rows(const GatherArgs args, const Window* window) {
+KERNEL(128) gather_rows(const GatherArgs args, const Batch* batch) {
   await_previous_kernel();
   const i64 row = blockIdx.x, column = 4 * (blockIdx.y * blockDim.x + threadIdx.x);
-  if (row >= rows_of(window, args.outputs_only) || column >= args.width) return;
-  const i64 source = args.outputs_only ? window->output[row].row : window->row[row].source;
+  if (row >= rows_of(batch, args.outputs_only) || column >= args.width) return;
+  const i64 source = args.outputs_only ? batch->output[row].row : batch->row[row].source;
   store4(args.target + row * args.width + column, load4(args.source + source * args.width + column));
 }
 
@@ -119,16 +119,16 @@ constexpr int CONVOLUTION_TILE = 16;
 static_assert(CONVOLUTION_TILE >= (TAPS - 1) * MAX_DILATION);
 
 // Grid: [channels, four a thread][tiles of a run's rows, strided][runs].
-KERNEL(128) convolve(const ConvolveArgs args, const Window* window) {
+KERNEL(128) convolve(const ConvolveArgs args, const Batch* batch) {
   const int channel = 4 * (blockIdx.x * blockDim.x + threadIdx.x);
   float4 taps[TAPS];
 #pragma unroll
   for (int tap = 0; tap < TAPS; tap++)
     taps[tap] = load4(args.taps + tap * args.channels + channel % args.channels);
   await_previous_kernel();
-  const Run run = window->run[blockIdx.z];
-  if (blockIdx.z >= window->runs || channel >= args.channels) return;
-  const ConvolutionRows rows(args, run, window->row[run.first]);
+  const Segment run = batch->segment[blockIdx.z];
+  if (blockIdx.z >= batch->segments || channel >= args.channels) return;
+  const ConvolutionRows rows(args, run, batch->row[run.first]);
   const auto input = [&](int row) { return rows[row] ? load4(rows[row] + channel) : float4{}; };
   for (int first = blockIdx.y * CONVOLUTION_TILE; first < run.rows; first += gridDim.y * CONVOLUTION_TILE) {
     for (int row = first; row < min(run.rows, first + CONVOLUTION_TILE); row++) {
@@ -203,13 +203,13 @@ struct DeltaCells {
 };
 
 // Grid: [strips of columns][heads][runs].
-KERNEL(DELTA_THREADS) delta_rule(const DeltaArgs args, const Window* window) {
+KERNEL(DELTA_THREADS) delta_rule(const DeltaArgs args, const Batch* batch) {
   __shared__ DeltaToken tokens[2][DELTA_BATCH];
   __shared__ DeltaGates gates[DELTA_THREADS];
   __shared__ float2 outs[DELTA_BATCH][DELTA_COLUMNS / 2];
   await_previous_kernel();
-  const Run run = window->run[blockIdx.z];
-  if (blockIdx.z >= window->runs) return;
+  const Segment run = batch->segment[blockIdx.z];
+  if (blockIdx.z >= batch->segments) return;
   const int head = blockIdx.y, first_column = blockIdx.x * DELTA_COLUMNS;
   // Eight threads bring a token in, and take its outputs away.
   const int own_token = threadIdx.x / 8, own_part = 4 * (threadIdx.x % 8);
@@ -230,7 +230,7 @@ KERNEL(DELTA_THREADS) delta_rule(const DeltaArgs args, const Window* window) {
     copy(token.values, row + (2 * args.key_heads + head) * DELTA_DIM + first_column);
   };
   ask_for(0);
-  const Row first = window->row[run.first];
+  const Row first = batch->row[run.first];
   float* matrix = reinterpret_cast<float*>(args.matrices + first.slot * args.state_stride) +
                   (head * DELTA_DIM + first_column) * DELTA_DIM;
   DeltaCells state;

@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from strata.kernels.cuda.compiler import compile_module
 from strata.kernels.cuda.sizing import (
-    LONE_ROW_COUNTS,
+    GEMV_ROW_COUNTS,
     ROW_THREADS,
     ceil,
     gate_up_block,
@@ -74,12 +74,12 @@ def _trunk_matrix_modules(program: Program) -> dict[str, Defines]:
     trunk = {matrix["type"] for op in program.ops if op.name == "matmul" for matrix in op.values["matrix"]}
     modules: dict[str, tuple[set[int], Defines]] = {
         **{
-            f"trunk_matmul:lone{rows}": (trunk, {"KIND": "LONE", "ROWS": rows})
-            for rows in LONE_ROW_COUNTS[::-1]
+            f"trunk_matmul:gemv{rows}": (trunk, {"KIND": "GEMV", "ROWS": rows})
+            for rows in GEMV_ROW_COUNTS[::-1]
         },
-        "trunk_matmul:lone0": (trunk & {BF16.id}, {"KIND": "LONE", "ROWS": 0}),
-        "trunk_matmul:narrow": (trunk - {BF16.id}, {"KIND": "NARROW"}),
-        **{f"trunk_matmul:wide{kind}": ({kind}, {"KIND": "WIDE"}) for kind in trunk},
+        "trunk_matmul:gemv0": (trunk & {BF16.id}, {"KIND": "GEMV", "ROWS": 0}),
+        "trunk_matmul:gemm_small": (trunk - {BF16.id}, {"KIND": "GEMM_SMALL"}),
+        **{f"trunk_matmul:gemm{kind}": ({kind}, {"KIND": "GEMM"}) for kind in trunk},
         "embed": ({op.values["type"] for op in program.ops if op.name == "embed"}, {}),
     }
     return {

@@ -3,16 +3,16 @@
 
 #include "kernels/cuda/norm.cuh"
 
-// One warp picks a row's experts. EXPERTS is set at compile time.
-INLINE void choose_experts(const GateArgs& args, bool guess, i64 row) {
-  const Router router = guess ? args.router[1] : args.router[0];
+// One warp samples a row's experts. EXPERTS is set at compile time.
+INLINE void choose_experts(const GateArgs& args, bool prediction, i64 row) {
+  const Router router = prediction ? args.router[1] : args.router[0];
   constexpr int per_lane = (EXPERTS + 31) / 32;
   const float* logits = router.logits + row * EXPERTS;
   u32 keys[per_lane];
 #pragma unroll
   for (int i = 0; i < per_lane; i++) {
     const int expert = min(32 * i + lane_index(), EXPERTS - 1);
-    const bool favoured = args.route_prior != 0 && !guess && args.offsets[args.layer * EXPERTS + expert] >= 0;
+    const bool favoured = args.route_prior != 0 && !prediction && args.offsets[args.layer * EXPERTS + expert] >= 0;
     keys[i] =
         32 * i + lane_index() < EXPERTS ? ordered_key(logits[expert] + (favoured ? args.route_prior : 0)) : 0;
   }
@@ -36,6 +36,6 @@ INLINE void choose_experts(const GateArgs& args, bool guess, i64 row) {
   const float total = warp_sum(lane_index() < args.top_k ? relative : 0.0f);
   if (lane_index() < args.top_k) {
     router.ids[row * args.top_k + lane_index()] = chosen;
-    if (!guess) args.weights[row * args.top_k + lane_index()] = relative / total;
+    if (!prediction) args.weights[row * args.top_k + lane_index()] = relative / total;
   }
 }

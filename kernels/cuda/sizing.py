@@ -2,22 +2,22 @@
 
 from dataclasses import dataclass
 
-from strata.kernels.abi import ACTIVATION_BLOCK_BYTES, BLOCK, NARROW_ROWS, PAGE, SPAN
+from strata.kernels.abi import ACTIVATION_BLOCK_BYTES, BLOCK, PAGE, SMALL_BATCH_ROWS, SPAN
 from strata.kernels.graph.kv_layout import KvLayout
 from strata.kernels.quant.formats import TILE_ROWS, Format
 
-LONE_ROW_COUNTS = (1, 2, 4)  # more rows are better off on the tensor cores
-WIDE_ROWS = 48
+GEMV_ROW_COUNTS = (1, 2, 4)  # more rows are better off on the tensor cores
+GEMM_ROWS = 48
 ROW_THREADS = 512
 MOST_SHARED_TILES, MOST_SHARED_SPANS = 64, 64
-SHARED_TILES_BYTES = 4 * MOST_SHARED_TILES * (1 + MOST_SHARED_SPANS * NARROW_ROWS * TILE_ROWS)
+SHARED_TILES_BYTES = 4 * MOST_SHARED_TILES * (1 + MOST_SHARED_SPANS * SMALL_BATCH_ROWS * TILE_ROWS)
 
 _INPUT_STRIDE = 400
-_WIDE_TILES = 8
+_GEMM_TILES = 8
 _BFLOAT_STRIDE = 544
-_LONE_THREADS = 640
+_GEMV_THREADS = 640
 _GATED_TILES = 4
-_SHARED_BYTES = 47 * 1024  # every card gives a block 48 KiB without being asked
+_SHARED_BYTES = 47 * 1024  # every GPU gives a block 48 KiB without being asked
 
 
 @dataclass(frozen=True)
@@ -34,14 +34,14 @@ class Block:
         return ceil(rows, self.tiles * TILE_ROWS)
 
 
-WIDE_BLOCK = Block(_WIDE_TILES, 32 * _WIDE_TILES, 2 * WIDE_ROWS * _INPUT_STRIDE)
+GEMM_BLOCK = Block(_GEMM_TILES, 32 * _GEMM_TILES, 2 * GEMM_ROWS * _INPUT_STRIDE)
 
 
-def lone_block(columns: int, rows: int = 1, tiles: int | None = None, with_bfloats: bool = False) -> Block:
+def gemv_block(columns: int, rows: int = 1, tiles: int | None = None, with_bfloats: bool = False) -> Block:
     """Half a warp takes a span. By default the tiles fill four warps, or give BF16 a warp a span."""
     spans = ceil(columns, SPAN)
     tiles = tiles or max(2 * ceil(4, spans) if spans < 8 else 1, 1 + with_bfloats)
-    warps = _even_share(ceil(tiles * spans, 2), _LONE_THREADS // 32)
+    warps = _even_share(ceil(tiles * spans, 2), _GEMV_THREADS // 32)
     row_bytes = 4 * tiles * spans * TILE_ROWS + max(
         columns // 32 * ACTIVATION_BLOCK_BYTES, with_bfloats * warps * _BFLOAT_STRIDE
     )
@@ -49,10 +49,10 @@ def lone_block(columns: int, rows: int = 1, tiles: int | None = None, with_bfloa
 
 
 def gate_up_block(hidden: int) -> Block:
-    return lone_block(hidden, tiles=_GATED_TILES)
+    return gemv_block(hidden, tiles=_GATED_TILES)
 
 
-def narrow_block(formats: list[Format], columns: int, batch: int) -> Block:
+def gemm_small_block(formats: list[Format], columns: int, batch: int) -> Block:
     warp_bytes = max(
         (kind.tiled_bytes(TILE_ROWS, SPAN) + batch * _INPUT_STRIDE) * kind.quantized for kind in formats
     )

@@ -1,21 +1,21 @@
-// The small kernels of the trunk: the window, norms, the gate and sampling.
+// The small kernels of the trunk: the batch, norms, the gate and sampling.
 #include "kernels/cuda/rows.cuh"
 #include "kernels/ops/sampling.h"
 
-// Brings the window from host memory, for at most `rows` rows.
-KERNEL(256) load_window(const uint4* host, uint4* device, int rows) {
+// Brings the batch from host memory, for at most `rows` rows.
+KERNEL(256) load_batch(const uint4* host, uint4* device, int rows) {
   await_previous_kernel();
   const int index = blockIdx.x * blockDim.x + threadIdx.x;
-  if (index < (sizeof(Window) + (rows - 1) * sizeof(Row)) / 16) device[index] = __ldcv(host + index);
+  if (index < (sizeof(Batch) + (rows - 1) * sizeof(Row)) / 16) device[index] = __ldcv(host + index);
 }
 
 // Grid: [rows or outputs].
-KERNEL(ROW_THREADS) norm_rows(const NormArgs args, const Window* window) {
+KERNEL(ROW_THREADS) norm_rows(const NormArgs args, const Batch* batch) {
   prefetch(args.gain, args.width * sizeof(float));
   await_previous_kernel();
   const int row = blockIdx.x;
-  if (row >= (args.outputs_only ? window->outputs : window->rows)) return;
-  normalize_row(args, args.outputs_only ? window->output[row].row : row, row);
+  if (row >= (args.outputs_only ? batch->outputs : batch->rows)) return;
+  normalize_row(args, args.outputs_only ? batch->output[row].row : row, row);
 }
 
 INLINE Router router_of(const GateArgs& args) { return blockIdx.z ? args.router[1] : args.router[0]; }
@@ -51,37 +51,37 @@ INLINE void gate_logits(const GateArgs& args, int first_row, int rows, int first
 }
 
 // Grid: [experts][rows][routers].
-KERNEL(32) gate_narrow(const GateArgs args, const Window* window) {
+KERNEL(32) gate_small(const GateArgs args, const Batch* batch) {
   prefetch(router_of(args).matrix + blockIdx.x * args.width, args.width * sizeof(float));
   await_previous_kernel();
-  gate_logits<1>(args, blockIdx.y, window->rows, blockIdx.x);
+  gate_logits<1>(args, blockIdx.y, batch->rows, blockIdx.x);
 }
 
 // Grid: [experts / 16][rows / 4][routers].
-KERNEL(128) gate_wide(const GateArgs args, const Window* window) {
+KERNEL(128) gate_large(const GateArgs args, const Batch* batch) {
   await_previous_kernel();
-  gate_logits<4>(args, 4 * blockIdx.y, window->rows, 16 * blockIdx.x + 4 * warp_index());
+  gate_logits<4>(args, 4 * blockIdx.y, batch->rows, 16 * blockIdx.x + 4 * warp_index());
 }
 
 // Grid: [rows, a warp each][routers].
-KERNEL(128) gate_choose(const GateArgs args, const Window* window) {
+KERNEL(128) gate_choose(const GateArgs args, const Batch* batch) {
   await_previous_kernel();
   const int row = 4 * blockIdx.x + warp_index();
-  if (row < window->rows) choose_experts(args, blockIdx.y, row);
+  if (row < batch->rows) choose_experts(args, blockIdx.y, row);
 }
 
-constexpr int PICK_THREADS = 1024;
+constexpr int SAMPLE_THREADS = 1024;
 
 struct WholeBlock {
   template <class Action>
   INLINE void each(int count, Action action) const {
 #pragma unroll 8
-    for (int i = threadIdx.x; i < count; i += PICK_THREADS) action(i);
+    for (int i = threadIdx.x; i < count; i += SAMPLE_THREADS) action(i);
   }
 
   template <class Merge>
   INLINE u64 reduce(u64 value, Merge merge) const {
-    __shared__ u64 by_warp[PICK_THREADS / 32];
+    __shared__ u64 by_warp[SAMPLE_THREADS / 32];
     const auto across_warp = [&](u64 own) {
       for (int distance = 16; distance > 0; distance /= 2)
         own = merge(own, __shfl_xor_sync(WHOLE_WARP, own, distance));
@@ -106,11 +106,11 @@ struct WholeBlock {
 };
 
 // Grid: [outputs].
-KERNEL(PICK_THREADS) pick_tokens(const PickArgs args, const Window* window) {
+KERNEL(SAMPLE_THREADS) sample_tokens(const SampleArgs args, const Batch* batch) {
   await_previous_kernel();
   __shared__ int indices;
-  if (blockIdx.x >= window->outputs) return;
+  if (blockIdx.x >= batch->outputs) return;
   if (threadIdx.x == 0) indices = 0;  // the picker reduces before it counts
   WholeBlock team = {&indices};
-  Picker<WholeBlock>(team, args, window->output[blockIdx.x], blockIdx.x).run();
+  TokenSampler<WholeBlock>(team, args, batch->output[blockIdx.x], blockIdx.x).run();
 }

@@ -1,14 +1,14 @@
-// The trunk's matrices. KIND is set at compile time. A LONE or a NARROW module has all of a model's formats,
-// so that one launch takes matrices of any; a WIDE one has a single format, which saves registers and compile
+// The trunk's matrices. KIND is set at compile time. A GEMV or a GEMM_SMALL module has all of a model's formats,
+// so that one launch takes matrices of any; a GEMM one has a single format, which saves registers and compile
 // time.
 #include "kernels/cuda/gemm_bf16.cuh"
 #include "kernels/cuda/gemv.cuh"
 #include "kernels/cuda/gemm_small.cuh"
 #include "kernels/cuda/gemm.cuh"
 
-#define LONE 0
-#define NARROW 1
-#define WIDE 2
+#define GEMV 0
+#define GEMM_SMALL 1
+#define GEMM 2
 
 // The job of this block, without its rows. tiles_of(matrix) is the height of that matrix's parts.
 template <class Tiles>
@@ -26,56 +26,56 @@ INLINE Job own_job(const MatmulArgs& args, Tiles tiles_of, int& first_tile) {
   return {matrix, args.columns, nullptr, 1, 0, 0, args.scale, args.accumulate != 0};
 }
 
-INLINE int await_rows(const MatmulArgs& args, const Window* window) {
+INLINE int await_rows(const MatmulArgs& args, const Batch* batch) {
   await_previous_kernel();
-  return args.streams * (args.outputs_only ? window->outputs : window->rows);
+  return args.streams * (args.outputs_only ? batch->outputs : batch->rows);
 }
 
-#if KIND == LONE
+#if KIND == GEMV
 
-// It computes all ROWS rows, in the window or not, so as not to wait for their count. With ROWS = 0 all
+// It computes all ROWS rows, in the batch or not, so as not to wait for their count. With ROWS = 0 all
 // matrices are BF16, in batches of 8 rows. Grid: [parts: `tiles` tiles, or one of BF16][batches][blocks that
 // share a tile].
-KERNEL(LONE_THREADS)
-multiply_rows(const MatmulArgs args, const Window* window, int tiles, SharedTiles* meeting) {
+KERNEL(GEMV_THREADS)
+multiply_rows(const MatmulArgs args, const Batch* batch, int tiles, SharedTiles* meeting) {
   int tile;
   Job job = own_job(
       args, [&](const Matrix& matrix) { return matrix.type == BF16::id ? 1 : tiles; }, tile);
-  job.first = blockIdx.y * NARROW_ROWS;
+  job.first = blockIdx.y * SMALL_BATCH_ROWS;
   job.count = ROWS;
   with_format(job.matrix.type, [&](auto format) {
     using Format = decltype(format);
     if constexpr (Format::id == BF16::id) {
       bfloat_product(job, tile, meeting, [&] {
-        const int rows = await_rows(args, window);
-        return ROWS ? ROWS : min(rows - job.first, NARROW_ROWS);
+        const int rows = await_rows(args, batch);
+        return ROWS ? ROWS : min(rows - job.first, SMALL_BATCH_ROWS);
       });
     } else {
       const int count = min(tiles, divide_up(job.matrix.rows, TILE_ROWS) - tile), height = count * TILE_ROWS;
-      const LoneProduct lone(job.columns, count);
+      const Gemv gemv(job.columns, count);
       const u8* start = job.matrix.tiles + tile * tile_bytes<Format>(job.columns);
-      lone.run<Format, ROWS>(start, job.matrix.operand, [] { await_previous_kernel(); });
+      gemv.run<Format, ROWS>(start, job.matrix.operand, [] { await_previous_kernel(); });
       for (int i = threadIdx.x; i < ROWS * height; i += blockDim.x) {
-        job.write(i / height, tile * TILE_ROWS + i % height, lone.total(i / height, i % height));
+        job.write(i / height, tile * TILE_ROWS + i % height, gemv.total(i / height, i % height));
       }
     }
   });
 }
 
-#elif KIND == NARROW
+#elif KIND == GEMM_SMALL
 
 // Grid: [tiles of all matrices][batches of rows, strided]. BF16 never comes here.
-KERNEL(512, 2) multiply_rows(const MatmulArgs args, const Window* window) {
+KERNEL(512, 2) multiply_rows(const MatmulArgs args, const Batch* batch) {
   int tile;
   Job job = own_job(
       args, [](const Matrix&) { return 1; }, tile);
   with_format(job.matrix.type, [&](auto format) {
     using Format = decltype(format);
     prefetch(job.matrix.tiles + tile * tile_bytes<Format>(job.columns), tile_bytes<Format>(job.columns));
-    const int rows = await_rows(args, window);
-    for (job.first = blockIdx.y * NARROW_ROWS; job.first < rows; job.first += gridDim.y * NARROW_ROWS) {
-      job.count = min(NARROW_ROWS, rows - job.first);
-      narrow_product<Format>(job, tile);
+    const int rows = await_rows(args, batch);
+    for (job.first = blockIdx.y * SMALL_BATCH_ROWS; job.first < rows; job.first += gridDim.y * SMALL_BATCH_ROWS) {
+      job.count = min(SMALL_BATCH_ROWS, rows - job.first);
+      gemm_small<Format>(job, tile);
       __syncthreads();
     }
   });
@@ -84,18 +84,18 @@ KERNEL(512, 2) multiply_rows(const MatmulArgs args, const Window* window) {
 #else
 
 // Grid: [strips of all matrices][batches of rows].
-KERNEL(256, 2) multiply_rows(const MatmulArgs args, const Window* window) {
+KERNEL(256, 2) multiply_rows(const MatmulArgs args, const Batch* batch) {
   int tile;
   Job job = own_job(
-      args, [](const Matrix&) { return WIDE_TILES; }, tile);
-  job.first = blockIdx.y * WIDE_ROWS;
-  job.count = min(WIDE_ROWS, await_rows(args, window) - job.first);
+      args, [](const Matrix&) { return GEMM_TILES; }, tile);
+  job.first = blockIdx.y * GEMM_ROWS;
+  job.count = min(GEMM_ROWS, await_rows(args, batch) - job.first);
   if (job.count <= 0) return;
   with_format(job.matrix.type, [&](auto format) {
     if constexpr (decltype(format)::id == BF16::id) {
-      wide_product<TensorBF16>(job, tile / WIDE_TILES);
+      gemm<TensorBF16>(job, tile / GEMM_TILES);
     } else {
-      wide_product<decltype(format)>(job, tile / WIDE_TILES);
+      gemm<decltype(format)>(job, tile / GEMM_TILES);
     }
   });
 }

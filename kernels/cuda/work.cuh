@@ -12,7 +12,7 @@ struct alignas(16) Item {
 
 struct Copies {
   int fetches;
-  int later_fetches;
+  int prefetches;
   Fetch fetch[2 * MAX_EXPERTS];
 };
 

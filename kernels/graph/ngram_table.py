@@ -1,4 +1,4 @@
-"""The n-gram table. It stays on disk, and a window's rows are gathered from it just before the step."""
+"""The n-gram table. It stays on disk, and a batch's rows are gathered from it just before the step."""
 
 import ctypes
 import os
@@ -8,7 +8,7 @@ from pathlib import Path
 
 from strata.kernels import native
 from strata.kernels.abi import fields
-from strata.kernels.graph.batch import Window
+from strata.kernels.graph.batch import Batch
 from strata.kernels.quant.formats import Format
 from strata.shm.errors import StrataError
 from strata.shm.segment import Bytes
@@ -42,9 +42,9 @@ class NgramTable:
     def tiles_bytes(self, rows: int) -> int:
         return self.format.tiled_bytes(rows, self.width)
 
-    def gather(self, window: Window, tiles: Bytes) -> None:
-        """Makes a matrix with a row for each of the window's."""
-        addresses = native.address(window.memory), native.address(window.earlier), native.address(tiles)
+    def gather(self, batch: Batch, tiles: Bytes) -> None:
+        """Makes a matrix with a row for each of the batch's."""
+        addresses = native.address(batch.memory), native.address(batch.earlier), native.address(tiles)
         if problem := native.host().gather_ngrams(ctypes.byref(self.source), *addresses):
             reason = "it was truncated while in use" if problem < 0 else os.strerror(problem)
             raise StrataError(f"cannot read the n-gram table in {self._path}: {reason}")

@@ -19,7 +19,7 @@ _ALIGNMENT = 256
 class Region(Enum):
     WEIGHTS = auto()
     HOST_WEIGHTS = auto()  # read a row at a time, so a GPU leaves them in RAM
-    SCRATCH = auto()  # laid out anew for each capacity of window
+    SCRATCH = auto()  # laid out anew for each capacity of batch
     TABLES = auto()
     PAGES = auto()  # state that can be cut back to any position; an offset counts from the start of a page
     INDEX = auto()  # likewise, but on the device even when the KV is not
@@ -39,7 +39,7 @@ class Buffer:
     region: Region
     size: int  # in scratch: of one row
     content: Callable[[], NDArray[Any]] | None = None
-    most_rows: int | None = None  # in scratch: it holds no more than so many of a window's rows
+    most_rows: int | None = None  # in scratch: it holds no more than so many of a batch's rows
     offset: int = 0  # outside scratch
     part: str | None = None  # of the state hash; a drafter's state is in none
     cells: KvLayout | IndexLayout | None = None  # in a page
@@ -50,7 +50,7 @@ class Buffer:
 
 @dataclass(frozen=True)
 class Limits:
-    rows: int  # in a window
+    rows: int  # in a batch
     context: int
     slots: int
     pages: int
@@ -150,7 +150,7 @@ class Program:
         return range(layers[0], layers[-1] + 1) if layers else range(0)
 
     def capacity(self, rows: int) -> int:
-        """Windows are recorded for a few sizes. A smaller one leaves the last rows idle."""
+        """Batches are recorded for a few sizes. A smaller one leaves the last rows idle."""
         return min(1 << (rows - 1).bit_length(), self.limits.rows)
 
     def scratch(self, capacity: int) -> tuple[dict[Buffer, int], int]:

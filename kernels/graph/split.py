@@ -22,7 +22,7 @@ def stage_program(program: Program, layers: range) -> Program:
         list(itertools.chain(*by_layer[part]))
         for part in (slice(layers.start), slice(layers.start, layers.stop), slice(layers.stop, None))
     )
-    passes = {Pass.STEP: _without_last_guess(own) if after else own}
+    passes = {Pass.STEP: _without_last_prediction(own) if after else own}
     states = set(_buffers(own, Region.STATES))
     if replays := [op for op in program.passes.get(Pass.KEEP, ()) if states.intersection(op.buffers())]:
         passes[Pass.KEEP] = replays
@@ -56,13 +56,13 @@ def _buffers(ops: list[Op], region: Region) -> list[Buffer]:
     return list(dict.fromkeys(buffer for op in ops for buffer in op.buffers() if buffer.region is region))
 
 
-def _without_last_guess(ops: list[Op]) -> list[Op]:
+def _without_last_prediction(ops: list[Op]) -> list[Op]:
     """The next layer's experts are another device's to fetch."""
     *ops, experts = ops
     gate = max(index for index, op in enumerate(ops) if op.name == "gate")
     values = ops[gate].values
     ops[gate] = dataclasses.replace(ops[gate], values=values | {"router": values["router"][:1], "routers": 1})
-    return [*ops, dataclasses.replace(experts, values=experts.values | {"guesses": None})]
+    return [*ops, dataclasses.replace(experts, values=experts.values | {"predictions": None})]
 
 
 class _Copier:

@@ -1,4 +1,4 @@
-"""The op interface. An architecture calls it once, over the rows of a window, and gets a Program.
+"""The op interface. An architecture calls it once, over the rows of a batch, and gets a Program.
 
 The ops of attention, recurrent layers and residual streams are in files of their own, and take a Trace.
 """
@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from strata.kernels import abi
-from strata.kernels.abi import ACTIVATION_BLOCK_BYTES, MAX_OUTPUTS, PAGE
+from strata.kernels.abi import ACTIVATION_BLOCK_BYTES, MAX_LOGITS_ROWS, PAGE
 from strata.kernels.graph.expert_layout import LIST_ENTRY_BYTES, WORK_BYTES, ExpertLayout, ExpertShape
 from strata.kernels.graph.ngram_table import NgramTable
 from strata.kernels.graph.program import Buffer, Limits, Op, Pass, Program, Region
@@ -62,7 +62,7 @@ class Trace:
         self._passes = {Pass.STEP: self._ops}
         self._experts = ExpertLayout(experts, top_k)
         self._work = Buffer(Region.TABLES, WORK_BYTES)
-        self._last_gate: tuple[Op, Buffer] | None = None  # with the rows from which to guess the next
+        self._last_gate: tuple[Op, Buffer] | None = None  # with the rows from which to prediction the next
         self._ngrams: NgramTable | None = None
         self._vocabulary = 0
 
@@ -165,9 +165,9 @@ class Trace:
         """The top k of the router's logits, and the softmax over those. All routers are of one kind."""
         experts, top_k = self._experts.experts, self._experts.top_k
         routing = Routing(self.scratch(2 * top_k), self.scratch(4 * top_k))
-        guess_from, gain = operand.normed or (operand.values, None)
+        prediction_from, gain = operand.normed or (operand.values, None)
         if self._last_gate:
-            self._add_guess(*self._last_gate, gain, matrix)
+            self._add_prediction(*self._last_gate, gain, matrix)
         if isinstance(matrix, Matrix):
             own = {"logits": self.matmul(operand, matrix)[0].values}
         else:
@@ -183,7 +183,7 @@ class Trace:
             experts=experts,
             top_k=top_k,
         )
-        self._last_gate = self._ops[-1], guess_from
+        self._last_gate = self._ops[-1], prediction_from
         return routing
 
     def add_experts(
@@ -208,16 +208,18 @@ class Trace:
         )
         self._experts.shapes.append(shape)
 
-    def pick(self, logits: Rows) -> None:
+    def sample(self, logits: Rows) -> None:
         """Ends a pass with a token for each output."""
-        candidates, self._vocabulary = self.scratch(8 * logits.width, MAX_OUTPUTS), logits.width
-        self.add("pick", abi.PickArgs, logits=logits.values, candidates=candidates, vocabulary=logits.width)
+        candidates, self._vocabulary = self.scratch(8 * logits.width, MAX_LOGITS_ROWS), logits.width
+        self.add(
+            "sample", abi.SampleArgs, logits=logits.values, candidates=candidates, vocabulary=logits.width
+        )
 
     def start_drafting(self, hidden: Rows) -> None:
         """From here on the ops are the MTP layer's. It reads `hidden` as the step or a draft left it."""
         self._ops = self._passes[Pass.DRAFT] = []
         self._last_gate = None
-        carried = Buffer(Region.TABLES, 4 * MAX_OUTPUTS * hidden.width)
+        carried = Buffer(Region.TABLES, 4 * MAX_LOGITS_ROWS * hidden.width)
         self.add("gather", GatherArgs, source=carried, target=hidden.values, width=hidden.width)
 
     def carry(self, hidden: Rows) -> None:
@@ -253,7 +255,9 @@ class Trace:
 
     def rows(self, width: int, outputs_only: bool = False) -> Rows:
         return Rows(
-            self.scratch(4 * width, MAX_OUTPUTS if outputs_only else None), width, outputs_only=outputs_only
+            self.scratch(4 * width, MAX_LOGITS_ROWS if outputs_only else None),
+            width,
+            outputs_only=outputs_only,
         )
 
     def operand(self, width: int, outputs_only: bool = False) -> Operand:
@@ -261,7 +265,9 @@ class Trace:
         blocks = self.scratch(width // 32 * ACTIVATION_BLOCK_BYTES, values.most_rows)
         return Operand(values, width, blocks, outputs_only=outputs_only)
 
-    def _add_guess(self, gate: Op, residual: Buffer, gain: Buffer | None, matrix: Buffer | Matrix) -> None:
+    def _add_prediction(
+        self, gate: Op, residual: Buffer, gain: Buffer | None, matrix: Buffer | Matrix
+    ) -> None:
         """Has the last layer's gate run this layer's router too. A norm's factor changes no ranking."""
         logits, ids = self.scratch(4 * self._experts.experts), self.scratch(2 * self._experts.top_k)
         router = {"logits": logits, "ids": ids}
@@ -273,7 +279,7 @@ class Trace:
             router |= {"x": residual, "matrix": matrix} | ({"gain": gain} if gain else {})
         gate.values["router"].append(router)
         gate.values["routers"] = 2
-        next(op for op in reversed(self._ops) if op.name == "experts").values["guesses"] = ids
+        next(op for op in reversed(self._ops) if op.name == "experts").values["predictions"] = ids
 
     def _multiply(
         self, operand: Operand, products: list[tuple[Matrix, Rows]], scale: float, accumulate: bool

@@ -1,4 +1,4 @@
-// Plain data that the CPU and CUDA kernels share. window.py mirrors what Python fills in.
+// Plain data that the CPU and CUDA kernels share. batch.py mirrors what Python fills in.
 #pragma once
 
 #ifdef __CUDACC__
@@ -17,9 +17,9 @@ using u64 = unsigned long long;
 constexpr int TILE_ROWS = 16;    // weights are interleaved over this many rows
 constexpr int SPAN = 256;        // a row's sum restarts after this many weights
 constexpr int PAGE = 64;         // positions in a KV page, and in one split of attention
-constexpr int NARROW_ROWS = 8;   // a window up to this size is bound by latency, not by arithmetic
-constexpr int MAX_OUTPUTS = 64;  // rows of a window that get logits
-constexpr int MAX_DRAFTS = 16;   // rows of a window that leave the recurrent state alone
+constexpr int SMALL_BATCH_ROWS = 8;   // a batch up to this size is bound by latency, not by arithmetic
+constexpr int MAX_LOGITS_ROWS = 64;  // rows of a batch that get logits
+constexpr int MAX_DRAFTS = 16;   // rows of a batch that leave the recurrent state alone
 constexpr int BLOCK = 4;         // positions that sparse attention chooses together
 constexpr int PAGE_BLOCKS = PAGE / BLOCK;
 constexpr int MAX_ALTERNATIVES = 20;
@@ -47,14 +47,14 @@ struct Row {
 
 // The rows of one sequence. Only the first `kept` advance its recurrent state. The others are drafts, whose
 // inputs are saved in a journal, so that those that are accepted can be replayed.
-struct alignas(16) Run {
+struct alignas(16) Segment {
   int first;
   int rows;
   int kept;
   int line;  // in the journal, of the first draft or of the first row that is replayed
 };
 
-struct Output {
+struct LogitsRow {
   u32 noise[2];  // a hash of (seed, position)
   int row;
   int target;  // the token whose log-probability is wanted, or -1 for the picked one
@@ -63,23 +63,23 @@ struct Output {
   float top_p;
   float min_p;
   float repetition_penalty;
-  int adjusted;      // whether its lines of PickArgs::bias and seen apply
+  int adjusted;      // whether its lines of SampleArgs::bias and seen apply
   int alternatives;  // the likeliest tokens to report; -1: no log-probability at all
   int unused;
 };
 
 // The rows of one step. The rows of a sequence are adjacent and ascending.
-struct alignas(16) Window {
+struct alignas(16) Batch {
   int rows;
   int outputs;
   u32 step;
-  int runs;  // only recurrent ops read these
-  Output output[MAX_OUTPUTS];
-  Run run[MAX_OUTPUTS];
+  int segments;  // only recurrent ops read these
+  LogitsRow output[MAX_LOGITS_ROWS];
+  Segment segment[MAX_LOGITS_ROWS];
   Row row[1];  // [rows]
 };
 
-struct Pick {
+struct SampledToken {
   int token;  // -1 if the logits are not finite
   float logprob;
   struct {

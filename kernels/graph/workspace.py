@@ -6,7 +6,7 @@ from functools import cached_property
 from strata.kernels.graph.program import Program
 
 GPU_RESERVE_BYTES = 384 << 20  # for graphs, the rounding of allocations, and a desktop's changing needs
-_OWN_ROWS = 16  # wider windows reach into the cache, which lends them its first slots
+_OWN_ROWS = 16  # wider batches reach into the cache, which lends them its first slots
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ class Workspace:
         return max(0, self._buffer_bytes(rows) - self.cache_start)
 
     def _buffer_bytes(self, rows: int) -> int:
-        """For any window up to this size. A narrower one may pack its buffers less well."""
+        """For any batch up to this size. A narrower one may pack its buffers less well."""
         capacities = {self.program.capacity(1 << power) for power in range(rows.bit_length() + 1)}
         return max(
             self.program.scratch(size)[1] for size in capacities if size <= self.program.capacity(rows)

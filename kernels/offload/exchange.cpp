@@ -5,7 +5,7 @@
 
 EXPORT i64 exchange_header_bytes() { return sizeof(ExchangeHeader); }
 
-EXPORT i64 exchange_desk_bytes() { return sizeof(Desk); }
+EXPORT i64 exchange_helper_queue_bytes() { return sizeof(HelperQueue); }
 
 EXPORT i64 exchange_mailbox_bytes(int entries) { return sizeof(Mailbox) + entries * sizeof(short); }
 

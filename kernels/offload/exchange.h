@@ -39,7 +39,7 @@ struct alignas(32) Fetch {
 
 struct Plan {
   int fetches;        // of experts that the primary computes in this layer
-  int later_fetches;  // these follow in the list, and are copied while the primary goes on
+  int prefetches;  // these follow in the list, and are copied while the primary goes on
   int cpu_groups;
   int helpers;  // a bit for each that has work
   int groups;
@@ -50,7 +50,7 @@ struct Plan {
 };
 
 // An expert that the next layer's router would choose for this layer's rows.
-struct Guess {
+struct Prediction {
   u16 expert;
   u16 rows;
 };
@@ -60,19 +60,19 @@ struct Mailbox {
   Doorbell posted;  // stamped with the step
   int rows;
   int misses;  // experts that the primary lacks; the planner checks it against its own table
-  int guesses;
-  int waits;                    // for a plan, as it lacks an expert or a guess
+  int predictions;
+  int waits;                    // for a plan, as it lacks an expert or a prediction
   int experts_ns;               // what the primary took for the last layer's experts, once it had them
   int trunk_ns;                 // and from the end of that layer to this post
   int later_ns;                 // from the start of the last layer's later fetches to this post
   int operand_bytes;            // of a row, for helpers
   i64 posted_ns;                // by a CPU, if the run is recorded
   i64 operand_at, products_at;  // for peers: the primary's buffers, from the start of its cache
-  Guess guess[MAX_EXPERTS];
+  Prediction prediction[MAX_EXPERTS];
   short ids[1];  // [rows * top_k]
 };
 
-// The first few guesses that are left to the CPU, which pulls them into its caches while it is idle.
+// The first few predictions that are left to the CPU, which pulls them into its caches while it is idle.
 struct alignas(8) Hint {
   static constexpr int MOST = 3;
   short layer;
@@ -82,7 +82,7 @@ struct alignas(8) Hint {
 // Running totals, each with one writer. exchange.py names them in the same order.
 struct Counters {
   alignas(64) i64 plan_ns;
-  i64 guesses_fetched, guesses_used;
+  i64 predictions_fetched, predictions_used;
   alignas(64) i64 quantize_ns;
   i64 jobs_ns;
   i64 thin_ns, thin_bytes;                     // CPU jobs of about one row per expert
@@ -121,7 +121,7 @@ struct Exchange {
   int* entries;          // the plan's, group by group
   u8* operands;          // [rows][operand bytes]: the experts' input
   float* results;        // [entries][hidden], unweighted; only the CPU's and the helpers' entries are written
-  Desk* desks;           // [helpers]
+  HelperQueue* helper_queues;           // [helpers]
   ExchangeHeader* hub;   // the last stage's header, in the host's address space
   Recording* recording;  // or null
   i64 mailbox_bytes;

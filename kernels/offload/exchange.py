@@ -20,11 +20,13 @@ from strata.shm.segment import Bytes
 SPIN_NS = 20_000_000  # outlasts the gap between two steps, and no idle engine notices it
 
 # Where each counter lies in the header, in 8-byte words. Each writer has a cache line of its own.
-PLAN_NS, GUESSES_FETCHED, GUESSES_USED = range(3)
+PLAN_NS, PREDICTIONS_FETCHED, PREDICTIONS_USED = range(3)
 QUANTIZE_NS, JOBS_NS, THIN_NS, THIN_BYTES, THICK_NS, THICK_BYTES, THICK_ROW_BYTES = range(8, 15)
 FETCH_NS, FETCH_BYTES, WAIT_NS = range(16, 19)
 COUNTER_WORDS = 24
-DIRECT, LOOKUPS, FILL_BYTES, BUSY_NS, CACHE_BYTES, DESK_WORDS = range(6)  # likewise at the start of a desk
+DIRECT, LOOKUPS, FILL_BYTES, BUSY_NS, CACHE_BYTES, HELPER_QUEUE_WORDS = range(
+    6
+)  # likewise at the start of a helper_queue
 MAX_HELPERS = 7
 
 _FAULTS = {
@@ -62,7 +64,7 @@ class ExchangeLayout:
             "operands": rows * max(shape.operand_bytes for shape in shapes),
             "results": 4 * rows * self.experts.top_k * max(shape.hidden for shape in shapes),
             "recording": recording_bytes(len(self.helpers)) * self.recorded,
-            "desks": len(self.helpers) * native.host().exchange_desk_bytes(),
+            "helper_queues": len(self.helpers) * native.host().exchange_helper_queue_bytes(),
         }
         return {name: _aligned(size) for name, size in sizes.items()}
 
@@ -78,7 +80,7 @@ class ExchangeLayout:
 
 
 @dataclass(slots=True)
-class Tally:
+class LookupCounts:
     """A step's lookups."""
 
     by_row: NDArray[np.int64]  # [rows][TIERS]
@@ -86,7 +88,7 @@ class Tally:
     is_counted: bool = False
 
     @classmethod
-    def empty(cls, rows: int, row_lookups: int) -> "Tally":
+    def empty(cls, rows: int, row_lookups: int) -> "LookupCounts":
         return cls(np.empty((rows, TIERS), np.int64), np.empty(rows * row_lookups, np.int16))
 
 
@@ -100,8 +102,10 @@ class Exchange:
         self.spin_ns = SPIN_NS if spin else 0
         self.counters = memory[: 8 * COUNTER_WORDS].view(np.int64)
         self.layers = range(layout.experts.layers)  # of the last step
-        self.desks = memory[layout.total_bytes - layout.parts["desks"] :]
-        self.recording = memory[layout.total_bytes - layout.parts["desks"] - layout.parts["recording"] :]
+        self.helper_queues = memory[layout.total_bytes - layout.parts["helper_queues"] :]
+        self.recording = memory[
+            layout.total_bytes - layout.parts["helper_queues"] - layout.parts["recording"] :
+        ]
         if layout.recorded:
             self.recording[:: mmap.PAGESIZE].sum()  # page faults would show in the timeline
         self._hub = memory if hub is None else hub
@@ -129,8 +133,10 @@ class Exchange:
             view.recording = None
         return view
 
-    def desk(self, helper: int) -> NDArray[np.int64]:
-        return self.desks[helper * self._host.exchange_desk_bytes() :][: 8 * DESK_WORDS].view(np.int64)
+    def helper_queue(self, helper: int) -> NDArray[np.int64]:
+        return self.helper_queues[helper * self._host.exchange_helper_queue_bytes() :][
+            : 8 * HELPER_QUEUE_WORDS
+        ].view(np.int64)
 
     def start_step(self, step: int, advance: int, loan_bytes: int, layers: range | None = None) -> None:
         """`layers` are those that the step posts, by default all. Each step needs a new number."""

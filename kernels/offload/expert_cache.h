@@ -14,7 +14,7 @@ struct CacheTables {
   i64* offset;               // in the primary's cache, or -1. The first values say where the slots are.
   i64* helper_offset;        // [helpers][keys], likewise
   u8* elsewhere;             // 1 + the helper that holds it, or 0
-  Desk* desks;               // [helpers]
+  HelperQueue* helper_queues;               // [helpers]
   double* heat;              // log2 of the uses, each weighted by 2^(its time in half-lives)
   double* uses;              // undecayed, for the profile
   i64 staging_offset;

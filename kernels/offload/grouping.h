@@ -1,4 +1,4 @@
-// Groups a window's entries by expert, in linear time.
+// Groups a batch's entries by expert, in linear time.
 #pragma once
 
 #include "kernels/offload/exchange.h"

@@ -18,7 +18,9 @@ _IDLE_NS = 100_000_000  # how long `serve` may keep its caller from the mail
 class HelperMemory(Structure):
     """See host/helper_loop.h."""
 
-    _fields_ = fields((c_void_p, "layers arena cache operands results primary_cache"), (c_int, "desk"))
+    _fields_ = fields(
+        (c_void_p, "layers arena cache operands results primary_cache"), (c_int, "helper_queue")
+    )
 
 
 class Helper(abc.ABC):
@@ -26,11 +28,11 @@ class Helper(abc.ABC):
 
     description: str
 
-    def __init__(self, exchange: Exchange, desk: int) -> None:
+    def __init__(self, exchange: Exchange, helper_queue: int) -> None:
         self._exchange = exchange
         self._layout = exchange.layout.experts
         self._layers = self._layout.native_layers()
-        self._memory = HelperMemory(layers=ctypes.addressof(self._layers), desk=desk)
+        self._memory = HelperMemory(layers=ctypes.addressof(self._layers), helper_queue=helper_queue)
         self._busy = False
 
     def start(self, arena: Bytes, offsets: NDArray[np.int64]) -> int:
@@ -46,13 +48,13 @@ class Helper(abc.ABC):
         memory.cache = self._allocate(cache_bytes)
         for target, source, size in copies:
             self._copy(memory.cache + target, memory.arena + source, size)
-        self._exchange.desk(memory.desk)[CACHE_BYTES] = cache_bytes
+        self._exchange.helper_queue(memory.helper_queue)[CACHE_BYTES] = cache_bytes
         return cache_bytes
 
     def reach_primary(self, handle: bytes, index: int, cache_start: int) -> None:
         """From now on, rows pass through the primary's own memory. Raises OSError if they cannot."""
         self._memory.primary_cache = self._open(handle, index) + cache_start
-        self._exchange.desk(self._memory.desk)[DIRECT] = True
+        self._exchange.helper_queue(self._memory.helper_queue)[DIRECT] = True
 
     def serve(self) -> None:
         self._busy = self._serve(self._exchange.spin_ns * self._busy, _IDLE_NS)

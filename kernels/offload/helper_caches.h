@@ -23,26 +23,26 @@ class HelperCaches {
   // The cache of the helper that holds this expert. One must.
   ExpertCache& holder(int key) { return helpers_[tables_.elsewhere[key] - 1].cache; }
 
-  // Writes the plan's OTHER_GPU groups on their desks, which are not rung yet.
+  // Writes the plan's OTHER_GPU groups on their helper_queues, which are not rung yet.
   void assign(Plan& plan, const Mailbox& mailbox) {
     std::fill_n(plan.by_peer, (tables_.experts + 31) / 32, 0);
     for (int index = 0; index < plan.groups; index++) {
       const Group& group = plan.group[index];
       if (group.tier != OTHER_GPU) continue;
       const int key = plan.layer * tables_.experts + group.expert, helper = tables_.elsewhere[key] - 1;
-      Desk& desk = tables_.desks[helper];
+      HelperQueue& helper_queue = tables_.helper_queues[helper];
       if (!(plan.helpers >> helper & 1)) {
         plan.helpers |= 1 << helper;
-        desk.layer = plan.layer;
-        desk.rows = mailbox.rows;
-        desk.tasks = desk.entries = 0;
-        desk.operand_at = mailbox.operand_at;
-        desk.products_at = mailbox.products_at;
+        helper_queue.layer = plan.layer;
+        helper_queue.rows = mailbox.rows;
+        helper_queue.tasks = helper_queue.entries = 0;
+        helper_queue.operand_at = mailbox.operand_at;
+        helper_queue.products_at = mailbox.products_at;
       }
       const i64 blob = tables_.helper_offset[i64(helper) * keys_ + key];
-      desk.task[desk.tasks++] = {blob, group.expert, group.first, group.count};
-      desk.entries += group.count;
-      if (desk.direct) plan.by_peer[group.expert / 32] |= 1u << group.expert % 32;
+      helper_queue.task[helper_queue.tasks++] = {blob, group.expert, group.first, group.count};
+      helper_queue.entries += group.count;
+      if (helper_queue.direct) plan.by_peer[group.expert / 32] |= 1u << group.expert % 32;
     }
   }
 
@@ -55,7 +55,7 @@ class HelperCaches {
     int taker = -1, slot = -1;
     for (int index = 0; index < tables_.helpers; index++) {
       const Helper& helper = helpers_[index];
-      if (helper.arriving.size() == Desk::MOST_FILLS) continue;
+      if (helper.arriving.size() == HelperQueue::MOST_FILLS) continue;
       int looks = 32;  // so that an offer takes constant time
       for (const auto& [heat, candidate] : helper.cache.pool(layer)) {
         if (heat >= limit || looks-- == 0) break;
@@ -71,7 +71,7 @@ class HelperCaches {
     helper.cache.withhold(slot);
     const ExpertLayer& shape = tables_.layer[layer];
     const i64 source = shape.offset + key % tables_.experts * shape.blob_bytes;
-    tables_.desks[taker].fill[helper.offered() % Desk::MOST_FILLS] = {source, helper.cache.slot(slot).offset,
+    tables_.helper_queues[taker].fill[helper.offered() % HelperQueue::MOST_FILLS] = {source, helper.cache.slot(slot).offset,
                                                                       shape.blob_bytes, UNSCHEDULED};
     waiting_fills_++;
     helper.arriving.push_back({key, slot});
@@ -84,26 +84,26 @@ class HelperCaches {
   template <class Action>
   void each_waiting_fill(int helper, Action action) {
     for (u32 number = helpers_[helper].ordered; number != helpers_[helper].offered(); number++)
-      action(tables_.desks[helper].fill[number % Desk::MOST_FILLS]);
+      action(tables_.helper_queues[helper].fill[number % HelperQueue::MOST_FILLS]);
   }
 
   // Rings for the waiting fills that are due by this time, or by default for all. The layer is the latest
   // planned.
   void order_fills(u32 step, int layer, i64 time_ns = UNSCHEDULED) {
     for (int index = 0; waiting_fills_ && index < tables_.helpers; index++) {
-      Desk& desk = tables_.desks[index];
+      HelperQueue& helper_queue = tables_.helper_queues[index];
       Helper& helper = helpers_[index];
       const u32 before = helper.ordered;
       for (; helper.ordered != helper.offered(); helper.ordered++) {
-        Fill& fill = desk.fill[helper.ordered % Desk::MOST_FILLS];
+        Fill& fill = helper_queue.fill[helper.ordered % HelperQueue::MOST_FILLS];
         if (fill.due_ns > time_ns) break;
         fill.step = step;
         fill.layer = layer;
       }
       if (helper.ordered == before) continue;
       waiting_fills_ -= helper.ordered - before;
-      ring(desk.ordered, helper.ordered);
-      nudge(desk.news);
+      ring(helper_queue.ordered, helper.ordered);
+      nudge(helper_queue.news);
     }
   }
 
@@ -111,7 +111,7 @@ class HelperCaches {
   void take_arrivals() {
     for (int index = 0; index < tables_.helpers; index++) {
       Helper& helper = helpers_[index];
-      for (; !helper.arriving.empty() && helper.arrived != peek(tables_.desks[index].filled);
+      for (; !helper.arriving.empty() && helper.arrived != peek(tables_.helper_queues[index].filled);
            helper.arrived++) {
         const auto [key, slot] = helper.arriving.front();
         helper.arriving.pop_front();

@@ -24,7 +24,7 @@ struct Fill {
   int layer;
 };
 
-struct Desk {
+struct HelperQueue {
   static constexpr u32 MOST_FILLS = 16;  // under way
 
   // Set by the helper, or kept for it. exchange.py names these words in the same order.

@@ -1,4 +1,4 @@
-// Some of a desk's entries: as many as a CUDA helper takes through its kernels at once. It lies in pinned
+// Some of a helper_queue's entries: as many as a CUDA helper takes through its kernels at once. It lies in pinned
 // RAM.
 #pragma once
 
@@ -22,12 +22,12 @@ struct Round {
 
   Doorbell returned;   // the GPU sets it to `number`
   const u8* operands;  // [rows][operand bytes]
-  float* results;      // [the window's entries][hidden]
+  float* results;      // [the batch's entries][hidden]
   int entries;
   int pieces;
   int top_k;
   u32 number;
   RoundTimes times;  // the GPU writes them
   Piece piece[ROUND_ENTRIES];
-  int entry[ROUND_ENTRIES];  // of the window
+  int entry[ROUND_ENTRIES];  // of the batch
 };

@@ -25,8 +25,8 @@ struct Served {
   Fault who_is_silent() const {
     if (peek(exchange->header->assigned) != peek(exchange->header->computed)) return CPU_SILENT;
     for (int helper = 0; helper < exchange->helpers; helper++) {
-      Desk& desk = exchange->desks[helper];
-      if (peek(desk.assigned) != peek(desk.computed)) return Fault(HELPER_SILENT + helper);
+      HelperQueue& helper_queue = exchange->helper_queues[helper];
+      if (peek(helper_queue.assigned) != peek(helper_queue.computed)) return Fault(HELPER_SILENT + helper);
     }
     return PRIMARY_SILENT;
   }
@@ -38,10 +38,10 @@ struct Served {
 };
 
 void ring_helper(const Exchange& exchange, int helper, u32 stamp) {
-  Desk& desk = exchange.desks[helper];
-  desk.assigned_ns = exchange.span_clock();
-  ring(desk.assigned, stamp);
-  nudge(desk.news);
+  HelperQueue& helper_queue = exchange.helper_queues[helper];
+  helper_queue.assigned_ns = exchange.span_clock();
+  ring(helper_queue.assigned, stamp);
+  nudge(helper_queue.news);
 }
 
 bool serve_layer(Planner& planner, const Exchange& exchange, u32 step, int layer) {
@@ -90,7 +90,7 @@ bool serve_layer(Planner& planner, const Exchange& exchange, u32 step, int layer
 // Without helpers to carry them out, fills are over as soon as they are ordered.
 void finish_fills(const CacheTables& tables) {
   for (int helper = 0; helper < tables.helpers; helper++)
-    ring(tables.desks[helper].filled, peek(tables.desks[helper].ordered));
+    ring(tables.helper_queues[helper].filled, peek(tables.helper_queues[helper].ordered));
 }
 
 }  // namespace
@@ -135,13 +135,13 @@ EXPORT bool planner_serve(void* stages, int count, i64 spin_ns, i64 idle_ns) {
   }
 }
 
-// Plans and settles one window of one layer, as a step of its own and with the link idle.
-EXPORT int planner_plan(Planner* planner, int layer, const short* ids, int rows, const Guess* guess,
-                        int guesses, int trunk_ns, i64 loan_bytes, Plan* plan, int* entries) {
+// Plans and settles one batch of one layer, as a step of its own and with the link idle.
+EXPORT int planner_plan(Planner* planner, int layer, const short* ids, int rows, const Prediction* prediction,
+                        int predictions, int trunk_ns, i64 loan_bytes, Plan* plan, int* entries) {
   const auto mailbox = std::make_unique<Mailbox>();
-  mailbox->guesses = guesses;
+  mailbox->predictions = predictions;
   mailbox->trunk_ns = trunk_ns;
-  std::copy_n(guess, guesses, mailbox->guess);
+  std::copy_n(prediction, predictions, mailbox->prediction);
   planner->begin_step(rows, 1, loan_bytes);
   const int lacking = planner->plan(layer, ids, rows * planner->tables().top_k, *mailbox, *plan, entries);
   if (lacking < 0) return lacking;
@@ -156,11 +156,11 @@ EXPORT int planner_plan(Planner* planner, int layer, const short* ids, int rows,
 struct Replay {
   i64 lookups[TIERS];
   i64 fetches;
-  i64 plan_ns;  // includes one reading of the clock per window
+  i64 plan_ns;  // includes one reading of the clock per batch
   i64 settle_ns;
 };
 
-// ids: [step][layer][rows[step] * top_k]. There are no guesses.
+// ids: [step][layer][rows[step] * top_k]. There are no predictions.
 EXPORT void planner_replay(Planner* planner, const short* ids, const int* rows, const int* advance, int steps,
                            int layers, Replay* totals) {
   const auto plan = std::make_unique<Plan>();
@@ -183,7 +183,7 @@ EXPORT void planner_replay(Planner* planner, const short* ids, const int* rows, 
       finish_fills(planner->tables());
       totals->plan_ns += planned - start;
       totals->settle_ns += now_ns() - planned;
-      totals->fetches += plan->fetches + plan->later_fetches;
+      totals->fetches += plan->fetches + plan->prefetches;
       for (int index = 0; index < plan->groups; index++) {
         totals->lookups[plan->group[index].tier] += plan->group[index].count;
       }

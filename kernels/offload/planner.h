@@ -6,7 +6,7 @@
 
 // Set from Python, between steps.
 struct Policy {
-  double pcie_share;  // of the misses; negative: split by the costs below, and follow guesses
+  double pcie_share;  // of the misses; negative: split by the costs below, and follow predictions
   double link_ns_per_byte;
   double cpu_ns_per_byte;      // for an expert's first row
   double cpu_row_ns_per_byte;  // for each further row
@@ -27,7 +27,7 @@ class Planner {
     first_layer_ = first_layer;
     const double elapsed = advance / policy_.half_life;
     // In a long step each layer ages at its turn. Else the layers to come would look coldest, and be evicted.
-    layer_ageing_ = advance > NARROW_ROWS ? elapsed : 0;
+    layer_ageing_ = advance > SMALL_BATCH_ROWS ? elapsed : 0;
     if (first_layer == 0) now_ += elapsed - layer_ageing_;
     row_weight_.resize(rows);
     for (int row = 0; row < rows; row++) row_weight_[row] = std::exp2(-elapsed * (rows - 1 - row) / rows);
@@ -42,11 +42,11 @@ class Planner {
     experts_ns_ = layer > first_layer_ ? mailbox.experts_ns : 0;
     trunk_ns_ = layer > first_layer_ ? mailbox.trunk_ns : 0;
     link_free_ns_ = std::max(later_ns_ - mailbox.later_ns, 0.0);
-    plan.fetches = plan.later_fetches = plan.cpu_groups = plan.helpers = 0;
+    plan.fetches = plan.prefetches = plan.cpu_groups = plan.helpers = 0;
     plan.groups = grouper_.group(ids, count, tables_.experts, plan.group, entries);
     if (plan.groups < 0) return -1;
     round_++;
-    for (int i = 0; i < mailbox.guesses; i++) guessed_in_[mailbox.guess[i].expert] = round_;
+    for (int i = 0; i < mailbox.predictions; i++) predicted_in_[mailbox.prediction[i].expert] = round_;
     for (int ahead = 0; ahead < 2; ahead++)
       victims_[ahead] = cache_.pool(std::min(layer + ahead, tables_.layers - 1)).begin();
 
@@ -82,28 +82,28 @@ class Planner {
     const double layer_end_ns = std::max(start_ns + experts_ns_, cpu_ns(layer_, plan.fetches));
     const int hottest_miss = misses_ && !plan.fetches ? ranked_[0].key : -1, next = layer_ + 1;
     misses_ = 0;
-    for (int i = 0; i < mailbox.guesses; i++) {
-      const int key = next * tables_.experts + mailbox.guess[i].expert;
-      unranked_[misses_] = {key, mailbox.guess[i].rows, 0};
+    for (int i = 0; i < mailbox.predictions; i++) {
+      const int key = next * tables_.experts + mailbox.prediction[i].expert;
+      unranked_[misses_] = {key, mailbox.prediction[i].rows, 0};
       misses_ += tables_.offset[key] < 0 && !tables_.elsewhere[key];
     }
     rank_misses();
     const double head_start_ns = layer_end_ns + trunk_ns_ - start_ns;
     const int wanted = misses_ && follows_costs() ? balanced_fetches(next, -head_start_ns, precision_) : 0;
-    for (int slot; plan.later_fetches < wanted && (slot = next_victim(1)) >= 0; plan.later_fetches++) {
-      add_fetch(plan, ranked_[plan.later_fetches].key, slot, 0);
+    for (int slot; plan.prefetches < wanted && (slot = next_victim(1)) >= 0; plan.prefetches++) {
+      add_fetch(plan, ranked_[plan.prefetches].key, slot, 0);
     }
     Hint hint = {short(next), {}};
-    for (int i = 0, rank = plan.later_fetches; i < Hint::MOST; i++, rank++) {
+    for (int i = 0, rank = plan.prefetches; i < Hint::MOST; i++, rank++) {
       hint.expert[i] = rank < misses_ ? ranked_[rank].key % tables_.experts : -1;
     }
 
-    const int slot = hottest_miss >= 0 && plan.later_fetches == 0 ? next_victim(0) : -1;
+    const int slot = hottest_miss >= 0 && plan.prefetches == 0 ? next_victim(0) : -1;
     if (slot >= 0) {
       const int victim = cache_.slot(slot).key;
       if (recent_uses(hottest_miss) > (victim < 0 ? 0 : recent_uses(victim)) + policy_.fill_margin) {
         add_fetch(plan, hottest_miss, slot, 0);
-        plan.later_fetches++;
+        plan.prefetches++;
       }
     }
     later_ns_ = link_free_ns_ - start_ns;
@@ -111,23 +111,23 @@ class Planner {
   }
 
   // Applies the plan's edits and counts its uses, after it has been published.
-  // tiers: [experts]. An expert that a guess brought in came over the link, and so is no hit.
+  // tiers: [experts]. An expert that a prediction brought in came over the link, and so is no hit.
   void settle(const Plan& plan, const int* entries, u8* tiers, Counters& counters) {
     const int base = layer_ * tables_.experts;
     for (int index = 0; index < plan.groups; index++)
       tiers[plan.group[index].expert] = plan.group[index].tier;
-    for (const int key : fetched_on_guess_) {
+    for (const int key : fetched_on_prediction_) {
       const bool used = grouper_.routed(key - base);
       if (used) tiers[key - base] = PCIE;
-      counters.guesses_fetched++;
-      counters.guesses_used += used;
+      counters.predictions_fetched++;
+      counters.predictions_used += used;
       precision_ += (used - precision_) / 256;
     }
-    fetched_on_guess_.clear();
-    for (int index = 0; index < plan.fetches + plan.later_fetches; index++) {
+    fetched_on_prediction_.clear();
+    for (int index = 0; index < plan.fetches + plan.prefetches; index++) {
       const int key = plan.fetch[index].key;
       if (plan.fetch[index].stays) cache_.place(key, fetch_slot_[index]);
-      if (key >= base + tables_.experts) fetched_on_guess_.push_back(key);
+      if (key >= base + tables_.experts) fetched_on_prediction_.push_back(key);
     }
     for (int key = base; layer_ageing_ > 0 && key < base + tables_.experts; key++) {
       set_heat(key, tables_.heat[key] - layer_ageing_);
@@ -146,7 +146,7 @@ class Planner {
   // Between steps, and for plans that no primary carries out.
   void forget_copies() {
     later_ns_ = 0;
-    fetched_on_guess_.clear();
+    fetched_on_prediction_.clear();
   }
 
   const CacheTables& tables() const { return tables_; }
@@ -184,7 +184,7 @@ class Planner {
     for (int index = 0; index < plan.groups; index++) {
       if (plan.group[index].tier >= PCIE) offer(base + plan.group[index].expert);
     }
-    for (int index = 0; index < plan.fetches + plan.later_fetches; index++) offer(plan.fetch[index].victim);
+    for (int index = 0; index < plan.fetches + plan.prefetches; index++) offer(plan.fetch[index].victim);
   }
 
   // A counting sort of the misses, the best to fetch first: most rows, and among single rows the hottest.
@@ -223,7 +223,7 @@ class Planner {
   }
 
   // How many misses to fetch, so that the primary and the CPU finish the layer together. The link is free
-  // link_ns after the layer's post, which for a guess is before it. A guess is right with this chance.
+  // link_ns after the layer's post, which for a prediction is before it. A prediction is right with this chance.
   int balanced_fetches(int layer, double link_ns, double chance) const {
     const double copy_ns = tables_.layer[layer].blob_bytes * policy_.link_ns_per_byte;
     int wanted = 0;
@@ -235,7 +235,7 @@ class Planner {
   }
 
   // The coldest slot not yet taken for this layer (ahead = 0) or the next (1), or -1. An expert that is
-  // routed now or guessed for the next layer keeps its place.
+  // routed now or predicted for the next layer keeps its place.
   int next_victim(int ahead) {
     const ExpertCache::Pool& pool = cache_.pool(layer_ + ahead);
     auto& cursor = victims_[&pool != &cache_.pool(layer_)];
@@ -243,7 +243,7 @@ class Planner {
     while (cursor != pool.end()) {
       const int slot = cursor++->second, key = cache_.slot(slot).key, index = key - layer_ * experts;
       if (key < 0 || index < 0 || index >= 2 * experts) return slot;
-      if (index < experts ? !grouper_.routed(index) : guessed_in_[index - experts] != round_) return slot;
+      if (index < experts ? !grouper_.routed(index) : predicted_in_[index - experts] != round_) return slot;
     }
     return -1;
   }
@@ -251,7 +251,7 @@ class Planner {
   // Writes the plan's next fetch, into a slot of the cache or else into a staging slot.
   void add_fetch(Plan& plan, int key, int slot, int staging_slot) {
     const ExpertLayer& layer = tables_.layer[key / tables_.experts];
-    const int index = plan.fetches + plan.later_fetches;
+    const int index = plan.fetches + plan.prefetches;
     const i64 source = layer.offset + key % tables_.experts * layer.blob_bytes;
     const i64 target =
         slot < 0 ? tables_.staging_offset + staging_slot * tables_.staging_stride : cache_.slot(slot).offset;
@@ -274,15 +274,15 @@ class Planner {
   std::vector<double> row_weight_;
   double share_owed_ = 0;
   double later_ns_ = 0;     // what the last plan's later fetches take
-  double precision_ = 0.7;  // of the guesses that were fetched
-  std::vector<int> fetched_on_guess_;
+  double precision_ = 0.7;  // of the predictions that were fetched
+  std::vector<int> fetched_on_prediction_;
 
   // Of the layer in hand.
   int layer_ = 0;
   double experts_ns_ = 0, trunk_ns_ = 0;  // what the primary takes when nothing holds it up
   double link_free_ns_ = 0;               // after the post, when the copies planned so far should be over
   i64 round_ = 0;
-  i64 guessed_in_[MAX_EXPERTS] = {};  // the round
+  i64 predicted_in_[MAX_EXPERTS] = {};  // the round
   ExpertCache::Pool::const_iterator victims_[2];
   int misses_ = 0;
   Miss unranked_[MAX_EXPERTS + 1];

@@ -33,7 +33,7 @@ class Fetch(Structure):
 
 class Plan(Structure):
     _fields_ = fields(
-        (c_int, "fetches later_fetches cpu_groups helpers groups layer"),
+        (c_int, "fetches prefetches cpu_groups helpers groups layer"),
         (c_int * 2, "padding"),
         (Fetch * (2 * MAX_EXPERTS), "fetch"),
         (Group * MAX_EXPERTS, "group"),
@@ -47,7 +47,7 @@ class Replay(Structure):
 
 class _Tables(Structure):
     _fields_ = fields(
-        (c_void_p, "layer offset helper_offset elsewhere desks heat uses"),
+        (c_void_p, "layer offset helper_offset elsewhere helper_queues heat uses"),
         (c_int64, "staging_offset staging_stride"),
         (c_int, "staging_slots layers experts top_k helpers"),
     )
@@ -68,16 +68,16 @@ class Planner:
         heat: NDArray[np.float64],
         policy: Policy,
         helper_offsets: Sequence[NDArray[np.int64]] = (),
-        desks: Bytes | None = None,
+        helper_queues: Bytes | None = None,
     ) -> None:
-        """`desks` are the helpers' in the exchange. Without them, nobody hears of the plans."""
+        """`helper_queues` are the helpers' in the exchange. Without them, nobody hears of the plans."""
         self.policy = policy
         self.offsets = offsets.copy()
         self.helper_offsets = np.array(helper_offsets, np.int64)  # [helper][key]
-        self.desks = (
-            segment.private(len(helper_offsets) * native.host().exchange_desk_bytes())
-            if desks is None
-            else desks
+        self.helper_queues = (
+            segment.private(len(helper_offsets) * native.host().exchange_helper_queue_bytes())
+            if helper_queues is None
+            else helper_queues
         )
         self.heat = heat.copy()
         self.elsewhere = np.zeros(len(offsets), np.uint8)
@@ -89,7 +89,7 @@ class Planner:
             offset=native.address(self.offsets),
             elsewhere=native.address(self.elsewhere),
             helper_offset=native.address(self.helper_offsets),
-            desks=native.address(self.desks),
+            helper_queues=native.address(self.helper_queues),
             heat=native.address(self.heat),
             uses=native.address(self.uses),
             staging_offset=staging_offset,
@@ -108,21 +108,21 @@ class Planner:
         self,
         layer: int,
         ids: NDArray[np.int16],
-        guesses: Mapping[int, int] | None = None,
+        predictions: Mapping[int, int] | None = None,
         trunk_ns: int = 0,
         loan_bytes: int = 0,
     ) -> tuple[Plan, list[int]] | None:
         """The plan and its entries, or None if an id is out of range.
 
-        ids: [rows][top_k]. guesses: rows by expert of the next layer.
+        ids: [rows][top_k]. predictions: rows by expert of the next layer.
         """
-        guessed = np.array(list((guesses or {}).items()), np.uint16)
+        predicted = np.array(list((predictions or {}).items()), np.uint16)
         memory = np.zeros(ctypes.sizeof(Plan) + 32, np.uint8)
         plan = Plan.from_buffer(memory.data, -native.address(memory) % 32)
         entries = np.empty(ids.size, np.int32)
-        window = (layer, native.address(ids), len(ids), native.address(guessed), len(guessed))
+        batch = (layer, native.address(ids), len(ids), native.address(predicted), len(predicted))
         lacking = self._host.planner_plan(
-            self.handle, *window, trunk_ns, loan_bytes, ctypes.byref(plan), native.address(entries)
+            self.handle, *batch, trunk_ns, loan_bytes, ctypes.byref(plan), native.address(entries)
         )
         return None if lacking < 0 else (plan, entries.tolist())
 

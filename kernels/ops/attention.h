@@ -25,7 +25,7 @@ struct HeadCells {
 };
 
 // RoPE on the first `dims` dimensions of a head.
-struct Rotation {
+struct Rope {
   const float* table;  // [context][cos, sin][dims / 2]
   int dims;
   int adjacent_pairs;  // rotate (2i, 2i + 1) rather than (i, i + dims / 2)
@@ -53,7 +53,7 @@ struct Resident {
 };
 
 struct AttentionArgs {
-  Rotation rotation;
+  Rope rope;
   Resident resident;
   float* queries;           // [rows][heads][head_dim], normed and rotated in place
   const float* keys;        // [rows][kv_heads][head_dim]
@@ -63,7 +63,7 @@ struct AttentionArgs {
   const int* page_table;    // [slots][slot_pages]
   const int* chosen;        // [rows][list_length], if there is a budget
   u8* cache;                // this layer's part of page 0
-  float* partials;          // [NARROW_ROWS][heads][row_pages][head_dim + PARTIAL_TAIL]
+  float* partials;          // [SMALL_BATCH_ROWS][heads][row_pages][head_dim + PARTIAL_TAIL]
   float* values;            // [rows][heads * head_dim]
   ActivationBlock* blocks;  // the same, quantized
   i64 page_stride;          // A page holds every layer, so that it moves in one copy.
@@ -82,7 +82,7 @@ constexpr int INDEX_ROWS = 256;  // are scored at a time
 
 // Chooses each row's blocks by the sum over heads of relu(query . the block's key). Ties go to the earlier.
 struct IndexArgs {
-  Rotation rotation;
+  Rope rope;
   float* queries;           // [rows][heads][dim], normed and rotated in place
   const float* pooled;      // [rows][dim]: the mean of the last BLOCK raw keys
   const float* query_gain;  // [dim]

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from strata.kernels import native
-from strata.kernels.abi import BLOCK, NARROW_ROWS, PAGE
+from strata.kernels.abi import BLOCK, PAGE, SMALL_BATCH_ROWS
 from strata.kernels.graph.kv_layout import IndexLayout, KvLayout
 from strata.kernels.graph.program import Buffer, Region
 from strata.kernels.graph.trace import Operand, Rows, Trace
@@ -40,9 +40,9 @@ class Attention:
         self._list_pages = shape.budget // _PAGE_BLOCKS + 1
         context = ops.limits.context
         table = Buffer(
-            Region.WEIGHTS, 4 * context * shape.rope_dims, functools.partial(_rotations, shape, context)
+            Region.WEIGHTS, 4 * context * shape.rope_dims, functools.partial(_rope_tables, shape, context)
         )
-        self._rotation = {"table": table, "dims": shape.rope_dims, "adjacent_pairs": shape.adjacent_pairs}
+        self._rope = {"table": table, "dims": shape.rope_dims, "adjacent_pairs": shape.adjacent_pairs}
         self._residents = iter(self._plan_residents(layers))
 
     def choose(self, queries: Rows, keys: Rows, query_gain: Buffer, key_gain: Buffer) -> Buffer:
@@ -54,7 +54,7 @@ class Attention:
         ops.add(
             "index",
             IndexArgs,
-            rotation=self._rotation,
+            rope=self._rope,
             queries=queries.values,
             pooled=pooled.values,
             query_gain=query_gain,
@@ -88,7 +88,7 @@ class Attention:
         ops.add(
             "attention",
             AttentionArgs,
-            rotation=self._rotation,
+            rope=self._rope,
             resident=next(self._residents),
             queries=queries.values,
             keys=keys.values,
@@ -98,7 +98,9 @@ class Attention:
             page_table=ops.page_table,
             chosen=chosen,
             cache=Buffer(Region.PAGES, cells.page_bytes, part=None if ops.drafts else "kv", cells=cells),
-            partials=ops.scratch(4 * shape.heads * row_pages * (shape.head_dim + PARTIAL_TAIL), NARROW_ROWS),
+            partials=ops.scratch(
+                4 * shape.heads * row_pages * (shape.head_dim + PARTIAL_TAIL), SMALL_BATCH_ROWS
+            ),
             values=out.values,
             blocks=out.blocks,
             heads=shape.heads,
@@ -136,7 +138,7 @@ class Attention:
         ]
 
 
-def _rotations(shape: AttentionShape, positions: int) -> NDArray[np.float32]:
+def _rope_tables(shape: AttentionShape, positions: int) -> NDArray[np.float32]:
     table = np.empty((positions, shape.rope_dims), np.float32)
-    native.host().fill_rotations(shape.rope_base, positions, shape.rope_dims, native.address(table))
+    native.host().fill_rope(shape.rope_base, positions, shape.rope_dims, native.address(table))
     return table

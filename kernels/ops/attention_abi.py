@@ -9,7 +9,7 @@ INDEX_ROWS = 256
 MAX_INDEX_HEADS = 16
 
 
-class Rotation(Structure):
+class Rope(Structure):
     _fields_ = fields((c_void_p, "table"), (c_int, "dims adjacent_pairs"))
 
 
@@ -19,7 +19,7 @@ class Resident(Structure):
 
 class AttentionArgs(Structure):
     _fields_ = fields(
-        (Rotation, "rotation"),
+        (Rope, "rope"),
         (Resident, "resident"),
         (c_void_p, "queries keys new_values query_gain key_gain page_table chosen cache"),
         (c_void_p, "partials values blocks"),
@@ -31,7 +31,7 @@ class AttentionArgs(Structure):
 
 class IndexArgs(Structure):
     _fields_ = fields(
-        (Rotation, "rotation"),
+        (Rope, "rope"),
         (c_void_p, "queries pooled query_gain key_gain page_table keys scores chosen"),
         (c_int64, "index_stride"),
         (c_int, "heads dim slot_pages budget"),

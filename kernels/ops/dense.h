@@ -1,5 +1,5 @@
 // The arguments of each op, for the CPU and CUDA alike. abi.py mirrors them field by field.
-// Row counts are read from the window when the op runs. An optional pointer may be null.
+// Row counts are read from the batch when the op runs. An optional pointer may be null.
 #pragma once
 
 #include "kernels/offload/exchange.h"
@@ -9,7 +9,7 @@ struct EmbedArgs {
   float* out;       // [rows][width]
   int type;
   int width;
-  int by_row;  // the table has a line for each row of the window, not for each token
+  int by_row;  // the table has a line for each row of the batch, not for each token
   float scale;
 };
 
@@ -37,7 +37,7 @@ struct MatmulArgs {
   Matrix matrix[MAX_MATRICES];
   int matrices;
   int columns;
-  int streams;  // input rows for each row of the window
+  int streams;  // input rows for each row of the batch
   int outputs_only;
   int accumulate;
   float scale;
@@ -52,7 +52,7 @@ struct Router {
 };
 
 // The top k logits, ties to the lower id, and the softmax over them.
-// A second router is the next layer's, on this layer's residual: a guess that steers only copies.
+// A second router is the next layer's, on this layer's residual: a prediction that steers only copies.
 struct GateArgs {
   Router router[2];
   float* weights;      // [rows][top_k]
@@ -75,7 +75,7 @@ struct ExpertsArgs {
   const u8* operand;
   const short* ids;
   const float* weights;
-  const short* guesses;  // like ids, optional
+  const short* predictions;  // like ids, optional
   u8* work;              // CUDA only: see cuda/work.cuh
   u8* lists;             // likewise
   float* gate_up;        // CUDA only: [entries][2 * width]
@@ -88,11 +88,11 @@ struct ExpertsArgs {
   float scale;
 };
 
-struct PickArgs {
+struct SampleArgs {
   const float* logits;  // [outputs][vocabulary]
   const float* bias;    // likewise, in host memory
   const u8* seen;       // likewise: whether the repetition penalty applies
   u64* candidates;      // likewise, scratch
-  Pick* picks;          // [outputs]
+  SampledToken* samples;          // [outputs]
   int vocabulary;
 };

@@ -21,7 +21,7 @@ struct ConvolutionRows {
   int reach;
   bool fresh;  // the sequence starts here, whatever its slot holds
 
-  INLINE ConvolutionRows(const ConvolveArgs& args, const Run& run, const Row& first)
+  INLINE ConvolutionRows(const ConvolveArgs& args, const Segment& run, const Row& first)
       : inputs(args.x ? args.x + i64(run.first) * args.channels : args.journal + run.line * args.channels),
         history(reinterpret_cast<float*>(args.history + first.slot * args.state_stride)),
         channels(args.channels),
@@ -41,7 +41,7 @@ struct DeltaGates {
 };
 
 // For row i of a run. With `saves`, a draft's inputs go to the journal.
-INLINE DeltaGates delta_gates(const DeltaArgs& args, const Run& run, int i, int head, bool saves) {
+INLINE DeltaGates delta_gates(const DeltaArgs& args, const Segment& run, int i, int head, bool saves) {
   const auto saved = [&](int line) { return args.journal + 2 * line * args.heads + head; };
   const i64 index = i64(run.first + i) * args.heads + head;
   const float decay = args.decays ? args.decays[index] : saved(run.line + i)[0];

@@ -1,4 +1,4 @@
-// Gathers a window's rows of the n-gram table from the model file.
+// Gathers a batch's rows of the n-gram table from the model file.
 #include <fcntl.h>
 #include <unistd.h>
 
@@ -44,11 +44,11 @@ void locate(const NgramSource& table, int token, const int* earlier, std::vector
   }
 }
 
-int gather_rows(const NgramSource& table, const Window& window, const int* earlier, int first, u8* tiles) {
-  const int rows = std::min(TASK_ROWS, window.rows - first);
+int gather_rows(const NgramSource& table, const Batch& batch, const int* earlier, int first, u8* tiles) {
+  const int rows = std::min(TASK_ROWS, batch.rows - first);
   std::vector<i64> offsets;
   for (int row = first; row < first + rows; row++)
-    locate(table, window.row[row].token, earlier + 2 * row, offsets);
+    locate(table, batch.row[row].token, earlier + 2 * row, offsets);
   std::vector<u8> bytes(offsets.size() * table.row_bytes);
   bool asked_ahead = false;
   for (size_t i = 0; i < offsets.size(); i++) {
@@ -70,15 +70,15 @@ int gather_rows(const NgramSource& table, const Window& window, const int* earli
 }  // namespace
 
 // Returns 0, an errno, or -1 if the file is too short. earlier: [rows][2].
-EXPORT int gather_ngrams(const NgramSource* table, const Window* window, const int* earlier, u8* tiles) {
+EXPORT int gather_ngrams(const NgramSource* table, const Batch* batch, const int* earlier, u8* tiles) {
   std::atomic<int> next = 0, problem = 0;
   const auto work = [&] {
-    for (int first; (first = next.fetch_add(TASK_ROWS)) < window->rows;) {
-      if (const int error = gather_rows(*table, *window, earlier, first, tiles)) problem = error;
+    for (int first; (first = next.fetch_add(TASK_ROWS)) < batch->rows;) {
+      if (const int error = gather_rows(*table, *batch, earlier, first, tiles)) problem = error;
     }
   };
   std::vector<std::thread> threads;
-  for (int i = 1; i < std::min(MOST_THREADS, window->rows / TASK_ROWS); i++) threads.emplace_back(work);
+  for (int i = 1; i < std::min(MOST_THREADS, batch->rows / TASK_ROWS); i++) threads.emplace_back(work);
   work();
   for (std::thread& thread : threads) thread.join();
   return problem;

@@ -28,7 +28,7 @@ double series(double angle, int first_power) {
 }  // namespace
 
 // table: [positions][cos, sin][head_dim / 2]
-EXPORT void fill_rotations(double base, int positions, int head_dim, float* table) {
+EXPORT void fill_rope(double base, int positions, int head_dim, float* table) {
   constexpr double turn = 6.283185307179586;
   const int pairs = head_dim / 2;
   double turns_per_position[MAX_HEAD_DIM / 2];

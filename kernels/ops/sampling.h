@@ -31,9 +31,9 @@ INLINE u32 scramble(u32 word) {
 }
 
 template <class Team>
-class Picker {
+class TokenSampler {
  public:
-  INLINE Picker(Team& team, const PickArgs& args, const Output& output, i64 index)
+  INLINE TokenSampler(Team& team, const SampleArgs& args, const LogitsRow& output, i64 index)
       : team_(team),
         output_(output),
         vocabulary_(args.vocabulary),
@@ -41,7 +41,7 @@ class Picker {
         bias_(args.bias + index * args.vocabulary),
         seen_(args.seen + index * args.vocabulary),
         candidates_(args.candidates + index * args.vocabulary),
-        pick_(args.picks[index]) {}
+        pick_(args.samples[index]) {}
 
   INLINE void run() {
     constexpr u64 spoiled = ~0ull;
@@ -155,13 +155,13 @@ class Picker {
   }
 
   Team& team_;
-  const Output output_;
+  const LogitsRow output_;
   const int vocabulary_;
   const float* const logits_;
   const float* const bias_;
   const u8* const seen_;
   u64* const candidates_;
-  Pick& pick_;
+  SampledToken& pick_;
   float peak_ = 0;
   int count_ = 0;
 };

@@ -60,6 +60,6 @@ struct CapturedPhase {
 };
 
 struct Recording {
-  PhaseLog phases[2];           // of narrow windows and of wide ones, so that neither crowds the other out
+  PhaseLog phases[2];           // of narrow batches and of wide ones, so that neither crowds the other out
   Lane lanes[HELPER_LANE + 1];  // and one for each further helper
 };

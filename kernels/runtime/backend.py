@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from strata.kernels import native
 from strata.kernels.abi import PAGE
-from strata.kernels.graph.batch import Window
+from strata.kernels.graph.batch import Batch
 from strata.kernels.graph.program import Buffer, Op, Pass, Program, Region
 from strata.kernels.graph.workspace import Workspace
 from strata.kernels.offload.exchange import Exchange
@@ -25,12 +25,12 @@ class Backend(abc.ABC):
     """Use it in this order: `load`, `share`, `start`, and then `prepare` and `run` for each step."""
 
     description: str
-    window: Window
+    batch: Batch
     blocked_kv: bool  # see KvLayout
 
     def __init__(self, program: Program) -> None:
         self.program = program
-        self.loan_bytes = 0  # of the cache, for the prepared window's buffers
+        self.loan_bytes = 0  # of the cache, for the prepared batch's buffers
         self._starts: dict[Region, int] = {}
         self._capacity = 0
         self._pass = Pass.STEP
@@ -52,7 +52,7 @@ class Backend(abc.ABC):
             list(pool.map(fill, self.program.constants))
 
     def address_of(self, buffer: Buffer) -> int:
-        """For scratch, in the window that was prepared last."""
+        """For scratch, in the batch that was prepared last."""
         if buffer.region is Region.SCRATCH:
             return self._starts[buffer.region] + self.program.scratch(self._capacity)[0][buffer]
         return self._starts[buffer.region] + buffer.offset
@@ -132,9 +132,9 @@ class Backend(abc.ABC):
             "cache": cache,
             "offsets": self._allocate(8 * len(sources)),
             "alone": offsets is None,
-            "picks": self._mapped(self.window.picks),
-            "bias": self._mapped(self.window.bias),
-            "seen": self._mapped(self.window.seen),
+            "samples": self._mapped(self.batch.samples),
+            "bias": self._mapped(self.batch.bias),
+            "seen": self._mapped(self.batch.seen),
             "page_stride": self.program.strides[Region.PAGES],
             "index_stride": self.program.strides[Region.INDEX],
             "state_stride": self.program.state_bytes,
@@ -148,7 +148,7 @@ class Backend(abc.ABC):
         self.prepare(1)
 
     def prepare(self, rows: int, kind: Pass = Pass.STEP) -> None:
-        """Readies a window of this size. Nothing here may happen during a step."""
+        """Readies a batch of this size. Nothing here may happen during a step."""
         capacity = self.program.capacity(rows)
         if (recording := capacity * len(Pass) + kind) == self._recording:
             return
@@ -163,9 +163,9 @@ class Backend(abc.ABC):
             self.write(table, np.where(offsets < self.loan_bytes, -1, offsets))
 
     def launch(self) -> None:
-        """Starts the prepared window, which must then be left alone until `wait` returns."""
+        """Starts the prepared batch, which must then be left alone until `wait` returns."""
         if self.program.ngrams and self._pass is Pass.STEP:
-            self.program.ngrams.gather(self.window, self._ngram_tiles)
+            self.program.ngrams.gather(self.batch, self._ngram_tiles)
         self._launch()
 
     def run(self) -> None:
@@ -204,7 +204,7 @@ class Backend(abc.ABC):
         if op.name == "experts":
             args.shape = self._layers[args.layer]
             args.max_entries = self._capacity * self.program.experts.top_k
-            args.guesses = None if self._workspace.complete else args.guesses
+            args.predictions = None if self._workspace.complete else args.predictions
         elif op.name == "embed" and args.by_row:
             args.table = self._mapped(self._ngram_tiles)
         elif op.name == "gate":
@@ -230,7 +230,7 @@ class Backend(abc.ABC):
 
     @abc.abstractmethod
     def wait(self) -> None:
-        """Returns when the window's picks are in."""
+        """Returns when the batch's samples are in."""
 
     @abc.abstractmethod
     def _launch(self) -> None: ...

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from strata.kernels import native
 from strata.kernels.abi import TIERS
 from strata.kernels.graph.program import Buffer, Program
-from strata.kernels.offload.exchange import SPIN_NS, Tally
+from strata.kernels.offload.exchange import SPIN_NS, LookupCounts
 from strata.kernels.runtime.backend import Backend
 from strata.shm.errors import StrataError
 from strata.shm.segment import Bytes
@@ -38,7 +38,7 @@ class HandoffLayout:
             "by_row": 8 * rows * TIERS,
             "ids": 2 * self.layers.stop * rows * program.experts.top_k,
             "rows": sum(buffer.bytes_for(rows) for buffer in program.sent),
-            "parcel": max(program.page_bytes, program.state_bytes, _DIGEST_BYTES * len(program.buffers)),
+            "payload": max(program.page_bytes, program.state_bytes, _DIGEST_BYTES * len(program.buffers)),
         }
         return {name: math.ceil(size / _LINE) * _LINE for name, size in sizes.items()}
 
@@ -66,7 +66,7 @@ class Count:
 
 
 class Handoff:
-    """It holds one window, so a stage can compute a second while the next stage is still busy."""
+    """It holds one batch, so a stage can compute a second while the next stage is still busy."""
 
     def __init__(
         self, layout: HandoffLayout, memory: Bytes, workers: tuple[str, str], spin: bool, patience_s: float
@@ -80,14 +80,14 @@ class Handoff:
             Count(parts[name], spin, patience_s) for name in ("given", "taken", "answered")
         )
         self.cache_bytes = parts["cache_bytes"].view(np.int64)[:1]
-        self.parcel = parts["parcel"]  # a page, a state or digests, on their way to or from the primary
+        self.payload = parts["payload"]  # a page, a state or digests, on their way to or from the primary
         shape = (len(layout.layers), layout.program.experts.experts, TIERS)
         self.by_expert = parts["by_expert"].view(np.int64)[: math.prod(shape)].reshape(shape)
         self._by_row = parts["by_row"].view(np.int64).reshape(-1, TIERS)
         self._ids, self._rows = parts["ids"].view(np.int16), parts["rows"]
         self._is_full = False
 
-    def give(self, backend: Backend, tally: Tally, record: Record) -> None:
+    def give(self, backend: Backend, tally: LookupCounts, record: Record) -> None:
         """Takes the rows out of a step that is over, with its lookups in this stage and those before."""
         if self._is_full:
             self._taken.wait(self._taker)
@@ -99,21 +99,21 @@ class Handoff:
         self._is_full = True
         self._given.ring()
 
-    def take(self, backend: Backend, record: Record) -> Tally:
-        """Waits for the rows, and puts them into the window that the back end has prepared."""
+    def take(self, backend: Backend, record: Record) -> LookupCounts:
+        """Waits for the rows, and puts them into the batch that the back end has prepared."""
         self._given.wait(self.giver)
         start_ns, places = time.monotonic_ns(), self._places(backend, backend.program.received)
         for address, memory in places:
             backend.write(address, memory)
         record("hand in", start_ns, sum(memory.nbytes for _, memory in places))
-        rows = backend.window.rows
+        rows = backend.batch.rows
         lookups = self.layout.layers.stop * rows * backend.program.experts.top_k
-        tally = Tally(self._by_row[:rows].copy(), self._ids[:lookups].copy())
+        tally = LookupCounts(self._by_row[:rows].copy(), self._ids[:lookups].copy())
         self._taken.ring()
         return tally
 
     def _places(self, backend: Backend, buffers: list[Buffer]) -> list[tuple[int, NDArray[Any]]]:
-        places, start, rows = [], 0, backend.window.rows
+        places, start, rows = [], 0, backend.batch.rows
         for buffer in buffers:
             size = buffer.size * min(rows, buffer.most_rows or rows)
             places.append((backend.address_of(buffer), self._rows[start : start + size]))

@@ -13,12 +13,12 @@ class LayerTraffic {
  public:
   LayerTraffic(const CacheTables& tables, HelperCaches& helpers) : tables_(tables), helpers_(helpers) {}
 
-  // A narrow window's rows are too few to be worth an order.
-  static bool orders_rows(const Plan& plan, int rows) { return plan.helpers && rows > NARROW_ROWS; }
+  // A narrow batch's rows are too few to be worth an order.
+  static bool orders_rows(const Plan& plan, int rows) { return plan.helpers && rows > SMALL_BATCH_ROWS; }
 
   void schedule(const Exchange& exchange, const Plan& plan, u32 step, int rows, double link_ns_per_byte) {
     const int with_rows = orders_rows(plan, rows) ? plan.helpers : 0;  // a bit for each helper
-    int busy_links = plan.fetches + plan.later_fetches > 0;
+    int busy_links = plan.fetches + plan.prefetches > 0;
     for (int helper = 0; helpers_.has_waiting_fills() && helper < tables_.helpers; helper++) {
       bool has_fills = false;
       helpers_.each_waiting_fill(helper, [&](Fill& fill) {
@@ -41,7 +41,7 @@ class LayerTraffic {
     }
     if (!exchange.recording) return;
     const i64 elapsed_ns = now_ns() - start_ns, horizon_ns = scheduler_.horizon() * link_ns_per_byte;
-    capture(exchange.recording->phases[rows > NARROW_ROWS],
+    capture(exchange.recording->phases[rows > SMALL_BATCH_ROWS],
             {step, plan.layer, rows, i64(phase_.transfers.size()), i64(phase_.dependencies.size()),
              elapsed_ns, horizon_ns, scheduler_.fingerprint()});
   }
@@ -68,9 +68,9 @@ class LayerTraffic {
     each_endpoint(with_rows, [&](int helper) {
       first_dispatch_[helper] = phase_.transfers.size();
       last_dispatch[helper] = add_rows(exchange, helper);
-      if (!tables_.desks[helper].direct) urgent_.push_back(first_dispatch_[helper]);
+      if (!tables_.helper_queues[helper].direct) urgent_.push_back(first_dispatch_[helper]);
     });
-    for (int index = 0, last = -1; index < plan.fetches + plan.later_fetches; index++) {
+    for (int index = 0, last = -1; index < plan.fetches + plan.prefetches; index++) {
       last = add(HOST, OWN_DEVICE, plan.fetch[index].source, plan.fetch[index].bytes, {last});
       if (index == 0) follow_urgent(last);
       if (index == plan.fetches - 1) urgent_.assign(1, last);
@@ -99,13 +99,13 @@ class LayerTraffic {
 
   // Returns the last dispatch. Fills need only follow that, as returns use the other side of the link.
   int add_rows(const Exchange& exchange, int helper) {
-    const Desk& desk = tables_.desks[helper];
-    const int own = FIRST_HELPER + helper, other = desk.direct ? OWN_DEVICE : HOST;
-    const i64 operand_bytes = exchange.mailbox(desk.layer).operand_bytes;
-    const i64 result_bytes = tables_.layer[desk.layer].hidden * sizeof(float);
+    const HelperQueue& helper_queue = tables_.helper_queues[helper];
+    const int own = FIRST_HELPER + helper, other = helper_queue.direct ? OWN_DEVICE : HOST;
+    const i64 operand_bytes = exchange.mailbox(helper_queue.layer).operand_bytes;
+    const i64 result_bytes = tables_.layer[helper_queue.layer].hidden * sizeof(float);
     int dispatch = -1, back = -1;
-    for (int done = 0; done < desk.entries; done += ROUND_ENTRIES) {
-      const int count = std::min(ROUND_ENTRIES, desk.entries - done);
+    for (int done = 0; done < helper_queue.entries; done += ROUND_ENTRIES) {
+      const int count = std::min(ROUND_ENTRIES, helper_queue.entries - done);
       dispatch = add(other, own, ROWS_ADDRESS + done * operand_bytes, count * operand_bytes, {dispatch});
       back = add(own, other, ROWS_ADDRESS + done * result_bytes, count * result_bytes, {dispatch, back});
     }

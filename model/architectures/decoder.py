@@ -83,11 +83,11 @@ class Decoder:
         routing = self.ops.gate(normed, self.weights.floats(f"{block}.ffn_gate_inp", self.experts, x.width))
         self.ops.add_experts(x, normed, routing, self.weights.experts(block, self.experts, x.width), scale)
 
-    def pick(self, normed: Operand, scale: float = 1.0) -> None:
-        self.ops.pick(*self.ops.matmul(normed, self._output, scale=scale))
+    def sample(self, normed: Operand, scale: float = 1.0) -> None:
+        self.ops.sample(*self.ops.matmul(normed, self._output, scale=scale))
 
     def head(self, x: Rows, scale: float = 1.0) -> Program:
-        self.pick(self.norm(x, "output_norm", outputs_only=True), scale)
+        self.sample(self.norm(x, "output_norm", outputs_only=True), scale)
         return self.ops.finish()
 
     @cached_property

@@ -16,14 +16,14 @@ def describe(weights: Weights, limits: Limits) -> Program:
 
     ops, nextn = model.ops, f"blk.{model.layers}.nextn"
     hidden = model.norm(x, "output_norm")
-    model.pick(model.norm(x, "output_norm", outputs_only=True))
+    model.sample(model.norm(x, "output_norm", outputs_only=True))
     ops.start_drafting(hidden)
     for_token, for_hidden = weights.halves(f"{nextn}.eh_proj", x.width, x.width)
     (x,) = ops.matmul(model.norm(model.embed(), f"{nextn}.enorm"), for_token)
     ops.add_matmul(x, model.norm(hidden, f"{nextn}.hnorm"), for_hidden)
     _add_layer(model, x, model.layers)
     ops.carry(model.norm(x, f"{nextn}.shared_head_norm"))
-    model.pick(model.norm(x, f"{nextn}.shared_head_norm", outputs_only=True))
+    model.sample(model.norm(x, f"{nextn}.shared_head_norm", outputs_only=True))
     return ops.finish()
 
 

@@ -18,7 +18,7 @@ def describe(weights: Weights, limits: Limits) -> Program:
         if layer in weights.integers("ple.layers", 0)[:1]:
             _add_ngrams(model, streams, f"blk.{layer}.ple")
         _add_layer(model, streams, layer)
-    model.pick(_read(model, streams, "output_hc", writes=False)[0])
+    model.sample(_read(model, streams, "output_hc", writes=False)[0])
     if not model.has_mtp:
         return ops.finish()
 
@@ -31,7 +31,7 @@ def describe(weights: Weights, limits: Limits) -> Program:
     streams.add(ops.matmul(model.norm(model.embed(), f"{nextn}.enorm"), for_token)[0])
     _add_layer(model, streams, model.layers)
     ops.carry(streams.rows)
-    model.pick(_read(model, streams, f"{nextn}.hc_head", writes=False)[0])
+    model.sample(_read(model, streams, f"{nextn}.hc_head", writes=False)[0])
     return ops.finish()
 
 

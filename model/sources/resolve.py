@@ -25,7 +25,7 @@ from strata.model.gguf.names import gguf_sets, matching, only_match, shard_names
 from strata.model.gguf.reader import GgufFile
 from strata.model.progress import Progress
 from strata.model.sources import cache as model_cache
-from strata.model.sources.variants import Folder, Offer, Place, conversion_offer, gguf_offer
+from strata.model.sources.variants import Folder, ModelVariant, Repository, conversion_variant, gguf_variant
 from strata.shm.errors import InputError
 
 SizeCheck = Callable[[int], None]
@@ -48,7 +48,7 @@ def resolve(source: str, progress: Progress | None = None, check_size: SizeCheck
     if shards := _choose_gguf(folder := Folder(name), quant):
         return name / shards[0]
     quant = checked_quant(quant or DEFAULT_QUANT)
-    size = conversion_offer(_config(folder), quant).loaded_bytes
+    size = conversion_variant(_config(folder), quant).loaded_bytes
     return model_cache.converted(name, str(name.resolve()), quant, progress, lambda: check(size))
 
 
@@ -70,18 +70,18 @@ def resolve_mtp(source: str, model: Path, progress: Progress | None = None) -> P
     return path
 
 
-def offers(source: str) -> list[Offer]:
+def variants(source: str) -> list[ModelVariant]:
     """Every model that `source` could mean. It fetches no weights."""
     name, quant = _parse(source)
     if isinstance(name, Path) and not name.is_dir():
-        return [gguf_offer(Folder(name.parent), shard_names(name.name))]
-    place = Folder(name) if isinstance(name, Path) else _repository(name)
-    sets = gguf_sets(place.files)
-    if not _has_checkpoint(place) and len(chosen := matching(sets, quant)) > 1:
-        return [gguf_offer(place, sets[first]) for first in chosen]
-    if shards := _choose_gguf(place, quant):
-        return [gguf_offer(place, shards)]
-    return [conversion_offer(_config(place), checked_quant(quant or DEFAULT_QUANT))]
+        return [gguf_variant(Folder(name.parent), shard_names(name.name))]
+    repository = Folder(name) if isinstance(name, Path) else _repository(name)
+    sets = gguf_sets(repository.files)
+    if not _has_checkpoint(repository) and len(chosen := matching(sets, quant)) > 1:
+        return [gguf_variant(repository, sets[first]) for first in chosen]
+    if shards := _choose_gguf(repository, quant):
+        return [gguf_variant(repository, shards)]
+    return [conversion_variant(_config(repository), checked_quant(quant or DEFAULT_QUANT))]
 
 
 def _parse(source: str) -> tuple[Path | str, str | None]:
@@ -106,18 +106,18 @@ def _local(name: str) -> Path | None:
         return None
 
 
-def _repository(name: str) -> Place:
+def _repository(name: str) -> Repository:
     from strata.model.sources.hub import HubRepository  # slow to import, and only a first start needs it
 
     return HubRepository(name)
 
 
-def _config(place: Place) -> DecoderConfig:
-    return read_config(place.download(["config.json"]) / "config.json", place.name)
+def _config(repository: Repository) -> DecoderConfig:
+    return read_config(repository.download(["config.json"]) / "config.json", repository.name)
 
 
 def _from_hub(
-    source: str, hub: Place, quant: str | None, progress: Progress | None, check: SizeCheck
+    source: str, hub: Repository, quant: str | None, progress: Progress | None, check: SizeCheck
 ) -> Path:
     if shards := _choose_gguf(hub, quant):
         if hub.gguf_architecture not in (None, *ARCHITECTURES.values()):
@@ -126,13 +126,13 @@ def _from_hub(
                 f"supported are {', '.join(ARCHITECTURES.values())}",
                 code="unsupported_architecture",
             )
-        offer = gguf_offer(hub, shards)
-        check(offer.loaded_bytes)
-        snapshot = hub.download(offer.files, progress)
+        variant = gguf_variant(hub, shards)
+        check(variant.loaded_bytes)
+        snapshot = hub.download(variant.files, progress)
         path = snapshot / shards[0]
     else:
         quant, config = checked_quant(quant or DEFAULT_QUANT), _config(hub)
-        check(conversion_offer(config, quant).loaded_bytes)
+        check(conversion_variant(config, quant).loaded_bytes)
         snapshot = hub.download([file for file in (*TOKENIZER_FILES, INDEX_FILE) if file in hub.files])
         tokenizer_metadata(snapshot, config.vocab_size)  # refuses a foreign tokenizer before the weights come
         hub.download(weight_file_names(snapshot), progress)
@@ -142,7 +142,7 @@ def _from_hub(
 
 
 def _mtp_from_hub(
-    record: str, hub: Place, quant: str | None, model: GgufFile, progress: Progress | None
+    record: str, hub: Repository, quant: str | None, model: GgufFile, progress: Progress | None
 ) -> Path:
     if shards := _choose_gguf(hub, quant, mtp=True):
         snapshot = hub.download(shards, progress)
@@ -166,26 +166,28 @@ def _mtp_from_hub(
     return path
 
 
-def _check_mtp_config(place: Place, model: GgufFile) -> None:
-    config = _config(place)
+def _check_mtp_config(repository: Repository, model: GgufFile) -> None:
+    config = _config(repository)
     if isinstance(config, HybridConfig):  # whether it has the layer shows only in its tensors
         config = msgspec.structs.replace(config, mtp_num_hidden_layers=1)
-    model.check_mtp(config.metadata(), place.name)
+    model.check_mtp(config.metadata(), repository.name)
 
 
-def _has_checkpoint(place: Place) -> bool:
-    return SINGLE_FILE in place.files or INDEX_FILE in place.files
+def _has_checkpoint(repository: Repository) -> bool:
+    return SINGLE_FILE in repository.files or INDEX_FILE in repository.files
 
 
-def _choose_gguf(place: Place, quant: str | None, mtp: bool = False) -> list[str] | None:
+def _choose_gguf(repository: Repository, quant: str | None, mtp: bool = False) -> list[str] | None:
     """The shards of the GGUF model or sidecar that is meant, or None if it is the checkpoint."""
-    if mtp and quant and (named := [file for file in place.files if Path(file).name == quant]):
+    if mtp and quant and (named := [file for file in repository.files if Path(file).name == quant]):
         return named[:1]
-    sets = gguf_sets(place.files, mtp)
-    if _has_checkpoint(place) and not (quant and matching(sets, quant)):
+    sets = gguf_sets(repository.files, mtp)
+    if _has_checkpoint(repository) and not (quant and matching(sets, quant)):
         return None
     if not sets:
         what, pattern = ("MTP layer", "mtp-*.gguf") if mtp else ("model", ".gguf")
-        problem = f"{place.name} holds no {what}: no {pattern} file, and no {SINGLE_FILE} or {INDEX_FILE}"
+        problem = (
+            f"{repository.name} holds no {what}: no {pattern} file, and no {SINGLE_FILE} or {INDEX_FILE}"
+        )
         raise InputError(problem, code="model_not_found")
-    return only_match(place.name, sets, quant, "MTP sidecar" if mtp else "GGUF model")
+    return only_match(repository.name, sets, quant, "MTP sidecar" if mtp else "GGUF model")

@@ -1,4 +1,4 @@
-"""The models that a folder or a repository offers, and their sizes, from listings and headers alone."""
+"""The models that a folder or a repository variants, and their sizes, from listings and headers alone."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -15,7 +15,7 @@ from strata.model.progress import Progress
 from strata.shm.errors import InputError
 
 
-class Place(Protocol):
+class Repository(Protocol):
     name: str
     files: list[str]
     gguf_architecture: str | None  # if it is known without opening a file
@@ -28,7 +28,7 @@ class Place(Protocol):
 
 
 class Folder:
-    """A place whose files are here already."""
+    """A repository whose files are here already."""
 
     def __init__(self, path: Path) -> None:
         self._path, self.name = path, str(path)
@@ -46,7 +46,7 @@ class Folder:
 
 
 @dataclass(frozen=True)
-class Offer:
+class ModelVariant:
     name: str
     files: list[str]  # none for a conversion
     file_bytes: int
@@ -57,21 +57,21 @@ class Offer:
         return self.file_bytes - self.table_bytes
 
 
-def conversion_offer(config: DecoderConfig, quant: str) -> Offer:
+def conversion_variant(config: DecoderConfig, quant: str) -> ModelVariant:
     sizes = converted_sizes(config, quant)
-    return Offer(f"the checkpoint as {quant}", [], sum(sizes.values()), sizes.get(NGRAM_TABLE, 0))
+    return ModelVariant(f"the checkpoint as {quant}", [], sum(sizes.values()), sizes.get(NGRAM_TABLE, 0))
 
 
-def gguf_offer(place: Place, shards: list[str]) -> Offer:
-    if missing := [shard for shard in shards if shard not in place.files]:
-        raise InputError(f"{place.name} lacks the shards {', '.join(missing)}", code="model_not_found")
-    sizes, table_bytes = {shard: place.size(shard) for shard in shards}, 0
-    if place.gguf_architecture in (None, "qwen4exp"):
+def gguf_variant(repository: Repository, shards: list[str]) -> ModelVariant:
+    if missing := [shard for shard in shards if shard not in repository.files]:
+        raise InputError(f"{repository.name} lacks the shards {', '.join(missing)}", code="model_not_found")
+    sizes, table_bytes = {shard: repository.size(shard) for shard in shards}, 0
+    if repository.gguf_architecture in (None, "qwen4exp"):
         largest_first = sorted(shards, key=sizes.__getitem__, reverse=True)
-        table_bytes = next(filter(None, (_table_bytes(place.open, shard) for shard in largest_first)), 0)
-        if not table_bytes and (table := table_file(shards[0], place.files)):
-            table_bytes = sizes[table] = place.size(table)
-    return Offer(shards[0], list(sizes), sum(sizes.values()), table_bytes)
+        table_bytes = next(filter(None, (_table_bytes(repository.open, shard) for shard in largest_first)), 0)
+        if not table_bytes and (table := table_file(shards[0], repository.files)):
+            table_bytes = sizes[table] = repository.size(table)
+    return ModelVariant(shards[0], list(sizes), sum(sizes.values()), table_bytes)
 
 
 def _table_bytes(open_file: Callable[[str], ReadableFile], shard: str) -> int:

@@ -4,7 +4,7 @@ import codecs
 from collections.abc import Sequence
 
 
-class TextStream:
+class Detokenizer:
     """Holds back unfinished characters and the beginnings of stop strings.
 
     The joined output depends only on the bytes, not on how they were cut into tokens.

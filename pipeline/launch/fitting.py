@@ -8,7 +8,7 @@ from strata.workers.memory_plan import MemoryPlan, plan_memory
 from strata.workers.specs import RunSpec
 
 _STATE_SHARE = 0.05  # of the device's memory, for the slots' recurrent state; experts make more of the rest
-_NARROWEST_CHUNK = 16  # narrower windows need no less memory
+_NARROWEST_CHUNK = 16  # narrower batches need no less memory
 _GPU_RESERVE_BYTES = 512 << 20  # what the back end leaves free, and its code
 
 
@@ -43,11 +43,11 @@ def _shrink(run: RunSpec, ram_bytes: int, auto_slots: bool) -> MemoryPlan:
             memory = plan_memory(run := replace(run, slots=slots))
     if run.device and run.device.stages:
         memory = plan_memory(run := replace(run, device=split_layers(run.device, memory.program, run.isa)))
-    while run.paced and run.chunk > _NARROWEST_CHUNK and not _fits(memory, ram_bytes):
+    while run.adaptive_chunk and run.chunk > _NARROWEST_CHUNK and not _fits(memory, ram_bytes):
         run = replace(run, chunk=1 << (run.chunk - 1).bit_length() - 1)
         memory = plan_memory(run)
-    if run.device and run.device.stages:  # a chunk ends behind the stepper's back, and so cannot be timed
-        memory = plan_memory(replace(run, paced=False))
+    if run.device and run.device.stages:  # a chunk ends behind the core's back, and so cannot be timed
+        memory = plan_memory(replace(run, adaptive_chunk=False))
     return memory
 
 

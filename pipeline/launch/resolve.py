@@ -44,7 +44,7 @@ def resolve(
         mtp_path=_resolve_mtp(config, model_path, progress),
         context=context,
         chunk=min(context, auto_chunk if config.prefill.chunk == "auto" else config.prefill.chunk),
-        paced=config.prefill.chunk == "auto",
+        adaptive_chunk=config.prefill.chunk == "auto",
         slots=_AUTO_SLOTS if config.job.slots == "auto" else config.job.slots,
         threads=threads,
         spin=spin,
@@ -55,7 +55,7 @@ def resolve(
         pcie_share=None if config.planner.pcie_share == "auto" else config.planner.pcie_share,
         route_prior=config.planner.route_prior if device else 0.0,
         profile=profile,
-        window=1 if config.speculation.drafter == "none" else config.speculation.window,
+        speculation_rows=1 if config.speculation.drafter == "none" else config.speculation.window,
         drafter="suffix" if config.speculation.drafter == "none" else config.speculation.drafter,
         min_p=config.speculation.min_p,
         patience_s=config.supervisor.patience_s,
@@ -64,13 +64,13 @@ def resolve(
     threads, spin = choose_threads(config, memory.run.device, machine)
     if run.route_prior:
         display.say("planner.route_prior is on: answers now depend on what the expert cache holds")
-    parked_bytes, parked_share = config.prefill.parked_size()
-    if parked_bytes is None:
+    offloaded_bytes, parked_share = config.prefill.parked_size()
+    if offloaded_bytes is None:
         spare = max(0, machine.available_bytes - sum(memory.ram.values()))
-        parked_bytes = min(spare // 4, _AUTO_PARKED) if parked_share is None else int(parked_share * spare)
-    check_ram(memory.ram | ({"prefix cache": parked_bytes} if parked_bytes else {}), machine)
+        offloaded_bytes = min(spare // 4, _AUTO_PARKED) if parked_share is None else int(parked_share * spare)
+    check_ram(memory.ram | ({"prefix cache": offloaded_bytes} if offloaded_bytes else {}), machine)
     return msgspec.structs.replace(
-        memory.run, threads=threads, spin=spin, parked_bytes=parked_bytes
+        memory.run, threads=threads, spin=spin, offloaded_bytes=offloaded_bytes
     ), memory.segments
 
 

@@ -11,7 +11,7 @@ from strata.pipeline.protocols.parts import Parser, Part, Words
 from strata.pipeline.protocols.tool_calls import ToolCall, as_object
 from strata.pipeline.results import ChatResult
 from strata.shm.errors import StrataError
-from strata.workers import messages as mail
+from strata.workers import messages
 
 MESSAGES, COUNT_TOKENS = "/v1/messages", "/v1/messages/count_tokens"
 
@@ -75,7 +75,7 @@ class _Events:
         self._index = -1
         self._open: str | None = None  # the kind of the block that has not stopped
 
-    def begin(self, admitted: mail.Text) -> list[bytes]:
+    def begin(self, admitted: messages.Text) -> list[bytes]:
         self._parser = Parser(admitted.thought, self._request.call.tools)
         usage = {
             "input_tokens": admitted.prompt_tokens,
@@ -84,7 +84,7 @@ class _Events:
         empty: Json = {"content": [], "stop_reason": None, "stop_sequence": None, "usage": usage}
         return [_event("message_start", message=_head(self._id, self._model) | empty)]
 
-    def push(self, message: mail.Text) -> list[bytes]:
+    def push(self, message: messages.Text) -> list[bytes]:
         return [event for part in self._parser.push(message.text) for event in self._write(part)]
 
     def finish(self, result: ChatResult) -> list[bytes]:

@@ -16,7 +16,7 @@ from strata.pipeline.protocols.parts import Parser, Part
 from strata.pipeline.protocols.tools import Tools
 from strata.pipeline.results import ChatResult
 from strata.shm.errors import InputError, StrataError
-from strata.workers import messages as mail
+from strata.workers import messages
 
 Json = dict[str, Any]
 
@@ -33,7 +33,7 @@ class Call:
     schema: Json | None = None  # that the answer must fit
     variables: Json = field(default_factory=dict)  # for the chat template
     prefill: str = ""
-    thought_budget: int | None = None
+    reasoning_budget: int | None = None
     explain_cache: bool = False
 
     def __post_init__(self) -> None:
@@ -45,7 +45,10 @@ class Call:
             raise BadParameter("stop", f"a request may have up to {limits}")
 
     def submit(
-        self, engine: Engine, today: date | None = None, on_text: Callable[[mail.Text], None] | None = None
+        self,
+        engine: Engine,
+        today: date | None = None,
+        on_text: Callable[[messages.Text], None] | None = None,
     ) -> Future[ChatResult]:
         chat = self._chat()
         call_format = engine.call_format if chat.tools else None
@@ -62,12 +65,12 @@ class Call:
     def parts(self, result: ChatResult) -> list[Part]:
         return Parser(result.thought, self.tools).finish(result.finish_reason != "stop", result.text)
 
-    def _chat(self) -> mail.Chat:
-        return mail.Chat(
+    def _chat(self) -> messages.Chat:
+        return messages.Chat(
             tools=self.tools.for_template(),
             variables=self.variables,
             prefill=self.prefill,
-            thought_budget=self.thought_budget,
+            reasoning_budget=self.reasoning_budget,
             explain_cache=self.explain_cache,
         )
 
@@ -75,8 +78,8 @@ class Call:
 class Events(Protocol):
     """Turns one answer into server-sent events."""
 
-    def begin(self, admitted: mail.Text) -> list[bytes]: ...
-    def push(self, message: mail.Text) -> list[bytes]: ...
+    def begin(self, admitted: messages.Text) -> list[bytes]: ...
+    def push(self, message: messages.Text) -> list[bytes]: ...
     def finish(self, result: ChatResult) -> list[bytes]: ...
     def fail(self, error: StrataError) -> list[bytes]: ...
 

@@ -18,7 +18,7 @@ from strata.pipeline.protocols.parts import Parser, Part, Words
 from strata.pipeline.protocols.tool_calls import ToolCall
 from strata.pipeline.results import ChatResult
 from strata.shm.errors import InputError, StrataError
-from strata.workers import messages as mail
+from strata.workers import messages
 
 __all__ = ["CHAT", "COMPLETIONS", "error_reply", "model_name", "parse"]
 
@@ -106,11 +106,11 @@ class _ChatEvents(_Chunks):
         super().__init__(head, request.wants_usage)
         self._tools, self._id = request.call.tools, id
 
-    def begin(self, admitted: mail.Text) -> list[bytes]:
+    def begin(self, admitted: messages.Text) -> list[bytes]:
         self._parser = Parser(admitted.thought, self._tools)
         return [self._chunk(None, None, delta={"role": "assistant", "content": ""})]
 
-    def push(self, message: mail.Text) -> list[bytes]:
+    def push(self, message: messages.Text) -> list[bytes]:
         delta = _message(self._parser.push(message.text), self._id)
         logprobs = _chat_logprobs(message.logprobs, message.spellings) if message.logprobs else None
         return [self._chunk(None, logprobs, delta=delta)] if delta or logprobs else []
@@ -125,11 +125,11 @@ class _ChatEvents(_Chunks):
 
 
 class _CompletionEvents(_Chunks):
-    def begin(self, admitted: mail.Text) -> list[bytes]:
+    def begin(self, admitted: messages.Text) -> list[bytes]:
         self._logprobs = _PlainLogprobs()
         return []
 
-    def push(self, message: mail.Text) -> list[bytes]:
+    def push(self, message: messages.Text) -> list[bytes]:
         logprobs = self._logprobs(message.logprobs, message.spellings) if message.logprobs else None
         return [self._chunk(None, logprobs, text=message.text)]
 
@@ -143,7 +143,7 @@ class _PlainLogprobs:
     def __init__(self) -> None:
         self._offset = 0
 
-    def __call__(self, logprobs: list[mail.TokenLogprobs], spellings: dict[int, bytes]) -> Json:
+    def __call__(self, logprobs: list[messages.TokenLogprobs], spellings: dict[int, bytes]) -> Json:
         tokens, offsets = [_shown_as(spellings[each.token]) for each in logprobs], []
         for each in logprobs:
             offsets.append(self._offset)
@@ -157,7 +157,7 @@ class _PlainLogprobs:
         }
 
 
-def _chat_logprobs(logprobs: list[mail.TokenLogprobs], spellings: dict[int, bytes]) -> Json:
+def _chat_logprobs(logprobs: list[messages.TokenLogprobs], spellings: dict[int, bytes]) -> Json:
     def entry(token: int, logprob: float) -> Json:
         return {"token": _shown_as(spellings[token]), "logprob": logprob, "bytes": list(spellings[token])}
 
@@ -168,7 +168,7 @@ def _chat_logprobs(logprobs: list[mail.TokenLogprobs], spellings: dict[int, byte
     return {"content": content, "refusal": None}
 
 
-def _shown(result: ChatResult) -> list[mail.TokenLogprobs]:
+def _shown(result: ChatResult) -> list[messages.TokenLogprobs]:
     logprobs = result.logprobs or []
     return logprobs[:-1] if isinstance(result.stop, int) else logprobs
 

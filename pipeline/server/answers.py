@@ -22,7 +22,7 @@ from strata.pipeline.server.metrics import Metrics
 from strata.pipeline.server.responses import error_response, json_response
 from strata.pipeline.server.settings import Settings
 from strata.shm.errors import InputError, StrataError
-from strata.workers import messages as mail
+from strata.workers import messages
 
 ROUTES = (openai.CHAT, openai.COMPLETIONS, anthropic.MESSAGES, anthropic.COUNT_TOKENS)
 
@@ -33,7 +33,7 @@ _STREAM_HEADERS = [
     (b"x-accel-buffering", b"no"),  # or nginx would hold the events back
 ]
 
-News = mail.Text | Literal["done", "gone", "ping"]
+News = messages.Text | Literal["done", "gone", "ping"]
 
 
 class Answers:

@@ -50,6 +50,6 @@ def started(name, program, arena):
 
 
 def run(backend, rows, outputs=0):
-    backend.window.seal(rows, outputs, 1)
+    backend.batch.seal(rows, outputs, 1)
     backend.prepare(rows)
     backend.run()

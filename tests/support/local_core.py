@@ -1,34 +1,34 @@
-"""The primary's stepper on the CPU, inside the test's own process, so that a test decides every step."""
+"""The primary's core on the CPU, inside the test's own process, so that a test decides every step."""
 
 from types import SimpleNamespace
 
-from strata.workers import messages as mail
+from strata.workers import messages
 from strata.workers.device import open_device
 from strata.workers.memory_plan import plan_memory
-from strata.workers.primary.cache.prefix import Prefixes
-from strata.workers.primary.core import Stepper
+from strata.workers.primary.cache.prefix import PrefixCache
+from strata.workers.primary.core import EngineCore
 from strata.workers.specs import PRIMARY, RunSpec, WorkerSpec
 
 
-def local_stepper(model, mails, slots=1, **values):
-    """All that it sends is appended to `mails`."""
+def local_core(model, sent, slots=1, **values):
+    """All that it sends is appended to `sent`."""
     run = RunSpec(model_path=str(model), slots=slots, threads=1, spin=False, **values)
     spec = WorkerSpec(name=PRIMARY, run=run, run_id="", supervisor_pid=0, segments={})
-    post = SimpleNamespace(send=lambda _, message: mails.append(message))
-    device = open_device(plan_memory(run), spec, post)
-    return Stepper(device, Prefixes(device.backend, run.parked_bytes), run, post)
+    channel = SimpleNamespace(send=lambda _, message: sent.append(message))
+    device = open_device(plan_memory(run), spec, channel)
+    return EngineCore(device, PrefixCache(device.backend, run.offloaded_bytes), run, channel)
 
 
-def drained(mails):
-    while mails:
-        yield mails.pop(0)
+def drained(sent):
+    while sent:
+        yield sent.pop(0)
 
 
-def answer(stepper, mails, start):
+def answer(core, sent, start):
     """The request's tokens and state hash."""
-    stepper.handle(start)
-    while stepper.step() or stepper.is_preparing:
+    core.handle(start)
+    while core.step() or core.is_preparing:
         pass
-    tokens = [each.token for each in drained(mails) if isinstance(each, mail.Token)]
-    stepper.handle(mail.End(start.request, len(tokens), state_hash=True))
-    return tokens, mails.pop().state_hash
+    tokens = [each.token for each in drained(sent) if isinstance(each, messages.Token)]
+    core.handle(messages.End(start.request, len(tokens), state_hash=True))
+    return tokens, sent.pop().state_hash

@@ -1,4 +1,4 @@
-"""Drafts and other requests fill the window, and change no bit of any answer."""
+"""Drafts and other requests fill the batch, and change no bit of any answer."""
 
 import random
 import time
@@ -39,12 +39,10 @@ def script(monkeypatch, tmp_path):
     return scripted_drafts(monkeypatch, tmp_path, [prompt for prompt, _ in REQUESTS])
 
 
-@pytest.mark.parametrize("window", [4, 64])
-def test_drafts_change_no_bit(plain, model, script, window):
+@pytest.mark.parametrize("batch", [4, 64])
+def test_drafts_change_no_bit(plain, model, script, batch):
     backend, expected, stop, stopped = plain
-    with Engine(
-        overrides=settings(model, on_device(backend), speculation__window=window, **COMMON)
-    ) as engine:
+    with Engine(overrides=settings(model, on_device(backend), speculation__window=batch, **COMMON)) as engine:
         for wrong_every in (None, 1, 3):
             script(expected, wrong_every)
             before = engine.statistics()
@@ -58,9 +56,9 @@ def test_drafts_change_no_bit(plain, model, script, window):
             assert {None: accepted == offered, 1: accepted == 0, 3: 0 < accepted < offered}[wrong_every]
             kept_rows = sum(r.usage.prompt_tokens - r.usage.cached_tokens + LENGTH - 1 for r in results)
             assert sum(r.lookups.total for r in results) == (kept_rows + offered - accepted) * TOP_K * LAYERS
-        assert set(after.drafts.windows) >= {1, 2, window}
+        assert set(after.drafts.windows) >= {1, 2, batch}
 
-        # Each of these ends inside a window whose drafts are all right.
+        # Each of these ends inside a batch whose drafts are all right.
         script(expected)
         prompt, tokens = REQUESTS[1][0], expected[1].tokens
         result = engine.generate(prompt, stop=stop, **SAMPLED)

@@ -4,14 +4,14 @@ import re
 
 import numpy as np
 import pytest
-from local_core import answer, local_stepper
+from local_core import answer, local_core
 from running import CPU_ALONE, settings
 from tiny_models import END_OF_TEXT, HYBRIDS, TURN_END, reference_mtp_logits, rewrite
 from topologies import DEVICES, on_device, outcome, random_ids
 
 from strata.model.gguf.writer import PendingTensor
 from strata.pipeline import Engine, InputError
-from strata.workers import messages as mail
+from strata.workers import messages
 from strata.workers.primary.speculation.mtp import MtpDrafter
 from strata.workers.primary.speculation.policy import Speculation
 
@@ -78,7 +78,7 @@ def test_drafts_that_are_right_by_chance_change_no_bit(tiny_gguf, architecture, 
 
 @pytest.fixture
 def eager_drafts(monkeypatch):
-    """To a stepper in this process, drafts seem free and likely, so it goes on trying several."""
+    """To a core in this process, drafts seem free and likely, so it goes on trying several."""
     measure = Speculation.measure
     monkeypatch.setattr("strata.workers.primary.speculation.mtp._LEARNING_RATE", 0)
     monkeypatch.setattr("strata.workers.primary.speculation.policy._PRIOR_COST", 0)
@@ -87,18 +87,20 @@ def eager_drafts(monkeypatch):
 
 @pytest.mark.usefixtures("eager_drafts")
 def test_drafts_keep_to_a_grammar_up_to_its_end(tiny_gguf):
-    start = mail.Start(0, [5, 6], 100, mail.Draw(), [TURN_END, END_OF_TEXT], "start: /(yes, |no, ){5}done/")
+    start = messages.Start(
+        0, [5, 6], 100, messages.SamplingParams(), [TURN_END, END_OF_TEXT], "start: /(yes, |no, ){5}done/"
+    )
     outcomes = []
-    for window in (1, 6):
-        mails = []
-        stepper = local_stepper(
-            tiny_gguf("qwen35moe"), mails, context=128, chunk=16, window=window, drafter="mtp"
+    for batch in (1, 6):
+        sent = []
+        core = local_core(
+            tiny_gguf("qwen35moe"), sent, context=128, chunk=16, speculation_rows=batch, drafter="mtp"
         )
-        outcomes.append(answer(stepper, mails, start))
-    stepper.handle(mail.AskStatistics(1))
+        outcomes.append(answer(core, sent, start))
+    core.handle(messages.AskStatistics(1))
     assert outcomes[0] == outcomes[1]
     assert outcomes[0][0][-1] in start.stop_ids
-    assert mails[-1].drafts.accepted > 10  # what the grammar forces
+    assert sent[-1].drafts.accepted > 10  # what the grammar forces
 
 
 @pytest.mark.usefixtures("eager_drafts")
@@ -112,11 +114,11 @@ def test_the_guesses_are_those_of_transformers(checkpoint, tiny_gguf, monkeypatc
         guessed.extend((list(each.tokens), list(drafter.chains[each].tokens)) for each in generations)
 
     monkeypatch.setattr(MtpDrafter, "_take_guesses", note_guesses)
-    stepper = local_stepper(tiny_gguf(architecture), [], context=128, chunk=7, window=4, drafter="mtp")
+    core = local_core(tiny_gguf(architecture), [], context=128, chunk=7, speculation_rows=4, drafter="mtp")
     allowed = [40, 41]
-    draw = mail.Draw(logit_bias=dict.fromkeys(allowed, 100))
-    stepper.handle(mail.Start(0, random_ids(12, seed=0), 100, draw, []))
-    while stepper.step():
+    params = messages.SamplingParams(logit_bias=dict.fromkeys(allowed, 100))
+    core.handle(messages.Start(0, random_ids(12, seed=0), 100, params, []))
+    while core.step():
         pass
 
     def best(logits):

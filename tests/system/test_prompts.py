@@ -139,8 +139,8 @@ def test_a_step_writes_nothing_past_its_buffers(model, name):
     workspace, sizes = Workspace(program, arena.nbytes), np.repeat([s.blob_bytes for s in experts.shapes], 16)
     backend.start(exchange, arena, workspace, np.cumsum(sizes) - sizes)
     backend.write_page_table(0, list(range(5)))
-    backend.window.tokens[:], backend.window.positions[:] = random_ids(300, seed=0), range(300)
-    backend.window.outputs["temperature"] = backend.window.outputs["top_p"] = 1
+    backend.batch.tokens[:], backend.batch.positions[:] = random_ids(300, seed=0), range(300)
+    backend.batch.outputs["temperature"] = backend.batch.outputs["top_p"] = 1
 
     lender = Workspace(program, arena.nbytes // 2)
     for rows in (1, 8, 16, 64, 128, 256, 300):
@@ -150,7 +150,7 @@ def test_a_step_writes_nothing_past_its_buffers(model, name):
         guard = np.full(workspace.cache_start - end, 0xA5, np.uint8)
         backend.write(start + end, guard)
         run(backend, rows, min(rows, 64))
-        assert backend.window.picks["token"][: min(rows, 64)].min() >= 0
+        assert backend.batch.samples["token"][: min(rows, 64)].min() >= 0
         assert (
             backend.read(start + end, len(guard) + arena.nbytes).tobytes()
             == guard.tobytes() + arena.tobytes()
@@ -159,7 +159,7 @@ def test_a_step_writes_nothing_past_its_buffers(model, name):
 
 @pytest.mark.parametrize("vocabulary", [300, 5000, 49155])
 @pytest.mark.parametrize("chunk", [13, 100, 512, 4096])
-def test_every_window_has_room_for_its_buffers(tiny_gguf, vocabulary, chunk):
+def test_every_batch_has_room_for_its_buffers(tiny_gguf, vocabulary, chunk):
     file = GgufFile(tiny_gguf("qwen3moe"))
     for name in ("token_embd.weight", "output.weight"):
         file.tensors[name] = dataclasses.replace(file.tensors[name], shape=(vocabulary, 256))

@@ -3,7 +3,7 @@
 import random
 
 import pytest
-from local_core import answer, drained, local_stepper
+from local_core import answer, drained, local_core
 from msgspec.structs import replace
 from running import CPU_ALONE, read_rows, set_options, settings, strata, write_rows
 from serving import serving, user
@@ -13,7 +13,7 @@ from topologies import DEVICES, on_device, outcome, random_ids, scripted_drafts
 from strata.model.gguf.reader import GgufFile
 from strata.model.text.tokenizer import Tokenizer
 from strata.pipeline import Engine
-from strata.workers import messages as mail
+from strata.workers import messages
 
 LAYERS, TOP_K, LENGTH = 6, 4, 24
 COMMON = {"job__state_hash": True, "sampling__ignore_eos": True, "sampling__max_tokens": LENGTH}
@@ -122,46 +122,48 @@ def test_requests_that_crowd_each_other_out_change_no_bit(plain, model):
         assert engine.statistics().used_pages == 0
 
 
-@pytest.mark.parametrize(("seed", "parked"), list(enumerate([0, 1 << 20, 1 << 25])))
-def test_random_traffic_changes_no_bit(model, seed, parked):
+@pytest.mark.parametrize(("seed", "offloaded"), list(enumerate([0, 1 << 20, 1 << 25])))
+def test_random_traffic_changes_no_bit(model, seed, offloaded):
     """Forks, continuations, cancels and answers that are cut back, in too few pages and with drafts."""
-    chance, mails, cold_mails = random.Random(seed), [], []
-    changes = {"chunk": chance.choice([20, 64]), "slots": 4, "window": 5, "drafter": "auto"}
-    stepper = local_stepper(model, mails, context=192, parked_bytes=parked, **changes)
-    cold = local_stepper(model, cold_mails, context=192, chunk=192)
-    draw = mail.Draw(logit_bias={40: 100, 41: 100}, temperature=3.0)  # so that drafts are often right
+    chance, sent, cold_sent = random.Random(seed), [], []
+    changes = {"chunk": chance.choice([20, 64]), "slots": 4, "speculation_rows": 5, "drafter": "auto"}
+    core = local_core(model, sent, context=192, offloaded_bytes=offloaded, **changes)
+    cold = local_core(model, cold_sent, context=192, chunk=192)
+    params = messages.SamplingParams(
+        logit_bias={40: 100, 41: 100}, temperature=3.0
+    )  # so that drafts are often right
     texts, starts, running, ending, cached = [[]], [], {}, set(), 0
     while len(starts) < 25 or running:
         while len(starts) < 25 and len(running) < 6 and chance.random() < 0.5:
             tokens = chance.choice(texts[-4:])[: chance.choice([150, 150, chance.randrange(150)])]
             tokens = tokens + random_ids(chance.choice([0 if tokens else 1, 3, 25]), len(starts))
             turns = sorted(chance.randint(1, len(tokens)) for _ in range(chance.randrange(3)))
-            starts.append(mail.Start(len(starts), tokens, 12, draw, [], turns=turns))
-            stepper.handle(starts[-1])
+            starts.append(messages.Start(len(starts), tokens, 12, params, [], turns=turns))
+            core.handle(starts[-1])
             running[starts[-1].request] = []
             texts.append(tokens)
-        stepper.step()
-        for message in drained(mails):
-            if isinstance(message, mail.Token):
+        core.step()
+        for message in drained(sent):
+            if isinstance(message, messages.Token):
                 running[message.request].append(message.token)
-            elif isinstance(message, mail.Ended):
+            elif isinstance(message, messages.Ended):
                 start, tokens = starts[message.request], running.pop(message.request)
                 cached += message.cached_tokens
                 if message.state_hash:
-                    expected = answer(cold, cold_mails, start)
+                    expected = answer(cold, cold_sent, start)
                     assert (tokens[: start.max_tokens], message.state_hash) == expected
                     texts.append(start.tokens + expected[0])
         for request, tokens in running.items():
             if request not in ending and (len(tokens) == 12 or chance.random() < 0.05):
                 kept = max(len(tokens) - chance.choice([0, 0, 3]), 0)
-                stepper.handle(mail.End(request, kept, state_hash=kept > 0))
+                core.handle(messages.End(request, kept, state_hash=kept > 0))
                 ending.add(request)
                 starts[request] = replace(starts[request], max_tokens=kept)
-    assert (cached > 0) == (parked > 0)
+    assert (cached > 0) == (offloaded > 0)
 
 
 def test_conversations_go_on_from_the_ends_of_their_answers(plain, model):
-    """Only one of the three fits on the device, so the others are parked."""
+    """Only one of the three fits on the device, so the others are offloaded."""
     backend, cold, _ = plain
     with start(model, backend, job__slots=1) as engine:
         chats = [[first] for first in range(10, 13)]
@@ -205,7 +207,7 @@ def test_a_turn_without_the_last_thought_resumes_at_the_message_boundary(server)
         rounds = client.engine.statistics().prompt.rounds
         tokens, cached = ask(server, messages)
         assert cached == boundary
-        assert client.engine.statistics().prompt.rounds == rounds + 1  # the snapshot took no window
+        assert client.engine.statistics().prompt.rounds == rounds + 1  # the snapshot took no batch
         boundary = len(tokens) - tail
         messages = [*messages, {"role": "assistant", "content": f"Jupiter, {turn}."}, *user("Are you sure?")]
 

@@ -12,7 +12,7 @@ from strata.kernels.graph.trace import Operand, Rows, Trace
 from strata.kernels.quant.formats import F32
 from strata.pipeline import Engine, InputError
 from strata.shm import segment
-from strata.workers.messages import Draw, Start
+from strata.workers.messages import SamplingParams, Start
 from strata.workers.primary.sampler import Sampler
 
 VOCABULARY, OUTPUTS = 1101, 64
@@ -21,7 +21,7 @@ LOGITS[[700, 20, 900]] = LOGITS.max() + 0.25  # a tie at the top
 PROMPT = [20, 5, int(np.argsort(LOGITS)[-4])]
 
 
-class Picker:
+class TokenSampler:
     """A back end whose logits are given."""
 
     def __init__(self, name):
@@ -29,27 +29,31 @@ class Picker:
         zeros = Operand(constant(np.zeros((OUTPUTS, 32), np.float32)), 32, None)
         trace.add_experts(zeros, zeros, trace.gate(zeros, zeros.values), ExpertShape(F32, F32, 32, 32))
         self.logits = constant(np.tile(LOGITS, (OUTPUTS, 1)))
-        trace.pick(Rows(self.logits, VOCABULARY))
+        trace.sample(Rows(self.logits, VOCABULARY))
         program = trace.finish()
         self.backend = started(name, program, segment.private(program.experts.total_bytes))
 
     def pick(self, seeds, answer=(), **options):
         picks = []
         for first in range(0, len(seeds), OUTPUTS):
-            batch = seeds[first : first + OUTPUTS]
-            for output, seed in enumerate(batch):
+            chunk = seeds[first : first + OUTPUTS]
+            for output, seed in enumerate(chunk):
                 start = Start(
-                    request=0, tokens=PROMPT, max_tokens=9, draw=Draw(seed=seed, **options), stop_ids=[]
+                    request=0,
+                    tokens=PROMPT,
+                    max_tokens=9,
+                    params=SamplingParams(seed=seed, **options),
+                    stop_ids=[],
                 )
-                Sampler(start, VOCABULARY, "").describe(self.backend.window, output, output, list(answer))
-            run(self.backend, OUTPUTS, len(batch))
-            picks.append(self.backend.window.picks[: len(batch)].copy())
+                Sampler(start, VOCABULARY, "").describe(self.backend.batch, output, output, list(answer))
+            run(self.backend, OUTPUTS, len(chunk))
+            picks.append(self.backend.batch.samples[: len(chunk)].copy())
         return np.concatenate(picks)
 
 
 @pytest.fixture(scope="module", params=BACKENDS)
 def picker(request):
-    return Picker(request.param)
+    return TokenSampler(request.param)
 
 
 def distribution(temperature, top_k=0, top_p=1.0, min_p=0.0, repetition_penalty=1.0):
@@ -92,7 +96,8 @@ def test_frequencies_match_the_distribution(picker, options):
 def test_every_back_end_draws_the_same_tokens(picker):
     options = {"temperature": 1.7, "top_k": 50, "top_p": 0.95, "logprobs": 3}
     assert (
-        picker.pick(range(64), **options).tobytes() == Picker("portable").pick(range(64), **options).tobytes()
+        picker.pick(range(64), **options).tobytes()
+        == TokenSampler("portable").pick(range(64), **options).tobytes()
     )
 
 
@@ -123,7 +128,7 @@ def test_logprobs_are_those_of_the_plain_logits(picker):
 @pytest.mark.parametrize("bad", [np.nan, -np.nan, np.inf, -np.inf])
 @pytest.mark.parametrize("name", BACKENDS)
 def test_logits_that_are_not_finite_give_no_token(name, bad):
-    picker = Picker(name)
+    picker = TokenSampler(name)
     picker.backend.write(picker.backend.address_of(picker.logits) + 4 * (VOCABULARY - 1), np.float32([bad]))
     assert picker.pick([0, 1], temperature=1.0)["token"].tolist()[0] == -1
 

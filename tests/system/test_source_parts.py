@@ -9,7 +9,7 @@ from safetensors.numpy import load_file, save_file
 from tiny_models import HYBRIDS, rewrite
 
 from strata.model.gguf.reader import NGRAM_TABLE, GgufFile
-from strata.model.sources.resolve import offers, resolve, resolve_mtp
+from strata.model.sources.resolve import resolve, resolve_mtp, variants
 from strata.shm.errors import InputError
 from strata.shm.folders import cache_folder
 from strata.tools.model_fit import describe_fit
@@ -111,7 +111,7 @@ def test_a_repository_with_a_table_and_a_sidecar_of_their_own(hub, tiny_gguf):
     is_repeated = only(lambda name: name.startswith(("blk.6.", "token_embd", "output.")))
     rewrite(whole.paths[0], hub.folder / "MTP/mtp-m-Q8_0.gguf", change_tensor=is_repeated)
 
-    apart, together = offers(REPOSITORY)
+    apart, together = variants(REPOSITORY)
     assert apart.loaded_bytes == (hub.folder / "no-ple-m-Q8_0.gguf").stat().st_size
     assert together.loaded_bytes == trunk.stat().st_size - whole.tensors[NGRAM_TABLE].nbytes
     with pytest.raises(InputError, match=f"no room for {together.loaded_bytes}"):

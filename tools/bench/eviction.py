@@ -11,7 +11,7 @@ from strata.kernels.abi import PAGE, TIERS
 from strata.kernels.cpu.backend import CpuBackend
 from strata.kernels.graph.program import Limits
 from strata.kernels.graph.workspace import Workspace
-from strata.kernels.offload.exchange import Exchange, ExchangeLayout, Tally
+from strata.kernels.offload.exchange import Exchange, ExchangeLayout, LookupCounts
 from strata.model.architectures import trace_model
 from strata.model.gguf.reader import GgufFile
 from strata.model.sources import resolve as source
@@ -66,14 +66,14 @@ def route(file: GgufFile, ids: list[int]) -> tuple[Routing, int]:
     backend.start(exchange, arena, Workspace(program, arena.nbytes), None)
     backend.write_page_table(0, list(range(pages)))
 
-    window = backend.window
-    window.tokens[:], window.positions[:], window.runs[0] = ids, range(len(ids)), (0, len(ids), len(ids), 0)
-    window.earlier[1:, 0], window.earlier[2:, 1] = ids[:-1], ids[:-2]
-    window.seal(len(ids), outputs=0, step=1, runs=1)
+    batch = backend.batch
+    batch.tokens[:], batch.positions[:], batch.segments[0] = ids, range(len(ids)), (0, len(ids), len(ids), 0)
+    batch.earlier[1:, 0], batch.earlier[2:, 1] = ids[:-1], ids[:-2]
+    batch.seal(len(ids), outputs=0, step=1, runs=1)
     backend.prepare(len(ids))
     exchange.start_step(1, len(ids), loan_bytes=0)
     backend.run()
-    tally = Tally.empty(len(ids), experts.layers * experts.top_k)
+    tally = LookupCounts.empty(len(ids), experts.layers * experts.top_k)
     by_expert = np.zeros((experts.layers, experts.experts, TIERS), np.int64)
     exchange.prepare_tally(tally.by_row, by_expert, tally.ids)()
     by_token = tally.ids.reshape(experts.layers, len(ids), experts.top_k).swapaxes(0, 1).astype(np.int64)

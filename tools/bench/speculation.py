@@ -50,7 +50,9 @@ def run(overrides: Mapping[str, object], repeats: int) -> None:
         ):
             for kind, prompts in kinds.items():
                 _measure(plain, drafting, prompts, repeat, totals[kind])
-            title = f"{plain.health().description}; {plain.machine.cpu}; window {drafting.spec.window}"
+            title = (
+                f"{plain.health().description}; {plain.machine.cpu}; window {drafting.spec.speculation_rows}"
+            )
     header = ("prompts", "tokens", "plain, tok/s", "drafting, tok/s", "ratio", "drafts", "accepted")
     lines = [[kind, *total.line()] for kind, total in totals.items()]
     print_table(header, lines, f"{title}; the median of {repeats} runs")

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import numpy as np
 
-from strata.kernels.abi import NARROW_ROWS
+from strata.kernels.abi import SMALL_BATCH_ROWS
 from strata.pipeline import InputError
 from strata.pipeline.recording import CapturedPhase, Recording
 from strata.shm.sizes import size
@@ -14,7 +14,7 @@ from strata.tools.tables import percent, print_table
 from strata.workers.specs import CPU_EXPERTS
 
 _LISTED = 10
-_WIDE, _NARROW, _ONE_LINK = f"over {NARROW_ROWS} rows", f"up to {NARROW_ROWS} rows", "on one link"
+_WIDE, _NARROW, _ONE_LINK = f"over {SMALL_BATCH_ROWS} rows", f"up to {SMALL_BATCH_ROWS} rows", "on one link"
 
 
 def show_exchange(report: Path, number: int | None) -> None:
@@ -38,7 +38,7 @@ def show_totals(recording: Recording, replays: list[Replay]) -> None:
     kinds: dict[str, list[tuple[CapturedPhase, Replay]]] = {_WIDE: [], _NARROW: [], _ONE_LINK: []}
     for phase, replay in zip(recording.phases, replays, strict=True):
         is_contested = len(replay.phase.sides()) > 2
-        kinds[(_WIDE if phase.rows > NARROW_ROWS else _NARROW) if is_contested else _ONE_LINK].append(
+        kinds[(_WIDE if phase.rows > SMALL_BATCH_ROWS else _NARROW) if is_contested else _ONE_LINK].append(
             (phase, replay)
         )
     lengths, excesses, costs = _measured_lengths(recording), [], []

@@ -25,7 +25,7 @@ def start_planner(
     uses: NDArray[np.float64] | None = None,
     staging_offset: int = 0,
     helper_bytes: Sequence[int] = (),
-    desks: Bytes | None = None,
+    helper_queues: Bytes | None = None,
 ) -> Planner:
     """A planner whose caches are full, of the most used experts if `uses` says which those are."""
     if uses is None:
@@ -46,7 +46,7 @@ def start_planner(
     ).tolist()  # ties are spread over the layers
     offsets = _fill(layout, cache_bytes, keys)
     dealt = _deal(layout, helper_bytes, [key for key in keys if offsets[key] < 0])
-    return Planner(layout, max(cache_bytes, staging_offset), offsets, heat, policy, dealt, desks)
+    return Planner(layout, max(cache_bytes, staging_offset), offsets, heat, policy, dealt, helper_queues)
 
 
 def _fill(layout: ExpertLayout, cache_bytes: int, keys: list[int]) -> NDArray[np.int64]:

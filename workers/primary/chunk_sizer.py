@@ -1,4 +1,4 @@
-"""Chooses how many rows a window that reads prompts may have, from the measured time of earlier ones."""
+"""Chooses how many rows a batch that reads prompts may have, from the measured time of earlier ones."""
 
 import itertools
 import math
@@ -9,19 +9,19 @@ import numpy as np
 from numpy.typing import NDArray
 
 _NARROWEST = 64
-_FEWEST_MEASURED = 17  # narrower windows run on other kernels
+_FEWEST_MEASURED = 17  # narrower batches run on other kernels
 _SAMPLES = 4  # of each power of two, so that one common width does not push out the others
 _TOLERANCE = 1.1  # a prompt may take so much longer, to stall the answers beside it less
 
 
-class Pace:
-    """A window's time is fitted as a sum of four terms, none negative: a constant; the root of its rows, as
-    they touch ever fewer new experts; its rows; and the positions that they attend to. So a wider window is
+class ChunkSizer:
+    """A batch's time is fitted as a sum of four terms, none negative: a constant; the root of its rows, as
+    they touch ever fewer new experts; its rows; and the positions that they attend to. So a wider batch is
     never slower for each row. Against it stand its loan, which must be refilled, and the answers that wait.
     """
 
     def __init__(self, ceiling: int, refill_seconds: Callable[[int], float]) -> None:
-        """`refill_seconds` is the cost of the experts that a window of so many rows would push out."""
+        """`refill_seconds` is the cost of the experts that a batch of so many rows would push out."""
         self._ceiling = ceiling
         self._refill_seconds = refill_seconds
         self._samples: dict[int, deque[tuple[int, int, float]]] = {}
@@ -34,9 +34,9 @@ class Pace:
             self._costs = None
 
     def width(self, rows: int, attended: int, answers: int) -> int:
-        """For the next window, when `rows` of prompts wait and each window also has a row of each answer."""
+        """For the next batch, when `rows` of prompts wait and each batch also has a row of each answer."""
         if rows + answers <= _NARROWEST or max(self._samples, default=0) - min(self._samples, default=0) < 2:
-            return self._ceiling  # widths that are much alike cannot tell a window's cost from a row's
+            return self._ceiling  # widths that are much alike cannot tell a batch's cost from a row's
         # It goes no further than one step below what it has measured.
         narrowest = max(_NARROWEST, 2 * answers, 1 << min(self._samples) - 1)
         if self._ceiling <= narrowest:
@@ -50,11 +50,11 @@ class Pace:
     def _seconds(self, rows: int, attended: int, width: int, answers: int) -> float:
         if self._costs is None:
             self._costs = _fit(list(itertools.chain(*self._samples.values())))
-        per_window, per_root, per_row, per_position = self._costs
+        per_batch, per_root, per_row, per_position = self._costs
         full, rest = divmod(rows, width - answers)
-        reading = full * (per_window + per_root * math.sqrt(width)) + per_row * rows + per_position * attended
+        reading = full * (per_batch + per_root * math.sqrt(width)) + per_row * rows + per_position * attended
         if rest:
-            reading += per_window + per_root * math.sqrt(rest + answers)
+            reading += per_batch + per_root * math.sqrt(rest + answers)
         return reading + self._refill_seconds(min(width, rows + answers))
 
 

@@ -1,12 +1,12 @@
-"""Decides which requests hold pages, and which of their rows go into the next window."""
+"""Decides which requests hold pages, and which of their rows go into the next batch."""
 
 import itertools
 
-from strata.kernels.abi import MAX_DRAFTS, MAX_OUTPUTS, PAGE
-from strata.workers.primary.cache.prefix import Prefixes
-from strata.workers.primary.chunk_sizer import Pace
+from strata.kernels.abi import MAX_DRAFTS, MAX_LOGITS_ROWS, PAGE
+from strata.workers.primary.cache.prefix import PrefixCache
+from strata.workers.primary.chunk_sizer import ChunkSizer
 from strata.workers.primary.pipeline_runner import Storage
-from strata.workers.primary.sequence import Generation, Part, Scoring, Sequence
+from strata.workers.primary.sequence import Generation, ScheduledSequence, Scoring, Sequence
 
 _LOOK_AHEAD = 64  # waiting requests whose forks a new one learns
 
@@ -15,13 +15,13 @@ class Scheduler:
     """Older requests come first. When pages run out the youngest gives its own up, and finds them in the
     prefix cache, or computes them again, when its turn comes back."""
 
-    def __init__(self, backend: Storage, prefixes: Prefixes, pace: Pace | None) -> None:
+    def __init__(self, backend: Storage, prefixes: PrefixCache, chunk_sizer: ChunkSizer | None) -> None:
         self._backend = backend
         self._limits = backend.program.limits
         self._prefixes, self._store = prefixes, prefixes.pages
-        self._pace = pace
-        self._most_parts = min(self._limits.rows, MAX_OUTPUTS)
-        self._lines = MAX_DRAFTS if prefixes.recurrent else MAX_OUTPUTS  # for rows that may not be kept
+        self._chunk_sizer = chunk_sizer
+        self._most_parts = min(self._limits.rows, MAX_LOGITS_ROWS)
+        self._lines = MAX_DRAFTS if prefixes.recurrent else MAX_LOGITS_ROWS  # for rows that may not be kept
         self._free_slots = list(reversed(range(self._limits.slots)))
         self._running: list[Sequence] = []
         self._waiting: dict[Sequence, None] = {}
@@ -54,7 +54,7 @@ class Scheduler:
             self._suspend(generation, save=False)
         generation.finish(kept_tokens)
 
-    def next_window(self) -> tuple[list[Part], int]:
+    def next_batch(self) -> tuple[list[ScheduledSequence], int]:
         """The next token of every answer, and then as many prompt rows as fit, short prompts first.
 
         Also returns how many drafts there is room for.
@@ -65,11 +65,11 @@ class Scheduler:
         while self._waiting and self._admit():
             pass
 
-        parts: list[Part] = []
+        parts: list[ScheduledSequence] = []
         reading: list[Sequence] = []
         for sequence in self._running:
             if sequence.decodes:
-                parts.append(Part(sequence, 1, 1, 1, True))
+                parts.append(ScheduledSequence(sequence, 1, 1, 1, True))
             elif sequence.pending:
                 reading.append(sequence)
         del parts[self._most_parts :]
@@ -87,15 +87,15 @@ class Scheduler:
         self._write_table(sequence)
         return True
 
-    def measure(self, parts: list[Part], rows: int, seconds: float) -> None:
-        """Takes the time of a window that read prompts, before it is committed."""
-        if self._pace:
-            self._pace.measure(rows, sum(part.sequence.attended(part.rows) for part in parts), seconds)
+    def measure(self, parts: list[ScheduledSequence], rows: int, seconds: float) -> None:
+        """Takes the time of a batch that read prompts, before it is committed."""
+        if self._chunk_sizer:
+            self._chunk_sizer.measure(rows, sum(part.sequence.attended(part.rows) for part in parts), seconds)
 
-    def save_marked(self, parts: list[Part]) -> None:
+    def save_marked(self, parts: list[ScheduledSequence]) -> None:
         """After the step, and before its other rows are kept."""
         for part in parts:
-            if not (part.decodes or part.last_word):
+            if not (part.decodes or part.final_message):
                 self._prefixes.save_if_marked(part.sequence, part.sequence.computed + part.kept)
 
     def commit(self, sequence: Sequence, rows: int) -> None:
@@ -103,8 +103,8 @@ class Scheduler:
         if sequence.computed // PAGE > sequence.filed // PAGE or sequence.saved > sequence.filed:
             self._file(sequence)
 
-    def _add_prompts(self, parts: list[Part], reading: list[Sequence]) -> int:
-        rows_left, outputs_left = self._width(reading, len(parts)) - len(parts), MAX_OUTPUTS - len(parts)
+    def _add_prompts(self, parts: list[ScheduledSequence], reading: list[Sequence]) -> int:
+        rows_left, outputs_left = self._width(reading, len(parts)) - len(parts), MAX_LOGITS_ROWS - len(parts)
         lines_left = self._lines
         for sequence in sorted(reading, key=lambda sequence: sequence.pending):
             rows = min(sequence.pending, rows_left)
@@ -115,18 +115,18 @@ class Scheduler:
                 outputs = (
                     rows == sequence.pending and isinstance(sequence, Generation) and not sequence.finished
                 )
-            if rows and outputs <= outputs_left and len(parts) < MAX_OUTPUTS:
-                parts.append(Part(sequence, rows, kept, int(outputs), False))
+            if rows and outputs <= outputs_left and len(parts) < MAX_LOGITS_ROWS:
+                parts.append(ScheduledSequence(sequence, rows, kept, int(outputs), False))
                 rows_left -= rows
                 outputs_left -= outputs
                 lines_left -= rows - kept
         return min(rows_left, outputs_left, lines_left)
 
     def _width(self, reading: list[Sequence], answers: int) -> int:
-        if self._pace is None:
+        if self._chunk_sizer is None:
             return self._limits.rows
         attended = sum(sequence.attended(sequence.pending) for sequence in reading)
-        return self._pace.width(sum(sequence.pending for sequence in reading), attended, answers)
+        return self._chunk_sizer.width(sum(sequence.pending for sequence in reading), attended, answers)
 
     def _suspend(self, sequence: Sequence, save: bool) -> None:
         self.remove(sequence, save)
@@ -163,8 +163,12 @@ class Scheduler:
 
 def _cut_at_mark(sequence: Sequence, rows: int, lines: int) -> tuple[int, int]:
     """Its rows, and how many of them the step keeps. A few rows past a mark go to the journal, as drafts do,
-    so that the state is saved at the mark without a window of their own."""
-    marks = sorted(mark - sequence.computed for mark in sequence.marks if mark <= sequence.computed + rows)
-    if not marks:
+    so that the state is saved at the mark without a batch of their own."""
+    snapshot_positions = sorted(
+        mark - sequence.computed for mark in sequence.snapshot_positions if mark <= sequence.computed + rows
+    )
+    if not snapshot_positions:
         return rows, rows
-    return rows if len(marks) == 1 and rows - marks[0] <= lines else marks[0], marks[0]
+    return rows if len(snapshot_positions) == 1 and rows - snapshot_positions[
+        0
+    ] <= lines else snapshot_positions[0], snapshot_positions[0]

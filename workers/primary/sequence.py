@@ -3,9 +3,9 @@
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from strata.workers import messages as mail
+from strata.workers import messages
 from strata.workers.primary.cache.pages import Page
-from strata.workers.primary.cache.snapshots import as_text
+from strata.workers.primary.cache.snapshots import token_key
 from strata.workers.primary.sampler import Sampler
 from strata.workers.primary.speculation.suffix import Drafter
 
@@ -19,7 +19,9 @@ class Sequence:
     slot: int | None = None  # None while it waits for pages
     pages: list[Page] = field(default_factory=list)
     saved: int = 0  # the position of its recurrent state's last snapshot
-    marks: dict[int, bool] = field(default_factory=dict)  # those of the next ones; true for a fork
+    snapshot_positions: dict[int, bool] = field(
+        default_factory=dict
+    )  # those of the next ones; true for a fork
 
     @property
     def pending(self) -> int:
@@ -41,7 +43,7 @@ class Sequence:
         return rows * (2 * self.computed + rows + 1) // 2
 
     def forget_state(self) -> None:
-        self.slot, self.pages, self.marks = None, [], {}
+        self.slot, self.pages, self.snapshot_positions = None, [], {}
         self.computed = self.filed = self.saved = 0
 
     @property
@@ -51,11 +53,11 @@ class Sequence:
 
 @dataclass(eq=False, kw_only=True)
 class Generation(Sequence):
-    start: mail.Start
+    start: messages.Start
     sampler: Sampler
     drafter: Drafter | None
     cached_tokens: int | None = None
-    lookups: mail.Lookups = field(default_factory=mail.Lookups)  # since its last token
+    lookups: messages.Lookups = field(default_factory=messages.Lookups)  # since its last token
     finished: bool = False  # it takes no more tokens, and `tokens` is cut to those that need state
 
     @property
@@ -72,7 +74,7 @@ class Generation(Sequence):
 
     @cached_property
     def prompt_text(self) -> bytes:
-        return as_text(self.start.tokens)
+        return token_key(self.start.tokens)
 
     def is_past(self, kept_tokens: int) -> bool:
         """Whether it has state for more than an answer of so many tokens needs."""
@@ -97,8 +99,8 @@ class Scoring(Sequence):
 
 
 @dataclass(slots=True)
-class Part:
-    """One sequence's rows in a window. Its outputs are those of its last rows."""
+class ScheduledSequence:
+    """One sequence's rows in a batch. Its outputs are those of its last rows."""
 
     sequence: Sequence
     rows: int  # without the drafts
@@ -110,5 +112,5 @@ class Part:
     line: int = 0  # in the journal, of its first row that is not kept
     # What came of it:
     committed: int = 0  # its rows and the accepted drafts
-    picked: list[tuple[int, mail.TokenLogprobs | None]] = field(default_factory=list)
-    last_word: mail.Refused | mail.Scored | None = None  # the primary is done with the sequence
+    sampled: list[tuple[int, messages.TokenLogprobs | None]] = field(default_factory=list)
+    final_message: messages.Refused | messages.Scored | None = None  # the primary is done with the sequence

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from strata.kernels.abi import PRIMARY
 from strata.kernels.offload import exchange
-from strata.workers import messages as mail
+from strata.workers import messages
 from strata.workers.planner.placement import start_planner
 from strata.workers.primary.pipeline_runner import Runner
 
@@ -27,20 +27,20 @@ _TIMERS = {
 
 class _Totals:
     def __init__(self) -> None:
-        self.phase = mail.Phase()
+        self.phase = messages.Phase()
         self.counters = np.zeros(exchange.COUNTER_WORDS, np.int64)
 
-    def summary(self) -> mail.Phase:
+    def summary(self) -> messages.Phase:
         milliseconds = {name: int(self.counters[words].sum()) / 1e6 for name, words in _TIMERS.items()}
-        fetched, used = self.counters[[exchange.GUESSES_FETCHED, exchange.GUESSES_USED]].tolist()
+        fetched, used = self.counters[[exchange.PREDICTIONS_FETCHED, exchange.PREDICTIONS_USED]].tolist()
         return msgspec.structs.replace(
             self.phase, milliseconds=milliseconds, fetched_ahead=fetched, used_ahead=used
         )
 
 
-class Ledger:
+class Stats:
     def __init__(self, device: Runner, pcie_share: float | None) -> None:
-        self.drafts = mail.Drafts()
+        self.drafts = messages.Drafts()
         self._device = device
         self._pcie_share = pcie_share
         program = device.backend.program
@@ -51,7 +51,7 @@ class Ledger:
         self._trace: deque[tuple[NDArray[np.int16], int, int]] = deque()  # ids, rows, advance
         self._traced = 0
 
-    def open_round(self, rows: int, advance: int) -> exchange.Tally:
+    def open_round(self, rows: int, advance: int) -> exchange.LookupCounts:
         """Readies `tally` while the step runs."""
         tally = self._device.open_tally(rows)
         self._trace.append((tally.ids, rows, advance))
@@ -65,7 +65,7 @@ class Ledger:
         self._device.tally()
         self._latest = self._device.counters()
 
-    def add_round(self, decodes: bool, rows: int, tokens: int, lookups: mail.Lookups) -> None:
+    def add_round(self, decodes: bool, rows: int, tokens: int, lookups: messages.Lookups) -> None:
         totals = self._decode if decodes else self._prompt
         totals.counters += np.frombuffer(self._latest, np.int64) - np.frombuffer(self._counters, np.int64)
         self._counters = self._latest
@@ -81,10 +81,10 @@ class Ledger:
         (self._decode if decodes else self._prompt).phase.seconds += seconds
 
     def statistics(
-        self, asked: mail.AskStatistics, running: int, waiting: int, used_pages: int
-    ) -> mail.Statistics:
+        self, asked: messages.AskStatistics, running: int, waiting: int, used_pages: int
+    ) -> messages.Statistics:
         helpers = [each for stage in self._device.exchanges for each in _helper_totals(stage)]
-        return mail.Statistics(
+        return messages.Statistics(
             request=asked.request,
             device=self._device.name,
             layers=self._layout.layers,
@@ -106,26 +106,28 @@ class Ledger:
             else None,
         )
 
-    def _replay(self, fraction: float) -> mail.CacheSize:
+    def _replay(self, fraction: float) -> messages.CacheSize:
         cache_bytes = int(fraction * self._layout.total_bytes)
         ids, rows, advances = zip(*self._trace, strict=True)
         planner = start_planner(self._layout, cache_bytes, self._pcie_share)
         lookups = planner.replay(np.concatenate(ids), list(rows), list(advances)).lookups
-        return mail.CacheSize(fraction=fraction, bytes=cache_bytes, hit_rate=lookups[PRIMARY] / sum(lookups))
+        return messages.CacheSize(
+            fraction=fraction, bytes=cache_bytes, hit_rate=lookups[PRIMARY] / sum(lookups)
+        )
 
 
-def _helper_totals(stage: exchange.Exchange) -> list[mail.HelperTotals]:
+def _helper_totals(stage: exchange.Exchange) -> list[messages.HelperTotals]:
     totals = []
     for index, name in enumerate(stage.layout.helpers):
-        desk = stage.desk(index).tolist()
+        helper_queue = stage.helper_queue(index).tolist()
         totals.append(
-            mail.HelperTotals(
+            messages.HelperTotals(
                 worker=name,
-                direct=bool(desk[exchange.DIRECT]),
-                cache_bytes=desk[exchange.CACHE_BYTES],
-                lookups=desk[exchange.LOOKUPS],
-                filled_bytes=desk[exchange.FILL_BYTES],
-                seconds=desk[exchange.BUSY_NS] / 1e9,
+                direct=bool(helper_queue[exchange.DIRECT]),
+                cache_bytes=helper_queue[exchange.CACHE_BYTES],
+                lookups=helper_queue[exchange.LOOKUPS],
+                filled_bytes=helper_queue[exchange.FILL_BYTES],
+                seconds=helper_queue[exchange.BUSY_NS] / 1e9,
             )
         )
     return totals

@@ -7,12 +7,12 @@ from pathlib import Path
 from typing import Any, Literal
 
 from strata.model.gguf.reader import GgufFile
-from strata.model.text.detokenizer import TextStream
+from strata.model.text.detokenizer import Detokenizer
 from strata.model.text.template import GRAMMAR_STARTS, THOUGHT_END, THOUGHT_START, Thought
 from strata.model.text.tokenizer import Tokenizer
 from strata.shm.errors import InputError
-from strata.workers import messages as mail
-from strata.workers.channel import Post
+from strata.workers import messages
+from strata.workers.channel import Channel
 from strata.workers.router.cache_explainer import CacheExplainer
 from strata.workers.specs import PRIMARY, ROUTER, SUPERVISOR, WorkerSpec
 
@@ -22,10 +22,10 @@ FinishReason = Literal["stop", "length", "cancelled"]
 _GATHER_S = 0.1
 
 
-def run(spec: WorkerSpec, post: Post) -> None:
-    router = Router(Tokenizer(GgufFile(Path(spec.run.model_path))), spec.run.context, post)
-    post.send(SUPERVISOR, mail.Ready(worker=ROUTER))
-    while not isinstance(message := post.receive(None), mail.Stop):
+def run(spec: WorkerSpec, channel: Channel) -> None:
+    router = Router(Tokenizer(GgufFile(Path(spec.run.model_path))), spec.run.context, channel)
+    channel.send(SUPERVISOR, messages.Ready(worker=ROUTER))
+    while not isinstance(message := channel.receive(None), messages.Stop):
         router.handle(message)
 
 
@@ -33,9 +33,9 @@ def run(spec: WorkerSpec, post: Post) -> None:
 class _Answer:
     """A request between its admission and its Ended."""
 
-    asked: mail.Generate
-    start: mail.Start
-    text: TextStream
+    asked: messages.Generate
+    start: messages.Start
+    text: Detokenizer
     arrived_at: float
     thought: Thought
     phase: Literal["thought", "gap", "answer"]  # stop strings count only in the answer
@@ -43,44 +43,44 @@ class _Answer:
     stop: str | int | None = None
     tokens: list[int] = field(default_factory=list)
     pieces: list[str] = field(default_factory=list)
-    lookups: mail.Lookups = field(default_factory=mail.Lookups)
-    logprobs: list[mail.TokenLogprobs] = field(default_factory=list)
+    lookups: messages.Lookups = field(default_factory=messages.Lookups)
+    logprobs: list[messages.TokenLogprobs] = field(default_factory=list)
     first_token_s: float = 0.0
     last_token_s: float = 0.0
     finish_reason: FinishReason | None = None  # set once End is sent
 
 
 class Router:
-    def __init__(self, tokenizer: Tokenizer, context: int, post: Post) -> None:
+    def __init__(self, tokenizer: Tokenizer, context: int, channel: Channel) -> None:
         self._tokenizer = tokenizer
         self._context = context
-        self._post = post
+        self._channel = channel
         self._answers: dict[int, _Answer] = {}
-        self._gathered: dict[int, mail.Text] = {}
+        self._gathered: dict[int, messages.Text] = {}
         self._sent_at = 0.0
         self._explainer = CacheExplainer(tokenizer)
 
-    def handle(self, message: mail.Message | None) -> None:
+    def handle(self, message: messages.Message | None) -> None:
         match message:
-            case mail.Token():
+            case messages.Token():
                 if answer := self._running(message.request):
                     self._take_token(answer, message)
-            case mail.Generate() | mail.Score() | mail.Tokenize():
+            case messages.Generate() | messages.Score() | messages.Tokenize():
                 self._admit(message)
-            case mail.Hold():
-                self._post.send(PRIMARY, message)
-            case mail.Cancel():
+            case messages.Hold():
+                self._channel.send(PRIMARY, message)
+            case messages.Cancel():
                 if answer := self._running(message.request):
                     self._end(answer, "cancelled")
-            case mail.Checked():
+            case messages.Checked():
                 if answer := self._running(message.request):
                     self._send_start(answer)
-            case mail.Ended():
+            case messages.Ended():
                 self._finish(message)
-            case mail.Refused() | mail.Scored():
+            case messages.Refused() | messages.Scored():
                 self._answers.pop(message.request, None)
                 self._send_gathered()
-                self._post.send(SUPERVISOR, message)
+                self._channel.send(SUPERVISOR, message)
             case _:
                 raise TypeError(f"the router does not take {message!r}")
         if time.perf_counter() >= self._sent_at + _GATHER_S:
@@ -90,45 +90,47 @@ class Router:
         answer = self._answers.get(request)
         return answer if answer and answer.finish_reason is None else None
 
-    def _admit(self, message: mail.Generate | mail.Score | mail.Tokenize) -> None:
+    def _admit(self, message: messages.Generate | messages.Score | messages.Tokenize) -> None:
         try:
             match message:
-                case mail.Generate():
+                case messages.Generate():
                     self._start(message)
-                case mail.Score():
+                case messages.Score():
                     self._check(message.tokens, room=0)
-                    self._post.send(PRIMARY, message)
-                case mail.Tokenize():
+                    self._channel.send(PRIMARY, message)
+                case messages.Tokenize():
                     tokens = self._tokenizer.encode(message.text)
-                    self._post.send(SUPERVISOR, mail.Tokenized(message.request, tokens))
+                    self._channel.send(SUPERVISOR, messages.Tokenized(message.request, tokens))
         except InputError as error:
-            self._post.send(SUPERVISOR, mail.Refused(message.request, error.code, str(error), bad_input=True))
+            self._channel.send(
+                SUPERVISOR, messages.Refused(message.request, error.code, str(error), bad_input=True)
+            )
 
-    def _start(self, asked: mail.Generate) -> None:
+    def _start(self, asked: messages.Generate) -> None:
         arrived_at = time.perf_counter()
         tokens, thought = self._encode(asked)
         if asked.count_only:
-            self._post.send(SUPERVISOR, mail.Tokenized(asked.request, tokens))
+            self._channel.send(SUPERVISOR, messages.Tokenized(asked.request, tokens))
             return
         self._check(tokens, room=1)
-        self._check_ids([*asked.draw.logit_bias, *asked.stop_ids])
-        chat = asked.chat or mail.Chat()
-        start = mail.Start(
+        self._check_ids([*asked.params.logit_bias, *asked.stop_ids])
+        chat = asked.chat or messages.Chat()
+        start = messages.Start(
             request=asked.request,
             tokens=tokens,
             max_tokens=min(asked.max_tokens, self._context - len(tokens)),
-            draw=asked.draw,
+            params=asked.params,
             stop_ids=asked.stop_ids + ([] if asked.ignore_eos else sorted(self._tokenizer.stop_ids)),
             grammar=chat.grammar and f"{GRAMMAR_STARTS[thought]}\n{chat.grammar}",
-            thought_limit=self._thought_limit(chat.thought_budget, thought),
+            reasoning_limit=self._reasoning_limit(chat.reasoning_budget, thought),
             turns=self._tokenizer.turn_starts(tokens),
         )
         if chat.explain_cache and (explanation := self._explainer.explain(tokens)):
-            self._post.send(SUPERVISOR, mail.Notice(explanation))
+            self._channel.send(SUPERVISOR, messages.Notice(explanation))
         answer = self._answers[asked.request] = _Answer(
             asked,
             start,
-            TextStream(asked.stop),
+            Detokenizer(asked.stop),
             arrived_at,
             thought,
             "thought" if thought == "open" else "answer",
@@ -139,47 +141,47 @@ class Router:
         else:
             self._send_start(answer)
 
-    def _checked(self, start: mail.Start, compiled: Future[Any]) -> None:
+    def _checked(self, start: messages.Start, compiled: Future[Any]) -> None:
         if compiled.cancelled():
             return
         if error := compiled.exception():
             code = error.code if isinstance(error, InputError) else "invalid_schema"
-            self._post.send(ROUTER, mail.Refused(start.request, code, str(error), bad_input=True))
+            self._channel.send(ROUTER, messages.Refused(start.request, code, str(error), bad_input=True))
         else:
-            self._post.send(ROUTER, mail.Checked(start.request))
+            self._channel.send(ROUTER, messages.Checked(start.request))
 
     def _send_start(self, answer: _Answer) -> None:
         answer.compiling = None
-        self._post.send(PRIMARY, answer.start)
+        self._channel.send(PRIMARY, answer.start)
         if answer.asked.stream:
-            self._post.send(
-                SUPERVISOR, mail.Text(answer.asked.request, "", len(answer.start.tokens), answer.thought)
+            self._channel.send(
+                SUPERVISOR, messages.Text(answer.asked.request, "", len(answer.start.tokens), answer.thought)
             )
 
-    def _encode(self, asked: mail.Generate) -> tuple[list[int], Thought]:
+    def _encode(self, asked: messages.Generate) -> tuple[list[int], Thought]:
         if isinstance(asked.prompt, list):
             return asked.prompt, "off"
         if not asked.prompt and not asked.messages:
             return [], "off"
-        messages = asked.messages or [{"role": "user", "content": asked.prompt}]
-        chat = asked.chat or mail.Chat()
-        given = [messages, chat.tools, chat.variables, chat.prefill]
+        conversation = asked.messages or [{"role": "user", "content": asked.prompt}]
+        chat = asked.chat or messages.Chat()
+        given = [conversation, chat.tools, chat.variables, chat.prefill]
         if estimate := self._tokenizer.estimate_if_huge(given, self._context):
             raise self._too_long(f"about {estimate}")
         if asked.raw and asked.prompt:
             return self._tokenizer.encode(asked.prompt), "off"
         tokens, thought = self._tokenizer.encode_turn(
-            messages, chat.tools, chat.variables, asked.today, chat.prefill
+            conversation, chat.tools, chat.variables, asked.today, chat.prefill
         )
         return tokens, thought if asked.chat else "off"
 
-    def _thought_limit(self, budget: int | None, thought: Thought) -> mail.ThoughtLimit | None:
+    def _reasoning_limit(self, budget: int | None, thought: Thought) -> messages.ReasoningLimit | None:
         if budget is None or thought == "off":
             return None
         opener, closer = map(self._tokenizer.token_named, (THOUGHT_START, THOUGHT_END))
         if opener is None or closer is None:
             raise InputError("this model's thoughts cannot be given a budget", "unsupported_parameter")
-        return mail.ThoughtLimit(budget, None if thought == "open" else opener, closer)
+        return messages.ReasoningLimit(budget, None if thought == "open" else opener, closer)
 
     def _check(self, tokens: list[int], room: int) -> None:
         if not tokens:
@@ -199,7 +201,7 @@ class Router:
             "context_length_exceeded",
         )
 
-    def _take_token(self, answer: _Answer, message: mail.Token) -> None:
+    def _take_token(self, answer: _Answer, message: messages.Token) -> None:
         answer.last_token_s = time.perf_counter() - answer.arrived_at
         if not answer.tokens:
             answer.first_token_s = answer.last_token_s
@@ -231,15 +233,15 @@ class Router:
     def _spelling(self, token: int) -> bytes:
         return self._tokenizer.token_bytes(token) or self._tokenizer.piece(token).encode()
 
-    def _spellings(self, logprobs: list[mail.TokenLogprobs]) -> dict[int, bytes]:
+    def _spellings(self, logprobs: list[messages.TokenLogprobs]) -> dict[int, bytes]:
         named = {token for each in logprobs for token in (each.token, *dict(each.top))}
         return {token: self._spelling(token) for token in named}
 
-    def _emit(self, answer: _Answer, piece: str, logprobs: mail.TokenLogprobs | None = None) -> None:
+    def _emit(self, answer: _Answer, piece: str, logprobs: messages.TokenLogprobs | None = None) -> None:
         answer.pieces.append(piece)
         if not answer.asked.stream or not (piece or logprobs):
             return
-        text = self._gathered.setdefault(answer.asked.request, mail.Text(answer.asked.request, ""))
+        text = self._gathered.setdefault(answer.asked.request, messages.Text(answer.asked.request, ""))
         text.text += piece
         text.logprobs += [logprobs] if logprobs else []
         if len(answer.tokens) == 1 or not answer.asked.chat:
@@ -248,7 +250,7 @@ class Router:
     def _send_gathered(self) -> None:
         for text in self._gathered.values():
             text.spellings = self._spellings(text.logprobs)
-            self._post.send(SUPERVISOR, text)
+            self._channel.send(SUPERVISOR, text)
             self._sent_at = time.perf_counter()
         self._gathered.clear()
 
@@ -256,18 +258,18 @@ class Router:
         answer.finish_reason = reason
         if answer.compiling:
             answer.compiling.cancel()
-            self._finish(mail.Ended(answer.asked.request, None))
+            self._finish(messages.Ended(answer.asked.request, None))
             return
         wants_hash = answer.asked.state_hash and reason != "cancelled"
-        self._post.send(PRIMARY, mail.End(answer.asked.request, len(answer.tokens), wants_hash))
+        self._channel.send(PRIMARY, messages.End(answer.asked.request, len(answer.tokens), wants_hash))
         self._emit(answer, answer.text.finish())
 
-    def _finish(self, ended: mail.Ended) -> None:
+    def _finish(self, ended: messages.Ended) -> None:
         answer = self._answers.pop(ended.request, None)
         if answer is None or answer.finish_reason is None:  # the primary refused it while End was on its way
             return
         self._send_gathered()
-        done = mail.Done(
+        done = messages.Done(
             request=ended.request,
             text="".join(answer.pieces),
             tokens=answer.tokens,
@@ -276,11 +278,11 @@ class Router:
             cached_tokens=ended.cached_tokens,
             lookups=answer.lookups,
             state_hash=ended.state_hash,
-            logprobs=None if answer.asked.draw.logprobs is None else answer.logprobs,
+            logprobs=None if answer.asked.params.logprobs is None else answer.logprobs,
             spellings=self._spellings(answer.logprobs) if answer.asked.chat else {},
             stop=answer.stop,
             thought=answer.thought,
             first_token_s=answer.first_token_s,
             last_token_s=answer.last_token_s,
         )
-        self._post.send(SUPERVISOR, done)
+        self._channel.send(SUPERVISOR, done)

@@ -38,7 +38,7 @@ def test_every_format_compiles():
 
 
 @pytest.mark.parametrize("architecture", [75, 120])
-@pytest.mark.parametrize("kind", ["LONE", "NARROW", "WIDE"])
+@pytest.mark.parametrize("kind", ["GEMV", "GEMM_SMALL", "GEMM"])
 def test_the_trunks_matmuls_compile(kind, architecture):
     defines = format_defines([FORMATS["BF16"], FORMATS["Q8_0"]]) | {"KIND": kind, "ROWS": 2}
     assert compile_module("trunk_matmul", architecture, defines).startswith(b"\x7fELF")

@@ -50,7 +50,7 @@ def expert_backend(name, shape, weights, inputs, routes):
     trace.add_experts(
         x, Operand(constant(inputs), shape.hidden, constant(activation_blocks(inputs))), routing, shape
     )
-    trace.pick(x)
+    trace.sample(x)
     program = trace.finish()
     arena, layer = segment.private(program.experts.total_bytes), program.experts.native_layers()[0]
     for blob in arena.reshape(EXPERTS, -1):
@@ -62,8 +62,8 @@ def expert_backend(name, shape, weights, inputs, routes):
 @pytest.mark.parametrize("name", BACKENDS)
 def test_expert_rows_have_the_bits_of_the_reference(name, type_name):
     shape, weights, rows, expected = case(type_name)
-    # The window opens with expert 39's rows, so its first n rows are n rows of one expert.
-    # The whole window gives expert e its e + 1 rows.
+    # The batch opens with expert 39's rows, so its first n rows are n rows of one expert.
+    # The whole batch gives expert e its e + 1 rows.
     sizes = range(1, MOST_ROWS + 1)
     routes = np.concatenate([np.full(size, size - 1) for size in reversed(sizes)])
     sources = np.arange(len(routes)) % MOST_ROWS

@@ -13,7 +13,7 @@ from strata.workers.planner.placement import start_planner
 
 SMALL, LARGE = ExpertShape(Q4_K, Q4_K, 256, 256), ExpertShape(Q4_K, Q6_K, 256, 256)
 LAYOUT = ExpertLayout(32, 4, [SMALL, LARGE, SMALL, SMALL])
-ORDERED, FILLED = 64, 80  # a desk's two counts of fills, in 4-byte words
+ORDERED, FILLED = 64, 80  # a helper_queue's two counts of fills, in 4-byte words
 
 
 def start(primary, helpers, share):
@@ -24,8 +24,10 @@ def start(primary, helpers, share):
 
 
 def report_some_fills(planner, chance):
-    for desk in planner.desks.view(np.uint32).reshape(-1, native.host().exchange_desk_bytes() // 4):
-        desk[FILLED] = chance.randint(desk[FILLED], desk[ORDERED])
+    for helper_queue in planner.helper_queues.view(np.uint32).reshape(
+        -1, native.host().exchange_helper_queue_bytes() // 4
+    ):
+        helper_queue[FILLED] = chance.randint(helper_queue[FILLED], helper_queue[ORDERED])
 
 
 @pytest.mark.parametrize("share", [None, 0.0, 0.3, 0.7, 1.0])
@@ -33,15 +35,15 @@ def report_some_fills(planner, chance):
 def test_caches_stay_disjoint_and_no_held_expert_is_fetched(helpers, share):
     chance, planner = random.Random(0), start(0.2, helpers, share)
     first = planner.helper_offsets.copy()
-    for window in range(600):
+    for batch in range(600):
         report_some_fills(planner, chance)
-        layer = window % LAYOUT.layers
+        layer = batch % LAYOUT.layers
         ids = np.array([chance.sample(range(32), 4) for _ in range(chance.choice([1, 1, 5]))], np.int16)
         guesses = dict.fromkeys(chance.sample(range(32), 4), 1) if layer < 3 else {}
         held = (planner.helper_offsets >= 0).any(axis=0)
         plan, _ = planner.plan(layer, ids, guesses, 50_000, chance.choice([0] * 9 + [3 * SMALL.blob_bytes]))
 
-        assert not any(held[fetch.key] for fetch in plan.fetch[: plan.fetches + plan.later_fetches])
+        assert not any(held[fetch.key] for fetch in plan.fetch[: plan.fetches + plan.prefetches])
         for group in plan.group[: plan.groups]:
             key = layer * 32 + group.expert
             assert (group.tier == OTHER_GPU) == held[key]

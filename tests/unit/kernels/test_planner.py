@@ -138,13 +138,13 @@ def check(planner, oracle, layer, ids, guesses=None, trunk_ns=0, loan=0):
     groups = [(g.expert, g.tier, g.first, g.count) for g in plan.group[: plan.groups]]
     fetches = [
         (f.source, f.target, f.bytes, f.key, f.victim, f.stays)
-        for f in plan.fetch[: plan.fetches + plan.later_fetches]
+        for f in plan.fetch[: plan.fetches + plan.prefetches]
     ]
     assert (
         groups,
         entries,
         fetches,
-        (plan.fetches, plan.later_fetches, plan.cpu_groups, plan.layer),
+        (plan.fetches, plan.prefetches, plan.cpu_groups, plan.layer),
     ) == expected
     held = {key: offset for key, offset in enumerate(planner.offsets.tolist()) if offset >= 0}
     assert held == {key: offset for offset, key in oracle.slots.items() if key is not None}
@@ -188,9 +188,9 @@ def test_a_victim_has_the_size_of_what_replaces_it():
 
 
 def test_guesses_fill_the_time_that_the_link_would_idle():
-    window = (1, [[0, 1, 2, 3]], dict.fromkeys(range(6), 1))
+    batch = (1, [[0, 1, 2, 3]], dict.fromkeys(range(6), 1))
     copy_ns = SMALL.blob_bytes / 23
-    fetched = [len(check(*start(resident=range(20)), *window, int(n * copy_ns))[1]) for n in (0, 3, 9)]
+    fetched = [len(check(*start(resident=range(20)), *batch, int(n * copy_ns))[1]) for n in (0, 3, 9)]
     assert fetched == [1, 4, 6]
 
 
@@ -211,7 +211,7 @@ def test_an_id_out_of_range_is_refused_and_spoils_no_later_plan(stray):
     check(planner, oracle, 0, [[1, 2, 9, 3]])
 
 
-def test_no_entry_is_dropped_from_a_huge_window():
+def test_no_entry_is_dropped_from_a_huge_batch():
     planner, _ = start(experts=1024, top_k=16, share=0.5)
     ids = np.random.default_rng(0).integers(0, 1024, (8192, 16)).astype(np.int16)
     plan, entries = planner.plan(0, ids)
@@ -223,7 +223,7 @@ def test_no_entry_is_dropped_from_a_huge_window():
 
 
 @pytest.mark.parametrize("seed", range(40))
-def test_random_windows(seed):
+def test_random_batches(seed):
     chance = random.Random(seed)
     experts = chance.choice([12, 40, 128])
     top_k, keys = chance.choice([1, 4, 10]), range(3 * experts)

@@ -1,4 +1,4 @@
-"""The trunk's matrix kernels are chosen by the window's size, and all give a row the same bits."""
+"""The trunk's matrix kernels are chosen by the batch's size, and all give a row the same bits."""
 
 import numpy as np
 import pytest
@@ -26,7 +26,7 @@ ROWS = 100
     ],
 )
 @pytest.mark.parametrize("name", DEVICES)
-def test_a_row_has_the_same_bits_in_any_window(name, columns, shapes):
+def test_a_row_has_the_same_bits_in_any_batch(name, columns, shapes):
     generator = np.random.default_rng(columns)
     inputs = generator.standard_normal((ROWS, columns), np.float32)
     matrices, expected = [], []
@@ -41,7 +41,7 @@ def test_a_row_has_the_same_bits_in_any_window(name, columns, shapes):
     zeros = Operand(constant(np.zeros((ROWS, 32), np.float32)), 32, None)
     trace.add_experts(zeros, zeros, trace.gate(zeros, zeros.values), ExpertShape(F32, F32, 32, 32))
     outs = trace.matmul(Operand(constant(inputs), columns, constant(activation_blocks(inputs))), *matrices)
-    trace.pick(Rows(zeros.values, 32))
+    trace.sample(Rows(zeros.values, 32))
     program = trace.finish()
     backend = started(
         "auto" if name == "cpu" else name, program, segment.private(program.experts.total_bytes)

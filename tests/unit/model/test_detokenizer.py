@@ -2,11 +2,11 @@ import random
 
 import pytest
 
-from strata.model.text.detokenizer import TextStream
+from strata.model.text.detokenizer import Detokenizer
 
 
 def chunks(stops, tokens):
-    stream = TextStream(stops)
+    stream = Detokenizer(stops)
     return [*map(stream.push, tokens), stream.finish()], stream.stop is not None
 
 

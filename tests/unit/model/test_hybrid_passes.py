@@ -30,17 +30,17 @@ class Bare:
             self.backend.write_page_table(slot, places)
 
     def run(self, *runs, kind=Pass.STEP, shift=0):
-        """A run is (slot, text, start, end, kept). Returns the logits of the window's last 64 rows."""
-        window, row, line = self.backend.window, 0, 0
+        """A run is (slot, text, start, end, kept). Returns the logits of the batch's last 64 rows."""
+        batch, row, line = self.backend.batch, 0, 0
         for index, (slot, text, start, end, kept) in enumerate(runs):
             rows = slice(row, row + end - start)
-            window.tokens[rows], window.positions[rows] = text[start + shift : end + shift], range(start, end)
-            window.earlier[rows] = [([-1, -1, *text])[i : i + 2][::-1] for i in range(start, end)]
-            window.slots[rows], window.runs[index] = slot, (row, end - start, kept, line)
+            batch.tokens[rows], batch.positions[rows] = text[start + shift : end + shift], range(start, end)
+            batch.earlier[rows] = [([-1, -1, *text])[i : i + 2][::-1] for i in range(start, end)]
+            batch.slots[rows], batch.segments[index] = slot, (row, end - start, kept, line)
             row, line = rows.stop, line + end - start - kept
         outputs = min(row, 64)
-        window.outputs["row"][:outputs], window.outputs["top_p"] = range(row - outputs, row), 1
-        window.seal(row, outputs, 1, len(runs))
+        batch.outputs["row"][:outputs], batch.outputs["top_p"] = range(row - outputs, row), 1
+        batch.seal(row, outputs, 1, len(runs))
         self.backend.prepare(row, kind)
         self.backend.run()
         return (
@@ -81,7 +81,7 @@ def test_the_trunk_and_the_mtp_layer_agree_with_transformers(name, architecture,
         trunk.append(bare.run((0, IDS, start, end, end - start)))
         drafted.append(bare.run((0, IDS, start, end, end - start), kind=Pass.FOLLOW, shift=1))
     for position, source in ((42, 10), (43, 0)):
-        bare.backend.window.sources[0] = source
+        bare.backend.batch.sources[0] = source
         drafted.append(bare.run((0, IDS, position, position + 1, 1), kind=Pass.DRAFT, shift=1))
     expected = reference_mtp_logits(folder, IDS[:43], IDS[43:45])
     assert_close(np.concatenate(trunk), reference_logits(folder, IDS[:42]))
@@ -93,7 +93,7 @@ def test_the_trunk_and_the_mtp_layer_agree_with_transformers(name, architecture,
     ("architecture", "int8_kv"), [("qwen35moe", False), ("qwen4exp", False), ("qwen4exp", True)]
 )
 @pytest.mark.parametrize("name", BACKENDS)
-def test_no_window_changes_a_bit(name, architecture, int8_kv, mixed):
+def test_no_batch_changes_a_bit(name, architecture, int8_kv, mixed):
     path = mixed(architecture)
     whole = Bare(name if name == "cuda" else "cpu", path, int8_kv=int8_kv)
     expected, state = whole.run((0, IDS, 0, 90, 90)), whole.hash(0, 90)

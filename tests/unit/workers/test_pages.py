@@ -59,8 +59,8 @@ def test_requests_always_find_their_own_state(parked):
                 store.commit(pages, tokens, start, end)
         elif running:
             store.close(running.pop(chance.randrange(len(running)))[1])
-        elif store.can_park_ahead:
-            store.park_ahead()
+        elif store.can_offload_ahead:
+            store.offload_ahead()
 
         for tokens, pages, held in running:
             cells = device.cells[[page.place for page in pages]].ravel()

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from pathlib import Path
 
-from strata.kernels.abi import NARROW_ROWS
+from strata.kernels.abi import SMALL_BATCH_ROWS
 from strata.pipeline import InputError
 from strata.pipeline.display import say
 from strata.pipeline.recording import Recording
@@ -65,12 +65,12 @@ def _show_entries(recording: Recording) -> None:
         for span in worker.spans:
             key = span.step, span.layer
             if span.activity == "combine" and span.step in rows:
-                is_wide[key] = rows[span.step] > NARROW_ROWS
+                is_wide[key] = rows[span.step] > SMALL_BATCH_ROWS
             if span.activity in ("fetch", "rows in", "experts") or (span.activity == "rows out" and not rows):
                 start, end = layers[key].get(worker.name, (span.start_ns, 0))
                 layers[key][worker.name] = min(start, span.start_ns), max(end, end_of(span))
     lines = []
-    for name, wide in ((f"over {NARROW_ROWS} rows", True), (f"up to {NARROW_ROWS} rows", False)):
+    for name, wide in ((f"over {SMALL_BATCH_ROWS} rows", True), (f"up to {SMALL_BATCH_ROWS} rows", False)):
         shared = [each.values() for key, each in layers.items() if is_wide.get(key) == wide and len(each) > 1]
         spread = sum(max(times)[0] - min(times)[0] for times in shared)
         after = sum(max(end for _, end in times) - max(times)[0] for times in shared)

@@ -1,7 +1,7 @@
 """The KV pages, which are also the prefix cache.
 
 Pages form a tree: a page's state depends on its own tokens and on those of its ancestors, and on nothing
-else. A page that no request uses stays on the device until its place is needed, lives on as a copy parked in
+else. A page that no request uses stays on the device until its place is needed, lives on as a copy in
 RAM, and is forgotten when the RAM budget is spent.
 """
 
@@ -18,7 +18,7 @@ from strata.workers.primary.pipeline_runner import Storage
 @dataclass(eq=False)
 class Page:
     place: int | None  # on the device
-    parked: Bytes | None = None
+    offloaded: Bytes | None = None
     users: int = 0
     tokens: tuple[int, ...] = ()  # those whose state is final; a page is in the tree once it has any
     parent: "Page | None" = None
@@ -27,29 +27,29 @@ class Page:
 
 
 class PageStore:
-    def __init__(self, backend: Storage, parked_bytes: int) -> None:
+    def __init__(self, backend: Storage, offloaded_bytes: int) -> None:
         self._backend = backend
         self._page_bytes = backend.program.page_bytes
-        self._unmade_buffers = parked_bytes // self._page_bytes
+        self._unmade_buffers = offloaded_bytes // self._page_bytes
         self._spare_buffers: list[Bytes] = []
         self._root = Page(None)
         self._free = list(reversed(range(backend.program.limits.pages)))
         # Unused pages, the least recently used first: those on the device, those with a copy, those without.
         self._idle: dict[Page, None] = {}
-        self._parked: dict[Page, None] = {}
-        self._unparked: dict[Page, None] = {}
+        self._offloaded: dict[Page, None] = {}
+        self._not_offloaded: dict[Page, None] = {}
 
     @property
     def available(self) -> int:
         return len(self._free) + len(self._idle)
 
     @property
-    def can_park_ahead(self) -> bool:
-        return bool(self._unparked and (self._spare_buffers or self._unmade_buffers))
+    def can_offload_ahead(self) -> bool:
+        return bool(self._not_offloaded and (self._spare_buffers or self._unmade_buffers))
 
-    def park_ahead(self) -> None:
+    def offload_ahead(self) -> None:
         """Copies one page while there is time, so that no prompt waits for that."""
-        self._park(next(iter(self._unparked)))
+        self._offload(next(iter(self._not_offloaded)))
 
     def known(self, tokens: list[int], reusable: int) -> int:
         """How many of the first `reusable` tokens `open` would find."""
@@ -138,18 +138,18 @@ class PageStore:
     def _release(self, page: Page) -> None:
         page.users -= 1
         if page.users == 0:
-            (self._unparked if page.parked is None else self._parked)[page] = None
+            (self._not_offloaded if page.offloaded is None else self._offloaded)[page] = None
             if page.place is not None:
                 self._idle[page] = None
 
     def _unlist(self, page: Page) -> None:
-        for pages in (self._idle, self._parked, self._unparked):
+        for pages in (self._idle, self._offloaded, self._not_offloaded):
             pages.pop(page, None)
 
     def _restore(self, page: Page) -> None:
-        if page.place is None and page.parked is not None:
+        if page.place is None and page.offloaded is not None:
             page.place = self._take_place()
-            self._backend.write_page(page.place, page.parked)
+            self._backend.write_page(page.place, page.offloaded)
 
     def _copy_of(self, source: Page) -> Page:
         if (origin := source.place) is not None:
@@ -157,10 +157,10 @@ class PageStore:
             if place != origin:
                 self._backend.copy_page(place, origin)
         else:
-            assert source.parked is not None
+            assert source.offloaded is not None
             self._use(source)
             place = self._take_place()
-            self._backend.write_page(place, source.parked)
+            self._backend.write_page(place, source.offloaded)
             self._release(source)
         return Page(place, users=1)
 
@@ -171,23 +171,23 @@ class PageStore:
 
     def _evict(self, page: Page) -> None:
         assert page.place is not None
-        if page.parked is not None:
+        if page.offloaded is not None:
             self._free.append(page.place)
             page.place = None
             del self._idle[page]
         elif self._spare_buffers or self._unmade_buffers:
-            self._park(page)
+            self._offload(page)
         else:
-            self._forget(next(iter(self._parked), page))
+            self._forget(next(iter(self._offloaded), page))
 
-    def _park(self, page: Page) -> None:
+    def _offload(self, page: Page) -> None:
         assert page.place is not None
         if not self._spare_buffers:  # a buffer is used again, as fresh memory is slower than the copy
             self._spare_buffers.append(np.empty(self._page_bytes, np.uint8))
             self._unmade_buffers -= 1
-        page.parked = self._spare_buffers.pop()
-        self._backend.read_page(page.place, page.parked)
-        self._parked[page] = self._unparked.pop(page)
+        page.offloaded = self._spare_buffers.pop()
+        self._backend.read_page(page.place, page.offloaded)
+        self._offloaded[page] = self._not_offloaded.pop(page)
 
     def _forget(self, page: Page) -> None:
         """Its descendants go with it. No request uses them, as a request uses all of a page's ancestors."""
@@ -200,8 +200,8 @@ class PageStore:
             self._unlist(each)
             if each.place is not None:
                 self._free.append(each.place)
-            if each.parked is not None:
-                self._spare_buffers.append(each.parked)
+            if each.offloaded is not None:
+                self._spare_buffers.append(each.offloaded)
 
 
 def _longest_match(pages: Iterable[Page], tokens: list[int] | tuple[int, ...]) -> tuple[Page | None, int]:

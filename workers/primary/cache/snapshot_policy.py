@@ -1,7 +1,7 @@
 """Chooses the positions in a prompt at which the recurrent state is saved.
 
-A snapshot costs a copy. Unless it lies within MAX_DRAFTS rows of a window's end, it also costs one more
-window, and so a pass over the experts. Each must therefore spare a later request enough tokens.
+A snapshot costs a copy. Unless it lies within MAX_DRAFTS rows of a batch's end, it also costs one more
+batch, and so a pass over the experts. Each must therefore spare a later request enough tokens.
 """
 
 from collections import deque
@@ -14,11 +14,11 @@ from strata.workers.primary.sequence import Generation
 
 _BYTES_PER_TOKEN = 4 << 20  # copying so much state takes about as long as reading a token
 _LEAST_GAIN = 4
-_GUESS_FACTOR = 32  # a window of its own for a snapshot that no prompt has asked for yet
+_GUESS_FACTOR = 32  # a batch of its own for a snapshot that no prompt has asked for yet
 _REMEMBERED_PROMPTS = 32
 
 
-class Marker:
+class SnapshotPolicy:
     def __init__(self, state_bytes: int) -> None:
         self.least_gain = max(_LEAST_GAIN, state_bytes // _BYTES_PER_TOKEN)  # tokens since the last snapshot
         self._recent: deque[tuple[bytes, int]] = deque(maxlen=_REMEMBERED_PROMPTS)  # with their last turns
@@ -40,7 +40,7 @@ class Marker:
         previous = generation.computed
         for position in sorted(gains):
             if position - previous >= gains[position] and position <= last:
-                generation.marks[position], previous = position in forks, position
+                generation.snapshot_positions[position], previous = position in forks, position
         if not generation.generated:
             self._recent.append((text, turn))
 
@@ -49,8 +49,8 @@ class Marker:
         shared = min(shared_length(reading.prompt_text, waiting.prompt_text), waiting.reusable)
         if shared - saved < self.least_gain or shared <= reading.computed:
             return False
-        near = [mark for mark in reading.marks if shared - self.least_gain < mark <= shared]
-        reading.marks[max(near, default=shared)] = True
+        near = [mark for mark in reading.snapshot_positions if shared - self.least_gain < mark <= shared]
+        reading.snapshot_positions[max(near, default=shared)] = True
         return True
 
 

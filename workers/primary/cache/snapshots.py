@@ -18,21 +18,21 @@ class _Snapshot:
     proven: bool  # a second prompt has wanted it
 
 
-def snapshot_count(state_bytes: int, parked_bytes: int) -> int:
+def snapshot_count(state_bytes: int, offloaded_bytes: int) -> int:
     """Half of the RAM budget, or more if that holds less than a prompt's end and an answer's."""
     if not state_bytes:
         return 0
-    fitting = parked_bytes // state_bytes
+    fitting = offloaded_bytes // state_bytes
     return min(max(fitting // 2, min(fitting, 2)), _MOST)
 
 
-def as_text(tokens: list[int]) -> bytes:
+def token_key(tokens: list[int]) -> bytes:
     """Tokens in a form that compares fast."""
     return np.array(tokens, np.int32).tobytes()
 
 
 class Snapshots:
-    """Each is known by all the tokens before it. Texts are those of `as_text`, and positions count tokens."""
+    """Each is known by all the tokens before it. Keys come from `token_key`, and positions count tokens."""
 
     def __init__(self, backend: Storage, count: int) -> None:
         self._backend = backend

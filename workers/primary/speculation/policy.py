@@ -7,7 +7,7 @@ import time
 from collections.abc import Iterable
 
 from strata.workers.primary.scheduler import Scheduler
-from strata.workers.primary.sequence import Generation, Part
+from strata.workers.primary.sequence import Generation, ScheduledSequence
 from strata.workers.primary.speculation.mtp import MtpDrafter
 from strata.workers.specs import RunSpec
 
@@ -28,12 +28,12 @@ class Speculation:
         self._since_plain: dict[int, int] = {}  # steps, likewise
         self._pass_share = _PRIOR_PASS_SHARE
 
-    def add_drafts(self, parts: list[Part], room: int) -> None:
+    def add_drafts(self, parts: list[ScheduledSequence], room: int) -> None:
         rows = sum(part.rows for part in parts)
         if self._mtp and parts[-1].decodes and self._since_plain.get(rows, _PLAIN_PERIOD) >= _PLAIN_PERIOD:
             return
         cost = self._draft_costs.get(rows, _PRIOR_COST)
-        chained: list[tuple[Part, Generation]] = []
+        chained: list[tuple[ScheduledSequence, Generation]] = []
         for part in parts:
             generation = part.sequence
             if not (part.decodes and isinstance(generation, Generation)):
@@ -73,7 +73,12 @@ class Speculation:
         self._pass_share += (_PRIOR_PASS_SHARE - self._pass_share) * _FORGETTING_RATE
 
     def _lengthen(
-        self, mtp: MtpDrafter, chained: list[tuple[Part, Generation]], room: int, rows: int, cost: float
+        self,
+        mtp: MtpDrafter,
+        chained: list[tuple[ScheduledSequence, Generation]],
+        room: int,
+        rows: int,
+        cost: float,
     ) -> None:
         """Runs the MTP layer again for as long as its next guesses are likely to pay for that."""
         while mtp.chance >= self._run.min_p:
@@ -99,7 +104,7 @@ class Speculation:
             room -= len(chained)
 
     def _limit(self, generation: Generation) -> int:
-        return min(self._run.window - 1, generation.start.max_tokens - generation.generated - 1)
+        return min(self._run.speculation_rows - 1, generation.start.max_tokens - generation.generated - 1)
 
     def _gain(self, chances: Iterable[float], first_cost: float, later_cost: float) -> float:
         gain, reached, cost = 0.0, 1.0, first_cost
@@ -110,7 +115,7 @@ class Speculation:
             gain, cost = gain + reached - cost, later_cost
         return gain
 
-    def _add(self, part: Part, token: int, chance: float, cost: float) -> bool:
+    def _add(self, part: ScheduledSequence, token: int, chance: float, cost: float) -> bool:
         assert isinstance(part.sequence, Generation)
         if token in part.sequence.start.stop_ids:  # nothing follows it, so its row would be wasted
             return False
