@@ -1,8 +1,10 @@
 """`strata init`: a config for this machine."""
 
 from pathlib import Path
+from typing import Annotated
 
 import tomli_w
+import typer
 
 from strata.pipeline import Config, InputError
 from strata.pipeline.display import say
@@ -10,6 +12,18 @@ from strata.pipeline.launch import machine
 from strata.pipeline.launch.resolve import choose_device, choose_threads
 from strata.shm.sizes import size
 from strata.tools.model_fit import describe_fit
+from strata.tools.options import DEFAULT_CONFIG, SOURCE_HELP
+
+DEFAULT_MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
+
+
+def init(
+    model: Annotated[str, typer.Argument(help=SOURCE_HELP)] = DEFAULT_MODEL,
+    config: Annotated[Path, typer.Option(metavar="FILE", help="The file to write.")] = DEFAULT_CONFIG,
+    force: Annotated[bool, typer.Option("--force", help="Replace the file if it exists.")] = False,
+) -> None:
+    """Probe this machine and write a config."""
+    write_config(config, model, force)
 
 
 def write_config(path: Path, model: str, force: bool) -> None:

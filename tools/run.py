@@ -7,8 +7,10 @@ import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Annotated
 
 import msgspec
+import typer
 
 from strata.pipeline import Config, Engine, InputError
 from strata.pipeline.batch import cluster
@@ -17,8 +19,71 @@ from strata.pipeline.batch.sources import Source, one_prompt, open_source
 from strata.pipeline.display import say
 from strata.pipeline.recording import RecordingEngine
 from strata.tools.chat import converse, print_answer
+from strata.tools.options import ConfigOption, ModelArgument, SetOption, StatsOption, load_config
 from strata.tools.report import write_report
 from strata.tools.statistics import show_statistics
+
+
+def run(
+    model: ModelArgument = None,
+    config: ConfigOption = None,
+    prompt: Annotated[str | None, typer.Option(metavar="TEXT", help="Answer this one message.")] = None,
+    prompts: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="FILE", help="Answer this JSONL, JSON, CSV or text file, or folder; - is standard input."
+        ),
+    ] = None,
+    chat: Annotated[bool, typer.Option("--chat", help="Chat, even if the config has a job.")] = False,
+    output: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Append result rows here, resuming the job.")
+    ] = None,
+    overrides: SetOption = None,
+    stats: StatsOption = False,
+    report: Annotated[Path | None, typer.Option(metavar="FILE", help="Write a JSON report here.")] = None,
+    ray: Annotated[
+        str | None,
+        typer.Option(metavar="ADDRESS", help="Run the job on a Ray cluster: auto, local or HOST:PORT."),
+    ] = None,
+    actors: Annotated[
+        int | None,
+        typer.Option(
+            min=1, metavar="N", help="Engines on that cluster. Default: one a GPU, else one a node."
+        ),
+    ] = None,
+) -> None:
+    """Run the config's [job], or one prompt. With neither, chat in the terminal."""
+    if (prompt is not None) + (prompts is not None) + chat > 1:
+        raise InputError("give only one of --prompt, --prompts and --chat")
+    loaded = load_config(model, config, overrides)
+    extras = Extras(stats, report)
+    rows = None if chat or prompt is not None else prompts or loaded.job.prompts
+    if actors and ray is None:
+        raise InputError("--actors needs --ray")
+    if ray is not None and not (ray and rows):
+        raise InputError("--ray needs an address, and --prompts or job.prompts")
+    if prompt is not None:
+        failed_rows = answer_prompt(loaded, prompt, output, extras)
+    elif rows:
+        results = output or loaded.job.output
+        on_ray = Ray(ray, actors) if ray else None
+        failed_rows = answer_rows(loaded, Path(rows), Path(results) if results else None, extras, on_ray)
+    elif output:
+        raise InputError("--output needs --prompt, --prompts or job.prompts")
+    else:
+        open_chat(loaded, extras)
+        failed_rows = 0
+    raise typer.Exit(1 if failed_rows else 0)
+
+
+def score(
+    file: Annotated[Path, typer.Argument(help="UTF-8 text.")],
+    config: ConfigOption = None,
+    overrides: SetOption = None,
+    stats: StatsOption = False,
+) -> None:
+    """Print the perplexity of a text, as JSON."""
+    score_file(load_config(None, config, overrides), file, Extras(stats))
 
 
 @dataclass(frozen=True)
@@ -66,7 +131,7 @@ def answer_rows(config: Config, prompts: Path, output: Path | None, extras: Extr
         return _run_job(config, source, output, extras, ray)
 
 
-def chat(config: Config, extras: Extras) -> None:
+def open_chat(config: Config, extras: Extras) -> None:
     extras.check()
     with _engine(_with_one_slot(config), extras) as engine:
         converse(engine)

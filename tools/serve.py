@@ -1,4 +1,4 @@
-"""`strata serve`. It imports its work late, so that --help is quick."""
+"""`strata serve`."""
 
 import signal
 from importlib.util import find_spec
@@ -8,17 +8,15 @@ from typing import Annotated
 import typer
 
 from strata.shm.errors import InputError, StrataError
+from strata.tools.options import ConfigOption, ModelArgument, SetOption, load_config
 
 _SERVE_EXTRA = ("starlette", "uvicorn", "llguidance", "prometheus_client")
 
 
 def serve(
-    config: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Default: strata.toml, if it is here.")
-    ] = None,
-    overrides: Annotated[
-        list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Override a key of the config.")
-    ] = None,
+    model: ModelArgument = None,
+    config: ConfigOption = None,
+    overrides: SetOption = None,
     host: Annotated[str, typer.Option(metavar="ADDRESS", help="Any but loopback needs a key.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(min=0, max=65535, metavar="N", help="0 takes a free one.")] = 8000,
     api_key: Annotated[str | None, typer.Option(metavar="KEY", help="Clients must send this key.")] = None,
@@ -47,7 +45,6 @@ def serve(
     from strata.pipeline.protocols.call import model_name
     from strata.pipeline.server.app import Server
     from strata.pipeline.server.settings import Settings, listen, url_of
-    from strata.tools.cli import _load_config
 
     if api_key is not None and api_key_file:
         raise InputError("give only one of --api-key and --api-key-file")
@@ -62,7 +59,7 @@ def serve(
         ping_s=ping,
         explain_cache=explain_cache,
     )
-    loaded = _load_config(config, overrides)
+    loaded = load_config(model, config, overrides)
     with listen(settings) as listener, Engine(loaded) as engine:
         server = Server(engine, settings)
         # uvicorn raises the signal again once it has stopped. Here, a stop on request is a normal end.

@@ -47,7 +47,8 @@ def job(model, tmp_path_factory):
 
 
 def test_help_imports_no_engine():
-    code = "import sys, strata.tools.cli; print({'numpy', 'zmq', 'cupy', 'tokenizers'} & set(sys.modules))"
+    code = "import sys, strata.tools.cli as cli; cli.build_app(None); "
+    code += "print({'numpy', 'zmq', 'cupy', 'tokenizers'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-P", "-c", code], text=True) == "set()\n"
 
 
