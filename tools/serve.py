@@ -1,7 +1,6 @@
 """`strata serve`."""
 
 import signal
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated
 
@@ -9,8 +8,6 @@ import typer
 
 from strata.shm.errors import InputError, StrataError
 from strata.tools.options import ConfigOption, ModelArgument, SetOption, load_config
-
-_SERVE_EXTRA = ("starlette", "uvicorn", "llguidance", "prometheus_client")
 
 
 def serve(
@@ -39,7 +36,6 @@ def serve(
     ] = False,
 ) -> None:
     """Serve OpenAI's and Anthropic's HTTP APIs."""
-    require_serve_extra()
     from strata.pipeline import Engine
     from strata.pipeline.display import say
     from strata.pipeline.protocols.call import model_name
@@ -69,11 +65,6 @@ def serve(
         server.run([listener])
     if server.failure:
         raise StrataError(server.failure)
-
-
-def require_serve_extra() -> None:
-    if missing := [name for name in _SERVE_EXTRA if find_spec(name) is None]:
-        raise InputError(f"the server needs {', '.join(missing)}; install this package with its serve extra")
 
 
 def _read_key(path: Path) -> str:

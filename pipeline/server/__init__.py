@@ -1,1 +1,1 @@
-"""The HTTP server behind `strata serve`. All but settings.py need the serve extra."""
+"""The HTTP server behind `strata serve`."""

@@ -1,6 +1,7 @@
 """The routes, and the uvicorn server that carries them."""
 
 import asyncio
+import math
 import socket
 import time
 from datetime import UTC, datetime
@@ -17,12 +18,12 @@ from starlette.types import ASGIApp
 from strata.pipeline.engine import Engine
 from strata.pipeline.protocols.call import Rejection, model_name
 from strata.pipeline.server.answers import ROUTES, Answers
+from strata.pipeline.server.connections import Connection, Connections
 from strata.pipeline.server.guard import Guard
 from strata.pipeline.server.metrics import Metrics
 from strata.pipeline.server.responses import error_response, json_response
 from strata.pipeline.server.settings import Settings
 
-_KEEP_ALIVE_S = 75  # longer than clients keep an idle connection, so that they are the ones who close it
 _SHUTDOWN_S = 3
 
 
@@ -67,27 +68,46 @@ def create_app(engine: Engine, settings: Settings) -> ASGIApp:
 
 
 class Server(uvicorn.Server):
-    """`run([listener])` returns after `should_exit` is set, or SIGINT or SIGTERM. It closes the engine."""
+    """`run([listener])` returns when `should_exit` is set, on SIGINT or SIGTERM, or when a worker dies.
+
+    It closes the engine.
+    """
 
     def __init__(self, engine: Engine, settings: Settings) -> None:
         config = uvicorn.Config(
             create_app(engine, settings),
+            loop="asyncio",
             lifespan="off",
             ws="none",
-            log_level="warning",
+            log_level="error",
             access_log=False,
             proxy_headers=False,
             server_header=False,
             workers=1,
-            timeout_keep_alive=_KEEP_ALIVE_S,
+            timeout_keep_alive=math.ceil(settings.idle_s),
             timeout_graceful_shutdown=_SHUTDOWN_S,
         )
         super().__init__(config)
-        self._engine = engine
+        self._engine, self._idle_s = engine, settings.idle_s
+        self._connections = Connections(
+            lambda: Connection(config, self.server_state, {}), self.server_state.connections
+        )
         self.failure: str | None = None  # of the engine, before the shutdown
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        await super().startup([])  # Connections accepts in uvicorn's place
+        self._accepting = [asyncio.create_task(self._connections.accept(each)) for each in sockets or []]
+
+    async def on_tick(self, counter: int) -> bool:
+        """Ten times a second. Returns whether to stop."""
+        if counter % 10 == 0:
+            self._connections.close_idle(self._idle_s)
+        return await super().on_tick(counter) or not self._engine.health().ok
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         self.failure = self._engine.health().error
+        for task in self._accepting:
+            task.cancel()
         await asyncio.to_thread(self._engine.close)  # first, so that each open answer ends with an error
         await super().shutdown(sockets)
 

@@ -16,6 +16,8 @@ import pytest
 from running import STRATA, is_gone, set_options, settings, started, strata, wait_until, workers_of
 from serving import CHAT, COMPLETIONS, MESSAGES, OPENAI_TOOLS, Client, paused, serving, user
 from starlette.datastructures import Headers
+from starlette.responses import PlainTextResponse
+from starlette.testclient import TestClient
 
 from strata.pipeline import InputError
 from strata.pipeline.protocols.call import Call
@@ -236,16 +238,37 @@ def test_foreign_hosts_and_origins_are_refused(server, headers, status):
 
 def test_beyond_loopback_any_host_is_served_but_no_foreign_page():
     guard = Guard(None, Settings(host="0.0.0.0", no_api_key=True))
-    assert guard._rejection(CHAT, Headers({"host": "gpu.test"})) is None
+    assert guard._foreign_request(Headers({"host": "gpu.test"})) is None
     assert (
-        guard._rejection(CHAT, Headers({"host": "gpu.test", "origin": "http://foreign.test"})).status == 403
+        guard._foreign_request(Headers({"host": "gpu.test", "origin": "http://foreign.test"})).status == 403
     )
 
 
-def test_a_client_that_sends_no_body_loses_its_place(model):
-    with serving(settings(model), patience_s=0.1) as server:
+def test_allowed_origins_get_cors_headers_even_without_the_key():
+    app = Guard(PlainTextResponse("ok"), Settings(api_key="sesame", allowed_hosts=("ui.test",)))
+    client = TestClient(app, "http://localhost")
+    asks = {"Access-Control-Request-Method": "POST", "Access-Control-Request-Headers": "authorization"}
+    for origin in ("http://localhost:3000", "https://ui.test"):
+        preflight = client.options(CHAT, headers={"Origin": origin, **asks})
+        refused = client.post(CHAT, headers={"Origin": origin})
+        served = client.post(CHAT, headers={"Origin": origin, "x-api-key": "sesame"})
+        assert [each.status_code for each in (preflight, refused, served)] == [200, 401, 200]
+        assert preflight.headers["access-control-allow-headers"] == "authorization"
+        assert {each.headers["access-control-allow-origin"] for each in (preflight, refused, served)} == {
+            origin
+        }
+    foreign = client.options(CHAT, headers={"Origin": "https://foreign.test", **asks})
+    assert foreign.status_code == 403 and "access-control-allow-origin" not in foreign.headers
+
+
+def test_a_client_that_sends_too_little_loses_its_connection(model):
+    with serving(settings(model), patience_s=0.1, idle_s=0.5) as server:
         assert server.fetch(CHAT, b"{", {"Content-Length": "100"})[0] == 408
         assert is_idle(server)
+        for sent in (b"", b"POST /v1/messages HTTP/1.1\r\nHost: local"):
+            with socket.create_connection(("127.0.0.1", server.port), timeout=30) as connection:
+                connection.sendall(sent)
+                assert connection.recv(1) == b""
 
 
 @pytest.mark.parametrize(
@@ -264,9 +287,10 @@ def test_bad_flags_are_refused_before_the_model_loads(tmp_path, monkeypatch, fla
 
 
 @contextlib.contextmanager
-def command(model, folder, *flags):
+def command(model, folder, *flags, descriptors=1024):
     options = set_options(settings(model, model__context=CONTEXT))
-    with started([STRATA, "serve", "--port", 0, *options, *flags], folder) as process:
+    limited = ["sh", "-c", f'ulimit -n {descriptors} && exec "$@"', "sh"]
+    with started([*limited, STRATA, "serve", "--port", 0, *options, *flags], folder) as process:
         port = next(
             found[1] for line in process.stderr if (found := re.search(r"http://127.0.0.1:(\d+)", line))
         )
@@ -295,18 +319,26 @@ def test_the_command_wants_its_key_and_ends_cleanly(model, tmp_path):
         assert "Traceback" not in process.stderr.read()
 
 
-def test_a_dead_worker_fails_requests_and_health_by_name(model, tmp_path):
+def test_a_dead_worker_fails_open_requests_by_name_and_ends_the_server(model, tmp_path):
     with command(model, tmp_path) as (process, port):
         client = Client(port)
-        connection = client.send(CHAT, ENDLESS | {"stream": True})
-        response = connection.getresponse()
+        whole = client.send(CHAT, ENDLESS)
+        streamed = client.send(CHAT, ENDLESS | {"stream": True}).getresponse()
         workers_of(process.pid)["primary"].kill()
-        assert "primary" in response.read().decode().strip().rpartition("data: ")[2]
-        for status, reply in (client.fetch("/health"), client.fetch(MESSAGES, HI)):
-            assert status == 503 and "primary" in str(reply["error"])
-        assert client.metrics()["strata_healthy",] == 0
-        process.terminate()
+        assert "primary" in streamed.read().decode().strip().rpartition("data: ")[2]
+        assert whole.getresponse().status == 503
         assert process.wait(30) == 1
+        log = process.stderr.read()
+        assert "primary" in log.splitlines()[-1] and "Traceback" not in log
+
+
+def test_idle_connections_give_way_when_descriptors_run_out(model, tmp_path):
+    with command(model, tmp_path, descriptors=256) as (process, port), contextlib.ExitStack() as idle:
+        for _ in range(300):
+            idle.enter_context(socket.create_connection(("127.0.0.1", port)))
+        assert Client(port).fetch(CHAT, HI)[0] == 200
+        process.terminate()
+        assert process.wait(30) == 0 and len(process.stderr.readlines()) < 5
 
 
 def test_the_benchmark_reports_both_sides(model, tmp_path):

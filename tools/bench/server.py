@@ -27,9 +27,6 @@ def server(
     ] = None,
 ) -> None:
     """Time the same answers from Engine.submit and as streamed chat completions, in turns."""
-    from strata.tools.serve import require_serve_extra
-
-    require_serve_extra()
     from strata.pipeline import Engine
     from strata.pipeline.config import parse_override
     from strata.pipeline.server.app import Server
