@@ -156,6 +156,7 @@ class Score(Message):
     request: int
     tokens: list[int]  # at most a context
     logits: bool = False
+    alternatives: int = 0  # how many of the likeliest tokens to report at each position
 
 
 # To the primary, from the supervisor.
@@ -222,14 +223,24 @@ class StageCall(Message):
 class Token(Message):
     request: int
     token: int
-    lookups: Lookups  # of the rows computed since this request's previous token
     logprobs: TokenLogprobs | None = None
+
+
+class Prefilled(Message):
+    """Follows each batch that leaves a prompt unfinished."""
+
+    request: int
+    tokens: int  # of the prompt that are done, cached ones included
 
 
 class Ended(Message):
     request: int
     state_hash: dict[str, str] | None
     cached_tokens: int = 0
+    lookups: Lookups = Lookups()  # of the steps up to the one that gave its last kept token
+    drafted: int = 0  # draft tokens that were tried
+    accepted: int = 0
+    queued_s: float = 0.0  # from Start to its first batch
 
 
 # To the supervisor.
@@ -315,6 +326,7 @@ class Scored(Message):
     request: int
     logprobs: list[float]  # of tokens[1:]
     logits: bytes | None = None  # float32 [tokens, vocabulary]
+    top: list[list[tuple[int, float]]] = []  # with alternatives: for each of tokens[1:], the likeliest first
 
 
 class Phase(Struct, kw_only=True):
@@ -367,6 +379,8 @@ class Statistics(Message):
     running: int  # requests that hold a slot
     waiting: int
     used_pages: int  # of KV, by the running requests
+    total_pages: int = 0  # the most that they can have together
+    device_memory: dict[str, int] = {}  # device_bytes by use, as it is now: trunk, KV, expert cache...
     helpers: list[HelperTotals] = []
     by_expert: list[list[list[int]]] | None = None  # [layer][expert][tier], tiers in the order of Lookups
     other_sizes: list[CacheSize] | None = None  # this run's routing, replayed through the planner

@@ -171,6 +171,7 @@ class EngineCore:
     def _send_ended(self, generation: Generation, state_hash: dict[str, str] | None, save: bool) -> None:
         self._pending.settle()
         self._channel.send(
-            ROUTER, messages.Ended(generation.request, state_hash, generation.cached_tokens or 0)
+            ROUTER,
+            messages.Ended(generation.request, state_hash, generation.cached_tokens or 0, generation.lookups),
         )
         self._scheduler.remove(generation, save)

@@ -36,10 +36,7 @@ class PendingOutputs:
             if isinstance(sequence, Generation):
                 sequence.lookups += lookups
                 for token, logprobs in part.sampled:
-                    self._channel.send(
-                        ROUTER, messages.Token(sequence.request, token, sequence.lookups, logprobs)
-                    )
-                    sequence.lookups = messages.Lookups()
+                    self._channel.send(ROUTER, messages.Token(sequence.request, token, logprobs))
                 self._stats.drafts.offered += len(part.drafts)
                 self._stats.drafts.accepted += max(part.committed - part.rows, 0)
             if part.final_message:

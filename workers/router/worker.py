@@ -43,7 +43,6 @@ class _Answer:
     stop: str | int | None = None
     tokens: list[int] = field(default_factory=list)
     pieces: list[str] = field(default_factory=list)
-    lookups: messages.Lookups = field(default_factory=messages.Lookups)
     logprobs: list[messages.TokenLogprobs] = field(default_factory=list)
     first_token_s: float = 0.0
     last_token_s: float = 0.0
@@ -67,6 +66,8 @@ class Router:
                     self._take_token(answer, message)
             case messages.Generate() | messages.Score() | messages.Tokenize():
                 self._admit(message)
+            case messages.Prefilled():
+                pass
             case messages.Hold():
                 self._channel.send(PRIMARY, message)
             case messages.Cancel():
@@ -206,7 +207,6 @@ class Router:
         if not answer.tokens:
             answer.first_token_s = answer.last_token_s
         answer.tokens.append(message.token)
-        answer.lookups += message.lookups
         if message.logprobs:
             answer.logprobs.append(message.logprobs)
         if message.token in answer.start.stop_ids:
@@ -276,7 +276,7 @@ class Router:
             finish_reason=answer.finish_reason,
             prompt_tokens=len(answer.start.tokens),
             cached_tokens=ended.cached_tokens,
-            lookups=answer.lookups,
+            lookups=ended.lookups,
             state_hash=ended.state_hash,
             logprobs=None if answer.asked.params.logprobs is None else answer.logprobs,
             spellings=self._spellings(answer.logprobs) if answer.asked.chat else {},
