@@ -7,13 +7,22 @@ set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
 find_package(Threads REQUIRED)
 
+# Python reads the structs from the headers. This file has the compiler confirm every offset; see headers.py.
+find_package(Python REQUIRED COMPONENTS Interpreter)
+file(GLOB declarations CONFIGURE_DEPENDS shm/*.h kernels/*/*.h kernels/*/*.cpp)
+add_custom_command(OUTPUT abi_check.cpp DEPENDS kernels/headers.py ${declarations}
+                   COMMAND Python::Interpreter -I ${PROJECT_SOURCE_DIR}/kernels/headers.py abi_check.cpp)
+add_library(abi_check OBJECT abi_check.cpp)
+target_include_directories(abi_check PRIVATE ${PROJECT_SOURCE_DIR})
+set_target_properties(abi_check PROPERTIES POSITION_INDEPENDENT_CODE ON)
+
 function(strata_library name)
   cmake_parse_arguments(LIBRARY "" "" "SOURCES;FLAGS" ${ARGN})
   add_library(strata_${name} MODULE ${LIBRARY_SOURCES})
   target_include_directories(strata_${name} PRIVATE ${PROJECT_SOURCE_DIR})
   # The arithmetic contract names every FMA, so the compiler must add none.
   target_compile_options(strata_${name} PRIVATE -ffp-contract=off -fno-math-errno -Wall ${LIBRARY_FLAGS})
-  target_link_libraries(strata_${name} PRIVATE Threads::Threads)
+  target_link_libraries(strata_${name} PRIVATE abi_check Threads::Threads)
   install(TARGETS strata_${name} LIBRARY DESTINATION strata/kernels)
 endfunction()
 

@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 SOURCE := kernels model pipeline shm tools workers
-NATIVE := CMakeLists.txt $(shell find kernels shm -name '*.cpp' -o -name '*.h' -o -name '*.hpp' -o -name '*.c')
+NATIVE := CMakeLists.txt kernels/headers.py $(shell find kernels shm -name '*.cpp' -o -name '*.h' -o -name '*.hpp' -o -name '*.c')
 
 # cuda12 or cuda13 if the NVIDIA driver runs that generation, else nothing. `make run CUDA=` leaves it out.
 CUDA ?= $(shell nvidia-smi 2>/dev/null | sed -nE 's/.*CUDA (UMD )?Version: *([0-9]+).*/\2/p' \

@@ -1,6 +1,7 @@
 """Checks a model's n-gram table and its hash constants."""
 
-from strata.kernels.graph.ngram_table import MAX_NGRAM, MAX_NGRAM_HEADS, NgramSource, NgramTable
+from strata.kernels.abi import MAX_NGRAM, MAX_NGRAM_HEADS, NgramSource
+from strata.kernels.graph.ngram_table import NgramTable
 from strata.model.weights import Weights
 
 _TABLE = "per_layer_token_embd"

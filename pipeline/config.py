@@ -10,8 +10,7 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta, Struct
 
-from strata.kernels.abi import MAX_ALTERNATIVES, MAX_LOGITS_ROWS
-from strata.kernels.offload.exchange import MAX_HELPERS
+from strata.kernels.abi import MAX_ALTERNATIVES, MAX_HELPERS, MAX_LOGITS_ROWS
 from strata.pipeline.checking import convert
 from strata.shm.errors import InputError
 

@@ -6,9 +6,11 @@ import numpy as np
 from msgspec import Meta, Struct, structs
 from numpy.typing import NDArray
 
+from strata.kernels import abi
+from strata.kernels.abi import MAX_ENDPOINTS
 from strata.kernels.offload.exchange import DIRECT, Exchange
 from strata.kernels.profiler import recording as lanes
-from strata.kernels.transfers.schedule import MAX_ENDPOINTS, TRANSFER, Phase
+from strata.kernels.transfers.schedule import TRANSFER, Phase
 from strata.pipeline.engine import Engine
 from strata.shm.errors import StrataError
 from strata.shm.segment import Bytes
@@ -117,16 +119,14 @@ class _Stage:
     def __init__(self, stage: MemoryPlan, memory: Bytes) -> None:
         exchange = Exchange(stage.exchange, memory, spin=False, patience_s=0)
         own, helpers = exchange.layout.primary, exchange.layout.helpers
-        found = [
-            lanes.read_lane(exchange.recording, lane) for lane in range(lanes.HELPER_LANE + len(helpers))
-        ]
+        found = [lanes.read_lane(exchange.recording, lane) for lane in range(abi.HELPER_LANE + len(helpers))]
         spans = [each for each, _ in found]
         if stage.run.device and stage.run.device.backend == "cuda":
-            spans[lanes.PRIMARY_LANE] = _on_host_clock(spans[lanes.PRIMARY_LANE], spans[lanes.PLANNER_LANE])
-        partners = [HOST] * lanes.HELPER_LANE
+            spans[abi.PRIMARY_LANE] = _on_host_clock(spans[abi.PRIMARY_LANE], spans[abi.PLANNER_LANE])
+        partners = [HOST] * abi.HELPER_LANE
         partners += (own if exchange.helper_queue(helper)[DIRECT] else HOST for helper in range(len(helpers)))
         self.first_layer = stage.layers.start
-        self.steps = spans[lanes.STEP_LANE]
+        self.steps = spans[abi.STEP_LANE]
         self.lanes = list(zip((own, own, PLANNER, CPU_EXPERTS, *helpers), partners, spans, strict=True))
         self.phases = [
             _captured(header, phase, [HOST, own, *helpers], self.first_layer)

@@ -1,4 +1,5 @@
 // A word in shared memory that one side sets and the other waits for. A GPU can be either side.
+// Python reads this header.
 #pragma once
 
 struct alignas(64) Doorbell {

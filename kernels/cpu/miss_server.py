@@ -2,19 +2,14 @@
 
 import ctypes
 import weakref
-from ctypes import Structure, c_uint64, c_void_p
 
 from strata.kernels import native
-from strata.kernels.abi import fields
+from strata.kernels.abi import MissClient
 from strata.kernels.offload.exchange import Exchange
 from strata.shm import segment
 from strata.shm.segment import Bytes
 
 _IDLE_NS = _BUSY_NS = 100_000_000  # how long `serve` may keep its caller from the mail
-
-
-class _Client(Structure):
-    _fields_ = fields((c_void_p, "exchange layers arena"), (c_uint64, "hint"))
 
 
 class MissServer:
@@ -23,9 +18,9 @@ class MissServer:
         self._stages = [
             (exchange, exchange.layout.experts.native_layers(), arena) for exchange, arena in stages
         ]
-        self._clients = (_Client * len(stages))(
+        self._clients = (MissClient * len(stages))(
             *(
-                _Client(
+                MissClient(
                     ctypes.addressof(exchange.pointer.contents),
                     ctypes.addressof(layers),
                     native.address(arena),

@@ -2,26 +2,12 @@
 #include <bit>
 
 #include "kernels/cpu/machine.h"
+#include "kernels/cpu/miss_client.h"
 #include "kernels/offload/helper_loop.h"
 
 namespace {
 
-// One stage of the model. miss_server.py mirrors it.
-struct Client {
-  const Exchange* exchange;
-  const ExpertLayer* layers;
-  const u8* arena;
-  u64 hint;  // the last that was followed
-
-  ExchangeHeader& header() const { return *exchange->header; }
-  bool has_misses() const { return peek(header().assigned) != peek(header().computed); }
-  u64 latest_hint() const { return __atomic_load_n(&header().hint, __ATOMIC_ACQUIRE); }
-  const u8* blob(const ExpertLayer& layer, int expert) const {
-    return arena + layer.offset + expert * layer.blob_bytes;
-  }
-};
-
-void follow_hint(Machine& machine, Client& client, const std::function<bool()>& interrupted) {
+void follow_hint(Machine& machine, MissClient& client, const std::function<bool()>& interrupted) {
   const Hint hint = std::bit_cast<Hint>(client.hint = client.latest_hint());
   const ExpertLayer& layer = client.layers[hint.layer];
   std::vector<ExpertJob> jobs;
@@ -31,7 +17,7 @@ void follow_hint(Machine& machine, Client& client, const std::function<bool()>& 
   warm_experts(machine.pool, layer, jobs, interrupted);
 }
 
-void compute_misses(Machine& machine, const Client& client, u8* activated) {
+void compute_misses(Machine& machine, const MissClient& client, u8* activated) {
   const i64 start = now_ns();
   const Exchange& exchange = *client.exchange;
   ExchangeHeader& header = client.header();
@@ -63,11 +49,12 @@ struct CpuHelper {
       const Task& task = helper_queue.task[index];
       machine.jobs.add({task.expert, memory.cache + task.blob, exchange.entries + task.first, task.count});
     }
-    const ExpertBuffers buffers = {memory.operands_of(helper_queue), activated, memory.results_of(helper_queue),
-                                   exchange.top_k};
+    const ExpertBuffers buffers = {memory.operands_of(helper_queue), activated,
+                                   memory.results_of(helper_queue), exchange.top_k};
     machine.jobs.run(machine.pool, memory.layers[helper_queue.layer], buffers, nullptr);
-    exchange.record(HELPER_LANE + memory.helper_queue,
-                    span_of(exchange, helper_queue, COMPUTING, helper_queue.assigned_ns, start, exchange.span_clock()));
+    exchange.record(
+        HELPER_LANE + memory.helper_queue,
+        span_of(exchange, helper_queue, COMPUTING, helper_queue.assigned_ns, start, exchange.span_clock()));
     return true;
   }
 
@@ -81,19 +68,20 @@ struct CpuHelper {
 }  // namespace
 
 // The CPU tier: computes each plan's CPU groups, until none has come for idle_ns or limit_ns have passed.
-// Returns whether it was still busy. clients: [count] of Client. activated: [entries][widest operand of
+// Returns whether it was still busy. activated: [entries][widest operand of
 // down].
-EXPORT bool serve_misses(Machine* machine, void* clients, int count, u8* activated, i64 spin_ns, i64 idle_ns,
-                         i64 limit_ns) {
-  Client *const first = static_cast<Client*>(clients), *const end = first + count;
-  const auto with_misses = [&] { return std::find_if(first, end, std::mem_fn(&Client::has_misses)); };
+EXPORT bool serve_misses(Machine* machine, MissClient* clients, int count, u8* activated, i64 spin_ns,
+                         i64 idle_ns, i64 limit_ns) {
+  MissClient *const first = clients, *const end = first + count;
+  const auto with_misses = [&] { return std::find_if(first, end, std::mem_fn(&MissClient::has_misses)); };
   const auto with_hint = [&] {  // warming is for threads that would spin anyway
-    return std::find_if(first, end, [&](Client& each) { return spin_ns && each.latest_hint() != each.hint; });
+    return std::find_if(first, end,
+                        [&](MissClient& each) { return spin_ns && each.latest_hint() != each.hint; });
   };
   const auto has_news = [&](u32) { return with_misses() != end || with_hint() != end; };
   for (const i64 begin = now_ns(); now_ns() - begin < limit_ns; spin_ns = first->exchange->spin_ns) {
     if (!wait_until(first->exchange->hub->cpu_news, {spin_ns, idle_ns, idle_ns}, has_news)) return false;
-    if (Client* client = with_misses(); client != end) {
+    if (MissClient* client = with_misses(); client != end) {
       compute_misses(*machine, *client, activated);
     } else if (client = with_hint(); client != end) {
       follow_hint(*machine, *client, [&] { return with_misses() != end; });
@@ -106,5 +94,6 @@ EXPORT bool serve_misses(Machine* machine, void* clients, int count, u8* activat
 EXPORT bool serve_as_helper(Machine* machine, const Exchange* exchange, const HelperMemory* memory,
                             u8* activated, i64 spin_ns, i64 idle_ns) {
   CpuHelper helper = {*machine, *memory, activated};
-  return serve_helper_queue(helper, *exchange, exchange->helper_queues[memory->helper_queue], spin_ns, idle_ns);
+  return serve_helper_queue(helper, *exchange, exchange->helper_queues[memory->helper_queue], spin_ns,
+                            idle_ns);
 }

@@ -4,7 +4,6 @@
 
 #include "kernels/cuda/page_softmax.cuh"
 
-constexpr int PROMPT_WARPS = 4;
 // A warp's 16 queries are so many rows times the group's heads. In sparse attention rows share no list.
 constexpr int TILE_POSITIONS = BUDGET ? 1 : 16 / GROUP;
 
@@ -32,13 +31,8 @@ struct PromptMemory {
   }
 
   INLINE PageCache page() {
-    return {[&](int i) {
-              return HeadCache{cells[0][i], HEAD_DIM};
-            },
-            [&](int i) {
-              return HeadCache{cells[1][i], HEAD_DIM};
-            },
-            ODD_CELL_SHIFT};
+    return {[&](int i) { return HeadCache{cells[0][i], HEAD_DIM}; },
+            [&](int i) { return HeadCache{cells[1][i], HEAD_DIM}; }, ODD_CELL_SHIFT};
   }
 };
 

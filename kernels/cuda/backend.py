@@ -5,11 +5,11 @@ from typing import Any
 from cupy.cuda import runtime
 from numpy.typing import NDArray
 
+from strata.kernels.abi import SHARED_TILES_BYTES
 from strata.kernels.cuda.gpu import Gpu
 from strata.kernels.cuda.launches import Launches
 from strata.kernels.cuda.modules import compile_modules
 from strata.kernels.cuda.queue import Kernels, Queue
-from strata.kernels.cuda.sizing import SHARED_TILES_BYTES
 from strata.kernels.graph.batch import Batch, batch_bytes
 from strata.kernels.graph.program import Program, Region
 from strata.kernels.offload.exchange import Exchange

@@ -1,6 +1,7 @@
 // What every CUDA module needs: scalar helpers, warp reductions and the activation quantizer.
 #pragma once
 
+#include "kernels/cuda/sizes.h"
 #include "kernels/ops/dense.h"
 
 // The most threads of a block, and optionally how many such blocks a multiprocessor must have registers for.

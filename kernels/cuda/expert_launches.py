@@ -4,12 +4,10 @@ from collections.abc import Callable
 from ctypes import c_void_p
 
 from strata.kernels import abi
-from strata.kernels.abi import SMALL_BATCH_ROWS
+from strata.kernels.abi import GEMM_ROWS, ROW_THREADS, SMALL_BATCH_ROWS
 from strata.kernels.cuda.queue import Queue
 from strata.kernels.cuda.sizing import (
     GEMM_BLOCK,
-    GEMM_ROWS,
-    ROW_THREADS,
     Block,
     ceil,
     gate_up_block,

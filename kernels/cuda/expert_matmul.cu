@@ -4,7 +4,6 @@
 #include "kernels/cuda/gemm.cuh"
 #include "kernels/cuda/work.cuh"
 
-constexpr int GATED_TILES = 4;  // 32 rows of gate and 32 of up, which make one block of activations
 // As many blocks share a processor as have registers for their weights, and some more.
 constexpr int GATE_UP_REGISTERS =
     FORMAT::quantized ? SPAN / FORMAT::block_weights * ((FORMAT::block_bytes + 3) / 4) + 26 : 64;

@@ -4,9 +4,7 @@
 
 #include "kernels/cuda/job.cuh"
 
-// With 64 rows, only one block would fit in the shared memory of a gaming GPU's multiprocessor.
-constexpr int GEMM_ROWS = 48, GEMM_TILES = 8;  // as in sizing.py
-constexpr int ROW_COPIERS = 4;                 // threads that fetch one input row
+constexpr int ROW_COPIERS = 4;  // threads that fetch one input row
 static_assert(BFLOAT_STRIDE <= 2 * INPUT_STRIDE && ROW_COPIERS * GEMM_ROWS <= 32 * GEMM_TILES);
 
 using GemmSums = float[GEMM_ROWS / 8][4];

@@ -6,11 +6,7 @@
 
 // A matrix with few tiles and long rows would leave most of the GPU idle, so gridDim.z blocks share each
 // tile. Their sums meet here, and the last block to arrive adds them.
-struct SharedTiles {
-  static constexpr int MOST_TILES = 64, MOST_SPANS = 64;  // as in sizing.py
-  u32 arrivals[MOST_TILES];
-  float span_sums[MOST_TILES][MOST_SPANS * SMALL_BATCH_ROWS * TILE_ROWS];
-
+struct SharedTiles : SharedTileSums {
   INLINE bool is_last() {
     __shared__ bool last;
     __syncthreads();

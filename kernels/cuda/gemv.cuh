@@ -6,8 +6,6 @@
 
 #include "kernels/cuda/mma_tile.cuh"
 
-constexpr int GEMV_THREADS = 640;  // at most; as in sizing.py
-
 // One weight row's block, in registers. Only the fields' own offsets are ever used.
 template <class Format>
 struct HeldBlock {

@@ -1,38 +1,30 @@
-"""An NVIDIA GPU as a helper or peer. host/cuda_helper.cpp replays the graphs that are recorded here."""
+"""An NVIDIA GPU as a helper or peer. helper_thread.cpp replays the graphs that are recorded here."""
 
 import ctypes
 import functools
-from ctypes import Structure, c_int, c_void_p
+from ctypes import c_void_p
 
 import numpy as np
 from cupy.cuda import driver
 from numpy.typing import NDArray
 
 from strata.kernels import abi, native
-from strata.kernels.abi import fields
+from strata.kernels.abi import LIST_ENTRY_BYTES, WORK_BYTES
 from strata.kernels.cuda.expert_launches import GEMV_ROWS, item_rows, launch_items
 from strata.kernels.cuda.gpu import Gpu
 from strata.kernels.cuda.modules import compile_all, expert_modules
 from strata.kernels.cuda.queue import Kernels, Queue
-from strata.kernels.graph.expert_layout import LIST_ENTRY_BYTES, WORK_BYTES, ExpertLayout
+from strata.kernels.graph.expert_layout import ExpertLayout
 from strata.kernels.offload.exchange import Exchange
 from strata.kernels.offload.helper import Helper
 from strata.shm.segment import Bytes
 
-_ROUND_ENTRIES = 4096  # as in round.h
-_LANES, _SIZES = 2, 4
 _COPY_BLOCKS = 64  # enough to fill the link, and few enough to leave the other lane room
-_DRIVER_CALLS = ("cuGraphLaunch", "cuMemcpyHtoDAsync_v2", "cuStreamQuery")
-
-
-class _HostThread(Structure):
-    _fields_ = fields(
-        (c_void_p * len(_DRIVER_CALLS), "driver_calls"),
-        (c_void_p, "memory graphs fill_stream"),
-        (c_void_p * _LANES, "streams rounds"),
-        (c_int * _SIZES, "most_rows piece_rows"),
-        (c_int, "error"),
-    )
+_DRIVER_CALLS = {
+    "launch_graph": "cuGraphLaunch",
+    "copy_to_device": "cuMemcpyHtoDAsync_v2",
+    "query_stream": "cuStreamQuery",
+}
 
 
 class CudaHelper(Helper):
@@ -44,8 +36,8 @@ class CudaHelper(Helper):
         self._fills = Queue(kernels, overlaps=False)
         batch_rows = exchange.layout.max_rows
         sizes = [min(rows, batch_rows) for rows in (1, 4, GEMV_ROWS, batch_rows)]
-        lanes = [_Lane(gpu, kernels, self._layout, batch_rows) for _ in range(_LANES)]
-        self._graphs = (c_void_p * (self._layout.layers * _SIZES * _LANES))()
+        lanes = [_Lane(gpu, kernels, self._layout, batch_rows) for _ in range(abi.HELPER_STREAMS)]
+        self._graphs = (c_void_p * (self._layout.layers * abi.GRAPH_SIZES * abi.HELPER_STREAMS))()
         self._recordings = [
             (lane, self._layout.shapes.index(shape), rows)  # layers of one shape share their graphs
             for shape in self._layout.shapes
@@ -53,13 +45,13 @@ class CudaHelper(Helper):
             for lane in lanes
         ]
         library = ctypes.CDLL("libcuda.so.1")
-        self._thread = _HostThread(
-            driver_calls=tuple(ctypes.cast(getattr(library, name), c_void_p) for name in _DRIVER_CALLS),
+        self._thread = abi.CudaHelperSetup(
+            **{field: ctypes.cast(getattr(library, name), c_void_p) for field, name in _DRIVER_CALLS.items()},
             memory=ctypes.addressof(self._memory),
             graphs=ctypes.addressof(self._graphs),
             fill_stream=self._fills.stream,
-            streams=tuple(lane.queue.stream for lane in lanes),
-            rounds=tuple(native.address(lane.round) for lane in lanes),
+            stream=tuple(lane.queue.stream for lane in lanes),
+            round=tuple(native.address(lane.round) for lane in lanes),
             most_rows=tuple(sizes),
             piece_rows=tuple(map(item_rows, sizes)),
         )
@@ -105,7 +97,7 @@ class _Lane:
 
     def __init__(self, gpu: Gpu, kernels: Kernels, layout: ExpertLayout, batch_rows: int) -> None:
         self.queue = Queue(kernels, gpu.overlaps, priority=-1)
-        self.round = gpu.pinned_memory(native.host().helper_round_bytes())
+        self.round = gpu.pinned_memory(ctypes.sizeof(abi.Round))
         self._layout = layout
         self._round = c_void_p(gpu.mapped(self.round))
         allocate = functools.partial(gpu.allocate, stream=self.queue.stream)
@@ -143,4 +135,4 @@ class _Lane:
         return self.queue.capture(launch_all)
 
     def _entries(self, rows: int) -> int:
-        return min(rows * self._layout.top_k, _ROUND_ENTRIES)
+        return min(rows * self._layout.top_k, int(abi.ROUND_ENTRIES))

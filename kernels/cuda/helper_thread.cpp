@@ -1,13 +1,11 @@
-// The host thread of a CUDA helper. It cuts a helper_queue's tasks into rounds and launches a graph for each, so no
-// kernel of a helper ever spins. Two lanes take turns: one computes while the other's rows travel.
+// The host thread of a CUDA helper. It cuts a helper_queue's tasks into rounds and launches a graph for each,
+// so no kernel of a helper ever spins. Two lanes take turns: one computes while the other's rows travel.
 #include <algorithm>
 
-#include "kernels/offload/helper_loop.h"
-#include "kernels/offload/helper_round.h"
+#include "kernels/cuda/helper_thread.h"
 
 namespace {
 
-constexpr int LANES = 2, SIZES = 4;
 constexpr i64 GPU_NAP_NS = 50'000;
 constexpr int NOT_READY = 600;  // CUDA_ERROR_NOT_READY
 
@@ -26,9 +24,9 @@ struct RoundRecorder {
     const RoundTimes& times = round.times;
     clock_offset_ns = std::min(clock_offset_ns, now_ns() - times.returned_ns);
     const auto add = [&](Activity activity, i64 start_ns, i64 end_ns, i64 entry_bytes) {
-      exchange.record(HELPER_LANE + helper, span_of(exchange, helper_queue, activity, std::exchange(ready_ns, 0),
-                                                    start_ns + clock_offset_ns, end_ns + clock_offset_ns,
-                                                    round.entries * entry_bytes));
+      exchange.record(HELPER_LANE + helper, span_of(exchange, helper_queue, activity,
+                                                    std::exchange(ready_ns, 0), start_ns + clock_offset_ns,
+                                                    end_ns + clock_offset_ns, round.entries * entry_bytes));
     };
     add(ROWS_IN, times.take_ns, times.taken_ns, exchange.mailbox(helper_queue.layer).operand_bytes);
     add(COMPUTING, times.taken_ns, times.return_ns, 0);
@@ -36,26 +34,12 @@ struct RoundRecorder {
   }
 };
 
-// cuda/helper.py fills it in.
-struct CudaHelper {
-  // The driver's, so that this library need not link with it.
-  int (*launch_graph)(void* graph, void* stream);
-  int (*copy_to_device)(void* target, const void* source, u64 bytes, void* stream);
-  int (*query_stream)(void* stream);
-
-  const HelperMemory* memory;
-  void** graphs;  // [layers][SIZES][LANES]
-  void* fill_stream;
-  void* stream[LANES];
-  Round* round[LANES];
-  int most_rows[SIZES];   // of a batch, for each size of graph
-  int piece_rows[SIZES];  // the most entries of a piece
-  int error;              // the driver's first
-
+struct CudaHelper : CudaHelperSetup {
   bool compute(const Exchange& exchange, const HelperQueue& helper_queue) {
     int size = 0, lane = 0;
     while (helper_queue.rows > most_rows[size]) size++;
-    RoundRecorder recorder = {exchange, helper_queue, memory->helper_queue, memory->layers[helper_queue.layer]};
+    RoundRecorder recorder = {exchange, helper_queue, memory->helper_queue,
+                              memory->layers[helper_queue.layer]};
     const auto finish = [&](int lane) {
       if (!await(lane, exchange)) return false;
       if (exchange.recording) recorder.record(*round[lane]);
@@ -64,7 +48,8 @@ struct CudaHelper {
     };
     const auto launch = [&] {
       round[lane]->number++;
-      check(launch_graph(graphs[(helper_queue.layer * SIZES + size) * LANES + lane], stream[lane]));
+      check(launch_graph(graphs[(helper_queue.layer * GRAPH_SIZES + size) * HELPER_STREAMS + lane],
+                         stream[lane]));
     };
     begin(*round[lane], exchange, helper_queue);
     for (int index = 0; index < helper_queue.tasks; index++) {
@@ -73,7 +58,7 @@ struct CudaHelper {
         const int count = std::min(piece_rows[size], task.count - done);
         if (round[lane]->entries + count > ROUND_ENTRIES) {
           launch();
-          lane = (lane + 1) % LANES;
+          lane = (lane + 1) % HELPER_STREAMS;
           if (!finish(lane)) return false;
           begin(*round[lane], exchange, helper_queue);
         }
@@ -84,7 +69,7 @@ struct CudaHelper {
       }
     }
     launch();
-    return finish((lane + 1) % LANES) && finish(lane);
+    return finish((lane + 1) % HELPER_STREAMS) && finish(lane);
   }
 
   void start_fill(const Fill& fill) {
@@ -122,10 +107,10 @@ struct CudaHelper {
 
 }  // namespace
 
-EXPORT i64 helper_round_bytes() { return sizeof(Round); }
-
-// As serve_helper_queue. helper: a CudaHelper.
-EXPORT bool serve_as_cuda_helper(void* helper, const Exchange* exchange, i64 spin_ns, i64 idle_ns) {
+// As serve_helper_queue.
+EXPORT bool serve_as_cuda_helper(CudaHelperSetup* helper, const Exchange* exchange, i64 spin_ns,
+                                 i64 idle_ns) {
   CudaHelper& self = *static_cast<CudaHelper*>(helper);
-  return serve_helper_queue(self, *exchange, exchange->helper_queues[self.memory->helper_queue], spin_ns, idle_ns);
+  return serve_helper_queue(self, *exchange, exchange->helper_queues[self.memory->helper_queue], spin_ns,
+                            idle_ns);
 }

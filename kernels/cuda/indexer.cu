@@ -2,8 +2,6 @@
 // A page's keys are [PAGE_BLOCKS][DIM] in fp16.
 #include "kernels/cuda/heads.cuh"
 
-constexpr int CHOOSE_THREADS = 512;
-
 INLINE int complete_blocks(const Row& row) { return (row.position + 1) / BLOCK; }
 
 INLINE int place_of(const IndexArgs& args, const Row& row, int page) {

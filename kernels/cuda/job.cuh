@@ -3,11 +3,6 @@
 
 #include "kernels/cuda/mma_tile.cuh"
 
-// sizing.py sizes shared memory by this: a span of one quantized input row, padded so that eight rows share
-// no bank.
-constexpr int INPUT_STRIDE = 400;
-constexpr int BFLOAT_STRIDE = 2 * SPAN + 32;  // likewise for BF16
-
 struct Job {
   Matrix matrix;
   int columns;

@@ -5,20 +5,26 @@ from ctypes import c_void_p
 from typing import Any
 
 from strata.kernels import abi
-from strata.kernels.abi import BLOCK, MAX_LOGITS_ROWS, PAGE, SMALL_BATCH_ROWS
+from strata.kernels.abi import (
+    BLOCK,
+    INDEX_ROWS,
+    MAX_LOGITS_ROWS,
+    PAGE,
+    ROW_THREADS,
+    SMALL_BATCH_ROWS,
+    AttentionArgs,
+    IndexArgs,
+)
 from strata.kernels.cuda.expert_launches import ExpertLaunches
 from strata.kernels.cuda.gpu import Gpu
 from strata.kernels.cuda.matmul_launches import MatmulLaunches
 from strata.kernels.cuda.queue import Queue
-from strata.kernels.cuda.sizing import ROW_THREADS, ceil, prompt_attention_bytes
+from strata.kernels.cuda.sizing import ceil, prompt_attention_bytes
 from strata.kernels.graph.batch import batch_bytes
 from strata.kernels.graph.expert_layout import ExpertLayout
-from strata.kernels.ops import mixer_abi
-from strata.kernels.ops.attention_abi import INDEX_ROWS, AttentionArgs, IndexArgs
 
 _PAGED_ATTENTION_ROWS = 64  # fewer rows cannot fill the GPU unless a long context is split too
 _OVERLAPPED_ROWS = 32
-_CONVOLUTION_TILE, _DELTA_COLUMNS = 16, 32  # as in mixers.cu
 
 
 class Launches:
@@ -115,27 +121,31 @@ class Launches:
                 launch("indexer.index_scores", grid, 32 * warps, *both, first)
             launch("indexer.index_choose", count, 512, *both, first)
 
-    def _activate(self, args: mixer_abi.ActivateArgs) -> None:
+    def _activate(self, args: abi.ActivateArgs) -> None:
         grid = (self._rows_of(args), ceil(args.width, 4 * 128))
         self._main.launch("mixers.activate_rows", grid, 128, args, self._batch)
 
-    def _streams(self, args: mixer_abi.StreamsArgs) -> None:
+    def _streams(self, args: abi.StreamsArgs) -> None:
         grid = (self._rows_of(args), args.streams)
         self._main.launch("mixers.write_streams", grid, ROW_THREADS, args, self._batch)
 
-    def _agreement(self, args: mixer_abi.AgreementArgs) -> None:
+    def _agreement(self, args: abi.AgreementArgs) -> None:
         self._main.launch("mixers.agreement", (self._rows, args.streams), ROW_THREADS, args, self._batch)
 
-    def _gather(self, args: mixer_abi.GatherArgs) -> None:
+    def _gather(self, args: abi.GatherArgs) -> None:
         grid = (self._rows_of(args), ceil(args.width, 4 * 128))
         self._main.launch("mixers.gather_rows", grid, 128, args, self._batch)
 
-    def _convolve(self, args: mixer_abi.ConvolveArgs) -> None:
-        grid = (ceil(args.channels, 4 * 128), min(ceil(self._rows, _CONVOLUTION_TILE), 128), self._segments)
+    def _convolve(self, args: abi.ConvolveArgs) -> None:
+        grid = (
+            ceil(args.channels, 4 * 128),
+            min(ceil(self._rows, abi.CONVOLUTION_TILE), 128),
+            self._segments,
+        )
         self._main.launch("mixers.convolve", grid, 128, args, self._batch)
 
-    def _delta(self, args: mixer_abi.DeltaArgs) -> None:
-        grid = (args.dim // _DELTA_COLUMNS, args.heads, self._segments)
+    def _delta(self, args: abi.DeltaArgs) -> None:
+        grid = (args.dim // abi.DELTA_COLUMNS, args.heads, self._segments)
         self._main.launch("mixers.delta_rule", grid, 128, args, self._batch)
 
     def _gate(self, args: abi.GateArgs) -> None:

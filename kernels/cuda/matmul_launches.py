@@ -3,10 +3,18 @@
 from ctypes import c_void_p
 from typing import Any
 
-from strata.kernels.abi import MAX_LOGITS_ROWS, SMALL_BATCH_ROWS, SPAN, MatmulArgs
+from strata.kernels.abi import (
+    GEMM_ROWS,
+    MAX_LOGITS_ROWS,
+    MOST_SHARED_SPANS,
+    MOST_SHARED_TILES,
+    SMALL_BATCH_ROWS,
+    SPAN,
+    MatmulArgs,
+)
 from strata.kernels.cuda import sizing
 from strata.kernels.cuda.queue import Queue
-from strata.kernels.cuda.sizing import GEMM_BLOCK, GEMM_ROWS, GEMV_ROW_COUNTS, Block, ceil
+from strata.kernels.cuda.sizing import GEMM_BLOCK, GEMV_ROW_COUNTS, Block, ceil
 from strata.kernels.quant.formats import BF16, FORMATS_BY_ID, TILE_ROWS
 
 _NARROW_ROWS = 32  # up to here, spreading a tile's spans over warps beats sharing its inputs
@@ -48,7 +56,7 @@ class MatmulLaunches:
             )
             self._launch("gemm_small", args, (tiles, 1 if args.outputs_only else batches), block)
             return
-        shares = batches == 1 and tiles <= sizing.MOST_SHARED_TILES and 16 < spans <= sizing.MOST_SHARED_SPANS
+        shares = batches == 1 and tiles <= MOST_SHARED_TILES and 16 < spans <= MOST_SHARED_SPANS
         block = sizing.bfloat_block(args.columns, batch, _SHARING_WARPS if shares else _BFLOAT_WARPS)
         grid = (tiles, batches, ceil(spans, block.threads // 32) if shares else 1)
         self._launch(f"gemv{rows if rows in GEMV_ROW_COUNTS else 0}", args, grid, block, 1, self._meeting)

@@ -115,7 +115,6 @@ KERNEL(128) gather_rows(const GatherArgs args, const Batch* batch) {
 }
 
 // Only a run's first tile reaches back into the history, so its threads may also replace that.
-constexpr int CONVOLUTION_TILE = 16;
 static_assert(CONVOLUTION_TILE >= (TAPS - 1) * MAX_DILATION);
 
 // Grid: [channels, four a thread][tiles of a run's rows, strided][runs].
@@ -154,7 +153,6 @@ KERNEL(128) convolve(const ConvolveArgs args, const Batch* batch) {
   }
 }
 
-constexpr int DELTA_THREADS = 128, DELTA_COLUMNS = 32;
 constexpr int DELTA_BATCH = 16;  // tokens that are brought to shared memory together
 
 struct alignas(16) DeltaToken {

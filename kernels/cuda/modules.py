@@ -2,10 +2,10 @@
 
 from concurrent.futures import ThreadPoolExecutor
 
+from strata.kernels.abi import ROW_THREADS
 from strata.kernels.cuda.compiler import compile_module
 from strata.kernels.cuda.sizing import (
     GEMV_ROW_COUNTS,
-    ROW_THREADS,
     ceil,
     gate_up_block,
     prompt_attention_bytes,

@@ -3,8 +3,6 @@
 
 #include "kernels/cuda/common.cuh"
 
-constexpr int ROW_THREADS = 512;  // fixed, since the order of a row's sum depends on it
-
 // The whole block norms x[source] into row `row` of the outputs.
 INLINE void normalize_row(const NormArgs& args, i64 source, i64 row) {
   __shared__ float scratch[ROW_THREADS / 32];

@@ -1,22 +1,24 @@
-"""The sizes of the kernels' blocks. The constants mirror those of their headers."""
+"""The sizes of the kernels' blocks."""
 
 from dataclasses import dataclass
 
-from strata.kernels.abi import ACTIVATION_BLOCK_BYTES, BLOCK, PAGE, SMALL_BATCH_ROWS, SPAN
+from strata.kernels.abi import (
+    ACTIVATION_BLOCK_BYTES,
+    BFLOAT_STRIDE,
+    BLOCK,
+    GATED_TILES,
+    GEMM_ROWS,
+    GEMM_TILES,
+    GEMV_THREADS,
+    INPUT_STRIDE,
+    PAGE,
+    SPAN,
+)
 from strata.kernels.graph.kv_layout import KvLayout
 from strata.kernels.quant.formats import TILE_ROWS, Format
 
 GEMV_ROW_COUNTS = (1, 2, 4)  # more rows are better off on the tensor cores
-GEMM_ROWS = 48
-ROW_THREADS = 512
-MOST_SHARED_TILES, MOST_SHARED_SPANS = 64, 64
-SHARED_TILES_BYTES = 4 * MOST_SHARED_TILES * (1 + MOST_SHARED_SPANS * SMALL_BATCH_ROWS * TILE_ROWS)
 
-_INPUT_STRIDE = 400
-_GEMM_TILES = 8
-_BFLOAT_STRIDE = 544
-_GEMV_THREADS = 640
-_GATED_TILES = 4
 _SHARED_BYTES = 47 * 1024  # every GPU gives a block 48 KiB without being asked
 
 
@@ -34,33 +36,33 @@ class Block:
         return ceil(rows, self.tiles * TILE_ROWS)
 
 
-GEMM_BLOCK = Block(_GEMM_TILES, 32 * _GEMM_TILES, 2 * GEMM_ROWS * _INPUT_STRIDE)
+GEMM_BLOCK = Block(GEMM_TILES, 32 * GEMM_TILES, 2 * GEMM_ROWS * INPUT_STRIDE)
 
 
 def gemv_block(columns: int, rows: int = 1, tiles: int | None = None, with_bfloats: bool = False) -> Block:
     """Half a warp takes a span. By default the tiles fill four warps, or give BF16 a warp a span."""
     spans = ceil(columns, SPAN)
     tiles = tiles or max(2 * ceil(4, spans) if spans < 8 else 1, 1 + with_bfloats)
-    warps = _even_share(ceil(tiles * spans, 2), _GEMV_THREADS // 32)
+    warps = _even_share(ceil(tiles * spans, 2), GEMV_THREADS // 32)
     row_bytes = 4 * tiles * spans * TILE_ROWS + max(
-        columns // 32 * ACTIVATION_BLOCK_BYTES, with_bfloats * warps * _BFLOAT_STRIDE
+        columns // 32 * ACTIVATION_BLOCK_BYTES, with_bfloats * warps * BFLOAT_STRIDE
     )
     return Block(tiles, 32 * warps, rows * row_bytes)
 
 
 def gate_up_block(hidden: int) -> Block:
-    return gemv_block(hidden, tiles=_GATED_TILES)
+    return gemv_block(hidden, tiles=GATED_TILES)
 
 
 def gemm_small_block(formats: list[Format], columns: int, batch: int) -> Block:
     warp_bytes = max(
-        (kind.tiled_bytes(TILE_ROWS, SPAN) + batch * _INPUT_STRIDE) * kind.quantized for kind in formats
+        (kind.tiled_bytes(TILE_ROWS, SPAN) + batch * INPUT_STRIDE) * kind.quantized for kind in formats
     )
     return _spans_by_warp(columns, batch, warp_bytes, 16)
 
 
 def bfloat_block(columns: int, batch: int, most_warps: int) -> Block:
-    return _spans_by_warp(columns, batch, batch * _BFLOAT_STRIDE, most_warps)
+    return _spans_by_warp(columns, batch, batch * BFLOAT_STRIDE, most_warps)
 
 
 def prompt_attention_bytes(head_dim: int, int8: bool, sparse: bool, architecture: int) -> tuple[int, bool]:

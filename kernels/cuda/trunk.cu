@@ -70,8 +70,6 @@ KERNEL(128) gate_choose(const GateArgs args, const Batch* batch) {
   if (row < batch->rows) choose_experts(args, blockIdx.y, row);
 }
 
-constexpr int SAMPLE_THREADS = 1024;
-
 struct WholeBlock {
   template <class Action>
   INLINE void each(int count, Action action) const {

@@ -1,38 +1,8 @@
-// The lists that one layer's expert kernels hand to each other. experts.py sizes their buffer.
+// How the expert kernels reach the lists of work.h.
 #pragma once
 
 #include "kernels/cuda/common.cuh"
-
-// Some entries of one expert: as many as one block of the matmul kernel takes.
-struct alignas(16) Item {
-  i64 blob;   // offset in the cache
-  int first;  // in order()
-  int count;
-};
-
-struct Copies {
-  int fetches;
-  int prefetches;
-  Fetch fetch[2 * MAX_EXPERTS];
-};
-
-// This outlives a layer.
-struct Work {
-  int items;
-  int cpu_groups;
-  int helpers;  // as in the plan
-  i64 experts_start_ns, experts_end_ns, layer_end_ns;
-  // Totals are kept here and copied out, since reading host memory would cost a round trip.
-  i64 fetch_ns, fetch_bytes, wait_ns;
-  // For a recording.
-  u64 spans;
-  u32 step;
-  i64 send_start_ns, sent_bytes, listed_ns;
-  bool has_failed;
-  bool on_host[MAX_EXPERTS];  // the CPU or a helper writes this expert's rows
-  Copies copies[2];           // by the layer's parity: the last layer's may still be running
-};
-static_assert(sizeof(Work) <= 132 * 1024, "experts.py reserves this much");
+#include "kernels/cuda/work.h"
 
 INLINE i64 clock_ns() {
   i64 time;

@@ -6,8 +6,6 @@ from dataclasses import dataclass, field
 from strata.kernels.abi import ACTIVATION_BLOCK_BYTES, ExpertLayer
 from strata.kernels.quant.formats import Format
 
-WORK_BYTES, LIST_ENTRY_BYTES = 132 * 1024, 20  # see cuda/work.cuh
-
 
 def operand_bytes(kind: Format, columns: int) -> int:
     """The size of one input row, in the form that weights of this format take."""

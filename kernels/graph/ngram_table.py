@@ -3,29 +3,14 @@
 import ctypes
 import os
 import weakref
-from ctypes import c_int, c_int64, c_uint64
 from pathlib import Path
 
 from strata.kernels import native
-from strata.kernels.abi import fields
+from strata.kernels.abi import NgramSource
 from strata.kernels.graph.batch import Batch
 from strata.kernels.quant.formats import Format
 from strata.shm.errors import StrataError
 from strata.shm.segment import Bytes
-
-MAX_NGRAM = 3
-MAX_NGRAM_HEADS = 32
-
-
-class NgramSource(ctypes.Structure):
-    """As in host/ngrams.cpp."""
-
-    _fields_ = fields(
-        (c_uint64 * MAX_NGRAM, "multipliers"),
-        (c_uint64 * MAX_NGRAM_HEADS, "head_offsets head_sizes"),
-        (c_int64, "start"),
-        (c_int, "descriptor row_bytes heads heads_per_order boundary type width"),
-    )
 
 
 class NgramTable:

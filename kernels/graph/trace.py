@@ -9,11 +9,18 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from strata.kernels import abi
-from strata.kernels.abi import ACTIVATION_BLOCK_BYTES, MAX_LOGITS_ROWS, PAGE
-from strata.kernels.graph.expert_layout import LIST_ENTRY_BYTES, WORK_BYTES, ExpertLayout, ExpertShape
+from strata.kernels.abi import (
+    ACTIVATION_BLOCK_BYTES,
+    LIST_ENTRY_BYTES,
+    MAX_LOGITS_ROWS,
+    PAGE,
+    WORK_BYTES,
+    ActivateArgs,
+    GatherArgs,
+)
+from strata.kernels.graph.expert_layout import ExpertLayout, ExpertShape
 from strata.kernels.graph.ngram_table import NgramTable
 from strata.kernels.graph.program import Buffer, Limits, Op, Pass, Program, Region
-from strata.kernels.ops.mixer_abi import ActivateArgs, GatherArgs
 from strata.kernels.quant.formats import Format
 
 

@@ -1,4 +1,5 @@
-// Plain data that the CPU and CUDA kernels share. batch.py mirrors what Python fills in.
+// Plain data that the CPU and CUDA kernels share.
+// Python reads this header.
 #pragma once
 
 #ifdef __CUDACC__
@@ -14,13 +15,13 @@ using u32 = unsigned;
 using i64 = long long;
 using u64 = unsigned long long;
 
-constexpr int TILE_ROWS = 16;    // weights are interleaved over this many rows
-constexpr int SPAN = 256;        // a row's sum restarts after this many weights
-constexpr int PAGE = 64;         // positions in a KV page, and in one split of attention
-constexpr int SMALL_BATCH_ROWS = 8;   // a batch up to this size is bound by latency, not by arithmetic
+constexpr int TILE_ROWS = 16;        // weights are interleaved over this many rows
+constexpr int SPAN = 256;            // a row's sum restarts after this many weights
+constexpr int PAGE = 64;             // positions in a KV page, and in one split of attention
+constexpr int SMALL_BATCH_ROWS = 8;  // a batch up to this size is bound by latency, not by arithmetic
 constexpr int MAX_LOGITS_ROWS = 64;  // rows of a batch that get logits
-constexpr int MAX_DRAFTS = 16;   // rows of a batch that leave the recurrent state alone
-constexpr int BLOCK = 4;         // positions that sparse attention chooses together
+constexpr int MAX_DRAFTS = 16;       // rows of a batch that leave the recurrent state alone
+constexpr int BLOCK = 4;             // positions that sparse attention chooses together
 constexpr int PAGE_BLOCKS = PAGE / BLOCK;
 constexpr int MAX_ALTERNATIVES = 20;
 constexpr int MAX_VOCABULARY = 1 << 20;  // exclusive
@@ -37,6 +38,7 @@ struct alignas(16) ActivationBlock {
   short half_sums[2];  // of codes[0:16] and codes[16:32], to take a bias off unsigned weight codes
   int unused;
 };
+constexpr int ACTIVATION_BLOCK_BYTES = sizeof(ActivationBlock);
 
 struct Row {
   int token;
@@ -55,7 +57,7 @@ struct alignas(16) Segment {
 };
 
 struct LogitsRow {
-  u32 noise[2];  // a hash of (seed, position)
+  u64 noise;  // a hash of (seed, position)
   int row;
   int target;  // the token whose log-probability is wanted, or -1 for the picked one
   float temperature;
@@ -79,13 +81,15 @@ struct alignas(16) Batch {
   Row row[1];  // [rows]
 };
 
+struct Alternative {
+  int token;
+  float logprob;
+};
+
 struct SampledToken {
   int token;  // -1 if the logits are not finite
   float logprob;
-  struct {
-    int token;
-    float logprob;
-  } alternative[MAX_ALTERNATIVES];
+  Alternative alternatives[MAX_ALTERNATIVES];
 };
 
 // One layer's experts. A blob is [gate and up, alternating every 32 rows][down], all in tiles.

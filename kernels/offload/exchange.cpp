@@ -3,12 +3,6 @@
 
 #include <cstring>
 
-EXPORT i64 exchange_header_bytes() { return sizeof(ExchangeHeader); }
-
-EXPORT i64 exchange_helper_queue_bytes() { return sizeof(HelperQueue); }
-
-EXPORT i64 exchange_mailbox_bytes(int entries) { return sizeof(Mailbox) + entries * sizeof(short); }
-
 EXPORT u32 exchange_fault(const Exchange* exchange) { return exchange->header->fault; }
 
 EXPORT void exchange_start_step(const Exchange* exchange, u32 step, int advance, i64 loan_bytes,

@@ -1,6 +1,7 @@
 // The shared memory through which the primary, the planner, the CPU experts and the helpers work on one
 // layer. With a layer split each stage has one, and is its primary. An entry is a (row, rank) pair with the
 // index row * top_k + rank. A group is one expert's entries.
+// Python reads this header.
 #pragma once
 
 #include "kernels/offload/helper_queue.h"
@@ -38,7 +39,7 @@ struct alignas(32) Fetch {
 };
 
 struct Plan {
-  int fetches;        // of experts that the primary computes in this layer
+  int fetches;     // of experts that the primary computes in this layer
   int prefetches;  // these follow in the list, and are copied while the primary goes on
   int cpu_groups;
   int helpers;  // a bit for each that has work
@@ -79,7 +80,7 @@ struct alignas(8) Hint {
   short expert[MOST];  // -1 where there is none
 };
 
-// Running totals, each with one writer. exchange.py names them in the same order.
+// Running totals, each with one writer.
 struct Counters {
   alignas(64) i64 plan_ns;
   i64 predictions_fetched, predictions_used;
@@ -116,14 +117,14 @@ INLINE u32 layer_stamp(u32 step, int layers, int layer) { return step * layers +
 // Where the parts of the segment lie in one address space. exchange.py lays them out.
 struct Exchange {
   ExchangeHeader* header;
-  u8* mailboxes;         // [layers][mailbox_bytes]
-  u8* tiers;             // [layers][experts]: who computed each routed expert in the last step
-  int* entries;          // the plan's, group by group
-  u8* operands;          // [rows][operand bytes]: the experts' input
-  float* results;        // [entries][hidden], unweighted; only the CPU's and the helpers' entries are written
-  HelperQueue* helper_queues;           // [helpers]
-  ExchangeHeader* hub;   // the last stage's header, in the host's address space
-  Recording* recording;  // or null
+  u8* mailboxes;   // [layers][mailbox_bytes]
+  u8* tiers;       // [layers][experts]: who computed each routed expert in the last step
+  int* entries;    // the plan's, group by group
+  u8* operands;    // [rows][operand bytes]: the experts' input
+  float* results;  // [entries][hidden], unweighted; only the CPU's and the helpers' entries are written
+  HelperQueue* helper_queues;  // [helpers]
+  ExchangeHeader* hub;         // the last stage's header, in the host's address space
+  Recording* recording;        // or null
   i64 mailbox_bytes;
   i64 spin_ns;
   i64 patience_ns;

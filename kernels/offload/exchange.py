@@ -5,13 +5,13 @@ import functools
 import mmap
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from strata.kernels import native
+from strata.kernels import abi, native
 from strata.kernels.abi import TIERS
-from strata.kernels.exchange_view import ExchangeView
 from strata.kernels.graph.expert_layout import ExpertLayout
 from strata.kernels.profiler.recording import ACTIVITIES, recording_bytes
 from strata.shm.errors import StrataError
@@ -19,24 +19,29 @@ from strata.shm.segment import Bytes
 
 SPIN_NS = 20_000_000  # outlasts the gap between two steps, and no idle engine notices it
 
-# Where each counter lies in the header, in 8-byte words. Each writer has a cache line of its own.
-PLAN_NS, PREDICTIONS_FETCHED, PREDICTIONS_USED = range(3)
-QUANTIZE_NS, JOBS_NS, THIN_NS, THIN_BYTES, THICK_NS, THICK_BYTES, THICK_ROW_BYTES = range(8, 15)
-FETCH_NS, FETCH_BYTES, WAIT_NS = range(16, 19)
-COUNTER_WORDS = 24
-DIRECT, LOOKUPS, FILL_BYTES, BUSY_NS, CACHE_BYTES, HELPER_QUEUE_WORDS = range(
-    6
-)  # likewise at the start of a helper_queue
-MAX_HELPERS = 7
+
+def _words(struct: Any, *names: str) -> list[int]:
+    return [getattr(struct, name).offset // 8 for name in names]
+
+
+# Indices into `Exchange.counters`.
+COUNTER_WORDS = ctypes.sizeof(abi.Counters) // 8
+PLAN_NS, QUANTIZE_NS, JOBS_NS, WAIT_NS = _words(abi.Counters, "plan_ns", "quantize_ns", "jobs_ns", "wait_ns")
+PREDICTIONS_FETCHED, PREDICTIONS_USED = _words(abi.Counters, "predictions_fetched", "predictions_used")
+THIN_NS, THIN_BYTES = _words(abi.Counters, "thin_ns", "thin_bytes")
+THICK_NS, THICK_BYTES, THICK_ROW_BYTES = _words(abi.Counters, "thick_ns", "thick_bytes", "thick_row_bytes")
+FETCH_NS, FETCH_BYTES = _words(abi.Counters, "fetch_ns", "fetch_bytes")
+# Indices into `Exchange.helper_queue()`.
+DIRECT, LOOKUPS, BUSY_NS = _words(abi.HelperQueue, "direct", "lookups", "busy_ns")
+FILL_BYTES, CACHE_BYTES = _words(abi.HelperQueue, "fill_bytes", "cache_bytes")
 
 _FAULTS = {
-    1: "the planner worker did not answer within {patience:g} s",
-    2: "the cpu worker did not answer within {patience:g} s",
-    3: "the {primary} worker did not go on with its step within {patience:g} s",
-    4: "the gate chose an expert that does not exist",
-    5: "the planner and the {primary} worker disagree on what the expert cache holds",
+    abi.PLANNER_SILENT: "the planner worker did not answer within {patience:g} s",
+    abi.CPU_SILENT: "the cpu worker did not answer within {patience:g} s",
+    abi.PRIMARY_SILENT: "the {primary} worker did not go on with its step within {patience:g} s",
+    abi.BAD_EXPERT_ID: "the gate chose an expert that does not exist",
+    abi.CACHES_DIFFER: "the planner and the {primary} worker disagree on what the expert cache holds",
 }
-_HELPER_SILENT = 6  # plus the helper's index
 
 
 @dataclass(frozen=True)
@@ -51,20 +56,20 @@ class ExchangeLayout:
 
     @property
     def mailbox_bytes(self) -> int:
-        return _aligned(native.host().exchange_mailbox_bytes(self.max_rows * self.experts.top_k))
+        return _aligned(ctypes.sizeof(abi.Mailbox) + 2 * self.max_rows * self.experts.top_k)
 
     @property
     def parts(self) -> dict[str, int]:
         shapes, rows = self.experts.shapes, 0 if self.alone else self.max_rows
         sizes = {
-            "header": native.host().exchange_header_bytes(),
+            "header": ctypes.sizeof(abi.ExchangeHeader),
             "mailboxes": self.experts.layers * self.mailbox_bytes,
             "tiers": self.experts.layers * self.experts.experts,
             "entries": 4 * rows * self.experts.top_k,
             "operands": rows * max(shape.operand_bytes for shape in shapes),
             "results": 4 * rows * self.experts.top_k * max(shape.hidden for shape in shapes),
             "recording": recording_bytes(len(self.helpers)) * self.recorded,
-            "helper_queues": len(self.helpers) * native.host().exchange_helper_queue_bytes(),
+            "helper_queues": len(self.helpers) * ctypes.sizeof(abi.HelperQueue),
         }
         return {name: _aligned(size) for name, size in sizes.items()}
 
@@ -113,9 +118,9 @@ class Exchange:
         self._host = native.host()
         self.pointer = ctypes.pointer(self.view_at(native.address(memory)))
 
-    def view_at(self, start: int) -> ExchangeView:
+    def view_at(self, start: int) -> abi.Exchange:
         """The segment as an address space sees it that maps it at `start`."""
-        view = ExchangeView(
+        view = abi.Exchange(
             mailbox_bytes=self.layout.mailbox_bytes,
             spin_ns=self.spin_ns,
             patience_ns=int(self._patience_s * 1e9),
@@ -134,9 +139,9 @@ class Exchange:
         return view
 
     def helper_queue(self, helper: int) -> NDArray[np.int64]:
-        return self.helper_queues[helper * self._host.exchange_helper_queue_bytes() :][
-            : 8 * HELPER_QUEUE_WORDS
-        ].view(np.int64)
+        """The words before its doorbells."""
+        start = helper * ctypes.sizeof(abi.HelperQueue)
+        return self.helper_queues[start : start + abi.HelperQueue.news.offset].view(np.int64)
 
     def start_step(self, step: int, advance: int, loan_bytes: int, layers: range | None = None) -> None:
         """`layers` are those that the step posts, by default all. Each step needs a new number."""
@@ -156,8 +161,8 @@ class Exchange:
 
     def check(self) -> None:
         fault = self._host.exchange_fault(self.pointer)
-        if fault >= _HELPER_SILENT:
-            helper = self.layout.helpers[fault - _HELPER_SILENT]
+        if fault >= abi.HELPER_SILENT:
+            helper = self.layout.helpers[fault - abi.HELPER_SILENT]
             raise StrataError(f"the {helper} worker did not answer within {self._patience_s:g} s")
         if fault:
             raise StrataError(_FAULTS[fault].format(patience=self._patience_s, primary=self.layout.primary))

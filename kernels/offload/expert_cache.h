@@ -1,4 +1,5 @@
 // The planner's picture of one device's cache: which slot holds which expert, and how hot each expert is.
+// Python reads this header.
 #pragma once
 
 #include <algorithm>
@@ -10,13 +11,13 @@
 
 // Arrays that Python owns, indexed by key = layer * experts + expert.
 struct CacheTables {
-  const ExpertLayer* layer;  // [layers]
-  i64* offset;               // in the primary's cache, or -1. The first values say where the slots are.
-  i64* helper_offset;        // [helpers][keys], likewise
-  u8* elsewhere;             // 1 + the helper that holds it, or 0
-  HelperQueue* helper_queues;               // [helpers]
-  double* heat;              // log2 of the uses, each weighted by 2^(its time in half-lives)
-  double* uses;              // undecayed, for the profile
+  const ExpertLayer* layer;    // [layers]
+  i64* offset;                 // in the primary's cache, or -1. The first values say where the slots are.
+  i64* helper_offset;          // [helpers][keys], likewise
+  u8* elsewhere;               // 1 + the helper that holds it, or 0
+  HelperQueue* helper_queues;  // [helpers]
+  double* heat;                // log2 of the uses, each weighted by 2^(its time in half-lives)
+  double* uses;                // undecayed, for the profile
   i64 staging_offset;
   i64 staging_stride;
   int staging_slots;

@@ -2,25 +2,16 @@
 
 import abc
 import ctypes
-from ctypes import Structure, c_int, c_void_p
 
 import numpy as np
 from numpy.typing import NDArray
 
 from strata.kernels import native
-from strata.kernels.abi import fields
+from strata.kernels.abi import HelperMemory
 from strata.kernels.offload.exchange import CACHE_BYTES, DIRECT, Exchange
 from strata.shm.segment import Bytes
 
 _IDLE_NS = 100_000_000  # how long `serve` may keep its caller from the mail
-
-
-class HelperMemory(Structure):
-    """See host/helper_loop.h."""
-
-    _fields_ = fields(
-        (c_void_p, "layers arena cache operands results primary_cache"), (c_int, "helper_queue")
-    )
 
 
 class Helper(abc.ABC):

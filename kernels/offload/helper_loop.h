@@ -1,11 +1,12 @@
 // What a helper does with its helper_queue, on either back end.
+// Python reads this header.
 #pragma once
 
 #include <utility>
 
 #include "kernels/offload/exchange.h"
 
-// Addresses as the helper's device sees them. helper.py mirrors it.
+// Addresses as the helper's device sees them.
 struct HelperMemory {
   const ExpertLayer* layers;  // on the host
   const u8* arena;            // likewise
@@ -24,15 +25,17 @@ struct HelperMemory {
 };
 
 // A span of the rows that are on the helper_queue.
-inline Span span_of(const Exchange& exchange, const HelperQueue& helper_queue, Activity activity, i64 ready_ns, i64 start_ns,
-                    i64 end_ns, i64 bytes = 0) {
-  return {activity, short(helper_queue.layer), peek(exchange.header->started), ready_ns, start_ns, end_ns, bytes};
+inline Span span_of(const Exchange& exchange, const HelperQueue& helper_queue, Activity activity,
+                    i64 ready_ns, i64 start_ns, i64 end_ns, i64 bytes = 0) {
+  return {activity, short(helper_queue.layer), peek(exchange.header->started), ready_ns, start_ns, end_ns,
+          bytes};
 }
 
-// Serves the helper_queue for about idle_ns, and returns whether it was still busy. Rows come first: fills start only
-// while the primary is not waiting for any.
+// Serves the helper_queue for about idle_ns, and returns whether it was still busy. Rows come first: fills
+// start only while the primary is not waiting for any.
 template <class Helper>
-bool serve_helper_queue(Helper& helper, const Exchange& exchange, HelperQueue& helper_queue, i64 spin_ns, i64 idle_ns) {
+bool serve_helper_queue(Helper& helper, const Exchange& exchange, HelperQueue& helper_queue, i64 spin_ns,
+                        i64 idle_ns) {
   constexpr i64 fill_check_ns = 20'000;
   u32 started = peek(helper_queue.filled);
   Span filling = {};  // of the fills under way
@@ -51,7 +54,8 @@ bool serve_helper_queue(Helper& helper, const Exchange& exchange, HelperQueue& h
     if (has_rows(0)) {
       const i64 start = now_ns();
       if (!helper.compute(exchange, helper_queue)) return false;
-      for (int index = 0; index < helper_queue.tasks; index++) helper_queue.lookups += helper_queue.task[index].count;
+      for (int index = 0; index < helper_queue.tasks; index++)
+        helper_queue.lookups += helper_queue.task[index].count;
       helper_queue.busy_ns += now_ns() - start;
       ring(helper_queue.computed, peek(helper_queue.assigned));
     }

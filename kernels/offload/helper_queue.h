@@ -1,4 +1,5 @@
 // Where the planner leaves work for one helper or peer: the experts to compute now, and those to take in.
+// Python reads this header.
 #pragma once
 
 #include "kernels/graph/types.h"
@@ -27,7 +28,7 @@ struct Fill {
 struct HelperQueue {
   static constexpr u32 MOST_FILLS = 16;  // under way
 
-  // Set by the helper, or kept for it. exchange.py names these words in the same order.
+  // Set by the helper, or kept for it.
   alignas(64) i64 direct;  // it reads and writes rows in the primary's own memory
   i64 lookups;
   i64 fill_bytes;

@@ -1,5 +1,5 @@
-// Some of a helper_queue's entries: as many as a CUDA helper takes through its kernels at once. It lies in pinned
-// RAM.
+// Some of a helper_queue's entries: as many as a CUDA helper takes through its kernels at once. It lies in
+// pinned RAM. Python reads this header.
 #pragma once
 
 #include "kernels/graph/types.h"
@@ -12,14 +12,14 @@ struct alignas(16) RoundTimes {
   i64 take_ns, taken_ns, return_ns, returned_ns;
 };
 
-struct Round {
-  // Some entries of one expert, like the Item of cuda/work.cuh.
-  struct alignas(16) Piece {
-    i64 blob;
-    int first;  // in the round
-    int count;
-  };
+// Some entries of one expert, like the Item of cuda/work.h.
+struct alignas(16) RoundPiece {
+  i64 blob;
+  int first;  // in the round
+  int count;
+};
 
+struct Round {
   Doorbell returned;   // the GPU sets it to `number`
   const u8* operands;  // [rows][operand bytes]
   float* results;      // [the batch's entries][hidden]
@@ -28,6 +28,6 @@ struct Round {
   int top_k;
   u32 number;
   RoundTimes times;  // the GPU writes them
-  Piece piece[ROUND_ENTRIES];
+  RoundPiece piece[ROUND_ENTRIES];
   int entry[ROUND_ENTRIES];  // of the batch
 };

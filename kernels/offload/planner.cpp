@@ -9,34 +9,6 @@ namespace {
 
 constexpr i64 GPU_NAP_NS = 50'000;
 
-// One stage of the model. planner.py mirrors it.
-struct Served {
-  Planner* planner;
-  const Exchange* exchange;
-  int layer;  // the one that it posts next, or -1 between steps
-
-  bool has_news() const {
-    const u32 step = peek(exchange->header->started);
-    if (layer < 0) return step != peek(exchange->header->drained);
-    return peek(exchange->mailbox(layer).posted) == step || exchange->failed();
-  }
-
-  // A stage that posts nothing may itself be waiting for rows.
-  Fault who_is_silent() const {
-    if (peek(exchange->header->assigned) != peek(exchange->header->computed)) return CPU_SILENT;
-    for (int helper = 0; helper < exchange->helpers; helper++) {
-      HelperQueue& helper_queue = exchange->helper_queues[helper];
-      if (peek(helper_queue.assigned) != peek(helper_queue.computed)) return Fault(HELPER_SILENT + helper);
-    }
-    return PRIMARY_SILENT;
-  }
-
-  void order_due_fills() const {
-    if (!planner->helpers().has_waiting_fills()) return;
-    planner->helpers().order_fills(peek(exchange->header->started), layer - 1, now_ns());
-  }
-};
-
 void ring_helper(const Exchange& exchange, int helper, u32 stamp) {
   HelperQueue& helper_queue = exchange.helper_queues[helper];
   helper_queue.assigned_ns = exchange.span_clock();
@@ -102,9 +74,9 @@ EXPORT Planner* planner_create(const CacheTables* tables, const Policy* policy) 
 EXPORT void planner_destroy(Planner* planner) { delete planner; }
 
 // Plans the layers that the stages post, until one of them has finished a step. Returns false if none starts
-// within idle_ns, or on a fault. stages: [count] of Served.
-EXPORT bool planner_serve(void* stages, int count, i64 spin_ns, i64 idle_ns) {
-  Served *const begin = static_cast<Served*>(stages), *const end = begin + count;
+// within idle_ns, or on a fault.
+EXPORT bool planner_serve(Served* stages, int count, i64 spin_ns, i64 idle_ns) {
+  Served *const begin = stages, *const end = begin + count;
   for (;;) {
     Served* const busy = std::find_if(begin, end, [](const Served& stage) { return stage.layer >= 0; });
     const Patience patience =
@@ -152,13 +124,6 @@ EXPORT int planner_plan(Planner* planner, int layer, const short* ids, int rows,
   planner->helpers().order_fills(0, layer);
   return lacking;
 }
-
-struct Replay {
-  i64 lookups[TIERS];
-  i64 fetches;
-  i64 plan_ns;  // includes one reading of the clock per batch
-  i64 settle_ns;
-};
 
 // ids: [step][layer][rows[step] * top_k]. There are no predictions.
 EXPORT void planner_replay(Planner* planner, const short* ids, const int* rows, const int* advance, int steps,

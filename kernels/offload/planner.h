@@ -1,4 +1,5 @@
 // Gives each routed expert a tier, and decides what the link copies into the primary's cache.
+// Python reads this header.
 #pragma once
 
 #include "kernels/offload/grouping.h"
@@ -223,7 +224,8 @@ class Planner {
   }
 
   // How many misses to fetch, so that the primary and the CPU finish the layer together. The link is free
-  // link_ns after the layer's post, which for a prediction is before it. A prediction is right with this chance.
+  // link_ns after the layer's post, which for a prediction is before it. A prediction is right with this
+  // chance.
   int balanced_fetches(int layer, double link_ns, double chance) const {
     const double copy_ns = tables_.layer[layer].blob_bytes * policy_.link_ns_per_byte;
     int wanted = 0;
@@ -289,4 +291,39 @@ class Planner {
   Miss ranked_[MAX_EXPERTS];
   int level_[MAX_EXPERTS];
   int fetch_slot_[2 * MAX_EXPERTS];
+};
+
+// One stage of the model.
+struct Served {
+  Planner* planner;
+  const Exchange* exchange;
+  int layer;  // the one that it posts next, or -1 between steps
+
+  bool has_news() const {
+    const u32 step = peek(exchange->header->started);
+    if (layer < 0) return step != peek(exchange->header->drained);
+    return peek(exchange->mailbox(layer).posted) == step || exchange->failed();
+  }
+
+  // A stage that posts nothing may itself be waiting for rows.
+  Fault who_is_silent() const {
+    if (peek(exchange->header->assigned) != peek(exchange->header->computed)) return CPU_SILENT;
+    for (int helper = 0; helper < exchange->helpers; helper++) {
+      HelperQueue& helper_queue = exchange->helper_queues[helper];
+      if (peek(helper_queue.assigned) != peek(helper_queue.computed)) return Fault(HELPER_SILENT + helper);
+    }
+    return PRIMARY_SILENT;
+  }
+
+  void order_due_fills() const {
+    if (!planner->helpers().has_waiting_fills()) return;
+    planner->helpers().order_fills(peek(exchange->header->started), layer - 1, now_ns());
+  }
+};
+
+struct Replay {
+  i64 lookups[TIERS];
+  i64 fetches;
+  i64 plan_ns;  // includes one reading of the clock per batch
+  i64 settle_ns;
 };

@@ -1,60 +1,18 @@
-"""The native planner of host/planner.h."""
+"""The native planner of planner.h."""
 
 import ctypes
 import weakref
 from collections.abc import Mapping, Sequence
-from ctypes import Structure, c_double, c_int, c_int64, c_uint32, c_void_p
 
 import numpy as np
 from numpy.typing import NDArray
 
 from strata.kernels import native
-from strata.kernels.abi import MAX_EXPERTS, TIERS, fields
+from strata.kernels.abi import CacheTables, HelperQueue, Plan, Policy, Replay, Served
 from strata.kernels.graph.expert_layout import ExpertLayout
 from strata.kernels.offload.exchange import Exchange
 from strata.shm import segment
 from strata.shm.segment import Bytes
-
-
-class Policy(Structure):
-    _fields_ = fields(
-        (c_double, "pcie_share link_ns_per_byte cpu_ns_per_byte cpu_row_ns_per_byte half_life"),
-        (c_double, "fill_margin helper_margin"),
-    )
-
-
-class Group(Structure):
-    _fields_ = fields((c_int, "expert tier first count"))
-
-
-class Fetch(Structure):
-    _fields_ = fields((c_int64, "source target"), (c_int, "bytes key victim stays"))
-
-
-class Plan(Structure):
-    _fields_ = fields(
-        (c_int, "fetches prefetches cpu_groups helpers groups layer"),
-        (c_int * 2, "padding"),
-        (Fetch * (2 * MAX_EXPERTS), "fetch"),
-        (Group * MAX_EXPERTS, "group"),
-        (c_uint32 * (MAX_EXPERTS // 32), "by_peer"),
-    )
-
-
-class Replay(Structure):
-    _fields_ = fields((c_int64 * TIERS, "lookups"), (c_int64, "fetches plan_ns settle_ns"))
-
-
-class _Tables(Structure):
-    _fields_ = fields(
-        (c_void_p, "layer offset helper_offset elsewhere helper_queues heat uses"),
-        (c_int64, "staging_offset staging_stride"),
-        (c_int, "staging_slots layers experts top_k helpers"),
-    )
-
-
-class _Served(Structure):
-    _fields_ = fields((c_void_p, "planner exchange"), (c_int, "layer"))
 
 
 class Planner:
@@ -75,7 +33,7 @@ class Planner:
         self.offsets = offsets.copy()
         self.helper_offsets = np.array(helper_offsets, np.int64)  # [helper][key]
         self.helper_queues = (
-            segment.private(len(helper_offsets) * native.host().exchange_helper_queue_bytes())
+            segment.private(len(helper_offsets) * ctypes.sizeof(HelperQueue))
             if helper_queues is None
             else helper_queues
         )
@@ -84,7 +42,7 @@ class Planner:
         self.uses = np.zeros(len(offsets))
         self._layers = layout.native_layers()
         self._top_k = layout.top_k
-        tables = _Tables(
+        tables = CacheTables(
             ctypes.addressof(self._layers),
             offset=native.address(self.offsets),
             elsewhere=native.address(self.elsewhere),
@@ -146,9 +104,9 @@ class PlanServer:
 
     def __init__(self, stages: list[tuple[Planner, Exchange]]) -> None:
         self._stages = stages
-        self._served = (_Served * len(stages))(
+        self._served = (Served * len(stages))(
             *(
-                _Served(planner.handle, ctypes.addressof(exchange.pointer.contents), -1)
+                Served(planner.handle, ctypes.addressof(exchange.pointer.contents), -1)
                 for planner, exchange in stages
             )
         )

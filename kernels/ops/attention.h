@@ -1,5 +1,5 @@
-// The arguments of attention and of its indexer. attention_abi.py mirrors them, and kv_layout.py has the
-// pages.
+// The arguments of attention and of its indexer. kv_layout.py describes the pages.
+// Python reads this header.
 #pragma once
 
 #include "kernels/graph/types.h"
@@ -78,6 +78,7 @@ struct AttentionArgs {
   float scale;
 };
 
+constexpr int MAX_INDEX_HEADS = 16;
 constexpr int INDEX_ROWS = 256;  // are scored at a time
 
 // Chooses each row's blocks by the sum over heads of relu(query . the block's key). Ties go to the earlier.

@@ -8,11 +8,18 @@ import numpy as np
 from numpy.typing import NDArray
 
 from strata.kernels import native
-from strata.kernels.abi import BLOCK, PAGE, SMALL_BATCH_ROWS
+from strata.kernels.abi import (
+    BLOCK,
+    INDEX_ROWS,
+    PAGE,
+    PARTIAL_TAIL,
+    SMALL_BATCH_ROWS,
+    AttentionArgs,
+    IndexArgs,
+)
 from strata.kernels.graph.kv_layout import IndexLayout, KvLayout
 from strata.kernels.graph.program import Buffer, Region
 from strata.kernels.graph.trace import Operand, Rows, Trace
-from strata.kernels.ops.attention_abi import INDEX_ROWS, PARTIAL_TAIL, AttentionArgs, IndexArgs
 from strata.kernels.ops.recurrent import convolve
 
 _PAGE_BLOCKS = PAGE // BLOCK

@@ -1,5 +1,6 @@
-// The arguments of each op, for the CPU and CUDA alike. abi.py mirrors them field by field.
+// The arguments of each op, for the CPU and CUDA alike.
 // Row counts are read from the batch when the op runs. An optional pointer may be null.
+// Python reads this header.
 #pragma once
 
 #include "kernels/offload/exchange.h"
@@ -76,12 +77,12 @@ struct ExpertsArgs {
   const short* ids;
   const float* weights;
   const short* predictions;  // like ids, optional
-  u8* work;              // CUDA only: see cuda/work.cuh
-  u8* lists;             // likewise
-  float* gate_up;        // CUDA only: [entries][2 * width]
-  u8* activated;         // [entries][operand bytes of down]
-  float* products;       // [entries][hidden]
-  float* x;              // [rows][hidden]
+  u8* work;                  // CUDA only: see cuda/work.cuh
+  u8* lists;                 // likewise
+  float* gate_up;            // CUDA only: [entries][2 * width]
+  u8* activated;             // [entries][operand bytes of down]
+  float* products;           // [entries][hidden]
+  float* x;                  // [rows][hidden]
   int max_entries;
   int layer;
   int alone;  // no planner: the cache is the arena
@@ -89,10 +90,10 @@ struct ExpertsArgs {
 };
 
 struct SampleArgs {
-  const float* logits;  // [outputs][vocabulary]
-  const float* bias;    // likewise, in host memory
-  const u8* seen;       // likewise: whether the repetition penalty applies
-  u64* candidates;      // likewise, scratch
-  SampledToken* samples;          // [outputs]
+  const float* logits;    // [outputs][vocabulary]
+  const float* bias;      // likewise, in host memory
+  const u8* seen;         // likewise: whether the repetition penalty applies
+  u64* candidates;        // likewise, scratch
+  SampledToken* samples;  // [outputs]
   int vocabulary;
 };

@@ -1,4 +1,5 @@
-// The arguments of the ops that recurrent layers, gates and residual streams need. mixer_abi.py mirrors them.
+// The arguments of the ops that recurrent layers, gates and residual streams need.
+// Python reads this header.
 #pragma once
 
 #include "kernels/graph/types.h"

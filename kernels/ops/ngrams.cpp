@@ -9,23 +9,9 @@
 #include <thread>
 #include <vector>
 
-#include "kernels/graph/types.h"
+#include "kernels/ops/ngrams.h"
 
 EXPORT void tile_matrix(int type, const u8* source, int rows, int columns, u8* target);
-
-struct NgramSource {
-  u64 multipliers[3];
-  u64 head_offsets[32];
-  u64 head_sizes[32];
-  i64 start;  // in the file
-  int descriptor;
-  int row_bytes;
-  int heads;
-  int heads_per_order;  // the first so many hash two tokens, the others three
-  int boundary;         // the token that ends a text, and stands for all before it
-  int type;
-  int width;  // of all heads' rows
-};
 
 namespace {
 

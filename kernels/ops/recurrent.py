@@ -2,10 +2,9 @@
 
 from dataclasses import dataclass
 
-from strata.kernels.abi import MAX_DRAFTS
+from strata.kernels.abi import MAX_DRAFTS, TAPS, ConvolveArgs, DeltaArgs
 from strata.kernels.graph.program import Buffer, Region
 from strata.kernels.graph.trace import Rows, Trace
-from strata.kernels.ops.mixer_abi import TAPS, ConvolveArgs, DeltaArgs
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -109,7 +109,7 @@ class TokenSampler {
 
   // The largest of these is a sample of the softmax: the Gumbel-max rule.
   INLINE u64 with_noise(float logit, int token) const {
-    const u32 random = scramble(scramble(token + output_.noise[0]) ^ output_.noise[1]);
+    const u32 random = scramble(scramble(token + u32(output_.noise)) ^ u32(output_.noise >> 32));
     const float uniform = (to_float(random >> 9) + 0.5f) * 0x1p-23f;
     return candidate(logit - logarithm(-logarithm(uniform)), token);
   }
@@ -150,7 +150,7 @@ class TokenSampler {
           return other < best ? other : 0;
         });
       }
-      if (team_.leads()) pick_.alternative[rank] = {token_of(best), score_of(best) - peak - normalizer};
+      if (team_.leads()) pick_.alternatives[rank] = {token_of(best), score_of(best) - peak - normalizer};
     }
   }
 

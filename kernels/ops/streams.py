@@ -2,9 +2,9 @@
 
 from typing import Any
 
+from strata.kernels.abi import AgreementArgs, StreamsArgs
 from strata.kernels.graph.program import Buffer
 from strata.kernels.graph.trace import Operand, Rows, Trace
-from strata.kernels.ops.mixer_abi import AgreementArgs, StreamsArgs
 
 
 class Streams:

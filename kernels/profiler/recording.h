@@ -1,4 +1,5 @@
-// What a run keeps for `strata inspect timeline` and `exchange`, if it is asked to. recording.py mirrors it.
+// What a run keeps for `strata inspect timeline` and `exchange`, if it is asked to.
+// Python reads this header.
 #pragma once
 
 #include "kernels/graph/types.h"

@@ -3,7 +3,8 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from strata.kernels.transfers.schedule import MAX_ENDPOINTS, Phase
+from strata.kernels.abi import MAX_ENDPOINTS
+from strata.kernels.transfers.schedule import Phase
 from strata.shm.errors import InputError, StrataError
 
 _MOST_BYTES = 2**56  # in a phase, so that no sum of pressures overflows

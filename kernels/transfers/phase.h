@@ -1,5 +1,6 @@
 // The transfers that the exchange scheduler orders together. Time is counted in bytes: a link moves one a
 // tick.
+// Python reads this header.
 #pragma once
 
 #include <vector>
@@ -21,6 +22,22 @@ struct Transfer {
 struct Dependency {
   int before;
   int after;
+};
+
+// A transfer's priority is the pressure on its endpoints: the bytes that they have to move. That is the
+// phase's total (static) or what is not yet placed (remaining), over both sides (combined) or the one in use
+// (directional). WAVES instead takes a bounded amount from each stream in turn, by address.
+enum Priority : int {
+  STATIC_COMBINED,
+  STATIC_DIRECTIONAL,
+  REMAINING_COMBINED,
+  REMAINING_DIRECTIONAL,
+  WAVES,
+};
+
+struct Replayed {
+  u64 fingerprint;
+  i64 schedule_ns;
 };
 
 struct Phase {

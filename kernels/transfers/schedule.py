@@ -1,4 +1,4 @@
-"""Phases of transfers, and the native scheduler of host/scheduler.h. Time is counted in bytes."""
+"""Phases of transfers, and the native scheduler of scheduler.h. Time is counted in bytes."""
 
 import ctypes
 from dataclasses import dataclass
@@ -7,13 +7,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from strata.kernels import native
+from strata.kernels import abi, native
 
-MAX_ENDPOINTS = 64
-TRANSFER = np.dtype([("targets", "u8"), ("bytes", "i8"), ("address", "i8"), ("source", "i8")])
-# In the order of scheduler.h.
-PRESSURES = ("static combined", "static directional", "remaining combined", "remaining directional")
+TRANSFER = abi.dtype(abi.Transfer)
+_PRIORITIES = {priority.name.lower().replace("_", " "): priority for priority in abi.Priority}
 WAVES = "waves"
+PRESSURES = tuple(name for name in _PRIORITIES if name != WAVES)
 
 
 @dataclass(frozen=True)
@@ -48,8 +47,10 @@ class Schedule:
 def schedule(phase: Phase, policy: str | None = None, wave_bytes: int = 1) -> Schedule:
     """Without a policy, it is the planner's choice. The phase must have passed `check_phase`."""
     transfers, edges = np.ascontiguousarray(phase.transfers), np.ascontiguousarray(phase.dependencies)
-    starts, replayed = np.empty(len(transfers), np.int64), (ctypes.c_uint64 * 2)()
-    number = -1 if policy is None else (*PRESSURES, WAVES).index(policy)
+    starts, replayed = np.empty(len(transfers), np.int64), abi.Replayed()
+    number = -1 if policy is None else _PRIORITIES[policy]
     lists = (native.address(transfers), len(transfers), native.address(edges), len(edges))
-    native.host().schedule_phase(*lists, number, wave_bytes, native.address(starts), replayed)
-    return Schedule(starts, int((starts + transfers["bytes"]).max(initial=0)), *replayed)
+    native.host().schedule_phase(*lists, number, wave_bytes, native.address(starts), ctypes.byref(replayed))
+    return Schedule(
+        starts, int((starts + transfers["bytes"]).max(initial=0)), replayed.fingerprint, replayed.schedule_ns
+    )

@@ -3,11 +3,6 @@
 
 #include "shm/doorbell.h"
 
-struct Replayed {
-  u64 fingerprint;
-  i64 schedule_ns;
-};
-
 // priority: a Priority, or -1 for the one that the planner would choose. starts: [count].
 EXPORT void schedule_phase(const Transfer* transfers, int count, const Dependency* dependencies, int edges,
                            int priority, i64 wave_bytes, i64* starts, Replayed* replayed) {

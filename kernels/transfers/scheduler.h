@@ -9,17 +9,6 @@
 #include "kernels/transfers/phase.h"
 #include "kernels/transfers/slot_search.h"
 
-// A transfer's priority is the pressure on its endpoints: the bytes that they have to move. That is the
-// phase's total (static) or what is not yet placed (remaining), over both sides (combined) or the one in use
-// (directional). WAVES instead takes a bounded amount from each stream in turn, by address.
-enum Priority : int {
-  STATIC_COMBINED,
-  STATIC_DIRECTIONAL,
-  REMAINING_COMBINED,
-  REMAINING_DIRECTIONAL,
-  WAVES,
-};
-
 inline Priority chosen_priority(const Phase& phase) {
   const auto is_multicast = [](const Transfer& transfer) {
     return transfer.targets & (transfer.targets - 1);

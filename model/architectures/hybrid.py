@@ -4,12 +4,10 @@ import dataclasses
 
 import numpy as np
 
-from strata.kernels.abi import BLOCK, MAX_HEAD_DIM
+from strata.kernels.abi import BLOCK, MAX_HEAD_DIM, MAX_INDEX_HEADS, TAPS
 from strata.kernels.graph.program import Buffer, Limits
 from strata.kernels.graph.trace import Matrix, Operand, Rows
 from strata.kernels.ops.attention import Attention
-from strata.kernels.ops.attention_abi import MAX_INDEX_HEADS
-from strata.kernels.ops.mixer_abi import TAPS
 from strata.kernels.ops.recurrent import DeltaNet, delta_rule
 from strata.model.architectures.decoder import Decoder
 from strata.model.weights import Weights

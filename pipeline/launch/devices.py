@@ -4,7 +4,7 @@ from importlib.util import find_spec
 
 from msgspec.structs import replace
 
-from strata.kernels.offload.exchange import MAX_HELPERS
+from strata.kernels.abi import MAX_HELPERS
 from strata.pipeline import display
 from strata.pipeline.config import Device
 from strata.pipeline.launch.machine import Gpu

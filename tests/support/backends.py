@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from strata.kernels import native
+from strata.kernels import abi, native
 from strata.kernels.cpu.backend import CpuBackend
 from strata.kernels.graph.program import Buffer, Region
 from strata.kernels.graph.workspace import Workspace
@@ -12,15 +12,15 @@ from strata.kernels.quant import reference
 from strata.shm import segment
 
 BACKENDS = [*native.supported_isas(), pytest.param("cuda", marks=pytest.mark.gpu)]
-BLOCK = np.dtype([("codes", "i1", 32), ("scale", "f4"), ("sum", "f4"), ("halves", "i2", 2), ("unused", "i4")])
+BLOCK = abi.dtype(abi.ActivationBlock)
 
 
 def activation_blocks(rows):
     codes, scales = reference.quantize(rows)
     blocks = np.zeros(scales.shape, BLOCK)
     blocks["codes"], blocks["scale"] = codes, scales
-    blocks["sum"] = scales * codes.sum(axis=-1).astype(np.float32)
-    blocks["halves"] = codes.reshape(*scales.shape, 2, 16).sum(axis=-1)
+    blocks["scaled_sum"] = scales * codes.sum(axis=-1).astype(np.float32)
+    blocks["half_sums"] = codes.reshape(*scales.shape, 2, 16).sum(axis=-1)
     return blocks
 
 

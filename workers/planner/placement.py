@@ -6,9 +6,10 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
+from strata.kernels.abi import Policy
 from strata.kernels.graph.expert_layout import ExpertLayout
 from strata.kernels.offload import exchange
-from strata.kernels.offload.planner import Planner, Policy
+from strata.kernels.offload.planner import Planner
 from strata.shm.segment import Bytes
 
 HALF_LIFE = 32.0  # positions

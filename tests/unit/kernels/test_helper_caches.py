@@ -1,19 +1,19 @@
 """The planner keeps the helpers' caches disjoint and hot, and fetches nothing that they hold."""
 
+import ctypes
 import random
 
 import numpy as np
 import pytest
 
-from strata.kernels import native
-from strata.kernels.abi import OTHER_GPU, PRIMARY
+from strata.kernels.abi import OTHER_GPU, PRIMARY, HelperQueue
 from strata.kernels.graph.expert_layout import ExpertLayout, ExpertShape
 from strata.kernels.quant.formats import Q4_K, Q6_K
 from strata.workers.planner.placement import start_planner
 
 SMALL, LARGE = ExpertShape(Q4_K, Q4_K, 256, 256), ExpertShape(Q4_K, Q6_K, 256, 256)
 LAYOUT = ExpertLayout(32, 4, [SMALL, LARGE, SMALL, SMALL])
-ORDERED, FILLED = 64, 80  # a helper_queue's two counts of fills, in 4-byte words
+ORDERED, FILLED = HelperQueue.ordered.offset // 4, HelperQueue.filled.offset // 4  # in 4-byte words
 
 
 def start(primary, helpers, share):
@@ -24,9 +24,7 @@ def start(primary, helpers, share):
 
 
 def report_some_fills(planner, chance):
-    for helper_queue in planner.helper_queues.view(np.uint32).reshape(
-        -1, native.host().exchange_helper_queue_bytes() // 4
-    ):
+    for helper_queue in planner.helper_queues.view(np.uint32).reshape(-1, ctypes.sizeof(HelperQueue) // 4):
         helper_queue[FILLED] = chance.randint(helper_queue[FILLED], helper_queue[ORDERED])
 
 

@@ -6,9 +6,9 @@ import random
 import numpy as np
 import pytest
 
-from strata.kernels.abi import CPU, OTHER_GPU, PCIE, PRIMARY
+from strata.kernels.abi import CPU, OTHER_GPU, PCIE, PRIMARY, Policy
 from strata.kernels.graph.expert_layout import ExpertLayout, ExpertShape
-from strata.kernels.offload.planner import Planner, Policy
+from strata.kernels.offload.planner import Planner
 from strata.kernels.quant.formats import Q4_K, Q6_K
 
 SMALL, LARGE = ExpertShape(Q4_K, Q4_K, 256, 256), ExpertShape(Q4_K, Q6_K, 256, 256)

@@ -1,0 +1,31 @@
+// The sizes that the CUDA kernels and their launches must agree on. Python reads this header.
+#pragma once
+
+#include "kernels/graph/types.h"
+
+constexpr int ROW_THREADS = 512;  // fixed, since the order of a row's sum depends on it
+constexpr int SAMPLE_THREADS = 1024;
+constexpr int CHOOSE_THREADS = 512;
+
+constexpr int GEMV_THREADS = 640;  // at most
+constexpr int GATED_TILES = 4;     // 32 rows of gate and 32 of up, which make one block of activations
+
+// With 64 rows, only one block would fit in the shared memory of a gaming GPU's multiprocessor.
+constexpr int GEMM_ROWS = 48, GEMM_TILES = 8;
+
+// A span of one quantized input row in shared memory, padded so that eight rows share no bank.
+constexpr int INPUT_STRIDE = 400;
+constexpr int BFLOAT_STRIDE = 2 * SPAN + 32;  // likewise for BF16
+
+// The largest BF16 matrix whose spans several blocks may share; see SharedTiles.
+constexpr int MOST_SHARED_TILES = 64, MOST_SHARED_SPANS = 64;
+struct SharedTileSums {
+  u32 arrivals[MOST_SHARED_TILES];
+  float span_sums[MOST_SHARED_TILES][MOST_SHARED_SPANS * SMALL_BATCH_ROWS * TILE_ROWS];
+};
+constexpr int SHARED_TILES_BYTES = sizeof(SharedTileSums);
+
+constexpr int PROMPT_WARPS = 4;  // of a block of attention_rows
+
+constexpr int CONVOLUTION_TILE = 16;
+constexpr int DELTA_THREADS = 128, DELTA_COLUMNS = 32;
