@@ -1,31 +1,32 @@
-"""A model file as an architecture sees it: checked numbers, and tensors that load when they are needed."""
+"""A model file as a graph sees it: checked settings, and tensors that load when they are needed."""
 
-import ctypes
 import dataclasses
 import itertools
 import math
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from strata.kernels import native
-from strata.kernels.graph.expert_layout import ExpertLayout, ExpertShape
+from strata.kernels.graph.expert_layout import ExpertShape
 from strata.kernels.graph.program import Buffer, Region
 from strata.kernels.graph.trace import Matrix
 from strata.kernels.quant.formats import BF16, F16, F32
-from strata.model.gguf.reader import GgufFile, Tensor
+from strata.model.gguf.reader import GgufFile, Tensor, block_of
 from strata.shm.errors import InputError
 from strata.shm.segment import Bytes
+
+_MOST_MTP_LAYERS = 16
 
 
 @dataclass(frozen=True)
 class Stored:
     """Some rows and columns of a tensor in the file."""
 
-    file: GgufFile
+    weights: "Weights"
     tensor: Tensor
     rows: NDArray[np.int64]  # ascending
     columns: range
@@ -40,7 +41,7 @@ class Stored:
     def _tiled(self) -> Bytes:
         kind, first, end = self.tensor.format, int(self.rows[0]), int(self.rows[-1]) + 1
         size = kind.row_bytes(self.tensor.shape[-1])
-        data = self.file.read(self.tensor, first * size, (end - first) * size).reshape(-1, size)
+        data = self.weights.file.read(self.tensor, first * size, (end - first) * size).reshape(-1, size)
         data = data if end - first == len(self.rows) else data[self.rows - first]
         data = np.ascontiguousarray(
             data[:, kind.row_bytes(self.columns.start) : kind.row_bytes(self.columns.stop)]
@@ -52,13 +53,43 @@ class Stored:
         return tiles
 
 
+@dataclass(frozen=True)
+class ExpertRange:
+    """Expert n's part of a tensor is `size` bytes from start + n * stride."""
+
+    tensor: Tensor
+    start: int
+    stride: int
+    size: int
+
+
+@dataclass(frozen=True)
+class ExpertSource:
+    """Where a layer's experts lie in the file."""
+
+    matrices: list[ExpertRange]  # gate, up and down, which are tiled
+    floats: list[tuple[ExpertRange, int]]  # biases and scales, which are copied to that offset in the blob
+
+
+def full_name(name: str) -> str:
+    """GGUF ends a tensor's name with `.weight`, except for biases, scales and DeltaNet's rates."""
+    return name if name.endswith((".bias", ".scale", ".ssm_a")) else f"{name}.weight"
+
+
 class Weights:
-    """Tensors are named without their `.weight`."""
+    """Tensors are named without their `.weight`, and settings without the architecture."""
 
     def __init__(self, file: GgufFile) -> None:
         self.file = file
-        self._expert_tensors: list[list[Tensor]] = []  # by layer: gate and up, apart or merged, and down
+        self._describe(str(file.paths[0]), file.architecture, file.metadata, file.tensors)
+
+    def _describe(
+        self, source: str, architecture: str, metadata: Mapping[str, Any], tensors: dict[str, Tensor]
+    ) -> None:
+        self._source, self._architecture = source, architecture
+        self._metadata, self._tensors = metadata, tensors
         self._used: set[str] = set()
+        self.expert_sources: list[ExpertSource] = []  # one for each layer of experts
 
     def count(self, key: str, default: int | None = None) -> int:
         value = self.setting(key, default)
@@ -85,11 +116,34 @@ class Weights:
         return values
 
     def setting(self, key: str, default: object = None) -> object:
-        return self.file.metadata.get(f"{self.file.architecture}.{key}", default)
+        return self._metadata.get(f"{self._architecture}.{key}", default)
 
-    def shape(self, name: str) -> tuple[int, ...] | None:
+    def blocks(self) -> tuple[int, range]:
+        """The number of ordinary layers, and the blocks of MTP layers that follow them."""
+        blocks = self.count("block_count")
+        mtp = self.count("nextn_predict_layers") if self.setting("nextn_predict_layers") else 0
+        if not 0 <= mtp < min(blocks, _MOST_MTP_LAYERS):
+            raise self.refusal(f"nextn_predict_layers is {mtp}, and block_count is {blocks}")
+        if not self.has_block(blocks - mtp - 1):
+            raise self.refusal(f"block_count is {blocks}, but it has no tensor of block {blocks - mtp - 1}")
+        return blocks - mtp, range(blocks - mtp, blocks)
+
+    def has_block(self, layer: int) -> bool:
+        return any(block_of(name) == layer for name in self._tensors)
+
+    def has(self, name: str) -> bool:
+        """Whether the file has an optional tensor."""
+        return self._find(name) is not None
+
+    def size(self, name: str, axis: int) -> int:
+        """The length of a tensor's axis, or 0 if it is missing. Not every converter records these as keys."""
         tensor = self._find(name)
-        return tensor.shape if tensor else None
+        return tensor.shape[axis] if tensor and tensor.shape else 0
+
+    def all_of_type(self, part: str, type_name: str) -> bool:
+        """Whether the tensor `part` has this type in every block."""
+        types = {t.type_name for name, t in self._tensors.items() if name.endswith(f".{part}.weight")}
+        return types == {type_name}
 
     def floats(self, name: str, *shape: int, transposed: bool = False) -> Buffer:
         """A norm's gain, a router or a convolution, widened to float32."""
@@ -108,7 +162,7 @@ class Weights:
 
     def stacked(self, prefix: str, merged: str, columns: int, **rows: int) -> list[Stored]:
         """Matrices with one input, which a file holds under their own names or as the rows of `merged`."""
-        if self.shape(prefix + merged) is None:
+        if not self.has(prefix + merged):
             return [self._stored(prefix + name, count, columns) for name, count in rows.items()]
         whole, ends = (
             self._stored(prefix + merged, sum(rows.values()), columns),
@@ -125,8 +179,8 @@ class Weights:
 
     def experts(self, block: str, experts: int, hidden: int) -> ExpertShape:
         """The next layer of experts."""
-        width = (self.shape(f"{block}.ffn_down_exps") or (0,))[-1]
-        if self.shape(f"{block}.ffn_gate_up_exps"):
+        width = self.size(f"{block}.ffn_down_exps", -1)
+        if self.has(f"{block}.ffn_gate_up_exps"):
             inputs = [self.tensor(f"{block}.ffn_gate_up_exps", (experts, 2 * width, hidden))]
         else:
             inputs = [
@@ -140,50 +194,32 @@ class Weights:
             raise self.refusal(
                 f"{gate.name} is {gate.type_name} and {up.name} is {up.type_name}, not one type"
             )
-        self._expert_tensors.append([*inputs, down])
+        matrices = [*(part for tensor in inputs for part in _ranges(tensor, experts, 3 - len(inputs)))]
+        self.expert_sources.append(ExpertSource([*matrices, *_ranges(down, experts)], []))
         return ExpertShape(gate.format, down.format, hidden, width)
 
     def skip(self, prefix: str) -> None:
         """These tensors are left out on purpose."""
-        self._used.update(name for name in self.file.tensors if name.startswith(prefix))
+        self._used.update(name for name in self._tensors if name.startswith(prefix))
 
     def check_all_used(self) -> None:
         """A bias or a shared expert that was left out would give wrong answers silently."""
-        if unused := [name for name in self.file.tensors if name not in self._used]:
+        if unused := [name for name in self._tensors if name not in self._used]:
             raise self.refusal(
                 f"it has {len(unused)} tensors that the architecture lacks, such as {unused[0]}"
             )
 
-    def load_experts(
-        self, layout: ExpertLayout, arena: Bytes, threads: int, progress: Callable[[int], None]
-    ) -> None:
-        layers = layout.native_layers()
-
-        def load(key: int) -> int:
-            index, expert = divmod(key, layout.experts)
-            layer = layers[index]
-            sizes = [(tensor, tensor.nbytes // layout.experts) for tensor in self._expert_tensors[index]]
-            parts = [self.file.read(tensor, expert * size, size) for tensor, size in sizes]
-            if len(parts) == 2:
-                parts[:1] = np.split(parts[0], 2)
-            target = native.address(arena) + layer.offset + expert * layer.blob_bytes
-            native.host().tile_expert(ctypes.byref(layer), *map(native.address, parts), target)
-            return int(layer.blob_bytes)
-
-        with ThreadPoolExecutor(threads) as pool:
-            done = 0
-            for key, size in enumerate(pool.map(load, range(layout.layers * layout.experts))):
-                done += size
-                if (key + 1) % layout.experts == 0:
-                    progress(done)
+    def descriptor(self, tensor: Tensor) -> int:
+        """Of the open file that holds the tensor."""
+        return self.file.files[tensor.path].descriptor
 
     def refusal(self, reason: str) -> InputError:
-        return InputError(f"{self.file.paths[0]} cannot run: {reason}", code="unsupported_model")
+        return InputError(f"{self._source} cannot run: {reason}", code="unsupported_model")
 
     def tensor(self, name: str, shape: tuple[int, ...]) -> Tensor:
         tensor = self._find(name)
         if tensor is None:
-            raise self.refusal(f"it lacks the tensor {name}.weight")
+            raise self.refusal(f"it lacks the tensor {full_name(name)}")
         # Converters differ over axes of length 1, and over the shape of a gain for several streams.
         is_vector = len(shape) == 1 and math.prod(tensor.shape) == shape[0]
         if not is_vector and [n for n in tensor.shape if n != 1] != [n for n in shape if n != 1]:
@@ -194,15 +230,21 @@ class Weights:
         return tensor
 
     def _find(self, name: str) -> Tensor | None:
-        return self.file.tensors.get(f"{name}.weight") or self.file.tensors.get(name)
+        return self._tensors.get(f"{name}.weight") or self._tensors.get(name)
 
     def _stored(self, name: str, rows: int, columns: int) -> Stored:
         if columns % 32:
             raise self.refusal(f"{name}.weight has {columns} columns, not a multiple of 32")
-        return Stored(self.file, self.tensor(name, (rows, columns)), np.arange(rows), range(columns))
+        return Stored(self, self.tensor(name, (rows, columns)), np.arange(rows), range(columns))
 
     def _widened(self, tensor: Tensor) -> NDArray[np.float32]:
         data = self.file.read(tensor)
         if tensor.format == BF16:
             return (data.view(np.uint16).astype(np.uint32) << 16).view(np.float32)
         return data.view({F32: np.float32, F16: np.float16}[tensor.format]).astype(np.float32)
+
+
+def _ranges(tensor: Tensor, experts: int, parts: int = 1) -> list[ExpertRange]:
+    """Cuts each expert's share of a tensor into equal parts."""
+    stride = tensor.nbytes // experts
+    return [ExpertRange(tensor, part * stride // parts, stride, stride // parts) for part in range(parts)]

@@ -2,6 +2,7 @@
 
 from strata.kernels.cpu.backend import describe
 from strata.kernels.cpu.miss_server import MissServer
+from strata.model.expert_loader import load_experts
 from strata.shm import segment
 from strata.shm.segment import Bytes
 from strata.workers import messages
@@ -34,4 +35,4 @@ def load_arena(memory: MemoryPlan, arena: Bytes, channel: Channel) -> None:
     def report(done: int) -> None:
         channel.send(SUPERVISOR, messages.Progress("Loading experts", done, layout.total_bytes))
 
-    memory.weights.load_experts(layout, arena, memory.run.threads + 1, report)
+    load_experts(memory.weights, layout, arena, memory.run.threads + 1, report)

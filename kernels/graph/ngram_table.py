@@ -2,7 +2,6 @@
 
 import ctypes
 import os
-import weakref
 from pathlib import Path
 
 from strata.kernels import native
@@ -14,10 +13,10 @@ from strata.shm.segment import Bytes
 
 
 class NgramTable:
-    def __init__(self, source: NgramSource, kind: Format, path: Path) -> None:
+    def __init__(self, source: NgramSource, kind: Format, path: Path, descriptor: int) -> None:
+        """`descriptor` is the open model file, which the caller keeps open. `path` names it in errors."""
         self.source, self.format, self._path = source, kind, path
-        source.descriptor = os.open(path, os.O_RDONLY)
-        weakref.finalize(self, os.close, source.descriptor)
+        source.descriptor = descriptor
 
     @property
     def width(self) -> int:

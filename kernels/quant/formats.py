@@ -1,5 +1,6 @@
-"""The weight types that the kernels read. formats.h holds their unpack functions."""
+"""ggml's tensor types: their names and sizes, and which of them the kernels read (see formats.h)."""
 
+import math
 from dataclasses import dataclass
 
 TILE_ROWS = 16
@@ -15,6 +16,10 @@ class Format:
     @property
     def quantized(self) -> bool:
         return self.block_weights > 1
+
+    def nbytes(self, shape: tuple[int, ...]) -> int:
+        """The size of a tensor in a file."""
+        return self.row_bytes(math.prod(shape))
 
     def row_bytes(self, columns: int) -> int:
         return columns // self.block_weights * self.block_bytes
@@ -59,3 +64,21 @@ FORMATS = {
     for kind in family
 }
 FORMATS_BY_ID = {kind.id: kind for kind in FORMATS.values()}
+
+# The kernels do not read these. They are listed so that a file's header can be parsed, and refused by name.
+_UNSUPPORTED = (
+    Format("Q8_1", 9, 32, 36),
+    Format("Q8_K", 15, 256, 292),
+    Format("I8", 24, 1, 1),
+    Format("I16", 25, 1, 2),
+    Format("I32", 26, 1, 4),
+    Format("I64", 27, 1, 8),
+    Format("F64", 28, 1, 8),
+    Format("TQ1_0", 34, 256, 54),
+    Format("TQ2_0", 35, 256, 66),
+    Format("NVFP4", 40, 64, 36),
+    Format("Q1_0", 41, 128, 18),
+    Format("F8_E4M3", 43, 1, 1),
+)
+TYPES_BY_NAME = FORMATS | {kind.name: kind for kind in _UNSUPPORTED}
+TYPES_BY_ID = {kind.id: kind for kind in TYPES_BY_NAME.values()}

@@ -1,28 +1,36 @@
-"""One short file for each architecture, named as in GGUF."""
+"""The registry of model families. Each family is one file, named as its architecture is in GGUF."""
 
 from strata.kernels.graph.program import Limits, Program
 from strata.model.architectures import granitemoe, qwen3moe, qwen4exp, qwen35moe
+from strata.model.architectures.architecture import Architecture
 from strata.model.gguf.reader import GgufFile
 from strata.model.weights import Weights
 from strata.shm.errors import InputError
 
-_ARCHITECTURES = {
-    "granitemoe": granitemoe.describe,
-    "qwen3moe": qwen3moe.describe,
-    "qwen35moe": qwen35moe.describe,
-    "qwen4exp": qwen4exp.describe,
+_FAMILIES = (
+    granitemoe,
+    qwen3moe,
+    qwen35moe,
+    qwen4exp,
+)
+ARCHITECTURES: dict[str, Architecture] = {
+    family.ARCHITECTURE.name: family.ARCHITECTURE for family in _FAMILIES
 }
+
+
+def architecture_of(file: GgufFile) -> Architecture:
+    if file.architecture not in ARCHITECTURES:
+        raise InputError(
+            f"{file.paths[0]} has the architecture {file.architecture!r}; "
+            f"supported are {', '.join(ARCHITECTURES)}",
+            code="unsupported_architecture",
+        )
+    return ARCHITECTURES[file.architecture]
 
 
 def trace_model(file: GgufFile, limits: Limits) -> tuple[Program, Weights]:
     """Checks the model and records its step. It reads no weights."""
-    if file.architecture not in _ARCHITECTURES:
-        raise InputError(
-            f"{file.paths[0]} has the architecture {file.architecture!r}; "
-            f"supported are {', '.join(_ARCHITECTURES)}",
-            code="unsupported_architecture",
-        )
     weights = Weights(file)
-    program = _ARCHITECTURES[file.architecture](weights, limits)
+    program = architecture_of(file).build(weights, limits)
     weights.check_all_used()
     return program, weights

@@ -1,18 +1,58 @@
-"""Granite MoE: four multipliers, and Q and K rows that GGUF orders for adjacent-pair RoPE."""
+"""Granite MoE: a plain decoder with four constant multipliers."""
+
+from typing import Any, ClassVar
 
 from strata.kernels.graph.program import Limits, Program
 from strata.kernels.ops.attention import Attention
-from strata.model.architectures.decoder import Decoder
+from strata.model.architectures import layers
+from strata.model.architectures.architecture import Architecture
+from strata.model.convert.checkpoint import Checkpoint, Names, Reader, Wanted
+from strata.model.convert.config import Config
 from strata.model.weights import Weights
 
 
-def describe(weights: Weights, limits: Limits) -> Program:
-    decoder = Decoder(weights, limits)
-    shape = decoder.attention_shape(adjacent_pairs=True, scale=weights.number("attention.scale"))
-    attention = Attention(decoder.ops, shape, decoder.layers)
+def build(weights: Weights, limits: Limits) -> Program:
+    model = layers.Model(weights, limits)
+    shape = layers.attention_shape(model, adjacent_pairs=True, scale=weights.number("attention.scale"))
+    attention = Attention(model.ops, shape, model.layers)
     residual_scale = weights.number("residual_scale")
-    x = decoder.embed(weights.number("embedding_scale"))
-    for layer in range(decoder.layers):
-        decoder.add_attention(x, layer, attention, scale=residual_scale)
-        decoder.add_experts(x, layer, residual_scale)
-    return decoder.head(x, 1 / weights.number("logit_scale"))
+    x = layers.embed(model, weights.number("embedding_scale"))
+    for layer in range(model.layers):
+        block = f"blk.{layer}"
+        layers.add_attention(model, x, block, attention, scale=residual_scale)
+        layers.moe(model, layers.norm(model, x, f"{block}.ffn_norm"), block, x, scale=residual_scale)
+    return layers.head(model, x, 1 / weights.number("logit_scale"))
+
+
+class GraniteConfig(Config, kw_only=True):
+    architecture = "granitemoe"
+    model_types = ("granitemoe",)
+    names: ClassVar[Names] = {
+        "ffn_gate_inp": ("block_sparse_moe.router.weight",),
+        "ffn_gate_up_exps": ("block_sparse_moe.input_linear.weight", "block_sparse_moe.experts.gate_up_proj"),
+        "ffn_down_exps": ("block_sparse_moe.experts.down_proj",),
+    }
+
+    embedding_multiplier: float = 1.0
+    residual_multiplier: float = 1.0
+    attention_multiplier: float = 1.0
+    logits_scaling: float = 1.0
+
+    def settings(self) -> dict[str, Any]:
+        return super().settings() | {
+            "attention.scale": self.attention_multiplier,
+            "embedding_scale": self.embedding_multiplier,
+            "residual_scale": self.residual_multiplier,
+            "logit_scale": self.logits_scaling,
+        }
+
+    def read(self, checkpoint: Checkpoint, wanted: Wanted) -> Reader:
+        reader = super().read(checkpoint, wanted)
+        if wanted.part not in ("attn_q", "attn_k"):
+            return reader
+        # In GGUF this architecture rotates adjacent pairs; transformers pairs the two halves of a head.
+        halves = (-1, 2, self.head_size // 2, self.hidden_size)
+        return reader.changed(lambda rows: rows.reshape(halves).swapaxes(1, 2))
+
+
+ARCHITECTURE = Architecture(GraniteConfig.architecture, build, GraniteConfig)

@@ -7,8 +7,7 @@ from typing import Any
 import tokenizers
 from gguf import TokenType
 
-from strata.model.convert.checkpoint_config import text_fields
-from strata.model.convert.safetensors_folder import read_json
+from strata.model.convert.safetensors_folder import read_json, text_fields
 from strata.model.gguf.weight_file import bad_file
 from strata.model.text.pre_tokenizers import PRE_TOKENIZERS
 from strata.model.text.tokenizer import STOP_IDS_KEY

@@ -8,27 +8,32 @@ from typing import Any
 import gguf
 from numpy.typing import NDArray
 
+from strata.kernels.quant.formats import FORMATS
+from strata.model.convert.blueprint import PlannedTensor, planned_tensors, read_config
 from strata.model.convert.checkpoint import Checkpoint, Reader
 from strata.model.convert.checkpoint_tokenizer import tokenizer_metadata
-from strata.model.convert.decoder_config import DecoderConfig, Shapes
+from strata.model.convert.config import Config
 from strata.model.convert.quantize import quantized
-from strata.model.gguf.ggml_types import TYPES_BY_NAME
+from strata.model.convert.safetensors_folder import read_json
 from strata.model.gguf.writer import PendingTensor, write_gguf
 from strata.model.progress import Progress
+from strata.model.sampling import sampling_metadata
 from strata.shm.errors import InputError
 
-FORMAT_VERSION = 1  # raise it whenever the same checkpoint would convert to something else
+FORMAT_VERSION = 1  # raise it whenever an earlier conversion of a checkpoint would give other logits
 FORMAT_VERSION_KEY = "strata.format_version"
 DEFAULT_QUANT = "Q8_0"
 FILE_TYPES = {"F32": 0, "F16": 1, "BF16": 32, "Q8_0": 7, "Q4_0": 2}  # quant -> general.file_type
 
 
 def convert(folder: Path, target: Path, quant: str = DEFAULT_QUANT, progress: Progress | None = None) -> None:
-    checkpoint = Checkpoint(folder, str(folder))
-    config, quant = checkpoint.config, checked_quant(quant)
-    tensors = _pending(checkpoint, config.tensor_shapes(), quant)
-    metadata = _metadata(config, target, quant) | checkpoint.hash_constants()
-    checkpoint.refuse_leftovers()
+    config, quant = read_config(folder / "config.json", str(folder)), checked_quant(quant)
+    checkpoint = Checkpoint(folder)
+    config = config.completed(checkpoint)
+    tensors = _pending(config, checkpoint, planned_tensors(config), quant)
+    metadata = _metadata(config, target, quant)
+    if (generation := folder / "generation_config.json").exists():
+        metadata |= sampling_metadata(read_json(generation))
     metadata |= tokenizer_metadata(folder, config.vocab_size)
     write_gguf(target, metadata, tensors, progress, f"Converting to {quant}")
 
@@ -36,24 +41,25 @@ def convert(folder: Path, target: Path, quant: str = DEFAULT_QUANT, progress: Pr
 def convert_mtp(
     folder: Path, target: Path, quant: str = DEFAULT_QUANT, progress: Progress | None = None
 ) -> None:
-    """Writes the MTP layer alone, as a sidecar. The folder needs only config.json and the `mtp.*` tensors."""
-    checkpoint = Checkpoint(folder, str(folder), only_mtp=True)
-    config, quant = checkpoint.config, checked_quant(quant)
-    block = f"blk.{config.num_hidden_layers}."
-    shapes = {name: shape for name, shape in config.tensor_shapes().items() if name.startswith(block)}
-    if not shapes:
-        problem = f"{folder} has no `mtp.*` tensors for a model of {config.num_local_experts} experts"
+    """Writes the MTP layer alone, as a sidecar. The folder needs only config.json and its tensors."""
+    config, quant = read_config(folder / "config.json", str(folder)), checked_quant(quant)
+    checkpoint = Checkpoint(folder, only=config.mtp_prefixes())
+    config = config.completed(checkpoint)
+    if not config.has_mtp:
+        problem = f"{folder} has no tensors of an MTP layer for a model of {config.num_local_experts} experts"
         raise InputError(problem, code="unsupported_model")
-    tensors = _pending(checkpoint, shapes, quant)
-    checkpoint.refuse_leftovers()
+    block = f"blk.{config.num_hidden_layers}."
+    planned = {name: tensor for name, tensor in planned_tensors(config).items() if name.startswith(block)}
+    tensors = _pending(config, checkpoint, planned, quant)
+    # Without the n-gram table's keys, or a reader would look for that table.
     metadata = {key: value for key, value in _metadata(config, target, quant).items() if ".ple." not in key}
     write_gguf(target, metadata, tensors, progress, f"Converting the MTP layer to {quant}")
 
 
-def converted_sizes(config: DecoderConfig, quant: str) -> dict[str, int]:
+def converted_sizes(config: Config, quant: str) -> dict[str, int]:
     """The bytes of each tensor that `convert` would write."""
-    shapes = config.tensor_shapes().items()
-    return {name: TYPES_BY_NAME[_type_of(name, shape, quant)].nbytes(shape) for name, shape in shapes}
+    planned = planned_tensors(config).items()
+    return {name: FORMATS[_type_of(tensor, quant)].nbytes(tensor.shape) for name, tensor in planned}
 
 
 def checked_quant(quant: str) -> str:
@@ -66,7 +72,7 @@ def checked_quant(quant: str) -> str:
     return quant.upper()
 
 
-def _metadata(config: DecoderConfig, target: Path, quant: str) -> dict[str, Any]:
+def _metadata(config: Config, target: Path, quant: str) -> dict[str, Any]:
     return {
         **config.metadata(),
         "general.name": target.stem,
@@ -76,24 +82,23 @@ def _metadata(config: DecoderConfig, target: Path, quant: str) -> dict[str, Any]
     }
 
 
-def _pending(checkpoint: Checkpoint, shapes: Shapes, quant: str) -> list[PendingTensor]:
+def _pending(
+    config: Config, checkpoint: Checkpoint, planned: dict[str, PlannedTensor], quant: str
+) -> list[PendingTensor]:
     tensors = []
-    for name, shape in shapes.items():
-        type_name = _type_of(name, shape, quant)
-        pieces = partial(_pieces, checkpoint.find(name, shape), type_name)
-        tensors.append(PendingTensor(name, shape, type_name, pieces))
+    for name, tensor in planned.items():
+        reader, type_name = (
+            config.read(checkpoint, config.wanted(name, tensor.shape)),
+            _type_of(tensor, quant),
+        )
+        tensors.append(PendingTensor(name, tensor.shape, type_name, partial(_pieces, reader, type_name)))
+    checkpoint.refuse_leftovers(config.architecture)
     return tensors
 
 
-def _type_of(name: str, shape: tuple[int, ...], quant: str) -> str:
-    if len(shape) == 1 or name.endswith((".ffn_gate_inp.weight", "_conv1d.weight")):
-        return "F32"
-    block = TYPES_BY_NAME[quant].block_weights
-    if shape[-1] % block:
-        problem = f"{name} has rows of {shape[-1]} weights, and {quant} needs a multiple of {block}"
-        raise InputError(problem, code="unsupported_model")
-    return quant
+def _type_of(tensor: PlannedTensor, quant: str) -> str:
+    return quant if tensor.is_matrix else "F32"
 
 
-def _pieces(read: Reader, type_name: str) -> Iterator[NDArray[Any]]:
-    return quantized(read(), type_name)
+def _pieces(reader: Reader, type_name: str) -> Iterator[NDArray[Any]]:
+    return quantized(reader.pieces(), type_name)

@@ -66,6 +66,16 @@ def read_json(path: Path) -> dict[str, Any]:
     return content
 
 
+def text_fields(path: Path) -> dict[str, Any]:
+    """The language model's fields in a config.json. A checkpoint with a vision tower nests them."""
+    outer = read_json(path)
+    inner = outer["text_config"] if isinstance(outer.get("text_config"), dict) else {}
+    fields = {key: value for part in (outer, inner) for key, value in part.items() if value is not None}
+    if isinstance(fields.get("model_type"), str):
+        fields["model_type"] = fields["model_type"].removesuffix("_text")
+    return fields
+
+
 def weight_file_names(folder: Path, wanted: Callable[[str], bool] | None = None) -> list[str]:
     """The files that hold the wanted tensors, or any."""
     if not (folder / INDEX_FILE).exists():

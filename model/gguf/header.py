@@ -5,17 +5,21 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from strata.model.gguf.ggml_types import TYPES_BY_ID, GgmlType
+from strata.kernels.quant.formats import TYPES_BY_ID, Format
 from strata.model.gguf.weight_file import ReadableFile, bad_file
 
 _VERSIONS = (2, 3)
 _DEFAULT_ALIGNMENT = 32
-_STRING, _ARRAY = 8, 9
+_STRING, _ARRAY, _UINT64 = 8, 9, 10
 _SCALAR_CODES = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
 # Far above any real file. They keep a damaged count from making us read gigabytes of weights as a header.
 _MOST_KEYS, _MOST_TENSORS, _MOST_STRINGS, _MOST_HEADER_BYTES = 1 << 16, 1 << 20, 1 << 23, 1 << 28
 _MOST_DIMENSIONS = 4
 _length_at = struct.Struct("<Q").unpack_from
+
+
+class Uint64s(list[int]):
+    """An array that is stored as uint64. llama.cpp insists on that type for some keys."""
 
 
 class Metadata(Mapping[str, Any]):
@@ -44,7 +48,7 @@ class Metadata(Mapping[str, Any]):
 class TableEntry:
     name: str
     shape: tuple[int, ...]
-    type: GgmlType
+    type: Format
     offset: int  # from the start of the data
 
 
@@ -131,7 +135,7 @@ class _Parser:
             return lambda: _decode_strings(strings, count)
         layout = f"<{self.count('numbers in one array', _MOST_HEADER_BYTES)}{self._scalar_code(kind)}"
         numbers = self._take(struct.calcsize(layout))
-        return lambda: list(struct.unpack(layout, numbers))
+        return lambda: (Uint64s if kind == _UINT64 else list)(struct.unpack(layout, numbers))
 
     def _strings_end(self, count: int) -> int:
         buffer, end = self._buffer, self.position

@@ -1,5 +1,6 @@
 """Opens a GGUF model, whole or split, and checks it before any weight is read."""
 
+import re
 from collections import ChainMap
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -12,7 +13,7 @@ from numpy.typing import NDArray
 from strata.kernels.quant.formats import FORMATS, Format
 from strata.model.gguf.header import Header, read_header
 from strata.model.gguf.names import shard_names, table_file
-from strata.model.gguf.weight_file import WeightFile, bad_file
+from strata.model.gguf.weight_file import ReadableFile, WeightFile, bad_file
 from strata.shm.errors import InputError
 
 NGRAM_TABLE = "per_layer_token_embd.weight"
@@ -38,17 +39,26 @@ class Tensor:
 
 
 class GgufFile:
-    """With `mtp`, that sidecar's MTP layer appears as the model's last block, in place of any of its own."""
+    """With `mtp`, that sidecar's MTP layer appears as the model's last block, in place of any of its own.
 
-    def __init__(self, path: str | Path, mtp: str | Path | None = None) -> None:
-        self.paths = _find_shards(Path(path).absolute())
-        self._files = {shard: WeightFile(shard) for shard in self.paths}
-        headers = [read_header(file) for file in self._files.values()]
+    With `files`, those are all the files that exist, and none is opened by its name.
+    """
+
+    def __init__(
+        self,
+        path: str | Path,
+        mtp: str | Path | None = None,
+        files: Mapping[Path, ReadableFile] | None = None,
+    ) -> None:
+        self._given = None if files is None else {name.absolute(): file for name, file in files.items()}
+        self.paths = self._find_shards(Path(path).absolute())
+        self.files = {shard: self._open(shard) for shard in self.paths}  # with the sidecar's
+        headers = [read_header(file) for file in self.files.values()]
         self.metadata: Mapping[str, Any] = headers[0].metadata
         self.tensors: dict[str, Tensor] = {}
-        for index, (file, header) in enumerate(zip(self._files.values(), headers, strict=True)):
-            _check_place_in_set(file.path, header, index, len(headers))
-            self._add_tensors(file, header)
+        for index, (shard, header) in enumerate(zip(self.paths, headers, strict=True)):
+            _check_place_in_set(shard, header, index, len(headers))
+            self._add_tensors(shard, header)
 
         expected = self.metadata.get("split.tensors.count", len(self.tensors))
         if expected != len(self.tensors):
@@ -61,7 +71,7 @@ class GgufFile:
         if f"{architecture}.ple.layers" in self.metadata and NGRAM_TABLE not in self.tensors:
             self._add_table()
         if mtp is not None:
-            self._add_mtp(GgufFile(mtp))
+            self._add_mtp(GgufFile(mtp, files=files))
 
     def read(self, tensor: Tensor, start: int = 0, size: int | None = None) -> NDArray[np.uint8]:
         """A fresh copy of the tensor's bytes, or of `size` of them from `start`. Safe from any thread."""
@@ -69,7 +79,11 @@ class GgufFile:
             size = tensor.nbytes - start
         if not 0 <= start <= start + size <= tensor.nbytes:
             raise ValueError(f"{size} bytes from {start} lie outside the {tensor.nbytes} of {tensor.name}")
-        return self._files[tensor.path].read(tensor.offset + start, size)
+        return self.files[tensor.path].read(tensor.offset + start, size)
+
+    def descriptors(self) -> dict[str, int]:
+        """The open files by path. A child process that inherits them passes `inherit(...)` as `files`."""
+        return {str(path): file.descriptor for path, file in self.files.items()}
 
     def check_mtp(self, metadata: Mapping[str, Any], source: object) -> None:
         """Refuses the metadata of an MTP layer that is not for this model."""
@@ -83,38 +97,56 @@ class GgufFile:
         if not metadata.get(f"{self.architecture}.nextn_predict_layers"):
             raise InputError(f"{source} has no MTP layer", "unsupported_model")
 
+    def _open(self, path: Path) -> ReadableFile:
+        if self._given is None:
+            return WeightFile(path)
+        if path not in self._given:
+            raise InputError(f"{path} does not exist", code="model_not_found")
+        return self._given[path]
+
+    def _find_shards(self, path: Path) -> list[Path]:
+        paths = [path.parent / name for name in shard_names(path.name)]
+        exists = Path.exists if self._given is None else self._given.__contains__
+        missing = [shard.name for shard in paths if not exists(shard)]
+        if 0 < len(missing) < len(paths):
+            problem = f"lacks {len(missing)} of the model's {len(paths)} shards: {', '.join(missing)}"
+            raise InputError(f"{path.parent} {problem}", code="model_not_found")
+        return [path] if missing else paths
+
     def _add_table(self) -> None:
-        folder = self.paths[0].parent
-        if name := table_file(self.paths[0].name, [path.name for path in folder.glob("*.gguf")]):
-            file = self._files[folder / name] = WeightFile(folder / name)
-            self.paths.append(file.path)
-            self._add_tensors(file, read_header(file))
+        nearby = self.paths[0].parent.glob("*.gguf") if self._given is None else self._given
+        if name := table_file(str(self.paths[0]), map(str, nearby)):
+            self.paths.append(path := Path(name))
+            self.files[path] = self._open(path)
+            self._add_tensors(path, read_header(self.files[path]))
 
     def _add_mtp(self, sidecar: "GgufFile") -> None:
         self.check_mtp(sidecar.metadata, sidecar.paths[0])
         layers, key = _mtp_traits(self.metadata)["layer count"], f"{self.architecture}.{{}}".format
         if not isinstance(layers, int) or f"blk.{layers}.nextn.eh_proj.weight" not in sidecar.tensors:
             raise bad_file(sidecar.paths[0], f"lacks the tensor blk.{layers}.nextn.eh_proj.weight")
-        own = range(layers, self.metadata[key("block_count")])
-        replaced = tuple(f"blk.{layer}." for layer in own)
-        self.tensors = {name: t for name, t in self.tensors.items() if not name.startswith(replaced)}
+        self.tensors = {name: t for name, t in self.tensors.items() if (block_of(name) or 0) < layers}
         # A sidecar may repeat the embedding and the head. The model's own serve.
         self.tensors |= {name: t for name, t in sidecar.tensors.items() if name.startswith(f"blk.{layers}.")}
-        self._files |= sidecar._files
+        self.files |= sidecar.files
         changes = {key("block_count"): layers + 1, key("nextn_predict_layers"): 1}
         self.metadata = ChainMap(changes, self.metadata)  # type: ignore[arg-type]  # it is never written to
 
-    def _add_tensors(self, file: WeightFile, header: Header) -> None:
+    def _add_tensors(self, path: Path, header: Header) -> None:
         end = 0
         for entry in header.entries:
             if entry.name in self.tensors:
-                raise bad_file(file.path, f"repeats the tensor {entry.name}")
+                raise bad_file(path, f"repeats the tensor {entry.name}")
             offset, nbytes = header.data_offset + entry.offset, entry.type.nbytes(entry.shape)
-            self.tensors[entry.name] = Tensor(
-                entry.name, entry.shape, entry.type.name, file.path, offset, nbytes
-            )
+            self.tensors[entry.name] = Tensor(entry.name, entry.shape, entry.type.name, path, offset, nbytes)
             end = max(end, offset + nbytes)
-        file.require(end, "its last tensor")
+        self.files[path].require(end, "its last tensor")
+
+
+def block_of(name: str) -> int | None:
+    """The number of the block that a tensor belongs to."""
+    match = re.match(r"blk\.(\d{1,9})\.", name)
+    return int(match[1]) if match else None
 
 
 def _mtp_traits(metadata: Mapping[str, Any]) -> dict[str, object]:
@@ -129,17 +161,6 @@ def _mtp_traits(metadata: Mapping[str, Any]) -> dict[str, object]:
         "hidden size": hidden,
         "expert count": experts,
     }
-
-
-def _find_shards(path: Path) -> list[Path]:
-    paths = [path.parent / name for name in shard_names(path.name)]
-    missing = [shard.name for shard in paths if not shard.exists()]
-    if 0 < len(missing) < len(paths):
-        raise InputError(
-            f"{path.parent} lacks {len(missing)} of the model's {len(paths)} shards: {', '.join(missing)}",
-            code="model_not_found",
-        )
-    return [path] if missing else paths
 
 
 def _check_place_in_set(path: Path, header: Header, index: int, count: int) -> None:

@@ -4,6 +4,7 @@ import os
 import stat
 import weakref
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
 from pathlib import Path
 
 import numpy as np
@@ -21,6 +22,7 @@ def bad_file(path: Path, problem: str) -> InputError:
 class ReadableFile(ABC):
     path: Path
     size: int
+    descriptor = -1  # of a local file
 
     def require(self, end: int, what: str) -> None:
         if end > self.size:
@@ -31,31 +33,43 @@ class ReadableFile(ABC):
 
 
 class WeightFile(ReadableFile):
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, descriptor: int | None = None) -> None:
+        """With a `descriptor`, it reads from a copy of that, and `path` only names the file."""
         self.path = path
         try:
-            self._descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)  # a FIFO must not block us
+            flags = os.O_RDONLY | os.O_NONBLOCK  # a FIFO must not block us
+            self.descriptor = os.open(path, flags) if descriptor is None else os.dup(descriptor)
         except FileNotFoundError:
             raise InputError(f"{path} does not exist", code="model_not_found") from None
         except OSError as error:
             raise bad_file(path, f"cannot be opened: {error.strerror}") from None
-        weakref.finalize(self, os.close, self._descriptor)
-        status = os.fstat(self._descriptor)
+        weakref.finalize(self, os.close, self.descriptor)
+        status = os.fstat(self.descriptor)
         if not stat.S_ISREG(status.st_mode):
             raise bad_file(path, "is not a regular file")
         self.size = status.st_size
-        if os.pread(self._descriptor, len(_LFS_POINTER), 0) == _LFS_POINTER:
+        if os.pread(self.descriptor, len(_LFS_POINTER), 0) == _LFS_POINTER:
             raise bad_file(path, f"is a Git LFS pointer of {self.size} bytes: run `git lfs pull`")
+
+    @property
+    def location(self) -> Path:
+        """A path that opens this same file again, even after it was replaced or deleted."""
+        return Path(f"/proc/self/fd/{self.descriptor}")
 
     def read(self, offset: int, size: int) -> NDArray[np.uint8]:
         data = np.empty(size, np.uint8)
         done = 0
         while done < size:
             try:
-                count = os.preadv(self._descriptor, [data[done:].data], offset + done)
+                count = os.preadv(self.descriptor, [data[done:].data], offset + done)
             except OSError as error:
                 raise bad_file(self.path, f"cannot be read: {error.strerror}") from None
             if count == 0:
                 raise bad_file(self.path, f"was truncated while in use: byte {offset + done:,} is gone")
             done += count
         return data
+
+
+def inherit(descriptors: Mapping[str, int]) -> dict[Path, WeightFile]:
+    """The files that a parent process opened; see `GgufFile.descriptors`."""
+    return {Path(path): WeightFile(Path(path), descriptor) for path, descriptor in descriptors.items()}

@@ -7,12 +7,12 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import xxhash
+from filelock import FileLock
 
 from strata.model.convert.checkpoint_tokenizer import TOKENIZER_FILES
 from strata.model.convert.converter import FORMAT_VERSION, convert, convert_mtp
 from strata.model.convert.safetensors_folder import weight_file_names
 from strata.model.gguf.reader import GgufFile
-from strata.model.gguf.writer import exclusively
 from strata.model.progress import Progress
 from strata.shm.errors import InputError
 from strata.shm.folders import cache_folder
@@ -35,7 +35,7 @@ def converted(
         return target
     before_work()
     try:
-        with exclusively(entry.with_name(f"{family}.lock")):
+        with FileLock(entry.with_name(f"{family}.lock")):
             if not _opens(target):  # another process may have made it while we waited
                 for stale in entry.parent.glob(f"{family}-*"):
                     shutil.rmtree(stale)
@@ -50,7 +50,7 @@ def scratch_folder(purpose: str) -> Iterator[Path]:
     """An empty folder, which one process has at a time. The next use reclaims what a killed one left."""
     folder = cache_folder() / "models" / f"scratch-{_digest(purpose)}"
     try:
-        with exclusively(folder.with_suffix(".lock")):
+        with FileLock(folder.with_suffix(".lock")):
             shutil.rmtree(folder, ignore_errors=True)
             folder.mkdir()
             try:

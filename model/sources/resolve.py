@@ -8,12 +8,11 @@ from pathlib import Path
 
 import msgspec
 
-from strata.model.convert.checkpoint_config import read_config
-from strata.model.convert.checkpoint_names import is_mtp
+from strata.model.architectures import ARCHITECTURES
+from strata.model.convert.blueprint import read_config
 from strata.model.convert.checkpoint_tokenizer import TOKENIZER_FILES, tokenizer_metadata
+from strata.model.convert.config import Config
 from strata.model.convert.converter import DEFAULT_QUANT, checked_quant
-from strata.model.convert.decoder_config import ARCHITECTURES, DecoderConfig
-from strata.model.convert.hybrid_config import HybridConfig
 from strata.model.convert.safetensors_folder import (
     INDEX_FILE,
     SINGLE_FILE,
@@ -112,7 +111,7 @@ def _repository(name: str) -> Repository:
     return HubRepository(name)
 
 
-def _config(repository: Repository) -> DecoderConfig:
+def _config(repository: Repository) -> Config:
     return read_config(repository.download(["config.json"]) / "config.json", repository.name)
 
 
@@ -120,10 +119,10 @@ def _from_hub(
     source: str, hub: Repository, quant: str | None, progress: Progress | None, check: SizeCheck
 ) -> Path:
     if shards := _choose_gguf(hub, quant):
-        if hub.gguf_architecture not in (None, *ARCHITECTURES.values()):
+        if hub.gguf_architecture not in (None, *ARCHITECTURES):
             raise InputError(
                 f"{hub.name} has the architecture {hub.gguf_architecture!r}; "
-                f"supported are {', '.join(ARCHITECTURES.values())}",
+                f"supported are {', '.join(ARCHITECTURES)}",
                 code="unsupported_architecture",
             )
         variant = gguf_variant(hub, shards)
@@ -149,7 +148,7 @@ def _mtp_from_hub(
         model_cache.remember(record, snapshot / shards[0], snapshot)
         return snapshot / shards[0]
     quant = checked_quant(quant or DEFAULT_QUANT)
-    _check_mtp_config(hub, model)
+    is_mtp = _check_mtp_config(hub, model).is_mtp
     snapshot = hub.download([file for file in ("config.json", INDEX_FILE) if file in hub.files])
     with model_cache.scratch_folder(record) as folder:
         if path := model_cache.recall(record):  # another process made it while we waited
@@ -166,11 +165,10 @@ def _mtp_from_hub(
     return path
 
 
-def _check_mtp_config(repository: Repository, model: GgufFile) -> None:
-    config = _config(repository)
-    if isinstance(config, HybridConfig):  # whether it has the layer shows only in its tensors
-        config = msgspec.structs.replace(config, mtp_num_hidden_layers=1)
+def _check_mtp_config(repository: Repository, model: GgufFile) -> Config:
+    config = msgspec.structs.replace(_config(repository), mtp_layers=1)  # only the tensors show if it has one
     model.check_mtp(config.metadata(), repository.name)
+    return config
 
 
 def _has_checkpoint(repository: Repository) -> bool:

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
+from strata.model.convert.config import Config
 from strata.model.convert.converter import converted_sizes
-from strata.model.convert.decoder_config import DecoderConfig
 from strata.model.gguf.header import read_header
 from strata.model.gguf.names import table_file
 from strata.model.gguf.reader import NGRAM_TABLE
@@ -57,7 +57,7 @@ class ModelVariant:
         return self.file_bytes - self.table_bytes
 
 
-def conversion_variant(config: DecoderConfig, quant: str) -> ModelVariant:
+def conversion_variant(config: Config, quant: str) -> ModelVariant:
     sizes = converted_sizes(config, quant)
     return ModelVariant(f"the checkpoint as {quant}", [], sum(sizes.values()), sizes.get(NGRAM_TABLE, 0))
 

@@ -8,9 +8,10 @@ import numpy as np
 from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, pre_tokenizers, trainers
 
 from strata.model.gguf.reader import GgufFile
-from strata.model.gguf.writer import PendingTensor, write_scratch_gguf
+from strata.model.gguf.writer import PendingTensor
 from strata.model.text.pre_tokenizers import PRE_TOKENIZERS
 from strata.tools.bench.random_weights import random_weights
+from strata.tools.bench.scratch_gguf import write_scratch_gguf
 
 ARCHITECTURES = ("granitemoe", "qwen3moe")
 HYBRIDS = ("qwen35moe", "qwen4exp")  # with DeltaNet layers, and an MTP layer unless mtp=False

@@ -13,7 +13,8 @@ from topologies import DEVICES
 
 from strata.kernels.graph.program import Pass
 from strata.model.gguf.reader import GgufFile
-from strata.model.gguf.writer import PendingTensor, write_scratch_gguf
+from strata.model.gguf.writer import PendingTensor
+from strata.tools.bench.scratch_gguf import write_scratch_gguf
 
 needs_tools = pytest.mark.skipif(not shutil.which("llama-quantize"), reason="needs llama.cpp's tools on PATH")
 MERGED = {

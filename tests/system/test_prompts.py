@@ -14,6 +14,7 @@ from strata.kernels.graph.program import Limits
 from strata.kernels.graph.workspace import Workspace
 from strata.kernels.offload.exchange import Exchange, ExchangeLayout
 from strata.model.architectures import trace_model
+from strata.model.expert_loader import load_experts
 from strata.model.gguf.reader import GgufFile
 from strata.pipeline import Engine
 from strata.shm import segment
@@ -132,7 +133,7 @@ def test_a_step_writes_nothing_past_its_buffers(model, name):
     program, weights = trace_model(GgufFile(model), Limits(rows=300, context=320, slots=1, pages=5))
     backend, experts = open_backend(name, program), program.experts
     arena, layout = segment.private(experts.total_bytes), ExchangeLayout(experts, 300, alone=True)
-    weights.load_experts(experts, arena, 1, lambda done: None)
+    load_experts(weights, experts, arena, 1, lambda done: None)
     exchange = Exchange(layout, segment.private(layout.total_bytes), spin=False, patience_s=5)
     backend.load()
     backend.share(exchange, arena)

@@ -14,7 +14,7 @@ import gguf
 import numpy as np
 from numpy.typing import NDArray
 
-from strata.model.gguf.ggml_types import TYPES_BY_NAME
+from strata.kernels.quant.formats import TYPES_BY_NAME
 from strata.model.gguf.writer import PendingTensor
 from strata.model.progress import Progress
 from strata.shm.segment import Bytes

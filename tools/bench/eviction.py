@@ -13,6 +13,7 @@ from strata.kernels.graph.program import Limits
 from strata.kernels.graph.workspace import Workspace
 from strata.kernels.offload.exchange import Exchange, ExchangeLayout, LookupCounts
 from strata.model.architectures import trace_model
+from strata.model.expert_loader import load_experts
 from strata.model.gguf.reader import GgufFile
 from strata.model.sources import resolve as source
 from strata.shm import segment
@@ -60,7 +61,7 @@ def route(file: GgufFile, ids: list[int]) -> tuple[Routing, int]:
     program, weights = trace_model(file, Limits(rows=len(ids), context=len(ids), slots=1, pages=pages))
     experts, backend = program.experts, CpuBackend(program, "auto", threads, spin=False)
     arena, layout = segment.private(experts.total_bytes), ExchangeLayout(experts, len(ids), alone=True)
-    weights.load_experts(experts, arena, threads, lambda done: None)
+    load_experts(weights, experts, arena, threads, lambda done: None)
     exchange = Exchange(layout, segment.private(layout.total_bytes), spin=False, patience_s=1)
     backend.load()
     backend.start(exchange, arena, Workspace(program, arena.nbytes), None)

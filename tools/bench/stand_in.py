@@ -3,13 +3,15 @@
 from pathlib import Path
 from typing import Any
 
-from strata.model.convert.decoder_config import DecoderConfig
+from strata.model.architectures.qwen3moe import Qwen3Config
+from strata.model.convert.blueprint import planned_tensors
 from strata.model.gguf.reader import GgufFile
-from strata.model.gguf.writer import PendingTensor, write_scratch_gguf
+from strata.model.gguf.writer import PendingTensor
 from strata.model.progress import Progress
 from strata.shm.errors import InputError
 from strata.tools.bench import stand_in_flash_next as flash_next
 from strata.tools.bench.drifting_embedding import embedding_and_head
+from strata.tools.bench.scratch_gguf import write_scratch_gguf
 from strata.tools.bench.stand_in_weights import RandomMatrices, constant, router, tokenizer_metadata
 
 QWEN3 = "qwen3-30b"
@@ -70,8 +72,7 @@ def _real_sizes(kind: str) -> tuple[int, int]:
 def _qwen3(
     layers: int, vocabulary: int, experts: int, progress: Progress | None
 ) -> tuple[dict[str, Any], list[PendingTensor]]:
-    config = DecoderConfig(
-        model_type="qwen3_moe",
+    config = Qwen3Config(
         vocab_size=vocabulary,
         hidden_size=2048,
         num_hidden_layers=layers,
@@ -88,7 +89,8 @@ def _qwen3(
     tensors = embedding_and_head((vocabulary, config.hidden_size), "Q8_0", "Q8_0", progress)
     tensors.append(constant("output_norm.weight", (config.hidden_size,), 1))
     matrices = RandomMatrices()
-    for name, shape in config.tensor_shapes().items():
+    for name, planned in planned_tensors(config).items():
+        shape = planned.shape
         if not name.startswith("blk."):
             continue
         _, layer, part, _ = name.split(".")

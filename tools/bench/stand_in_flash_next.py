@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from strata.model.convert.hybrid_config import FlashNextConfig
+from strata.model.architectures.qwen4exp import FlashNextConfig
+from strata.model.convert.blueprint import planned_tensors
 from strata.model.gguf.reader import NGRAM_TABLE
 from strata.model.gguf.writer import PendingTensor
 from strata.model.progress import Progress
@@ -43,7 +44,6 @@ def config(layers: int, vocabulary: int, experts: int, mtp: bool) -> FlashNextCo
     if layers < 4:
         raise InputError("Flash-Next needs at least 4 layers, as the fourth is its first with attention")
     return FlashNextConfig(
-        model_type="qwen4_exp",
         vocab_size=vocabulary,
         hidden_size=2560,
         num_hidden_layers=layers,
@@ -66,7 +66,8 @@ def config(layers: int, vocabulary: int, experts: int, mtp: bool) -> FlashNextCo
         ple_layer_ids=(2,),
         ngram_vocab_size_base=2 * vocabulary,
         eos_token_id=weights.END_OF_TEXT,
-        mtp_num_hidden_layers=int(mtp),
+        mtp_layers=int(mtp),
+        ngram_hash={"layer_multipliers": list(_MULTIPLIERS)},
     )
 
 
@@ -76,15 +77,9 @@ def contents(
     tensors = embedding_and_head((config.vocab_size, config.hidden_size), "Q3_K", "Q5_K", progress)
     drawn, others = {tensor.name for tensor in tensors}, _Tensors(config, mix)
     tensors += [
-        others.make(name, shape) for name, shape in config.tensor_shapes().items() if name not in drawn
+        others.make(name, t.shape) for name, t in planned_tensors(config).items() if name not in drawn
     ]
-    sizes = config.ngram_head_sizes()
-    hash_constants = {
-        "qwen4exp.ple.layer_multipliers": list(_MULTIPLIERS),
-        "qwen4exp.ple.head_offsets": [0, *itertools.accumulate(sizes[:-1])],
-        "qwen4exp.ple.head_vocab_sizes": sizes,
-    }
-    return config.metadata() | hash_constants, tensors
+    return config.metadata(), tensors
 
 
 class _Tensors:

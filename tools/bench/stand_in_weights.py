@@ -9,7 +9,7 @@ import gguf
 import numpy as np
 from numpy.typing import NDArray
 
-from strata.model.gguf.ggml_types import TYPES_BY_NAME
+from strata.kernels.quant.formats import TYPES_BY_NAME
 from strata.model.gguf.writer import PendingTensor
 from strata.shm.segment import Bytes
 from strata.tools.bench.random_weights import random_weights

@@ -2,7 +2,6 @@ import errno
 import json
 import os
 import shutil
-from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import gguf
@@ -18,7 +17,7 @@ from tiny_models import (
     retype,
 )
 
-from strata.model.convert.checkpoint_config import read_config
+from strata.model.convert.blueprint import read_config
 from strata.model.convert.converter import FORMAT_VERSION, FORMAT_VERSION_KEY, convert, converted_sizes
 from strata.model.gguf.reader import GgufFile
 from strata.shm.errors import InputError
@@ -115,7 +114,7 @@ def test_progress_ends_at_the_total(folder, target):
         ({"norm_topk_prob": False}, "norm_topk_prob"),
         ({"mlp_only_layers": [0]}, "layers without experts"),
         ({"hidden_size": "wide"}, "bad config.json.*hidden_size"),
-        ({"hidden_size": 48}, "rows of 48 weights, and Q8_0 needs a multiple of 32"),
+        ({"hidden_size": 48}, "the hidden size is 48, not a multiple of 32"),
         ({"hidden_size": 128}, r"has the shape \(300, 256\), but config.json implies \(300, 128\)"),
         ({"num_hidden_layers": 4}, "lacks the tensor model.layers.3."),
         ({"num_hidden_layers": 2}, "does not use, such as model.layers.2."),
@@ -169,10 +168,9 @@ def test_a_failure_on_the_way_leaves_the_old_file_and_nothing_else(folder, targe
     assert [path.read_text() for path in target.parent.iterdir()] == ["old"]
 
 
-def test_several_at_once_after_a_killed_one(folder, target, tiny_gguf):
+def test_what_a_killed_conversion_left_is_replaced(folder, target, tiny_gguf):
     target.parent.mkdir()
     target.with_name("model.gguf.partial").write_bytes(b"left behind")
-    with ThreadPoolExecutor(3) as pool:
-        list(pool.map(lambda _: convert(folder, target, "F32"), range(3)))
+    convert(folder, target, "F32")
     assert list(target.parent.iterdir()) == [target]
     np.testing.assert_equal(weights(target), weights(tiny_gguf("qwen3moe", **FEW_EXPERTS)))

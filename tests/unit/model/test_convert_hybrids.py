@@ -7,7 +7,7 @@ import pytest
 from safetensors.numpy import load_file, save_file
 from tiny_models import END_OF_TEXT, HYBRIDS, TURN_END
 
-from strata.model.convert.checkpoint_config import read_config
+from strata.model.convert.blueprint import read_config
 from strata.model.convert.converter import convert, converted_sizes
 from strata.model.gguf.reader import GgufFile
 from strata.shm.errors import InputError

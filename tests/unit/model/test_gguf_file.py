@@ -7,8 +7,7 @@ import gguf
 import numpy as np
 import pytest
 
-from strata.kernels.quant.formats import FORMATS
-from strata.model.gguf.ggml_types import TYPES_BY_ID, TYPES_BY_NAME
+from strata.kernels.quant.formats import FORMATS, TYPES_BY_ID, Format
 from strata.model.gguf.reader import GgufFile
 from strata.shm.errors import InputError
 
@@ -80,12 +79,10 @@ def test_agrees_with_the_gguf_package(tiny_gguf):
         assert ours.read(tensor).tobytes() == other.data.tobytes()
 
 
-def test_type_sizes_agree_with_the_gguf_package_and_the_kernels():
+def test_type_sizes_agree_with_the_gguf_package():
     for kind, sizes in gguf.GGML_QUANT_SIZES.items():
         if kind.name != "Q8_1":  # the package still has its older size
-            assert TYPES_BY_ID[kind][1:] == (kind.name, *sizes)
-    for name, kind in FORMATS.items():
-        assert TYPES_BY_NAME[name] == (kind.id, name, kind.block_weights, kind.block_bytes)
+            assert TYPES_BY_ID[kind] == Format(kind.name, kind, *sizes)
 
 
 def test_metadata_of_every_kind_and_a_custom_alignment(tmp_path):

@@ -11,6 +11,7 @@ from topologies import DEVICES, random_ids
 
 from strata.kernels.graph.program import Limits, Pass
 from strata.model.architectures import trace_model
+from strata.model.expert_loader import load_experts
 from strata.model.gguf.reader import GgufFile
 from strata.shm import segment
 from strata.workers.primary.state_hash import hash_state
@@ -24,7 +25,7 @@ class Bare:
         limits = Limits(**{"rows": 128, "context": 128, "slots": 2, "pages": 4, "mtp": True} | limits)
         program, weights = trace_model(GgufFile(path), limits)
         arena = segment.private(program.experts.total_bytes)
-        weights.load_experts(program.experts, arena, 1, lambda done: None)
+        load_experts(weights, program.experts, arena, 1, lambda done: None)
         self.backend = started("auto" if name == "cpu" else name, program, arena)
         for slot, places in enumerate(PLACES):
             self.backend.write_page_table(slot, places)

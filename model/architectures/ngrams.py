@@ -7,7 +7,7 @@ from strata.model.weights import Weights
 _TABLE = "per_layer_token_embd"
 
 
-def open_ngram_table(weights: Weights) -> NgramTable:
+def ngram_table(weights: Weights) -> NgramTable:
     order, heads_per_order = weights.count("ple.ngram_size"), weights.count("ple.heads_per_ngram")
     heads, dim = (order - 1) * heads_per_order, weights.count("embedding_length_per_layer_input")
     if not 2 <= order <= MAX_NGRAM or heads > MAX_NGRAM_HEADS:
@@ -17,9 +17,9 @@ def open_ngram_table(weights: Weights) -> NgramTable:
     offsets, sizes = (
         weights.integers(f"ple.head_{key}", heads)[:heads] for key in ("offsets", "vocab_sizes")
     )
-    if not (shape := weights.shape(_TABLE)):
+    if not weights.has(_TABLE):
         raise weights.refusal("it lacks its n-gram table, and no one file ple-*.gguf lies beside it")
-    rows = shape[0]
+    rows = weights.size(_TABLE, 0)
     tensor = weights.tensor(_TABLE, (rows, dim))
     if not all(0 < size <= rows - offset for offset, size in zip(offsets, sizes, strict=True)):
         raise weights.refusal(f"the heads' rows lie outside the {rows} of {tensor.name}")
@@ -37,4 +37,4 @@ def open_ngram_table(weights: Weights) -> NgramTable:
         type=tensor.format.id,
         width=heads * dim,
     )
-    return NgramTable(source, tensor.format, tensor.path)
+    return NgramTable(source, tensor.format, tensor.path, weights.descriptor(tensor))
