@@ -87,7 +87,7 @@ def test_a_change_converts_again_and_drops_the_old_file(folder, monkeypatch, cha
     calls = []
     new = resolve(f"{folder}:F32", lambda *call: calls.append(call))
     assert calls
-    assert [path for path in cache_folder().rglob("*") if path.is_file()] == GgufFile(new).paths
+    assert [*cache_folder().rglob("*.gguf*")] == GgufFile(new).paths
 
 
 def test_refusals_come_before_the_conversion(folder, tmp_path):

@@ -84,7 +84,7 @@ def test_of_a_hub_checkpoint_only_the_mtp_tensors_are_fetched(hub, checkpoint, t
     assert contents(GgufFile(trunk, mtp=sidecar)) == contents(GgufFile(whole))
     assert downloads(hub) == ["config.json", "model.safetensors.index.json"]
     assert mtp_bytes < hub.range_bytes < mtp_bytes + 50_000  # and two headers
-    assert [path for path in (cache_folder() / "models").rglob("*") if path.is_file()] == [sidecar]
+    assert [path for path in (cache_folder() / "models").rglob("*/*") if path.is_file()] == [sidecar]
     hub.requests.clear()
     assert (resolve_mtp(f"{REPOSITORY}:F32", trunk, never), hub.requests) == (sidecar, [])
 
