@@ -13,6 +13,7 @@ from msgspec import Meta, Struct
 from strata.kernels.abi import MAX_ALTERNATIVES, MAX_HELPERS, MAX_LOGITS_ROWS
 from strata.pipeline.checking import convert
 from strata.shm.errors import InputError
+from strata.workers.backends import BACKENDS, BackendName
 
 Auto = Literal["auto"]
 Name = Annotated[str, Meta(min_length=1)]
@@ -44,12 +45,20 @@ class Cpu(Table, frozen=True):
 
 
 class Device(Table, frozen=True):
-    backend: Literal["cuda", "cpu"] = "cuda"
+    backend: BackendName = "cuda"
     role: Literal["primary", "helper", "peer", "stage"] = "primary"
     expert_cache: str | Literal[0] = "auto"
     index: Annotated[int, Meta(ge=0)] | Auto = "auto"
     threads: Threads = 1
     layers: Annotated[int, Meta(ge=1)] | Auto = "auto"
+    reserve: str | Literal[0] = "auto"
+
+    @property
+    def is_gpu(self) -> bool:
+        return BACKENDS[self.backend].is_gpu
+
+    def reserve_size(self) -> tuple[int | None, float | None]:
+        return _parse_size("device.reserve", self.reserve)
 
     def cache_size(self) -> tuple[int | None, float | None]:
         return _parse_size("device.expert_cache", self.expert_cache)
@@ -228,6 +237,7 @@ def _refuse_unsupported(config: Config) -> None:
     is_split = any(device.role == "stage" for device in devices)
     for number, device in enumerate(devices):
         _parse_size(f"device.{number}.expert_cache", device.expert_cache)
+        _parse_size(f"device.{number}.reserve", device.reserve)
         if device.layers != "auto" and not (is_split and device.role in ("primary", "stage")):
             raise InputError(f"device.{number}.layers is only for stages, and for a primary that has stages")
     if len({device.backend for device in devices if device.role in ("primary", "stage")}) > 1:

@@ -121,7 +121,7 @@ class _Stage:
         own, helpers = exchange.layout.primary, exchange.layout.helpers
         found = [lanes.read_lane(exchange.recording, lane) for lane in range(abi.HELPER_LANE + len(helpers))]
         spans = [each for each, _ in found]
-        if stage.run.device and stage.run.device.backend == "cuda":
+        if stage.run.device and stage.run.device.is_gpu:
             spans[abi.PRIMARY_LANE] = _on_host_clock(spans[abi.PRIMARY_LANE], spans[abi.PLANNER_LANE])
         partners = [HOST] * abi.HELPER_LANE
         partners += (own if exchange.helper_queue(helper)[DIRECT] else HOST for helper in range(len(helpers)))

@@ -9,7 +9,8 @@ import typer
 from strata.pipeline import Config, InputError
 from strata.pipeline.display import say
 from strata.pipeline.launch import machine
-from strata.pipeline.launch.resolve import choose_device, choose_threads
+from strata.pipeline.launch.devices import choose_device
+from strata.pipeline.launch.resolve import choose_threads
 from strata.shm.sizes import size
 from strata.tools.model_fit import describe_fit
 from strata.tools.options import DEFAULT_CONFIG, SOURCE_HELP
@@ -34,7 +35,7 @@ def write_config(path: Path, model: str, force: bool) -> None:
     threads, _ = choose_threads(config, device, found)
     findings = [
         f"{found.cpu}: {found.usable_cores} usable cores, {size(found.available_bytes)} of RAM available",
-        *(f"GPU {gpu.index}: {gpu.name}, {size(gpu.free_bytes)} free" for gpu in machine.find_gpus()),
+        *(f"GPU {each.index}: {size(each.free_bytes or 0)} free" for each in (device.team if device else ())),
         f'cpu.threads = "auto" means {threads} here',
     ]
     values = {

@@ -8,7 +8,7 @@ import msgspec
 from msgspec import Struct
 
 from strata.pipeline import InputError, StrataError
-from strata.pipeline.launch.machine import find_gpus
+from strata.pipeline.launch.gpus import find_gpus
 from strata.pipeline.recording import VERSION as RECORDING_VERSION
 from strata.pipeline.recording import Recording, RecordingEngine
 from strata.workers.messages import Statistics
@@ -35,7 +35,7 @@ class _Recorded(Struct):
 
 
 def write_report(path: Path, engine: RecordingEngine, statistics: Statistics) -> None:
-    uses_gpu = engine.spec.device is not None and engine.spec.device.backend == "cuda"
+    uses_gpu = engine.spec.device is not None and engine.spec.device.is_gpu
     report = {
         "version": VERSION,
         "strata": importlib.metadata.version("strata-moe"),

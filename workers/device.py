@@ -1,24 +1,22 @@
 """The device of the primary or of a stage: it comes up with its weights and its cache, and runs passes."""
 
-import bisect
 import time
 
 import numpy as np
 
 from strata.kernels.abi import TIERS
-from strata.kernels.cpu.backend import CpuBackend
 from strata.kernels.graph.program import Pass
 from strata.kernels.graph.workspace import Workspace
 from strata.kernels.offload.exchange import FETCH_BYTES, FETCH_NS, Exchange, LookupCounts
 from strata.kernels.runtime.backend import Backend
 from strata.kernels.runtime.handoff import Handoff
 from strata.shm import segment
-from strata.shm.errors import InputError
 from strata.shm.sizes import size
 from strata.workers import messages
+from strata.workers.backends import BACKENDS
 from strata.workers.channel import Channel
 from strata.workers.cpu_experts import load_arena
-from strata.workers.memory_plan import ARENA, MemoryPlan
+from strata.workers.memory_plan import ARENA, MemoryPlan, vram
 from strata.workers.specs import PLANNER, SUPERVISOR, WorkerSpec
 
 
@@ -110,10 +108,12 @@ def open_device(
     memory: MemoryPlan, spec: WorkerSpec, channel: Channel, before: Handoff | None = None
 ) -> Device | None:
     """None if the run is stopped first."""
-    backend, exchange = _open_backend(memory), memory.open_exchange(spec)
-    cache_bytes = size_cache(memory, backend)
+    kind = BACKENDS[memory.run.device.backend if memory.run.device else "cpu"]
+    backend, exchange = kind.open_backend(memory.program, memory.run), memory.open_exchange(spec)
+    vram.check(memory, backend.free_bytes(), backend.description)
     backend.load()
     if spec.run.device is None:
+        cache_bytes = memory.program.experts.total_bytes
         arena, offsets = segment.private(cache_bytes), None
         load_arena(memory, arena, channel)
         backend.share(exchange, arena)
@@ -124,11 +124,12 @@ def open_device(
         if problem := backend.share(exchange, arena):
             text = (
                 f"cannot pin {size(arena.nbytes)} of RAM for the GPU ({problem}), so the CPU takes every "
-                "miss and the cache stays as it starts; free some RAM, or raise `ulimit -l`"
+                "miss and the cache stays as it starts; free some RAM"
             )
             channel.send(SUPERVISOR, messages.Notice(text))
         if not isinstance(channel.receive(None), messages.ExpertsLoaded):
             return None
+        cache_bytes = vram.size_cache(memory, backend.free_bytes())
         channel.send(PLANNER, messages.CacheOffer(spec.name, cache_bytes, can_fetch=problem is None))
         if not isinstance(placement := channel.receive(None), messages.Placement):
             return None
@@ -148,31 +149,3 @@ def _open_to_peers(backend: Backend, workspace: Workspace) -> messages.PeerAcces
         return messages.PeerAccess(backend.export_workspace(), workspace.cache_start)
     except OSError as error:
         return messages.PeerAccess(problem=str(error))
-
-
-def _open_backend(memory: MemoryPlan) -> Backend:
-    run, device = memory.run, memory.run.device
-    if device and device.backend == "cuda":
-        from strata.kernels.cuda.backend import CudaBackend  # only a GPU's worker may import CuPy
-
-        return CudaBackend(memory.program, device.index)
-    return CpuBackend(memory.program, run.isa, device.threads if device else run.threads, run.spin)
-
-
-def size_cache(memory: MemoryPlan, backend: Backend) -> int:
-    asked, free = memory.asked_cache_bytes, backend.free_bytes()
-    if free is None:  # the supervisor has checked the RAM
-        return asked or 0
-    if asked is None:
-        sizes = range(memory.program.experts.total_bytes + 1)
-        fitting = bisect.bisect_right(sizes, free, key=lambda cache: sum(memory.device_needs(cache).values()))
-        asked = max(fitting - 1, 0)
-    needs = memory.device_needs(asked)
-    if sum(needs.values()) > free:
-        items = ", ".join(f"{item} {size(count)}" for item, count in needs.items())
-        raise InputError(
-            f"the run needs {size(sum(needs.values()))} on the {backend.description} ({items}), but "
-            f"{size(max(free, 0))} is free; use a smaller expert_cache, model.context or prefill.chunk",
-            "out_of_memory",
-        )
-    return asked

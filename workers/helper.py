@@ -2,15 +2,13 @@
 
 import numpy as np
 
-from strata.kernels.cpu.helper import CpuHelper
-from strata.kernels.offload.exchange import Exchange
 from strata.kernels.offload.helper import Helper
 from strata.shm import segment
-from strata.shm.errors import InputError
 from strata.shm.sizes import size
 from strata.workers import messages
+from strata.workers.backends import BACKENDS
 from strata.workers.channel import Channel
-from strata.workers.memory_plan import ARENA, plan_memory
+from strata.workers.memory_plan import ARENA, plan_memory, vram
 from strata.workers.specs import PLANNER, SUPERVISOR, DeviceSpec, WorkerSpec
 
 
@@ -18,8 +16,7 @@ def run(spec: WorkerSpec, channel: Channel) -> None:
     stage = next(each for each in plan_memory(spec.run).stages if spec.name in each.exchange.helpers)
     exchange, total = stage.open_exchange(spec), stage.program.experts.total_bytes
     device = next(each for each in spec.run.devices if each.name == spec.name)
-    helper = _open_helper(device, exchange, spec.run.isa)
-    offered_bytes = _size_cache(device, helper, total)
+    helper = BACKENDS[device.backend].open_helper(exchange, device, spec.run)
 
     if not isinstance(channel.receive(None), messages.ArenaAllocated):
         return
@@ -27,11 +24,12 @@ def run(spec: WorkerSpec, channel: Channel) -> None:
     if problem := helper.share(arena):
         text = (
             f"{spec.name} cannot pin {size(arena.nbytes)} of RAM ({problem}), so the helpers' caches stay as "
-            "they start; free some RAM, or raise `ulimit -l`"
+            "they start; free some RAM"
         )
         channel.send(SUPERVISOR, messages.Notice(text))
     if not isinstance(channel.receive(None), messages.ExpertsLoaded):
         return
+    offered_bytes = vram.size_helper_cache(device, total, helper.room())
     channel.send(PLANNER, messages.CacheOffer(spec.name, offered_bytes, can_fetch=problem is None))
 
     cache_bytes, is_direct = 0, False
@@ -50,30 +48,6 @@ def run(spec: WorkerSpec, channel: Channel) -> None:
     while not isinstance(channel.receive(0), messages.Stop):
         helper.serve()
         exchange.check()
-
-
-def _open_helper(device: DeviceSpec, exchange: Exchange, isa: str) -> Helper:
-    helper_queue = exchange.layout.helpers.index(device.name)
-    if device.backend == "cuda":
-        from strata.kernels.cuda.helper import CudaHelper  # only a GPU's worker may import CuPy
-
-        return CudaHelper(exchange, helper_queue, device.index)
-    return CpuHelper(exchange, helper_queue, isa, device.threads)
-
-
-def _size_cache(device: DeviceSpec, helper: Helper, total: int) -> int:
-    asked, room = device.asked_bytes(total), helper.room()
-    if room is None:  # the supervisor has checked the RAM
-        return asked or 0
-    if asked is None:
-        return max(room, 0)
-    if asked > room:
-        raise InputError(
-            f"{device.name} is to cache {size(asked)} of experts on the {helper.description}, but "
-            f"{size(max(room, 0))} is free; use a smaller expert_cache",
-            "out_of_memory",
-        )
-    return asked
 
 
 def _reach_primary(

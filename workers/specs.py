@@ -4,22 +4,31 @@ from typing import Literal
 
 from msgspec import Struct
 
+from strata.workers.backends import BACKENDS, BackendName
+
 ROUTER, PLANNER, CPU_EXPERTS, PRIMARY, SUPERVISOR = "router", "planner", "cpu", "primary", "supervisor"
 
 
 class DeviceSpec(Struct, frozen=True, kw_only=True):
-    backend: Literal["cuda", "cpu"]
+    backend: BackendName
     role: Literal["primary", "helper", "peer", "stage"] = "primary"
     name: str = PRIMARY  # of its worker: else the role, and its number in the config
     index: int = 0  # CUDA's ordinal
     threads: int = 1  # of a `cpu` backend
     free_bytes: int | None = None  # of a GPU, before the run
+    total_bytes: int | None = None
+    reserve_bytes: int = 0  # of a GPU's memory, left to other programs
+    bandwidth: int = 0  # of a GPU's memory, in bytes a second
     # The expert cache. With neither size, it takes the memory that is free.
     cache_bytes: int | None = None
     cache_fraction: float | None = None  # of all experts' bytes
     helpers: tuple["DeviceSpec", ...] = ()  # of the primary or a stage, peers included
     stages: tuple["DeviceSpec", ...] = ()  # of the primary: those that run the layers before its own
     layers: int | None = None  # how many it runs, with stages
+
+    @property
+    def is_gpu(self) -> bool:
+        return BACKENDS[self.backend].is_gpu
 
     @property
     def team(self) -> tuple["DeviceSpec", ...]:
@@ -32,7 +41,7 @@ class DeviceSpec(Struct, frozen=True, kw_only=True):
             return int(self.cache_fraction * total)
         if self.cache_bytes is not None:
             return min(self.cache_bytes, total)
-        return None if self.backend == "cuda" else total
+        return None if self.is_gpu else total
 
 
 class RunSpec(Struct, frozen=True, kw_only=True):
@@ -51,6 +60,8 @@ class RunSpec(Struct, frozen=True, kw_only=True):
     pcie_share: float | None = None  # None: by measured speeds
     route_prior: float = 0.0
     profile: str | None = None  # read at the start if it exists, written at the end
+    expert_ram_bytes: int | None = None  # the RAM that holds experts; None for all of them
+    pinned_bytes: int | None = None  # the most RAM to pin for experts; None for what the driver grants
     offloaded_bytes: int = 0  # of KV pages and snapshots in RAM
     speculation_rows: int = 1  # a request's next token and its drafts; 1 turns speculation off
     drafter: Literal["auto", "suffix", "mtp"] = "suffix"  # "auto": both, where the model has an MTP layer
@@ -61,6 +72,11 @@ class RunSpec(Struct, frozen=True, kw_only=True):
     @property
     def devices(self) -> tuple[DeviceSpec, ...]:
         return self.device.team if self.device else ()
+
+    @property
+    def stages(self) -> tuple[DeviceSpec, ...]:
+        """The devices that run layers, in the order of those layers. The primary is the last."""
+        return (*self.device.stages, self.device) if self.device else ()
 
     @property
     def workers(self) -> tuple[str, ...]:

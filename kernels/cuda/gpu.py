@@ -7,7 +7,6 @@ from cupy.cuda import runtime
 from numpy.typing import NDArray
 
 from strata.kernels import native
-from strata.kernels.graph.workspace import GPU_RESERVE_BYTES
 from strata.shm import segment
 from strata.shm.errors import StrataError
 from strata.shm.segment import Bytes
@@ -31,7 +30,7 @@ class Gpu:
         weakref.finalize(self, _release, self._allocations, self._pinned).atexit = False
 
     def free_bytes(self) -> int:
-        return int(runtime.memGetInfo()[0]) - GPU_RESERVE_BYTES
+        return int(runtime.memGetInfo()[0])
 
     def allocate(self, size: int, stream: int) -> int:
         """Memory that is zeroed for what follows on the stream, and lives as long as the GPU."""
@@ -64,7 +63,7 @@ class Gpu:
         if problem := self.pin(memory):
             raise StrataError(
                 f"cannot pin {size(memory.nbytes)} of RAM, without which the GPU cannot work ({problem}); "
-                "free some RAM, raise `ulimit -l`, or use the CPU alone with --set device=[]"
+                "free some RAM, or use the CPU alone with --set device=[]"
             )
 
     def mapped(self, memory: NDArray[Any]) -> int:

@@ -5,7 +5,6 @@ from functools import cached_property
 
 from strata.kernels.graph.program import Program
 
-GPU_RESERVE_BYTES = 384 << 20  # for graphs, the rounding of allocations, and a desktop's changing needs
 _OWN_ROWS = 16  # wider batches reach into the cache, which lends them its first slots
 
 

@@ -47,7 +47,7 @@ class Attention:
         self._list_pages = shape.budget // _PAGE_BLOCKS + 1
         context = ops.limits.context
         table = Buffer(
-            Region.WEIGHTS, 4 * context * shape.rope_dims, functools.partial(_rope_tables, shape, context)
+            Region.TABLES, 4 * context * shape.rope_dims, functools.partial(_rope_tables, shape, context)
         )
         self._rope = {"table": table, "dims": shape.rope_dims, "adjacent_pairs": shape.adjacent_pairs}
         self._residents = iter(self._plan_residents(layers))

@@ -1,20 +1,17 @@
-"""What this process may use: cores, memory and GPUs, within its container's limits."""
+"""What this process may use: cores and memory, within its container's limits."""
 
 import os
 import platform
 import re
-import subprocess
-import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-import msgspec
 from msgspec import Struct
 
-from strata.pipeline.launch import gpu_probe
-from strata.shm.errors import StrataError
-
-_GPU_PROBE_TIMEOUT_S = 60
+WSL_RAM_ADVICE = (
+    "WSL2 gets half of Windows' RAM by default: raise `memory` under [wsl2] in "
+    "%UserProfile%\\.wslconfig, and run `wsl --shutdown`"
+)
 
 
 class Machine(Struct, frozen=True, kw_only=True):
@@ -23,6 +20,7 @@ class Machine(Struct, frozen=True, kw_only=True):
     affinity: int
     quota: float | None  # in CPUs
     available_bytes: int
+    wsl: bool = False
 
     @property
     def running_threads(self) -> int:
@@ -34,66 +32,41 @@ class Machine(Struct, frozen=True, kw_only=True):
         return min(self.physical_cores, self.running_threads)
 
 
-class Gpu(Struct, frozen=True, kw_only=True):
-    index: int
-    name: str
-    capability: int  # 75 for sm_75
-    cuda_major: int  # the newest CUDA that the driver runs
-    free_bytes: int
-    total_bytes: int
-    peers: tuple[int, ...] = ()  # the GPUs whose memory it can reach
-
-
 def probe(root: Path = Path("/"), cpus: set[int] | None = None) -> Machine:
     """Reads /proc and /sys under `root`. `cpus` defaults to this process's affinity."""
     cpus = cpus or os.sched_getaffinity(0)
     topology = root / "sys/devices/system/cpu"
-    cores = {_read(topology / f"cpu{cpu}/topology/thread_siblings_list") or str(cpu) for cpu in cpus}
-    name = re.search(r"^model name\s*: (.*)", _read(root / "proc/cpuinfo"), re.MULTILINE)
-    host_bytes = _field(_read(root / "proc/meminfo"), "MemAvailable:") * 1024
+    cores = {read_text(topology / f"cpu{cpu}/topology/thread_siblings_list") or str(cpu) for cpu in cpus}
+    name = re.search(r"^model name\s*: (.*)", read_text(root / "proc/cpuinfo"), re.MULTILINE)
+    host_bytes = _field(read_text(root / "proc/meminfo"), "MemAvailable:") * 1024
     return Machine(
         cpu=name[1] if name else platform.machine(),
         physical_cores=len(cores),
         affinity=len(cpus),
         quota=min(_quotas(root), default=None),
         available_bytes=min([host_bytes, *_memory_headrooms(root)]),
+        wsl=is_wsl(root),
     )
 
 
-def find_gpus() -> list[Gpu]:
-    return msgspec.json.decode(_ask_driver("list its devices"), type=list[Gpu])
-
-
-def measure_gpu(index: int) -> float:
-    """The speed of its memory, in bytes a second."""
-    return float(_ask_driver(f"time a copy on GPU {index}", str(index)))
-
-
-def _ask_driver(task: str, *arguments: str) -> bytes:
-    command = [sys.executable, "-I", "-S", gpu_probe.__file__, *arguments]
-    try:
-        return subprocess.run(command, capture_output=True, check=True, timeout=_GPU_PROBE_TIMEOUT_S).stdout
-    except subprocess.SubprocessError as error:
-        raise StrataError(
-            f"the CUDA driver did not {task} ({type(error).__name__}); "
-            "check nvidia-smi, or use the CPU alone with --set device=[]"
-        ) from error
+def is_wsl(root: Path = Path("/")) -> bool:
+    return "microsoft" in read_text(root / "proc/sys/kernel/osrelease").lower()
 
 
 def _quotas(root: Path) -> Iterator[float]:
     for group in _cgroups(root, "cpu"):
-        version_1 = [_read(group / "cpu.cfs_quota_us"), _read(group / "cpu.cfs_period_us")]
-        quota, period = _read(group / "cpu.max").split() or version_1
+        version_1 = [read_text(group / "cpu.cfs_quota_us"), read_text(group / "cpu.cfs_period_us")]
+        quota, period = read_text(group / "cpu.max").split() or version_1
         if quota.isdigit():  # "max" and "-1" mean none
             yield int(quota) / int(period)
 
 
 def _memory_headrooms(root: Path) -> Iterator[int]:
     for group in _cgroups(root, "memory"):
-        limit = _read(group / "memory.max") or _read(group / "memory.limit_in_bytes")
-        used = _read(group / "memory.current") or _read(group / "memory.usage_in_bytes") or "0"
+        limit = read_text(group / "memory.max") or read_text(group / "memory.limit_in_bytes")
+        used = read_text(group / "memory.current") or read_text(group / "memory.usage_in_bytes") or "0"
         if limit.isdigit():
-            stat = _read(group / "memory.stat")
+            stat = read_text(group / "memory.stat")
             # The kernel gives up cached files before it kills. Version 1 sums a subtree under "total_".
             cached = sum(
                 _field(stat, f"total_{name}") or _field(stat, name)
@@ -104,8 +77,8 @@ def _memory_headrooms(root: Path) -> Iterator[int]:
 
 def _cgroups(root: Path, controller: str) -> Iterator[Path]:
     """The folders of this process's cgroup and of its ancestors, whose limits bind it too."""
-    memberships = [line.split(":", 2) for line in _read(root / "proc/self/cgroup").splitlines()]
-    for mount in _read(root / "proc/self/mountinfo").splitlines():
+    memberships = [line.split(":", 2) for line in read_text(root / "proc/self/cgroup").splitlines()]
+    for mount in read_text(root / "proc/self/mountinfo").splitlines():
         fields = mount.split()
         mounted_group, mount_point, kind, options = fields[3], fields[4], fields[-3], fields[-1]
         if kind != "cgroup2" and not (kind == "cgroup" and controller in options.split(",")):
@@ -123,7 +96,8 @@ def _field(text: str, name: str) -> int:
     return int(match[1]) if match else 0
 
 
-def _read(path: Path) -> str:
+def read_text(path: Path) -> str:
+    """Of a file in /proc or /sys. Empty if this kernel does not have it."""
     try:
         return path.read_text(errors="replace").strip()
     except OSError:

@@ -1,26 +1,25 @@
 """From a config and a machine to the plain values that workers get. It refuses what cannot run."""
 
 import os
-from collections.abc import Mapping
 from pathlib import Path
 
-import msgspec
+from msgspec.structs import replace
 
 from strata.model.gguf.reader import GgufFile
 from strata.model.sources import resolve as source
 from strata.pipeline import display
 from strata.pipeline.config import Config
-from strata.pipeline.launch.devices import propose_devices, specify_devices
-from strata.pipeline.launch.fitting import fit
-from strata.pipeline.launch.machine import Machine, find_gpus
+from strata.pipeline.launch.devices import choose_device
+from strata.pipeline.launch.machine import WSL_RAM_ADVICE, Machine
 from strata.shm.errors import InputError
 from strata.shm.sizes import size
+from strata.workers.memory_plan import MemoryPlan
+from strata.workers.memory_plan.fitting import AGENT_CONTEXT, Automatic, check_fit, fit, with_prefix_cache
 from strata.workers.specs import DeviceSpec, RunSpec
 
-_AUTO_CONTEXT = 8192
+# Ceilings of the automatic sizes. `fit` lowers them to what the memory allows.
 _AUTO_SLOTS = 16
-_AUTO_PARKED = 8 << 30
-_AUTO_CHUNK_CUDA, _AUTO_CHUNK_CPU = 4096, 512
+_AUTO_CHUNK_GPU, _AUTO_CHUNK_CPU = 4096, 512
 
 
 def resolve(
@@ -28,20 +27,27 @@ def resolve(
 ) -> tuple[RunSpec, dict[str, int]]:
     """The run and its segments' sizes. Fetches the model, after every check that can do without it."""
     if config.model.source is None:
-        raise InputError("no model is named: set model.source, or write a config with `strata init`")
+        raise InputError("no model is named: give one, as in `strata run MODEL`, or set model.source")
     device = choose_device(config)
     profile = config.planner.profile
     if profile and (Path(profile).is_dir() or not os.access(Path(profile).parent, os.W_OK)):
         raise InputError(f"planner.profile: cannot write a file at {profile}")
-    model_path = source.resolve(
-        config.model.source, progress, lambda estimate: check_ram({"weights": estimate}, machine)
-    )
-    context = _choose_context(config, model_path)
-    auto_chunk = _AUTO_CHUNK_CUDA if device and device.backend == "cuda" else _AUTO_CHUNK_CPU
+    model_path = source.resolve(config.model.source, progress, lambda weights: _check_size(weights, machine))
+    memory = plan_run(config, machine, device, model_path, _resolve_mtp(config, model_path, progress))
+    _announce(config, memory.run, _context_ceiling(config, model_path))
+    return memory.run, memory.segments
+
+
+def plan_run(
+    config: Config, machine: Machine, device: DeviceSpec | None, model_path: Path, mtp_path: str | None = None
+) -> MemoryPlan:
+    """Gives every "auto" its value, or refuses the run. It reads only the model's header."""
     threads, spin = choose_threads(config, device, machine)
+    context = _context_ceiling(config, model_path)
+    auto_chunk = _AUTO_CHUNK_GPU if device and device.is_gpu else _AUTO_CHUNK_CPU
     run = RunSpec(
         model_path=str(model_path),
-        mtp_path=_resolve_mtp(config, model_path, progress),
+        mtp_path=mtp_path,
         context=context,
         chunk=min(context, auto_chunk if config.prefill.chunk == "auto" else config.prefill.chunk),
         adaptive_chunk=config.prefill.chunk == "auto",
@@ -54,24 +60,18 @@ def resolve(
         device=device,
         pcie_share=None if config.planner.pcie_share == "auto" else config.planner.pcie_share,
         route_prior=config.planner.route_prior if device else 0.0,
-        profile=profile,
+        profile=config.planner.profile,
         speculation_rows=1 if config.speculation.drafter == "none" else config.speculation.window,
         drafter="suffix" if config.speculation.drafter == "none" else config.speculation.drafter,
         min_p=config.speculation.min_p,
         patience_s=config.supervisor.patience_s,
     )
-    memory = fit(run, machine.available_bytes, config.job.slots == "auto", config.device is None)
-    threads, spin = choose_threads(config, memory.run.device, machine)
-    if run.route_prior:
-        display.say("planner.route_prior is on: answers now depend on what the expert cache holds")
-    offloaded_bytes, parked_share = config.prefill.parked_size()
-    if offloaded_bytes is None:
-        spare = max(0, machine.available_bytes - sum(memory.ram.values()))
-        offloaded_bytes = min(spare // 4, _AUTO_PARKED) if parked_share is None else int(parked_share * spare)
-    check_ram(memory.ram | ({"prefix cache": offloaded_bytes} if offloaded_bytes else {}), machine)
-    return msgspec.structs.replace(
-        memory.run, threads=threads, spin=spin, offloaded_bytes=offloaded_bytes
-    ), memory.segments
+    auto = Automatic(config.model.context == "auto", config.job.slots == "auto", roles=config.device is None)
+    memory = fit(run, machine.available_bytes, auto)
+    memory = with_prefix_cache(memory, machine.available_bytes, *config.prefill.parked_size())
+    check_fit(memory, machine.available_bytes, f". {WSL_RAM_ADVICE}" if machine.wsl else "")
+    threads, spin = choose_threads(config, memory.run.device, machine)  # `fit` may have dropped helpers
+    return memory.with_run(replace(memory.run, threads=threads, spin=spin))
 
 
 def choose_threads(config: Config, device: DeviceSpec | None, machine: Machine) -> tuple[int, bool]:
@@ -81,23 +81,26 @@ def choose_threads(config: Config, device: DeviceSpec | None, machine: Machine) 
     return threads, threads + others <= machine.running_threads
 
 
-def choose_device(config: Config) -> DeviceSpec | None:
-    """The primary, with any other devices under it."""
-    listed = config.device
-    gpus = find_gpus() if listed is None or any(device.backend == "cuda" for device in listed) else []
-    return specify_devices(propose_devices(gpus) if listed is None else listed, gpus)
-
-
-def check_ram(needs: Mapping[str, int], machine: Machine) -> None:
-    total = sum(needs.values())
-    if total > machine.available_bytes:
-        items = ", ".join(f"{item} {size(count)}" for item, count in needs.items())
+def _check_size(weights: int, machine: Machine) -> None:
+    if weights > machine.available_bytes:
         raise InputError(
-            f"the run needs {size(total)} of RAM ({items}), but "
-            f"{size(machine.available_bytes)} is available; "
-            "use a smaller quantization, model.context or job.slots",
+            f"the run needs {size(weights)} of RAM (weights {size(weights)}), but "
+            f"{size(machine.available_bytes)} is available; use a smaller quantization",
             "out_of_memory",
         )
+
+
+def _announce(config: Config, run: RunSpec, context_ceiling: int) -> None:
+    """Tells of choices that a user would not expect."""
+    if run.context < min(context_ceiling, AGENT_CONTEXT):
+        display.say(
+            f"the memory allows a context of only {run.context:,} tokens; "
+            'model.kv = "int8" or a smaller quantization makes room for more'
+        )
+    if config.device is None and len(run.stages) > 1:
+        display.say("the trunk does not fit on one GPU, so the layers are split over all of them")
+    if run.route_prior:
+        display.say("planner.route_prior is on: answers now depend on what the expert cache holds")
 
 
 def _resolve_mtp(config: Config, model_path: Path, progress: display.ShowProgress) -> str | None:
@@ -110,11 +113,11 @@ def _resolve_mtp(config: Config, model_path: Path, progress: display.ShowProgres
         raise InputError(f"model.mtp: {error}", error.code) from None
 
 
-def _choose_context(config: Config, model_path: Path) -> int:
+def _context_ceiling(config: Config, model_path: Path) -> int:
     file, asked = GgufFile(model_path), config.model.context
     trained = file.metadata.get(f"{file.architecture}.context_length")
     if not isinstance(trained, int) or trained < 2:
-        return _AUTO_CONTEXT if asked == "auto" else asked
+        return AGENT_CONTEXT if asked == "auto" else asked
     if asked != "auto" and asked > trained:
         raise InputError(f"model.context is {asked}, but the model was trained for {trained} tokens at most")
-    return min(trained, _AUTO_CONTEXT) if asked == "auto" else asked
+    return trained if asked == "auto" else asked

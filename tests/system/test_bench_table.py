@@ -110,7 +110,7 @@ def test_a_total_of_vram_is_filled_and_not_exceeded(tiny_gguf, tmp_path, monkeyp
     monkeypatch.setattr(vram_limit, "smaller_card", lambda gpu, total: contextlib.nullcontext())
     monkeypatch.setattr(compare, "require_peer", lambda: None)
     monkeypatch.setattr(compare, "hardware", lambda found, gpu: "simulated")
-    monkeypatch.setattr(compare, "choose_device", lambda config: SimpleNamespace(backend="cuda", index=0))
+    monkeypatch.setattr(compare, "choose_device", lambda config: SimpleNamespace(is_gpu=True, index=0))
     options = ("--vram", "104MiB", "--set", "device.0.backend=cpu", "--json", tmp_path / "out.json")
     assert "EXCEEDED" not in bench("compare", tiny_gguf("qwen3moe"), *SHORT, *options)
     *cached, layers = json.loads((tmp_path / "out.json").read_text())["peers"]

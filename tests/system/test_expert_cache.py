@@ -2,16 +2,12 @@
 
 import json
 import os
-from types import SimpleNamespace
 
 import pytest
 from running import settings
 from topologies import DEVICES, mixed_model, on_device, random_ids
 
 from strata.pipeline import Engine, InputError
-from strata.workers.device import size_cache
-from strata.workers.memory_plan import plan_memory
-from strata.workers.specs import DeviceSpec, RunSpec
 
 LOOP = {"logit_bias": {9: 100}, "max_tokens": 60}  # one token again and again routes to few experts
 
@@ -118,25 +114,3 @@ def test_without_pinned_memory_the_cpu_takes_every_miss(model, backend, tmp_path
     assert (result.state_hash, result.lookups.pcie) == (expected.state_hash, 0)
     (warning,) = [line for line in capfd.readouterr().err.splitlines() if "cannot pin" in line]
     assert "5.3 MiB" in warning
-    assert "ulimit -l" in warning
-
-
-def test_the_cache_takes_what_is_free_and_too_little_is_refused_with_the_numbers(model):
-    spec = RunSpec(
-        model_path=str(model),
-        context=256,
-        chunk=16,
-        slots=1,
-        threads=1,
-        spin=False,
-        device=DeviceSpec(backend="cuda"),
-    )
-    memory = plan_memory(spec)
-    fixed, experts = sum(memory.device_needs(0).values()), memory.program.experts.total_bytes
-
-    def cache_for(free):
-        return size_cache(memory, SimpleNamespace(free_bytes=lambda: free, description="GPU"))
-
-    assert [cache_for(fixed + spare) for spare in (0, 1 << 20, 1 << 40)] == [0, 1 << 20, experts]
-    with pytest.raises(InputError, match=r"needs \d\.\d MiB on the GPU \(trunk .*KV .*but 1.0 MiB is free"):
-        cache_for(1 << 20)

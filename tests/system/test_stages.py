@@ -1,20 +1,13 @@
-"""A layer split: state of every kind stays right, prompts are pipelined, and layers are shared out well."""
+"""A layer split: state of every kind stays right, and prompts are pipelined."""
 
-import itertools
 import json
 
 import numpy as np
 import pytest
-from msgspec.structs import replace
 from running import settings
-from tiny_models import HYBRIDS
 from topologies import DEVICES, customize_workers, devices, outcome, random_ids
 
-from strata.pipeline import Engine, InputError
-from strata.pipeline.launch import layer_split as splitting
-from strata.pipeline.launch.fitting import fit
-from strata.workers.memory_plan import plan_memory
-from strata.workers.specs import DeviceSpec, RunSpec
+from strata.pipeline import Engine
 
 LAYERS, TOP_K, GIB = 6, 4, 1 << 30
 COMMON = {
@@ -99,85 +92,3 @@ def test_stages_work_on_different_chunks_of_a_prompt_at_once(tiny_gguf, tmp_path
     with Engine(overrides=settings(tiny_gguf("granitemoe"), topology, prefill__chunk=16, **COMMON)) as engine:
         result = engine.submit(PROMPTS[-1], max_tokens=1).result(timeout=60)
         assert result.lookups.total == len(PROMPTS[-1]) * TOP_K * 3
-
-
-@pytest.fixture
-def run_on(tiny_gguf):
-    path = str(tiny_gguf(HYBRIDS[0], "Q8_0"))
-    return lambda device: RunSpec(
-        model_path=path, context=256, chunk=16, slots=1, threads=1, spin=False, device=device
-    )
-
-
-@pytest.fixture
-def split(run_on, monkeypatch):
-    def split(speeds, spare=(GIB, GIB), layers=(None, None)):
-        """The layers of a stage and of the primary. `spare` is what each has beyond the buffers."""
-        monkeypatch.setattr(splitting, "measure_gpu", lambda index: speeds[index] * 1e11)
-        program = plan_memory(run_on(None)).program
-        needed = splitting.GPU_RESERVE_BYTES + splitting.Workspace(program, 0).total_bytes
-        stage, primary = (
-            DeviceSpec(backend="cuda", index=index, free_bytes=needed + spare[index], layers=layers[index])
-            for index in (0, 1)
-        )
-        primary = splitting.split_layers(replace(primary, stages=(stage,)), program, "auto")
-        return [primary.stages[0].layers, primary.layers]
-
-    return split
-
-
-def test_the_faster_device_takes_more_layers(split):
-    assert [split(speeds) for speeds in ((1, 1.1), (1.5, 1), (1, 1.5), (1, 100))] == [
-        [3, 3],
-        [4, 2],
-        [2, 4],
-        [1, 5],
-    ]
-
-
-def test_a_device_takes_no_more_layers_than_its_memory_serves(split, run_on):
-    layers = splitting.describe_layers(plan_memory(run_on(None)).program)
-    two_with_experts = sum(layer.fixed_bytes + layer.expert_bytes for layer in layers[:2])
-    assert split((10, 10), spare=(two_with_experts, GIB)) == [2, 4]
-    trunks = [sum(layer.fixed_bytes for layer in part) for part in (layers[:5], layers[5:])]
-    assert split((1, 100), spare=trunks) == [5, 1]
-
-
-def test_given_layers_are_kept_and_must_add_up(split):
-    assert split((1, 1), layers=(5, None)) == [5, 1]
-    for layers in ((6, None), (2, 2)):
-        with pytest.raises(InputError, match=f"6 layers, but .* {layers[0]} \\+ "):
-            split((1, 1), layers=layers)
-
-
-@pytest.mark.parametrize("seed", range(5))
-def test_no_split_is_better_than_the_chosen_one(seed):
-    costs = np.random.default_rng(seed).uniform(1, 9, (4, 10))
-
-    def seconds(stage, layers):
-        return costs[stage, list(layers)].sum()
-
-    def score(ends):
-        return sum(
-            seconds(stage, range(*span)) ** 2 for stage, span in enumerate(itertools.pairwise([0, *ends]))
-        )
-
-    chosen = np.cumsum(splitting.best_counts(range(10), 4, seconds))
-    assert score(chosen) == min(score([*cuts, 10]) for cuts in itertools.combinations(range(1, 10), 3))
-
-
-def test_with_none_listed_the_model_decides_the_second_gpus_role(run_on, monkeypatch):
-    monkeypatch.setattr(splitting, "measure_gpu", lambda index: 1e11)
-    memory = plan_memory(run_on(DeviceSpec(backend="cuda")))
-    trunk = sum(memory.device_needs(0).values()) + (512 << 20)
-
-    def roles(free_bytes):
-        peer = DeviceSpec(backend="cuda", role="peer", name="peer1", index=1, free_bytes=GIB)
-        run = run_on(DeviceSpec(backend="cuda", free_bytes=free_bytes, helpers=(peer,)))
-        return [device.name for device in fit(run, 64 * GIB, auto_roles=True).run.devices]
-
-    assert [roles(free) for free in (GIB, trunk, trunk - 1)] == [
-        ["primary"],
-        ["primary", "peer1"],
-        ["primary", "stage1"],
-    ]

@@ -14,7 +14,8 @@ from strata.pipeline import display
 from strata.pipeline.config import Config
 from strata.pipeline.engine import Engine
 from strata.pipeline.launch import machine
-from strata.pipeline.launch.resolve import choose_device
+from strata.pipeline.launch.devices import choose_device
+from strata.pipeline.launch.gpus import find_gpus
 from strata.shm.errors import InputError
 from strata.tools.bench import resources, vram_limit
 from strata.tools.bench.peer import Peer, PeerPool, cpu_settings, expert_bytes, gpu_settings, require_peer
@@ -54,7 +55,7 @@ def run(options: Options, pool: PeerPool | None = None) -> Report:
 
 
 def hardware(found: machine.Machine, gpu: int | None) -> str:
-    return found.cpu if gpu is None else f"{machine.find_gpus()[gpu].name}; {found.cpu}"
+    return found.cpu if gpu is None else f"{find_gpus()[gpu].name}; {found.cpu}"
 
 
 def peer_threads(found: machine.Machine, gpu: int | None) -> int:
@@ -69,7 +70,7 @@ class _Comparison:
         self._machine = machine.probe()
         base = _base_config(options)
         self._device = choose_device(base)
-        self._gpu = self._device.index if self._device and self._device.backend == "cuda" else None
+        self._gpu = self._device.index if self._device and self._device.is_gpu else None
         if options.vram_total and (self._gpu is None or options.requests > 1):
             raise InputError("--vram needs a GPU, and goes with one request only")
         self._hardware = hardware(self._machine, self._gpu)

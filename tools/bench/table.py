@@ -11,7 +11,7 @@ from typing import Any
 from strata.model.gguf.reader import GgufFile
 from strata.pipeline import Config, InputError, StrataError, display
 from strata.pipeline.launch import machine
-from strata.pipeline.launch.resolve import choose_device
+from strata.pipeline.launch.devices import choose_device
 from strata.tools.bench import compare, launch, stand_in
 from strata.tools.bench.peer import PeerPool, require_peer
 from strata.tools.bench.report import check_writable, print_report

@@ -9,7 +9,7 @@ from msgspec.structs import astuple
 from strata.model.gguf.reader import GgufFile
 from strata.model.sources import resolve as source
 from strata.pipeline import Config, Engine, InputError, StrataError
-from strata.pipeline.launch.resolve import choose_device
+from strata.pipeline.launch.devices import choose_device
 from strata.tools.bench import stand_in, vram_limit
 from strata.tools.bench.compare import hardware
 from strata.tools.tables import percent, print_table
@@ -34,7 +34,7 @@ def run(model: str, overrides: Mapping[str, object], repeats: int, vram_total: i
     drafting = {"speculation.drafter": "suffix", "speculation.window": max(_ROWS), "speculation.min_p": 0}
     config = Config.load(None, {**base, **drafting, **overrides})
     device = choose_device(config)
-    gpu = device.index if device and device.backend == "cuda" else None
+    gpu = device.index if device and device.is_gpu else None
     with ExitStack() as limit:
         if vram_total:
             if gpu is None:

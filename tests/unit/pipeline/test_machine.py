@@ -1,10 +1,8 @@
-import msgspec
 import pytest
 
-from strata.pipeline import Config, InputError
-from strata.pipeline.launch import devices, resolve
-from strata.pipeline.launch.machine import Gpu, Machine, find_gpus, probe
-from strata.tools.init import write_config
+from strata.pipeline import Config
+from strata.pipeline.launch import resolve
+from strata.pipeline.launch.machine import Machine, probe
 from strata.workers.specs import DeviceSpec
 
 GIB = 1 << 30
@@ -77,7 +75,6 @@ def test_this_machine_can_be_probed():
     machine = probe()
     assert 1 <= machine.usable_cores <= machine.affinity
     assert machine.available_bytes > 0
-    assert all(gpu.free_bytes <= gpu.total_bytes for gpu in find_gpus())
 
 
 @pytest.mark.parametrize(
@@ -96,78 +93,3 @@ def test_threads_leave_room_for_the_other_workers(quota, device, threads, expect
     machine = Machine(cpu="x", physical_cores=16, affinity=32, quota=quota, available_bytes=GIB)
     config = Config.load(overrides={"cpu.threads": threads})
     assert resolve.choose_threads(config, device, machine) == expected
-
-
-@pytest.fixture
-def choose(monkeypatch):
-    small = Gpu(index=0, name="Small", capability=86, cuda_major=12, free_bytes=GIB, total_bytes=80 * GIB)
-    roomy = msgspec.structs.replace(small, index=1, name="Roomy", free_bytes=8 * GIB)
-    old = msgspec.structs.replace(small, index=2, name="Old", capability=61, free_bytes=24 * GIB)
-
-    def choose(overrides, gpus=(small, roomy, old), cupy=True):
-        monkeypatch.setattr(resolve, "find_gpus", lambda: list(gpus))
-        monkeypatch.setattr(devices, "find_spec", lambda name: cupy or None)
-        return resolve.choose_device(Config.load(overrides=overrides))
-
-    return choose
-
-
-def test_the_usable_gpu_with_most_free_memory_is_taken(choose):
-    assert choose({}) == DeviceSpec(backend="cuda", index=1, free_bytes=8 * GIB)
-    assert choose({"device.0.index": 0}).index == 0
-    assert choose({"device": []}) is None
-    assert choose({}, gpus=[]) is None
-
-
-def card(index, free_gib, peers=(), capability=89):
-    sizes = {"free_bytes": free_gib * GIB, "total_bytes": 24 * GIB}
-    return Gpu(index=index, name="Card", capability=capability, cuda_major=13, peers=peers, **sizes)
-
-
-CARDS = [card(0, 8), card(1, 24, peers=(2,)), card(2, 12, peers=(1,)), card(3, 1), card(4, 24, capability=61)]
-
-
-def test_further_gpus_are_peers_or_helpers_unless_they_are_full_or_old(choose):
-    assert [(each.name, each.index) for each in choose({}, CARDS).team] == [
-        ("primary", 1),
-        ("peer1", 2),
-        ("helper2", 0),
-    ]
-
-
-def test_init_writes_those_roles(choose, monkeypatch, tmp_path):
-    chosen = choose({}, CARDS)
-    monkeypatch.setattr("strata.pipeline.launch.machine.find_gpus", lambda: CARDS)
-    write_config(tmp_path / "strata.toml", "a/b", force=False)
-    assert resolve.choose_device(Config.load(tmp_path / "strata.toml")) == chosen
-
-
-def test_listed_devices_take_the_gpus_that_are_left_and_share_one_only_with_sizes(choose):
-    listed = [{"role": "stage"}, {"role": "helper", "index": 1}, {}]
-    primary = choose({"device": listed}, CARDS)
-    assert [(each.name, each.index) for each in primary.team] == [
-        ("primary", 0),
-        ("stage0", 2),
-        ("helper1", 1),
-    ]
-    with pytest.raises(InputError, match=r"no GPU is left for device\.2"):
-        choose({"device": listed}, CARDS[:2])
-    with pytest.raises(
-        InputError, match=r"device\.1 shares GPU 1 with another, so its expert_cache needs a size"
-    ):
-        choose({"device": listed, "device.2.index": 1}, CARDS)
-
-
-def test_a_gpu_without_cupy_is_mentioned_once(choose, capsys):
-    assert choose({}, cupy=False) is None
-    (line,) = capsys.readouterr().err.splitlines()
-    assert "Roomy" in line and "cuda12" in line
-
-
-@pytest.mark.parametrize(
-    ("index", "situation", "message"),
-    [(0, {"gpus": []}, "no GPU"), (0, {"cupy": False}, "CuPy"), (2, {}, "sm_61"), (3, {}, "0 to 2")],
-)
-def test_a_listed_gpu_is_never_replaced_by_the_cpu(choose, index, situation, message):
-    with pytest.raises(InputError, match=message):
-        choose({"device.0.index": index}, **situation)

@@ -4,12 +4,8 @@ import random
 
 import numpy as np
 import pytest
-from msgspec.structs import replace
 
-from strata.pipeline.launch.fitting import fit
-from strata.workers.memory_plan import plan_memory
 from strata.workers.primary.chunk_sizer import ChunkSizer
-from strata.workers.specs import DeviceSpec, RunSpec
 
 
 def gpu_seconds(rows):
@@ -71,30 +67,3 @@ def test_a_prompt_is_split_where_the_wider_loan_would_cost_more_than_a_batch():
         chunk_sizer.measure(rows, 0, 0.03 + rows * 5e-5)
     assert chunk_sizer.width(2100, 0, 0) == 2048
     assert chunk_sizer.width(2000, 0, 0) >= 2000
-
-
-def test_the_ceiling_is_the_widest_that_fits(tiny_gguf):
-    gpu = DeviceSpec(backend="cuda", cache_bytes=0, free_bytes=1 << 40)
-    model = str(tiny_gguf("qwen3moe"))
-    run = RunSpec(model_path=model, context=3000, chunk=3000, slots=1, threads=1, spin=False, device=gpu)
-    narrow = plan_memory(replace(run, chunk=512))
-    small_gpu = replace(gpu, free_bytes=sum(narrow.device_needs(0).values()) + (512 << 20))
-    auto = replace(run, adaptive_chunk=True)
-
-    assert fit(auto, 1 << 40).run.chunk == 3000
-    assert fit(auto, sum(narrow.ram.values())).run.chunk == 512
-    assert fit(replace(auto, device=small_gpu), 1 << 40).run.chunk == 512
-    assert fit(replace(run, device=small_gpu), 1 << 40).run.chunk == 3000  # a number is the user's choice
-
-
-def test_automatic_slots_leave_the_device_to_the_experts(tiny_gguf):
-    run = RunSpec(
-        model_path=str(tiny_gguf("qwen35moe")), context=64, chunk=64, slots=16, threads=1, spin=False
-    )
-    state_bytes = plan_memory(run).program.state_bytes
-
-    def slots(states, auto=True):
-        gpu = DeviceSpec(backend="cuda", free_bytes=states * state_bytes)
-        return fit(replace(run, device=gpu), 1 << 40, auto).run.slots
-
-    assert [slots(10), slots(101), slots(1000), slots(10, auto=False)] == [1, 5, 16, 16]

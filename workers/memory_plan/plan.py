@@ -34,7 +34,7 @@ class MemoryPlan:
     program: Program
     weights: Weights
     exchange: ExchangeLayout
-    first_layer: int = 0  # of a stage, in the model
+    first_layer: int = 0  # of a stage, counted in the whole model
     arena_start: int = 0
 
     @property
@@ -47,17 +47,33 @@ class MemoryPlan:
         }
         return sizes | {ARENA: self.program.experts.total_bytes} if self.run.device else sizes
 
+    def with_run(self, run: RunSpec) -> "MemoryPlan":
+        """For a change that does not affect the traced program or the devices."""
+        return replace(self, run=run)
+
     def device_needs(self, cache_bytes: int) -> dict[str, int]:
-        """All that the primary holds on its device. Alone, it has the arena in place of a cache."""
-        sizes, workspace = self.program.sizes, Workspace(self.program, cache_bytes)
-        kv_bytes = sizes[Region.RESIDENT] or sizes[Region.PAGES]
+        """All that a primary or stage holds on its device. On the CPU alone, the arena is the cache."""
+        sizes = self.program.sizes
         return {
             "trunk": sizes[Region.WEIGHTS],
-            "KV": kv_bytes + sizes[Region.INDEX] + sizes[Region.TABLES],
+            "KV": self.kv_bytes,
             **({"recurrent state": sizes[Region.STATES]} if sizes[Region.STATES] else {}),
-            "buffers": workspace.total_bytes - cache_bytes,
+            "buffers": self.workspace_bytes(cache_bytes) - cache_bytes,
             "expert cache": cache_bytes if self.run.device else 0,
         }
+
+    def device_bytes(self, cache_bytes: int) -> int:
+        return sum(self.device_needs(cache_bytes).values())
+
+    def workspace_bytes(self, cache_bytes: int) -> int:
+        """The expert cache with the buffers around it, which are one allocation."""
+        return Workspace(self.program, cache_bytes).total_bytes
+
+    @property
+    def kv_bytes(self) -> int:
+        """What grows with the context on the device: the KV, its index, the page table and RoPE's table."""
+        sizes = self.program.sizes
+        return (sizes[Region.RESIDENT] or sizes[Region.PAGES]) + sizes[Region.INDEX] + sizes[Region.TABLES]
 
     @property
     def asked_cache_bytes(self) -> int | None:
@@ -71,6 +87,7 @@ class MemoryPlan:
             "experts": self.program.experts.total_bytes,
             "embedding": self.program.sizes[Region.HOST_WEIGHTS],
             "paged KV": self.program.sizes[Region.PAGES] * (Region.PAGES in self.program.host_regions),
+            "prefix cache": self.run.offloaded_bytes,
             "processes": len(self.run.workers) * _PROCESS_BYTES + self.exchange.total_bytes,
         }
         if self.run.device:
@@ -80,11 +97,11 @@ class MemoryPlan:
         )
         for stage in self.stages:
             device = stage.run.device
-            if device is None or device.backend == "cpu":
+            if device is None or not device.is_gpu:
                 for item, size in stage.device_needs(stage.asked_cache_bytes or 0).items():
                     needs[item] = needs.get(item, 0) + size
             for helper in device.helpers if device else ():
-                if helper.backend == "cpu":
+                if not helper.is_gpu:
                     cache_bytes = helper.asked_bytes(stage.program.experts.total_bytes) or 0
                     needs[helper.name] = cache_bytes + stage.exchange.activated_bytes
         return {item: size for item, size in needs.items() if size}
@@ -144,12 +161,10 @@ class MemoryPlan:
 def plan_memory(run: RunSpec) -> MemoryPlan:
     """Refuses a model that cannot run, from its header alone."""
     native.choose_isa(run.isa)
-    # The requests share one context's worth of pages, and each may leave its last page part empty.
+    # The requests share one context's worth of pages, and each may leave its last page partly empty.
     pages = -(-run.context // PAGE) + run.slots
     mtp = run.speculation_rows > 1 and run.drafter != "suffix"
-    pages_in_ram = (
-        run.kv_resident and run.kv_resident < run.context and run.device and run.device.backend == "cuda"
-    )
+    pages_in_ram = run.kv_resident and run.kv_resident < run.context and run.device and run.device.is_gpu
     resident_pages = -(-run.kv_resident // PAGE) if pages_in_ram else None
     limits = Limits(run.chunk, run.context, run.slots, pages, run.int8_kv, mtp, resident_pages)
     program, weights = trace_model(GgufFile(run.model_path, mtp=run.mtp_path), limits)

@@ -1,0 +1,132 @@
+"""Chooses the sizes that the config leaves to "auto", and refuses a run that cannot fit."""
+
+from dataclasses import dataclass
+
+from msgspec.structs import replace
+
+from strata.shm.errors import InputError
+from strata.shm.sizes import size
+from strata.workers.memory_plan import vram
+from strata.workers.memory_plan.layer_split import split_layers
+from strata.workers.memory_plan.plan import MemoryPlan, plan_memory
+from strata.workers.specs import RunSpec
+
+AGENT_CONTEXT = 32768  # a coding agent's first prompt alone can have 20,000 tokens
+_SMALLEST_CONTEXT = 4096
+_USEFUL_CHUNK = 256  # below it prefill is slow, so the context shrinks first
+_SMALLEST_CHUNK = 16  # smaller batches need no less memory
+_PREFIX_CACHE_BYTES = 8 << 30  # the most that it takes unasked
+# Shares of the devices' memory. The rest is better spent on experts.
+_STATE_SHARE = 0.05  # for the slots' recurrent state
+_LONG_CONTEXT_SHARE = 0.1  # for the KV of a context beyond AGENT_CONTEXT
+
+
+@dataclass(frozen=True)
+class Automatic:
+    """What `fit` may change. For a size, the RunSpec holds the ceiling. The chunk has `adaptive_chunk`."""
+
+    context: bool = False
+    slots: bool = False
+    roles: bool = False  # of the GPUs besides the primary
+
+
+def fit(run: RunSpec, ram_bytes: int, auto: Automatic) -> MemoryPlan:
+    """If nothing fits, the plan is the smallest, and `check_fit` names what it needs.
+
+    With automatic roles, helpers are dropped if the primary can hold every expert. They become stages
+    if it cannot even hold the trunk.
+    """
+    memory = _shrink(run, ram_bytes, auto)
+    if not (auto.roles and (primary := run.device) and primary.helpers):
+        return memory
+    if vram.fits(memory, memory.program.experts.total_bytes):
+        return plan_memory(replace(memory.run, device=replace(primary, helpers=())))
+    if vram.fits(memory, 0):
+        return memory
+    return _shrink(_as_stages(run, len(memory.program.expert_layers())), ram_bytes, auto)
+
+
+def with_prefix_cache(
+    memory: MemoryPlan, ram_bytes: int, asked_bytes: int | None, asked_share: float | None
+) -> MemoryPlan:
+    """Gives the prefix cache its RAM: a size, a share of what the run leaves, or by default a quarter."""
+    if asked_bytes is None:
+        spare = max(0, ram_bytes - sum(memory.ram.values()))
+        asked_bytes = (
+            min(spare // 4, _PREFIX_CACHE_BYTES) if asked_share is None else int(asked_share * spare)
+        )
+    return memory.with_run(replace(memory.run, offloaded_bytes=asked_bytes))
+
+
+def check_fit(memory: MemoryPlan, ram_bytes: int, ram_advice: str = "") -> None:
+    for stage in memory.stages:
+        if device := stage.run.device:
+            vram.check(stage, device.free_bytes, f"GPU {device.index}")
+    needs = memory.ram
+    if (total := sum(needs.values())) > ram_bytes:
+        items = ", ".join(f"{item} {size(count)}" for item, count in needs.items())
+        raise InputError(
+            f"the run needs {size(total)} of RAM ({items}), but {size(ram_bytes)} is available; "
+            f"use a smaller quantization, model.context or job.slots{ram_advice}",
+            "out_of_memory",
+        )
+
+
+def _as_stages(run: RunSpec, layers: int) -> RunSpec:
+    """The cards are ordered by their size, which unlike their free memory is the same in every run."""
+    assert run.device
+    first, *others = sorted(run.devices, key=lambda device: (-(device.total_bytes or 0), device.index))
+    stages = tuple(
+        replace(device, role="stage", name=f"stage{number}", helpers=())
+        for number, device in enumerate(others[: layers - 1], 1)
+    )
+    return replace(
+        run, device=replace(first, role="primary", name=run.device.name, helpers=(), stages=stages)
+    )
+
+
+def _shrink(run: RunSpec, ram_bytes: int, auto: Automatic) -> MemoryPlan:
+    if run.device and run.device.stages:
+        run = _with_split(run, ram_bytes, auto)
+    memory = _within_shares(run, sum(each.free_bytes or 0 for each in run.stages) or ram_bytes, auto)
+    steps = (
+        ("chunk", run.adaptive_chunk, _USEFUL_CHUNK),
+        ("context", auto.context, _SMALLEST_CONTEXT),
+        ("chunk", run.adaptive_chunk, _SMALLEST_CHUNK),
+    )
+    for key, is_automatic, least in steps:
+        while is_automatic and (value := getattr(memory.run, key)) > least and not _fits(memory, ram_bytes):
+            memory = plan_memory(replace(memory.run, **{key: _power_of_two_below(value)}))
+    if len(run.stages) > 1:  # stages work on several chunks at once, so one chunk cannot be timed
+        memory = memory.with_run(replace(memory.run, adaptive_chunk=False))
+    return memory
+
+
+def _with_split(run: RunSpec, ram_bytes: int, auto: Automatic) -> RunSpec:
+    """Unlike cards round differently, so the split must not follow anything that varies between runs."""
+    assert run.device
+    nominal = _within_shares(run, sum(each.total_bytes or 0 for each in run.stages) or ram_bytes, auto)
+    return replace(run, device=split_layers(run.device, nominal.program))
+
+
+def _within_shares(run: RunSpec, device_bytes: int, auto: Automatic) -> MemoryPlan:
+    memory = plan_memory(run)
+    slots, context = run.slots, run.context
+    if auto.slots and (state_bytes := memory.program.state_bytes):
+        slots = min(slots, max(1, int(_STATE_SHARE * device_bytes) // state_bytes))
+    bytes_per_token = memory.kv_bytes / context
+    while auto.context and context > AGENT_CONTEXT:
+        if context * bytes_per_token <= _LONG_CONTEXT_SHARE * device_bytes:
+            break
+        context = _power_of_two_below(context)
+    smaller = replace(run, slots=slots, context=context)
+    return memory if smaller == run else plan_memory(smaller)
+
+
+def _fits(memory: MemoryPlan, ram_bytes: int) -> bool:
+    devices_fit = all(vram.fits(stage, stage.asked_cache_bytes or 0) for stage in memory.stages)
+    return devices_fit and sum(memory.ram.values()) <= ram_bytes
+
+
+def _power_of_two_below(value: int) -> int:
+    return 1 << (value - 1).bit_length() - 1
