@@ -42,7 +42,6 @@ def write_config(path: Path, model: str, force: bool) -> None:
         "version": config.version,
         "model": {"source": config.model.source, "context": config.model.context},
         "cpu": {"threads": config.cpu.threads},
-        "sampling": {"temperature": config.sampling.temperature, "max_tokens": config.sampling.max_tokens},
     }
     text = "".join(f"# {finding}\n" for finding in findings) + "\n" + tomli_w.dumps(values)
     for each in device.team if device else ():
