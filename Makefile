@@ -2,7 +2,8 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 SOURCE := kernels model pipeline shm tools workers
-NATIVE := CMakeLists.txt kernels/headers.py $(shell find kernels shm -name '*.cpp' -o -name '*.h' -o -name '*.hpp' -o -name '*.c')
+NATIVE := CMakeLists.txt kernels/headers.py $(shell find kernels shm -name '*.cpp' -o -name '*.h' -o -name 'headers.py')
+FORMATTED := $(shell find kernels shm tests -name '*.cpp' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
 
 # cuda12 or cuda13 if the NVIDIA driver runs that generation, else nothing. `make run CUDA=` leaves it out.
 CUDA ?= $(shell nvidia-smi 2>/dev/null | sed -nE 's/.*CUDA (UMD )?Version: *([0-9]+).*/\2/p' \
@@ -15,12 +16,13 @@ run: $(VENV)/installed-run-$(CUDA)
 	$(BIN)/strata run --config strata.toml $(ARGS)
 
 test: $(VENV)/installed-test+lint-$(CUDA)
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
 
 # mypy needs to see the folders under their installed name, so it gets a link named strata.
 lint: $(VENV)/installed-test+lint-$(CUDA)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/clang-format --dry-run --Werror $(FORMATTED)
 	mkdir -p $(VENV)/typed && ln -sfn "$(CURDIR)" $(VENV)/typed/strata
 	MYPYPATH=$(VENV)/typed $(BIN)/mypy $(SOURCE:%=-p strata.%)
 	$(BIN)/lint-imports

@@ -4,7 +4,6 @@ import json
 import shutil
 import subprocess
 import sys
-import sysconfig
 import tarfile
 from pathlib import Path
 
@@ -66,7 +65,7 @@ def test_a_wheel_from_a_git_url_runs_the_main_job(repository, tiny_gguf, tmp_pat
     call(sys.executable, "-P", "-m", "venv", "--without-pip", venv, cwd=tmp_path)
     # A folder named in a .pth file lends its packages, but not the hook of the editable install.
     (site_packages,) = venv.glob("lib/*/site-packages")
-    (site_packages / "dependencies.pth").write_text(sysconfig.get_path("purelib"))
+    (site_packages / "dependencies.pth").write_text("\n".join(p for p in sys.path if p.endswith("-packages")))
     unoptimized = "--config-settings=cmake.define.CMAKE_CXX_FLAGS_RELEASE=-O0"  # which builds far sooner
     call(python, *PIP, "wheel", *OFFLINE, unoptimized, f"git+{repository.as_uri()}", cwd=tmp_path)
     (package,) = tmp_path.glob("*.whl")

@@ -17,7 +17,7 @@ from strata.tools.bench.workload import manual_paragraphs
 
 pytestmark = pytest.mark.granite
 
-CONTEXT = 512
+CONTEXT = 256
 TEXT = "\n\n".join(manual_paragraphs()[:40])
 
 
@@ -39,23 +39,13 @@ def test_q8_0_is_within_two_percent_of_transformers(granite_folder):
 
 
 @pytest.mark.skipif(not shutil.which("llama-perplexity"), reason="needs llama.cpp's tools on PATH")
-def test_q4_k_m_is_within_two_percent_of_llama_cpp(tmp_path):
-    model, text = tmp_path / "Q4_K_M.gguf", tmp_path / "text"
+def test_a_file_from_llama_quantize_is_within_two_percent_of_llama_cpp(tmp_path):
+    model, text = tmp_path / "Q4_0.gguf", tmp_path / "text"
     text.write_text(TEXT)
-    quantize = ["llama-quantize", "--allow-requantize", source.resolve(GRANITE), model, "Q4_K_M"]
+    quantize = ["llama-quantize", "--allow-requantize", source.resolve(GRANITE), model, "Q4_0", "1"]
     subprocess.run(quantize, check=True, capture_output=True)
-    score = [
-        "llama-perplexity",
-        "-m",
-        model,
-        "-f",
-        text,
-        "-c",
-        str(CONTEXT),
-        "--chunks",
-        "1",
-        "--no-escape",
-    ]
+    options = f"--ctx-size {CONTEXT} --chunks 1 --threads 1 --no-escape --no-warmup".split()
+    score = ["llama-perplexity", "--model", model, "--file", text, *options]
     log = subprocess.run(
         score, check=True, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, errors="replace"
     ).stdout
