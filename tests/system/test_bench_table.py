@@ -12,9 +12,8 @@ import numpy as np
 import pytest
 from test_bench import SHORT, bench, needs_peer
 
-from strata.model.gguf.writer import PendingTensor
 from strata.shm.errors import InputError
-from strata.tools.bench import compare, peer, resources, rounds, stand_in_flash_next, table, vram_limit
+from strata.tools.bench import compare, peer, resources, rounds, stand_in, table, vram_limit
 from strata.tools.bench.drifting_embedding import embedding_and_head
 from strata.tools.bench.peer_messages import Close, Load, Reply, Setting, Time
 
@@ -44,15 +43,11 @@ def test_llama_cpp_counts_upwards_on_the_flash_next_stand_in(flash_next):
     assert model.scores[:8].argmax(axis=1).tolist() == list(range(2041, 2049))
 
 
-def test_the_whole_stand_in_has_the_published_types(monkeypatch):
-    def undrawn(shape, embedding_type, head_type, progress):
-        types = {"token_embd.weight": embedding_type, "output.weight": head_type}
-        return [PendingTensor(name, shape, type_name, list) for name, type_name in types.items()]
-
-    monkeypatch.setattr(stand_in_flash_next, "embedding_and_head", undrawn)
-    config = stand_in_flash_next.config(48, 248320, 512, mtp=False)
-    _, tensors = stand_in_flash_next.contents(config, stand_in_flash_next.MIXES["flash-next-q2_0"], None)
-    first_shard = {"BF16": 483, "F32": 292, "Q2_0": 202, "Q3_K": 91, "IQ4_XS": 56, "Q4_K": 38, "Q5_K": 16}
+def test_the_whole_stand_in_has_the_published_types():
+    kind = stand_in.KINDS["flash-next-q2_0"]
+    tensors = stand_in.TensorMaker(kind, stand_in.resized(kind)).other_tensors()
+    # Without the embedding and the head.
+    first_shard = {"BF16": 483, "F32": 292, "Q2_0": 202, "Q3_K": 90, "IQ4_XS": 56, "Q4_K": 38, "Q5_K": 15}
     first_shard |= {"Q4_0": 16, "Q6_K": 12, "Q5_0": 7, "IQ4_NL": 7, "Q8_0": 2, "F16": 1}
     assert Counter(tensor.type_name for tensor in tensors) == Counter(first_shard) + Counter(["IQ4_NL"])
     assert sum(tensor.nbytes for tensor in tensors if "_exps" in tensor.name) == 48 * 512 * 1_382_400

@@ -17,14 +17,16 @@ def stand_in(
     kind: Annotated[
         str, typer.Option(help="qwen3-30b (18.8 GB), flash-next-q2_0 (38 GB) or flash-next-iq2_xs (40 GB).")
     ] = "qwen3-30b",
-    layers: Annotated[int, typer.Option(min=1, help="Layers.")] = 48,
+    layers: Annotated[
+        int | None, typer.Option(min=1, max=1024, show_default="the model's", help="Layers.")
+    ] = None,
     vocab: Annotated[
         int | None, typer.Option(min=2048, show_default="the model's", help="Tokens in the vocabulary.")
     ] = None,
     experts: Annotated[
         int | None, typer.Option(min=10, max=1024, show_default="the model's", help="Experts in a layer.")
     ] = None,
-    mtp: Annotated[bool, typer.Option("--mtp", help="Add Flash-Next's MTP layer.")] = False,
+    mtp: Annotated[bool, typer.Option("--mtp", help="Add the model's MTP layer.")] = False,
 ) -> None:
     """Write a model with a large one's shapes and types, random weights and realistic routing."""
     from strata.pipeline.display import progress_bars

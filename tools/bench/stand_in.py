@@ -1,31 +1,39 @@
-"""Stand-ins for large models: real shapes and types, random weights, realistic routing."""
+"""Writes a stand-in for a large model from its family's config: real shapes and types, random weights.
 
+Its routing is about as hard to cache and to predict as a trained model's. The embedding drifts from one token
+id to the next, every layer has norm weights of its own, and the experts change the residual by about 15%.
+"""
+
+import itertools
+import math
+import re
+from collections import Counter
+from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
 
-from strata.model.architectures.qwen3moe import Qwen3Config
-from strata.model.convert.blueprint import planned_tensors
-from strata.model.gguf.reader import GgufFile
+import msgspec
+import numpy as np
+
+from strata.kernels.quant.formats import FORMATS
+from strata.model.convert.blueprint import PlannedTensor, planned_tensors
+from strata.model.convert.config import Config
+from strata.model.gguf.reader import GgufFile, block_of
 from strata.model.gguf.writer import PendingTensor
 from strata.model.progress import Progress
 from strata.shm.errors import InputError
-from strata.tools.bench import stand_in_flash_next as flash_next
+from strata.tools.bench import stand_in_weights as weights
 from strata.tools.bench.drifting_embedding import embedding_and_head
 from strata.tools.bench.scratch_gguf import write_scratch_gguf
-from strata.tools.bench.stand_in_weights import RandomMatrices, constant, router, tokenizer_metadata
+from strata.tools.bench.stand_in_kinds import KINDS, Kind
+from strata.tools.bench.stand_in_kinds import QWEN3 as QWEN3
 
-QWEN3 = "qwen3-30b"
-NAMES = {  # by kind
-    QWEN3: "stand-in for Qwen3-30B-A3B, random weights",
-    **{
-        kind: f"stand-in for Qwen3.8-Flash-Next {mix.name}, random weights"
-        for kind, mix in flash_next.MIXES.items()
-    },
-}
+NAMES = {name: f"stand-in for {kind.model}, random weights" for name, kind in KINDS.items()}
 FIRST_ID = 1000  # prompts start here or above
 
-_LAYERS = 48
-_GAINS = {"attn_norm": 0.02, "ffn_norm": 0.4}  # so that a layer adds about 2% to the residual
+_REVISION_KEY, _REVISION = "strata.stand_in_revision", 2  # raise it when stand-ins become easier or harder
+_NORM_SPREAD = 0.33  # of a norm's weights around their mean
+_ROUTER_GAIN, _DOWN_GAIN = 2.5, 0.55  # the size of a matrix's outputs, for inputs of size 1
+_BIAS_SPREAD = 0.002
 
 
 def write_stand_in(
@@ -33,24 +41,43 @@ def write_stand_in(
     kind: str,
     progress: Progress | None = None,
     *,
-    layers: int = _LAYERS,
+    layers: int | None = None,
     vocabulary: int | None = None,
     experts: int | None = None,
     mtp: bool = False,
 ) -> None:
-    if kind not in NAMES:
-        raise InputError(f"there is no stand-in {kind!r}; the kinds are {', '.join(NAMES)}")
-    real_vocabulary, real_experts = _real_sizes(kind)
-    vocabulary, experts = vocabulary or real_vocabulary, experts or real_experts
-    if kind != QWEN3:
-        config = flash_next.config(layers, vocabulary, experts, mtp)
-        metadata, tensors = flash_next.contents(config, flash_next.MIXES[kind], progress)
-    elif mtp:
-        raise InputError(f"{QWEN3} has no MTP layer")
-    else:
-        metadata, tensors = _qwen3(layers, vocabulary, experts, progress)
-    metadata |= {"general.name": NAMES[kind], **tokenizer_metadata(vocabulary)}
-    write_scratch_gguf(path, metadata, tensors, progress, "Writing the stand-in")
+    if kind not in KINDS:
+        raise InputError(f"there is no stand-in {kind!r}; the kinds are {', '.join(KINDS)}")
+    config = resized(KINDS[kind], layers, vocabulary, experts, mtp)
+    maker = TensorMaker(KINDS[kind], config)
+    types = (maker.type_of(name) for name in ("token_embd.weight", "output.weight"))
+    tensors = embedding_and_head((config.vocab_size, config.hidden_size), next(types), next(types), progress)
+    metadata = config.metadata() | weights.tokenizer_metadata(config.vocab_size)
+    metadata |= {"general.name": NAMES[kind], _REVISION_KEY: _REVISION}
+    write_scratch_gguf(path, metadata, tensors + maker.other_tensors(), progress, "Writing the stand-in")
+
+
+def resized(
+    kind: Kind,
+    layers: int | None = None,
+    vocabulary: int | None = None,
+    experts: int | None = None,
+    mtp: bool = False,
+) -> Config:
+    real = kind.config
+    if layers and layers < kind.least_layers:
+        raise InputError(f"{kind.model} needs at least {kind.least_layers} layers, to have one of each sort")
+    if mtp and not real.mtp_prefixes():
+        raise InputError(f"{kind.model} has no MTP layer")
+    vocabulary = vocabulary or real.vocab_size
+    return msgspec.structs.replace(
+        real,
+        num_hidden_layers=layers or real.num_hidden_layers,
+        vocab_size=vocabulary,
+        num_local_experts=experts or real.num_local_experts,
+        mtp_layers=int(mtp),
+        **{name: size * vocabulary for name, size in kind.sizes.items()},
+    )
 
 
 def is_stand_in(file: GgufFile) -> bool:
@@ -58,47 +85,58 @@ def is_stand_in(file: GgufFile) -> bool:
 
 
 def is_whole(file: GgufFile, kind: str) -> bool:
-    """Whether it is that stand-in with the real model's sizes, and no MTP layer."""
-    keys = ("block_count", "vocab_size", "expert_count")
-    sizes = tuple(file.metadata.get(f"{file.architecture}.{key}") for key in keys)
-    return file.metadata.get("general.name") == NAMES[kind] and sizes == (_LAYERS, *_real_sizes(kind))
+    """Whether it is that stand-in as this version writes it, with the real model's sizes and no MTP layer."""
+    real, keys = KINDS[kind].config.metadata(), ("block_count", "vocab_size", "expert_count")
+    expected = {name: value for name, value in real.items() if name.partition(".")[2] in keys}
+    expected |= {"general.name": NAMES[kind], _REVISION_KEY: _REVISION}
+    return all(file.metadata.get(name) == value for name, value in expected.items())
 
 
-def _real_sizes(kind: str) -> tuple[int, int]:
-    """The vocabulary, and the experts in a layer."""
-    return (151936, 128) if kind == QWEN3 else (248320, 512)
+class TensorMaker:
+    def __init__(self, kind: Kind, config: Config) -> None:
+        self._kind, self._config = kind, config
+        self._matrices = weights.RandomMatrices()
+        self._types = {pattern: _drawn(types) for pattern, types in kind.types.items()}
+
+    def other_tensors(self) -> list[PendingTensor]:
+        """All but the embedding and the head."""
+        planned = planned_tensors(self._config).items()
+        return [
+            self._make(*each) for each in planned if each[0] not in ("token_embd.weight", "output.weight")
+        ]
+
+    def type_of(self, name: str) -> str:
+        return next(self._types[self._pattern_of(name)])
+
+    def _pattern_of(self, name: str) -> str:
+        return next(pattern for pattern in self._types if re.search(pattern, name))
+
+    def _make(self, name: str, planned: PlannedTensor) -> PendingTensor:
+        shape, listed = planned.shape, self._kind.types[self._pattern_of(name)]
+        float_type = listed if isinstance(listed, str) and not FORMATS[listed].quantized else None
+        if name.endswith(".bias"):
+            return weights.normal(name, shape, "F32", _BIAS_SPREAD)
+        if len(shape) == 1 and "ffn_gate_inp_shexp" not in name:
+            mean = next((gain for pattern, gain in self._kind.gains.items() if re.search(pattern, name)), 1.0)
+            varies = "norm" in name and name.startswith("blk.") and ".nextn." not in name
+            return weights.gains(name, shape, mean, _NORM_SPREAD if varies else 0)
+        if name.endswith("ffn_gate_inp.weight"):
+            return weights.normal(name, shape, float_type or "F32", _ROUTER_GAIN / math.sqrt(shape[-1]))
+        if not planned.is_matrix:
+            spread = 0.5 if "ssm_conv1d" in name else weights.WEIGHT_SPREAD
+            return weights.normal(name, shape, float_type or "F32", spread)
+        if "nextn.eh_proj" in name:  # passes the embedding on, so that the MTP layer counts upwards too
+            return weights.computed(name, shape, "Q8_0", lambda: np.eye(*shape, dtype=np.float32))
+        is_mtp = block_of(name) == self._config.num_hidden_layers  # published MTP layers are Q8_0
+        type_name = float_type or ("Q8_0" if is_mtp else self.type_of(name))
+        if ".ffn_down" in name:
+            return self._matrices.matrix(
+                name, shape, type_name, self._kind.update * _DOWN_GAIN / shape[-1] ** 0.5
+            )
+        return self._matrices.matrix(name, shape, type_name, weights.WEIGHT_SPREAD)
 
 
-def _qwen3(
-    layers: int, vocabulary: int, experts: int, progress: Progress | None
-) -> tuple[dict[str, Any], list[PendingTensor]]:
-    config = Qwen3Config(
-        vocab_size=vocabulary,
-        hidden_size=2048,
-        num_hidden_layers=layers,
-        num_attention_heads=32,
-        num_key_value_heads=4,
-        head_dim=128,
-        intermediate_size=6144,
-        moe_intermediate_size=768,
-        num_local_experts=experts,
-        num_experts_per_tok=8,
-        max_position_embeddings=40960,
-        rope_theta=1e6,
-    )
-    tensors = embedding_and_head((vocabulary, config.hidden_size), "Q8_0", "Q8_0", progress)
-    tensors.append(constant("output_norm.weight", (config.hidden_size,), 1))
-    matrices = RandomMatrices()
-    for name, planned in planned_tensors(config).items():
-        shape = planned.shape
-        if not name.startswith("blk."):
-            continue
-        _, layer, part, _ = name.split(".")
-        if len(shape) == 1:
-            tensors.append(constant(name, shape, _GAINS.get(part, 1)))
-        elif part == "ffn_gate_inp":
-            tensors.append(router(name, shape, "F32"))
-        else:
-            finer = int(layer) % 2 and part in ("attn_v", "ffn_down_exps")
-            tensors.append(matrices.matrix(name, shape, "Q6_K" if finer else "Q4_K"))
-    return config.metadata(), tensors
+def _drawn(types: str | Mapping[str, int]) -> Iterator[str]:
+    names = [types] if isinstance(types, str) else list(Counter(types).elements())
+    np.random.default_rng(0).shuffle(names)
+    return itertools.cycle(names)

@@ -21,18 +21,18 @@ _RING_WEIGHTS = 256 * 40_009  # a prime, so that experts start at different plac
 
 
 class RandomMatrices:
-    """Cuts every matrix from one ring of random blocks for its type, which is as fast as copying."""
+    """Cuts every matrix from one ring of random blocks for its type and spread: as fast as copying."""
 
     def __init__(self) -> None:
         self._generator = np.random.default_rng(0)
-        self._rings: dict[str, Bytes] = {}
+        self._rings: dict[tuple[str, float], Bytes] = {}
 
-    def matrix(self, name: str, shape: tuple[int, ...], type_name: str) -> PendingTensor:
+    def matrix(self, name: str, shape: tuple[int, ...], type_name: str, spread: float) -> PendingTensor:
         kind = TYPES_BY_NAME[type_name]
-        if type_name not in self._rings:
-            blocks = random_weights(type_name, (1, _RING_WEIGHTS), WEIGHT_SPREAD, self._generator)
-            self._rings[type_name] = blocks.reshape(-1, kind.block_bytes)
-        ring = self._rings[type_name]
+        if (type_name, spread) not in self._rings:
+            blocks = random_weights(type_name, (1, _RING_WEIGHTS), spread, self._generator)
+            self._rings[type_name, spread] = blocks.reshape(-1, kind.block_bytes)
+        ring = self._rings[type_name, spread]
         first = int(self._generator.integers(len(ring)))
 
         def pieces() -> Iterator[Bytes]:
@@ -44,18 +44,15 @@ class RandomMatrices:
         return PendingTensor(name, shape, type_name, pieces)
 
 
-def constant(name: str, shape: tuple[int, ...], value: float) -> PendingTensor:
-    return computed(name, shape, "F32", lambda: np.full(shape, value))
+def gains(name: str, shape: tuple[int, ...], size: float, spread: float) -> PendingTensor:
+    """Their root mean square is `size`. `spread` is relative to their mean."""
+    noise = np.random.default_rng(zlib.crc32(name.encode())).standard_normal(shape)
+    return computed(name, shape, "F32", lambda: size * (1 + spread * noise) / math.hypot(1, spread))
 
 
 def normal(name: str, shape: tuple[int, ...], type_name: str, spread: float) -> PendingTensor:
     generator = np.random.default_rng(zlib.crc32(name.encode()))
     return computed(name, shape, type_name, lambda: generator.standard_normal(shape, np.float32) * spread)
-
-
-def router(name: str, shape: tuple[int, ...], type_name: str) -> PendingTensor:
-    """Its logits have unit spread, for inputs of size 0.4."""
-    return normal(name, shape, type_name, 2.5 / math.sqrt(shape[-1]))
 
 
 def computed(
