@@ -39,6 +39,10 @@ def open_backend(name, program):
 
 def started(name, program, arena):
     """A back end that holds every expert, and so needs no planner."""
+    return started_with_exchange(name, program, arena)[0]
+
+
+def started_with_exchange(name, program, arena):
     backend = open_backend(name, program)
     layout = ExchangeLayout(program.experts, program.limits.rows, alone=False)
     exchange = Exchange(layout, segment.private(layout.total_bytes), spin=False, patience_s=5)
@@ -46,7 +50,7 @@ def started(name, program, arena):
     backend.share(exchange, arena)
     sizes = np.repeat([shape.blob_bytes for shape in program.experts.shapes], program.experts.experts)
     backend.start(exchange, arena, Workspace(program, arena.nbytes), np.cumsum(sizes) - sizes)
-    return backend
+    return backend, exchange
 
 
 def run(backend, rows, outputs=0):

@@ -1,4 +1,4 @@
-"""Dequantizes with code from outside the project."""
+"""Dequantizes with code from outside the project, and measures the distance to an oracle's rows."""
 
 import ctypes
 
@@ -15,3 +15,8 @@ def dequantize(data, type_name):
     pointers = (ctypes.c_void_p(array.ctypes.data) for array in (data, values))
     llama._lib.dequantize_row_q2_0(*pointers, ctypes.c_int64(values.size))
     return values
+
+
+def row_errors(found, expected):
+    expected = expected.astype(np.float32)
+    return np.linalg.norm(found - expected, axis=1) / np.linalg.norm(expected, axis=1)

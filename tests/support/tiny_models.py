@@ -182,14 +182,53 @@ def reference_model(folder):
     ).eval()
 
 
-def reference_logits(folder, ids):
+def following(routed, tolerance=0.02):
+    """A context in which transformers routes as `routed` says: [layer][row] ids, in the order of its calls.
+
+    Rounding can swap two experts that are nearly tied, after which a row could differ by any amount. So the
+    oracle takes our choice, and fails if that is not its own within `tolerance` of the scores' range.
+    """
     import torch
 
-    with torch.no_grad():
-        return reference_model(folder)(torch.tensor([list(ids)])).logits[0].numpy()
+    waiting = list(routed)
+
+    class Following(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            result = function(*args, **kwargs or {})
+            is_choice = function in (torch.topk, torch.Tensor.topk) and waiting
+            if not is_choice or result[1].shape[1:] != waiting[0].shape[1:] or args[0].ndim != 2:
+                return result
+            ids = torch.tensor(waiting.pop(0)[: len(args[0])].astype(np.int64))
+            ours, best = args[0].gather(1, ids), result[0]
+            lowest = args[0].nan_to_num(neginf=math.inf).amin(dim=1)
+            assert (best.amin(dim=1) - ours.amin(dim=1) <= tolerance * (best.amax(dim=1) - lowest)).all()
+            return ours, ids
+
+        def __exit__(self, *error):
+            super().__exit__(*error)
+            assert error[0] or not waiting
+
+    return Following()
 
 
-def reference_mtp_logits(folder, ids, drafts=()):
+def assert_rows_agree(errors, architecture):
+    """For an oracle that followed our routing. What is left is that K and V are fp16."""
+    assert np.median(errors) < 2e-3
+    if architecture == "qwen4exp":  # its indexer can swap two blocks of keys that are nearly tied
+        assert errors[DENSE_POSITIONS:].max() < 0.15
+        errors = errors[:DENSE_POSITIONS]
+    assert errors.max() < 1e-2
+
+
+def reference_logits(folder, ids, routed=()):
+    import torch
+
+    model = reference_model(folder)
+    with torch.no_grad(), following(routed):
+        return model(torch.tensor([list(ids)])).logits[0].numpy()
+
+
+def reference_mtp_logits(folder, ids, drafts, routed):
     """The MTP layer's logits. Row t joins the trunk's state after ids[t] to the token ids[t + 1].
 
     After those len(ids) - 1 rows comes one for each draft, which starts from the state of the row before.
@@ -205,7 +244,7 @@ def reference_mtp_logits(folder, ids, drafts=()):
     states = []
     for module in (model.model.layers[-1], layer.mtp_block) if streams else (model.model.norm, layer):
         module.register_forward_hook(lambda module, inputs, output: states.append(output))
-    with torch.no_grad():
+    with torch.no_grad(), following([*routed, *routed[-1:] * len(drafts)]):
         model(torch.tensor([list(ids[:-1])]))
         hidden = states[-1]
         for count in range(len(drafts) + 1):

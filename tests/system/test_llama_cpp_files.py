@@ -6,8 +6,8 @@ import gguf
 import llama_cpp_oracle as oracle
 import numpy as np
 import pytest
-from test_hybrid_passes import Bare
-from test_logits import row_errors
+from bare import Bare
+from oracle import row_errors
 from tiny_models import DENSE_POSITIONS, HYBRIDS
 from topologies import DEVICES
 
@@ -33,7 +33,7 @@ def logits(backend, path, ids=oracle.IDS):
 
 def assert_agree(found, expected, median):
     """Both where attention is dense and where it is sparse. Near ties make a few rows differ more."""
-    errors = row_errors(found, expected.astype(np.float32))
+    errors = row_errors(found, expected)
     assert np.median(errors[:DENSE_POSITIONS]) < median
     assert np.median(errors[DENSE_POSITIONS:]) < median
 

@@ -1,60 +1,18 @@
 """The hybrid architectures on a bare back end: runs of any length, drafts, the MTP layer, and KV in RAM."""
 
 import functools
-from itertools import pairwise
 
 import numpy as np
 import pytest
-from backends import BACKENDS, started
-from tiny_models import HYBRIDS, reference_logits, reference_mtp_logits, retype
+from backends import BACKENDS
+from bare import PAGES, Bare
+from oracle import row_errors
+from tiny_models import HYBRIDS, assert_rows_agree, reference_logits, reference_mtp_logits, retype
 from topologies import DEVICES, random_ids
 
-from strata.kernels.graph.program import Limits, Pass
-from strata.model.architectures import trace_model
-from strata.model.expert_loader import load_experts
-from strata.model.gguf.reader import GgufFile
-from strata.shm import segment
-from strata.workers.primary.state_hash import hash_state
+from strata.kernels.graph.program import Pass
 
 IDS, OTHER = random_ids(90, seed=0), random_ids(90, seed=1)
-PLACES = [[3, 0], [1, 2]]  # by slot
-
-
-class Bare:
-    def __init__(self, name, path, **limits):
-        limits = Limits(**{"rows": 128, "context": 128, "slots": 2, "pages": 4, "mtp": True} | limits)
-        program, weights = trace_model(GgufFile(path), limits)
-        arena = segment.private(program.experts.total_bytes)
-        load_experts(weights, program.experts, arena, 1, lambda done: None)
-        self.backend = started("auto" if name == "cpu" else name, program, arena)
-        for slot, places in enumerate(PLACES):
-            self.backend.write_page_table(slot, places)
-
-    def run(self, *runs, kind=Pass.STEP, shift=0):
-        """A run is (slot, text, start, end, kept). Returns the logits of the batch's last 64 rows."""
-        batch, row, line = self.backend.batch, 0, 0
-        for index, (slot, text, start, end, kept) in enumerate(runs):
-            rows = slice(row, row + end - start)
-            batch.tokens[rows], batch.positions[rows] = text[start + shift : end + shift], range(start, end)
-            batch.earlier[rows] = [([-1, -1, *text])[i : i + 2][::-1] for i in range(start, end)]
-            batch.slots[rows], batch.segments[index] = slot, (row, end - start, kept, line)
-            row, line = rows.stop, line + end - start - kept
-        outputs = min(row, 64)
-        batch.outputs["row"][:outputs], batch.outputs["top_p"] = range(row - outputs, row), 1
-        batch.seal(row, outputs, 1, len(runs))
-        self.backend.prepare(row, kind)
-        self.backend.run()
-        return (
-            None
-            if kind is Pass.KEEP
-            else self.backend.read_logits(0, outputs).view(np.float32).reshape(outputs, -1)
-        )
-
-    def read(self, slot, text, cuts):
-        return np.concatenate([self.run((slot, text, a, b, b - a)) for a, b in pairwise(cuts)])
-
-    def hash(self, slot, positions):
-        return hash_state(self.backend, slot, PLACES[slot], positions)
 
 
 @pytest.fixture(scope="module")
@@ -64,13 +22,6 @@ def mixed(tiny_gguf, tmp_path_factory):
     return functools.cache(
         lambda name: retype(tiny_gguf(name), tmp_path_factory.mktemp(name) / "mixed.gguf", types)
     )
-
-
-def assert_close(found, expected):
-    # fp16 keys now and then swap two blocks or two experts that are nearly tied.
-    errors = np.linalg.norm(found - expected, axis=1) / np.linalg.norm(expected, axis=1)
-    assert np.median(errors) < 5e-3
-    assert np.quantile(errors, 0.8) < 3e-2
 
 
 @pytest.mark.parametrize("architecture", HYBRIDS)
@@ -84,10 +35,10 @@ def test_the_trunk_and_the_mtp_layer_agree_with_transformers(name, architecture,
     for position, source in ((42, 10), (43, 0)):
         bare.backend.batch.sources[0] = source
         drafted.append(bare.run((0, IDS, position, position + 1, 1), kind=Pass.DRAFT, shift=1))
-    expected = reference_mtp_logits(folder, IDS[:43], IDS[43:45])
-    assert_close(np.concatenate(trunk), reference_logits(folder, IDS[:42]))
-    assert_close(np.concatenate(drafted), expected)
-    assert_close(np.concatenate(drafted[-2:]), expected[-2:])
+    expected = reference_logits(folder, IDS[:42], bare.routed[:-1])
+    assert_rows_agree(row_errors(np.concatenate(trunk), expected), architecture)
+    expected = reference_mtp_logits(folder, IDS[:43], IDS[43:45], bare.routed)
+    assert_rows_agree(row_errors(np.concatenate(drafted), expected), architecture)
 
 
 @pytest.mark.parametrize(
@@ -123,9 +74,9 @@ def test_a_sequence_moves_to_another_slot_and_other_pages(name, mixed):
     bare.run((0, IDS, 0, 70, 70))
     bare.run((1, OTHER, 0, 40, 40))
     page, state = np.empty(program.page_bytes, np.uint8), backend.host_memory(program.state_bytes)
-    backend.read_page(PLACES[0][0], page)
-    backend.write_page(PLACES[1][0], page)
-    backend.copy_page(PLACES[1][1], PLACES[0][1])
+    backend.read_page(PAGES[0][0], page)
+    backend.write_page(PAGES[1][0], page)
+    backend.copy_page(PAGES[1][1], PAGES[0][1])
     backend.read_state(0, state)
     backend.write_state(1, state)
     assert bare.run((1, IDS, 70, 74, 4)).tobytes() == bare.run((0, IDS, 70, 74, 4)).tobytes()
