@@ -17,7 +17,6 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from strata.model.gguf.reader import GgufFile
 from strata.model.text import template as chat_template
 from strata.pipeline import display
 from strata.pipeline.checking import convert
@@ -28,7 +27,7 @@ from strata.pipeline.results import ChatResult, Health, Result, Score, Stream, U
 from strata.pipeline.supervisor import Supervisor
 from strata.shm.errors import InputError
 from strata.workers import messages
-from strata.workers.specs import RunSpec
+from strata.workers.memory_plan import MemoryPlan
 
 Prompt = str | list[int] | list[dict[str, Any]]
 
@@ -43,9 +42,9 @@ class Engine:
         self.machine = machine.probe()
         self._requests = itertools.count()
         with display.progress_bars() as progress:
-            self.spec, segments = resolve(self.config, self.machine, progress)
-            self.spec, segments = self._amend(self.spec, segments)
-            self._supervisor = Supervisor(self.spec, segments, progress)
+            memory = self._amend(resolve(self.config, self.machine, progress))
+            self.spec, self.model_file = memory.run, memory.weights.file  # which keeps the descriptors open
+            self._supervisor = Supervisor(self.spec, memory.segments, progress)
             self._supervisor.start()
         self._close = weakref.finalize(self, self._supervisor.close)  # also runs at the interpreter's exit
 
@@ -154,7 +153,7 @@ class Engine:
 
     @functools.cached_property
     def call_format(self) -> chat_template.CallFormat | None:
-        source = GgufFile(Path(self.spec.model_path)).metadata.get("tokenizer.chat_template")
+        source = self.model_file.metadata.get("tokenizer.chat_template")
         return chat_template.call_format(source) if isinstance(source, str) else None
 
     def submit_chat(
@@ -182,9 +181,9 @@ class Engine:
         request.chat, request.count_only = chat, True
         return self._supervisor.ask(request, lambda reply: len(reply.tokens))
 
-    def _amend(self, spec: RunSpec, segments: dict[str, int]) -> tuple[RunSpec, dict[str, int]]:
+    def _amend(self, memory: MemoryPlan) -> MemoryPlan:
         """The run as it starts. pipeline/recording.py has it recorded."""
-        return spec, segments
+        return memory
 
     def _request(
         self,

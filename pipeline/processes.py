@@ -66,7 +66,7 @@ class Processes:
             [sys.executable, "-P", "-m", "strata.workers.main", spec.name],
             bufsize=0,
             stdin=subprocess.PIPE,
-            pass_fds=tuple(spec.segments.values()),
+            pass_fds=(*spec.segments.values(), *spec.run.descriptors.values()),
             process_group=0,  # the terminal's Ctrl-C then reaches the supervisor alone
         )
         assert process.stdin is not None

@@ -14,8 +14,8 @@ from strata.kernels.transfers.schedule import TRANSFER, Phase
 from strata.pipeline.engine import Engine
 from strata.shm.errors import StrataError
 from strata.shm.segment import Bytes
-from strata.workers.memory_plan import EXCHANGE, MemoryPlan, plan_memory
-from strata.workers.specs import CPU_EXPERTS, PLANNER, RunSpec
+from strata.workers.memory_plan import EXCHANGE, MemoryPlan
+from strata.workers.specs import CPU_EXPERTS, PLANNER
 
 VERSION = 1
 HOST = "host"
@@ -80,9 +80,9 @@ class Recording(Struct, kw_only=True):
 
 
 class RecordingEngine(Engine):
-    def _amend(self, spec: RunSpec, segments: dict[str, int]) -> tuple[RunSpec, dict[str, int]]:
-        self._memory = plan_memory(structs.replace(spec, recorded=True))
-        return self._memory.run, self._memory.segments
+    def _amend(self, memory: MemoryPlan) -> MemoryPlan:
+        self._memory = memory.replan(structs.replace(memory.run, recorded=True))
+        return self._memory
 
     def recording(self) -> Recording:
         """Call it with no request in flight."""

@@ -17,6 +17,8 @@ from strata.shm.errors import InputError, StrataError
 COMMANDS = {
     "run": ("run:run", "Chat with a model, answer one prompt, or run a batch job."),
     "serve": ("serve:serve", "Serve OpenAI's and Anthropic's HTTP APIs."),
+    "models": ("models:app", "List the models that Strata has fetched or converted, or remove them."),
+    "doctor": ("doctor:doctor", "Check this machine, and say which of a model's files fit and how fast."),
     "init": ("init:init", "Probe this machine and write a config."),
     "score": ("run:score", "Print the perplexity of a text, as JSON."),
     "inspect": ("inspect.commands:app", "Look inside models, results and reports."),

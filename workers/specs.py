@@ -47,6 +47,8 @@ class DeviceSpec(Struct, frozen=True, kw_only=True):
 class RunSpec(Struct, frozen=True, kw_only=True):
     model_path: str  # a GGUF file, or any shard of one
     mtp_path: str | None = None  # a GGUF file with an MTP layer for it
+    # The model's files by path, which the supervisor opened and every worker inherits. See `open_model`.
+    descriptors: dict[str, int] = {}
     context: int
     chunk: int  # the most rows in a batch
     slots: int  # the most requests in flight

@@ -2,10 +2,11 @@
 
 import json
 import shutil
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 
+import msgspec
 import xxhash
 from filelock import FileLock
 
@@ -17,70 +18,111 @@ from strata.model.progress import Progress
 from strata.shm.errors import InputError
 from strata.shm.folders import cache_folder
 
+MTP_OF = "the MTP layer of "  # before the source, in the record of `model.mtp`
+
+
+class Record(msgspec.Struct):
+    """The file that a hub source led to."""
+
+    source: str
+    path: str
+    snapshot: str  # the revision's folder in the hub's cache
+
+    @property
+    def file(self) -> Path:
+        return Path(self.path)
+
+    def is_superseded(self) -> bool:
+        """Whether this same model has since been fetched from a newer revision, perhaps by another tool."""
+        snapshot = Path(self.snapshot)
+        try:
+            newest = snapshot.with_name((snapshot.parents[1] / "refs" / "main").read_text().strip())
+        except (OSError, ValueError):
+            return False
+        own = self.file.relative_to(snapshot) if self.file.is_relative_to(snapshot) else "config.json"
+        return newest != snapshot and (newest / own).exists()
+
 
 def converted(
     folder: Path,
     origin: str,
     quant: str,
     progress: Progress | None,
-    before_work: Callable[[], None],
+    before_work: Callable[[], object],
     mtp: bool = False,
 ) -> Path:
     """The folder's conversion, made now if need be. It replaces older ones of the same origin and type."""
-    prefix = "mtp-" if mtp else ""
-    family = _digest(prefix + origin, quant)
-    entry = cache_folder() / "models" / f"{family}-{_digest(FORMAT_VERSION, _file_states(folder))}"
-    target = entry / f"{prefix}{Path(origin).name}-{quant}.gguf"
-    if _opens(target):
-        return target
-    before_work()
-    try:
-        with FileLock(entry.with_name(f"{family}.lock")):
-            if not _opens(target):  # another process may have made it while we waited
-                for stale in entry.parent.glob(f"{family}-*"):
-                    shutil.rmtree(stale)
-                (convert_mtp if mtp else convert)(folder, target, quant, progress)
-    except OSError as error:
-        raise _cannot_write(error) from None
+    target = _target(origin, quant, mtp, _file_states(folder))
+    if not _opens(target):
+        before_work()
+        _make(target, lambda: (convert_mtp if mtp else convert)(folder, target, quant, progress))
     return target
 
 
-@contextmanager
-def scratch_folder(purpose: str) -> Iterator[Path]:
-    """An empty folder, which one process has at a time. The next use reclaims what a killed one left."""
-    folder = cache_folder() / "models" / f"scratch-{_digest(purpose)}"
-    try:
-        with FileLock(folder.with_suffix(".lock")):
-            shutil.rmtree(folder, ignore_errors=True)
-            folder.mkdir()
-            try:
-                yield folder
-            finally:
-                shutil.rmtree(folder, ignore_errors=True)
-    except OSError as error:
-        raise _cannot_write(error) from None
+def converted_mtp(
+    fetch: Callable[[Path], None], repository: str, revision: str, quant: str, progress: Progress | None
+) -> Path:
+    """The sidecar of a checkpoint on the hub. `fetch` writes its tensors into a temporary folder."""
+    target = _target(repository, quant, True, revision)
+
+    def fetch_and_convert() -> None:
+        (folder := target.with_name("checkpoint")).mkdir(parents=True)
+        try:
+            fetch(folder)
+            convert_mtp(folder, target, quant, progress)
+        finally:
+            shutil.rmtree(folder)
+
+    _make(target, fetch_and_convert)
+    return target
 
 
-def recall(source: str) -> Path | None:
-    """The file that a hub source led to, unless the hub library has fetched a newer revision since."""
-    try:
-        record = json.loads(_record_path(source).read_text())
-        path, snapshot = Path(record["path"]), Path(record["snapshot"])
-        newest = snapshot.parent.parent / "refs" / "main"
-        if newest.exists() and newest.read_text().strip() != snapshot.name:
-            return None
-    except (OSError, ValueError, KeyError, TypeError):
-        return None
-    return path if _opens(path) else None
+def conversions_folder() -> Path:
+    """It has a folder for each conversion."""
+    return cache_folder() / "models"
+
+
+def recall(source: str) -> Record | None:
+    record = _read_record(_record_path(source))
+    return record if record and _opens(record.file) else None
+
+
+def records() -> dict[Path, Record]:
+    found = {path: _read_record(path) for path in (cache_folder() / "sources").glob("*.json")}
+    return {path: record for path, record in found.items() if record}
 
 
 def remember(source: str, path: Path, snapshot: Path) -> None:
     record = _record_path(source)
-    try:
+    with suppress(OSError):  # a missing or torn record only costs the next start a question to the hub
         record.parent.mkdir(parents=True, exist_ok=True)
-        record.write_text(json.dumps({"source": source, "path": str(path), "snapshot": str(snapshot)}))
-    except OSError:
-        pass  # a missing or torn record only costs the next start a question to the hub
+        record.write_bytes(msgspec.json.encode(Record(source, str(path), str(snapshot))))
+
+
+def _target(origin: str, quant: str, mtp: bool, version: object) -> Path:
+    prefix = "mtp-" if mtp else ""
+    entry = f"{_digest(prefix + origin, quant)}-{_digest(FORMAT_VERSION, version)}"
+    return conversions_folder() / entry / f"{prefix}{Path(origin).name}-{quant}.gguf"
+
+
+def _make(target: Path, write: Callable[[], None]) -> None:
+    """One process writes at a time, after removing older versions and what a killed attempt left."""
+    family = target.parent.name.partition("-")[0]
+    try:
+        with FileLock(conversions_folder() / f"{family}.lock"):
+            if not _opens(target):  # another process may have made it while we waited
+                for stale in conversions_folder().glob(f"{family}-*"):
+                    shutil.rmtree(stale)
+                write()
+    except OSError as error:
+        raise _cannot_write(error) from None
+
+
+def _read_record(path: Path) -> Record | None:
+    try:
+        return msgspec.json.decode(path.read_bytes(), type=Record)
+    except (OSError, msgspec.DecodeError):
+        return None
 
 
 def _cannot_write(error: OSError) -> InputError:

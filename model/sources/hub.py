@@ -1,104 +1,96 @@
-"""Lists and downloads a model on the Hugging Face hub, through the hub library's own cache."""
+"""A repository on the Hugging Face hub. Its files go into the hub's cache, which other tools share."""
 
-import io
+import functools
+import re
 from collections.abc import Iterator
-from contextlib import contextmanager
-from http import HTTPStatus
-from pathlib import Path
-from typing import Any
+from contextlib import contextmanager, suppress
+from pathlib import Path, PurePosixPath
 
 import huggingface_hub
 import numpy as np
 from huggingface_hub import constants, errors
 from huggingface_hub.file_download import repo_folder_name
-from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, http_stream_backoff  # type: ignore[attr-defined]
-from huggingface_hub.utils.tqdm import tqdm
 from numpy.typing import NDArray
 
 from strata.model.gguf.weight_file import ReadableFile, WeightFile
 from strata.model.progress import Progress
+from strata.model.sources.download import TIMEOUT_S, Remote, download, read_range
+from strata.model.sources.downloaded import Downloaded
+from strata.model.sources.repository import Repository
 from strata.shm.errors import InputError
 
-_TIMEOUT_S = 30
+_PLAIN_NAME = re.compile(r"\w[\w.-]*", re.ASCII)  # a revision and an ETag become file names
 
 
-class HubRepository:
-    """One revision of a repository. If the hub cannot be reached, it is what was downloaded before."""
+class HubRepository(Repository):
+    """The revision that is current when it is made, so that a push meanwhile cannot mix two."""
 
     def __init__(self, name: str) -> None:
-        self.name = name
-        self.gguf_architecture: str | None = None  # as the hub read it from a GGUF file's header
-        self._sizes: dict[str, int | None] = {}
-        self._snapshot: Path | None = None
-        self._offline = False
-        try:
-            with self._explained():
-                info = huggingface_hub.HfApi().model_info(name, files_metadata=True, timeout=_TIMEOUT_S)
-        except InputError:
-            self._snapshot, self._offline = _downloaded_snapshot(name), True
-            if self._snapshot is None:
-                raise
-            found = [path for path in self._snapshot.rglob("*") if path.is_file()]
-            self._sizes = {path.relative_to(self._snapshot).as_posix(): path.stat().st_size for path in found}
-        else:
-            self._sizes = {file.rfilename: file.size for file in info.siblings or []}
-            self.gguf_architecture = (info.gguf or {}).get("architecture")
+        self.name, self._root = name, _cache_of(name)
+        with self._explained():
+            info = huggingface_hub.HfApi().model_info(name, files_metadata=True, timeout=TIMEOUT_S)
+            self._revision = _plain(info.sha)
+        self.folder = self._root / "snapshots" / self._revision
+        self._sizes = {
+            file.rfilename: file.size for file in info.siblings or [] if _is_inside(file.rfilename)
+        }
         self.files = sorted(self._sizes)
+        self._remote = functools.cache(self._describe)
 
-    def size(self, file: str) -> int:
-        if (size := self._sizes[file]) is not None:
-            return size
-        with self._explained():  # mirrors leave sizes out of the listing
-            return huggingface_hub.get_hf_file_metadata(huggingface_hub.hf_hub_url(self.name, file)).size or 0
-
-    def download(self, files: list[str], progress: Progress | None = None) -> Path:
-        """Returns the folder that holds them."""
-        for file in files:
-            with self._explained():
-                path = huggingface_hub.hf_hub_download(
-                    self.name,
-                    file,
-                    # The first file fixes the revision, so that a push meanwhile cannot mix two.
-                    revision=self._snapshot.name if self._snapshot else None,
-                    local_files_only=self._offline,
-                    tqdm_class=_reporting_bar(f"Downloading {file}", progress),
-                )
-            self._snapshot = Path(path).parents[file.count("/")]
-        assert self._snapshot is not None
-        return self._snapshot
+    def missing_bytes(self, file: str) -> int:
+        return 0 if (self.folder / file).exists() else self._size(file)
 
     def open(self, file: str) -> ReadableFile:
-        """Reads parts of a file without downloading it."""
-        if file not in self._sizes:
-            raise InputError(f"{self.name} lacks the file {file}", code="model_not_found")
-        if self._snapshot and (self._snapshot / file).exists():
-            return WeightFile(self._snapshot / file)
-        return _RemoteFile(self, file)
+        if (self.folder / file).exists():
+            return WeightFile(self.folder / file)
+        return _RemoteFile(self, file, self._size(file))
 
     def read(self, file: str, offset: int, size: int) -> bytes:
-        url = huggingface_hub.hf_hub_url(
-            self.name, file, revision=self._snapshot.name if self._snapshot else None
-        )
-        headers = build_hf_headers() | {
-            "Range": f"bytes={offset}-{offset + size - 1}",
-            "Accept-Encoding": "identity",
-        }
-        with (
-            self._explained(),
-            http_stream_backoff("GET", url, headers=headers, timeout=_TIMEOUT_S) as response,
-        ):
-            hf_raise_for_status(response)
-            # A server without ranges would send the whole file.
-            data: bytes = response.read() if response.status_code == HTTPStatus.PARTIAL_CONTENT else b""
-        if len(data) != size:
-            problem = f"the hub did not send the {size:,} bytes of {self.name}/{file} from {offset:,} on"
-            raise InputError(f"{problem}; download the file, and name its folder", code="download_failed")
-        return data
+        with self._explained():
+            return read_range(self._url(file), offset, size)
+
+    def download(self, files: list[str], progress: Progress | None = None) -> Path:
+        for file in files:
+            if (self.folder / file).exists():
+                continue
+            remote = self._remote(file)
+            note = Downloaded(
+                self.name, file, str(self._root / "blobs" / remote.etag), str(self.folder / file)
+            )
+            lock = self._root.parent / ".locks" / self._root.name / f"{remote.etag}.lock"  # the library's own
+            show = (
+                functools.partial(progress, f"Downloading {file}") if progress else lambda done, total: None
+            )
+            with self._explained():
+                download(remote, note, lock, show)
+        return self.folder
+
+    def mark_current(self) -> None:
+        with suppress(OSError):  # a cache that is only readable still serves
+            (self._root / "refs").mkdir(exist_ok=True)
+            (self._root / "refs" / "main").write_text(self._revision)
+
+    def _size(self, file: str) -> int:
+        return self._sizes.get(file) or self._remote(file).size  # mirrors leave sizes out of the listing
+
+    def _url(self, file: str) -> str:
+        return huggingface_hub.hf_hub_url(self.name, file, revision=self._revision)
+
+    def _describe(self, file: str) -> Remote:
+        if file not in self._sizes:
+            raise InputError(f"{self.name} lacks the file {file}", code="model_not_found")
+        with self._explained():
+            found = huggingface_hub.get_hf_file_metadata(self._url(file), timeout=TIMEOUT_S)
+            if found.size is None:
+                raise OSError(f"it gives no size for {file}")
+            return Remote(self._url(file), found.size, _plain(found.etag))
 
     @contextmanager
     def _explained(self) -> Iterator[None]:
         try:
             yield
+        except InputError:
+            raise
         except errors.GatedRepoError:
             problem = f"{self.name} is gated: ask for access on its hub page, then run `hf auth login`"
             raise InputError(problem, code="download_failed") from None
@@ -114,40 +106,32 @@ class HubRepository:
 
 
 class _RemoteFile(ReadableFile):
-    def __init__(self, repository: HubRepository, file: str) -> None:
+    def __init__(self, repository: HubRepository, file: str, size: int) -> None:
         self._repository, self._file = repository, file
-        self.path, self.size = Path(repository.name, file), repository.size(file)
+        self.path, self.size = Path(repository.name, file), size
 
     def read(self, offset: int, size: int) -> NDArray[np.uint8]:
         return np.frombuffer(self._repository.read(self._file, offset, size) if size else b"", np.uint8)
 
 
-def _downloaded_snapshot(name: str) -> Path | None:
-    folder = Path(constants.HF_HUB_CACHE) / repo_folder_name(repo_id=name, repo_type="model")
-    try:
-        snapshot = folder / "snapshots" / (folder / "refs" / "main").read_text().strip()
-    except OSError:
-        return None
-    return snapshot if snapshot.is_dir() else None
+def snapshots(name: str) -> list[Path]:
+    """The folders of the revisions that were downloaded before: the current one, then the latest first."""
+    root, current = _cache_of(name), ""
+    with suppress(OSError):
+        current = (root / "refs" / "main").read_text().strip()
+    folders = root.glob("snapshots/*")
+    return sorted(folders, key=lambda folder: (folder.name == current, folder.stat().st_mtime), reverse=True)
 
 
-def _reporting_bar(task: str, progress: Progress | None) -> Any:
-    """A stand-in for the library's progress bar that draws nothing and tells `progress` instead."""
+def _cache_of(name: str) -> Path:
+    return Path(constants.HF_HUB_CACHE).absolute() / repo_folder_name(repo_id=name, repo_type="model")
 
-    class Bar(tqdm):
-        def __init__(self, **options: Any) -> None:
-            super().__init__(**options | {"disable": True, "file": io.StringIO()})  # type: ignore[no-untyped-call]
 
-        def update(self, count: float | None = 1) -> None:
-            self.n += count or 0
-            if progress:
-                progress(task, int(self.n), int(self.total or self.n))
+def _plain(name: str | None) -> str:
+    if name is None or not _PLAIN_NAME.fullmatch(name):
+        raise OSError(f"it gave {name!r} as a revision or an ETag")
+    return name
 
-        # With these two, a Xet download uses one bar for bytes written, and no second for bytes received.
-        def update_transfer(self, count: int) -> None:
-            self.update(0)
 
-        def set_transfer_postfix_str(self, text: str, refresh: bool = True) -> None:
-            pass
-
-    return Bar
+def _is_inside(file: str) -> bool:
+    return not file.startswith("/") and ".." not in PurePosixPath(file).parts

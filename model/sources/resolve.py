@@ -5,12 +5,10 @@ import shutil
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from typing import TypeVar
 
 import msgspec
 
-from strata.model.architectures import ARCHITECTURES
-from strata.model.convert.blueprint import read_config
-from strata.model.convert.checkpoint_tokenizer import TOKENIZER_FILES, tokenizer_metadata
 from strata.model.convert.config import Config
 from strata.model.convert.converter import DEFAULT_QUANT, checked_quant
 from strata.model.convert.safetensors_folder import (
@@ -20,43 +18,53 @@ from strata.model.convert.safetensors_folder import (
     tensors_in,
     weight_file_names,
 )
-from strata.model.gguf.names import gguf_sets, matching, only_match, shard_names
+from strata.model.gguf.names import gguf_sets, matching, only_match
 from strata.model.gguf.reader import GgufFile
 from strata.model.progress import Progress
 from strata.model.sources import cache as model_cache
-from strata.model.sources.variants import Folder, ModelVariant, Repository, conversion_variant, gguf_variant
+from strata.model.sources.repository import Folder, Repository
+from strata.model.sources.variants import (
+    ModelVariant,
+    PlannedFile,
+    checked,
+    config_of,
+    conversion_variant,
+    gguf_variant,
+    model_sets,
+    open_header,
+)
 from strata.shm.errors import InputError
 
-SizeCheck = Callable[[int], None]
+T = TypeVar("T")
+Check = Callable[[GgufFile], object]
 
 _WITH_QUANT = re.compile(r"(.+):([\w.-]+)")
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 
 
-def resolve(source: str, progress: Progress | None = None, check_size: SizeCheck | None = None) -> Path:
+def resolve(source: str, progress: Progress | None = None, check: Check = lambda header: None) -> Path:
     """`source` is a .gguf file, a folder or a hub id; the last two may end in `:quant`.
 
-    Before a download or a conversion, `check_size` gets the bytes that will be loaded, and may raise.
+    Before a download or a conversion, `check` gets the model's header, and may raise.
     """
-    check = check_size or (lambda size: None)
     name, quant = _parse(source)
     if isinstance(name, str):
-        return model_cache.recall(source) or _from_hub(source, _repository(name), quant, progress, check)
+        return _fetch(source, name, lambda hub: _from_hub(hub, quant, progress, check))
     if not name.is_dir():
         return name
     if shards := _choose_gguf(folder := Folder(name), quant):
         return name / shards[0]
     quant = checked_quant(quant or DEFAULT_QUANT)
-    size = conversion_variant(_config(folder), quant).loaded_bytes
-    return model_cache.converted(name, str(name.resolve()), quant, progress, lambda: check(size))
+    header = PlannedFile(folder, quant)
+    return model_cache.converted(name, str(name.resolve()), quant, progress, lambda: check(header))
 
 
 def resolve_mtp(source: str, model: Path, progress: Progress | None = None) -> Path:
     """The sidecar with the MTP layer for `model`. Of a checkpoint, only the `mtp.*` tensors are read."""
     name, quant = _parse(source)
-    file, record = GgufFile(model), f"the MTP layer of {source}"
+    file, record = GgufFile(model), f"{model_cache.MTP_OF}{source}"
     if isinstance(name, str):
-        path = model_cache.recall(record) or _mtp_from_hub(record, _repository(name), quant, file, progress)
+        path = _fetch(record, name, lambda hub: _mtp_from_hub(hub, quant, file, progress))
     elif not name.is_dir():
         path = name
     elif shards := _choose_gguf(folder := Folder(name), quant, mtp=True):
@@ -72,15 +80,22 @@ def resolve_mtp(source: str, model: Path, progress: Progress | None = None) -> P
 def variants(source: str) -> list[ModelVariant]:
     """Every model that `source` could mean. It fetches no weights."""
     name, quant = _parse(source)
-    if isinstance(name, Path) and not name.is_dir():
-        return [gguf_variant(Folder(name.parent), shard_names(name.name))]
-    repository = Folder(name) if isinstance(name, Path) else _repository(name)
-    sets = gguf_sets(repository.files)
+    if isinstance(name, str) and (record := model_cache.recall(source)):
+        name = record.file
+    if isinstance(name, str):
+        return _with_hub(name, lambda hub: _variants_in(hub, quant))
+    if name.is_dir():
+        return _variants_in(Folder(name), quant)
+    return [ModelVariant(name.name, 0, partial(checked, partial(GgufFile, name)))]
+
+
+def _variants_in(repository: Repository, quant: str | None) -> list[ModelVariant]:
+    sets = model_sets(repository, quant)
     if not _has_checkpoint(repository) and len(chosen := matching(sets, quant)) > 1:
         return [gguf_variant(repository, sets[first]) for first in chosen]
     if shards := _choose_gguf(repository, quant):
         return [gguf_variant(repository, shards)]
-    return [conversion_variant(_config(repository), checked_quant(quant or DEFAULT_QUANT))]
+    return [conversion_variant(repository, checked_quant(quant or DEFAULT_QUANT))]
 
 
 def _parse(source: str) -> tuple[Path | str, str | None]:
@@ -105,68 +120,81 @@ def _local(name: str) -> Path | None:
         return None
 
 
-def _repository(name: str) -> Repository:
-    from strata.model.sources.hub import HubRepository  # slow to import, and only a first start needs it
+def _fetch(source: str, name: str, fetch: Callable[[Repository], Path]) -> Path:
+    """What the source led to before, with no request. Otherwise fetches it, and remembers the result."""
+    record = model_cache.recall(source)
+    if record and not record.is_superseded():
+        return record.file
 
-    return HubRepository(name)
+    def fetch_and_remember(hub: Repository) -> Path:
+        path = fetch(hub)
+        hub.mark_current()
+        model_cache.remember(source, path, hub.folder)
+        return path
+
+    try:
+        return _with_hub(name, fetch_and_remember)
+    except InputError as error:
+        if record and error.code == "download_failed":
+            return record.file
+        raise
 
 
-def _config(repository: Repository) -> Config:
-    return read_config(repository.download(["config.json"]) / "config.json", repository.name)
+def _with_hub(name: str, use: Callable[[Repository], T]) -> T:
+    """Uses the hub's current revision. If the hub cannot be asked, uses the newest download that serves."""
+    from strata.model.sources import hub  # slow to import, and only a first start needs it
+
+    try:
+        repository = hub.HubRepository(name)
+    except InputError:
+        for snapshot in hub.snapshots(name):
+            try:
+                return use(Folder(snapshot, name))
+            except InputError as error:
+                if error.code != "model_not_found":
+                    raise
+        raise
+    return use(repository)
 
 
-def _from_hub(
-    source: str, hub: Repository, quant: str | None, progress: Progress | None, check: SizeCheck
-) -> Path:
+def _from_hub(hub: Repository, quant: str | None, progress: Progress | None, check: Check) -> Path:
     if shards := _choose_gguf(hub, quant):
-        if hub.gguf_architecture not in (None, *ARCHITECTURES):
-            raise InputError(
-                f"{hub.name} has the architecture {hub.gguf_architecture!r}; "
-                f"supported are {', '.join(ARCHITECTURES)}",
-                code="unsupported_architecture",
-            )
-        variant = gguf_variant(hub, shards)
-        check(variant.loaded_bytes)
-        snapshot = hub.download(variant.files, progress)
-        path = snapshot / shards[0]
-    else:
-        quant, config = checked_quant(quant or DEFAULT_QUANT), _config(hub)
-        check(conversion_variant(config, quant).loaded_bytes)
-        snapshot = hub.download([file for file in (*TOKENIZER_FILES, INDEX_FILE) if file in hub.files])
-        tokenizer_metadata(snapshot, config.vocab_size)  # refuses a foreign tokenizer before the weights come
-        hub.download(weight_file_names(snapshot), progress)
-        path = model_cache.converted(snapshot, hub.name, quant, progress, lambda: None)
-    model_cache.remember(source, path, snapshot)
-    return path
+        check(header := gguf_variant(hub, shards).header())
+        return (
+            hub.download([path.relative_to(hub.folder).as_posix() for path in header.paths], progress)
+            / shards[0]
+        )
+    quant = checked_quant(quant or DEFAULT_QUANT)
+    check(conversion_variant(hub, quant).header())
+    hub.download([INDEX_FILE] if INDEX_FILE in hub.files else [])
+    snapshot = hub.download(weight_file_names(hub.folder), progress)
+    return model_cache.converted(snapshot, hub.name, quant, progress, lambda: None)
 
 
-def _mtp_from_hub(
-    record: str, hub: Repository, quant: str | None, model: GgufFile, progress: Progress | None
-) -> Path:
+def _mtp_from_hub(hub: Repository, quant: str | None, model: GgufFile, progress: Progress | None) -> Path:
     if shards := _choose_gguf(hub, quant, mtp=True):
-        snapshot = hub.download(shards, progress)
-        model_cache.remember(record, snapshot / shards[0], snapshot)
-        return snapshot / shards[0]
+        model.check_mtp(open_header(hub, shards).metadata, f"{hub.name}/{shards[0]}")
+        return hub.download(shards, progress) / shards[0]
     quant = checked_quant(quant or DEFAULT_QUANT)
     is_mtp = _check_mtp_config(hub, model).is_mtp
     snapshot = hub.download([file for file in ("config.json", INDEX_FILE) if file in hub.files])
-    with model_cache.scratch_folder(record) as folder:
-        if path := model_cache.recall(record):  # another process made it while we waited
-            return path
-        stored = [tensors_in(hub.open(file)) for file in weight_file_names(snapshot, is_mtp)]
-        tensors = {name: tensor for part in stored for name, tensor in part.items() if is_mtp(name)}
-        if not tensors:
-            raise InputError(f"{hub.name} has no `mtp.*` tensors", code="unsupported_model")
-        show = partial(progress, "Downloading the MTP layer") if progress else lambda done, total: None
+    stored = [tensors_in(hub.open(file)) for file in weight_file_names(snapshot, is_mtp)]
+    tensors = {name: tensor for part in stored for name, tensor in part.items() if is_mtp(name)}
+    if not tensors:
+        raise InputError(f"{hub.name} has no tensors of an MTP layer", code="unsupported_model")
+    show = partial(progress, "Downloading the MTP layer") if progress else lambda done, total: None
+
+    def fetch_tensors(folder: Path) -> None:
         copy_tensors(tensors, folder / SINGLE_FILE, show)
         shutil.copyfile(snapshot / "config.json", folder / "config.json")
-        path = model_cache.converted(folder, hub.name, quant, progress, lambda: None, mtp=True)
-        model_cache.remember(record, path, snapshot)
-    return path
+
+    return model_cache.converted_mtp(fetch_tensors, hub.name, snapshot.name, quant, progress)
 
 
 def _check_mtp_config(repository: Repository, model: GgufFile) -> Config:
-    config = msgspec.structs.replace(_config(repository), mtp_layers=1)  # only the tensors show if it has one
+    config = msgspec.structs.replace(
+        config_of(repository), mtp_layers=1
+    )  # only the tensors show if it has one
     model.check_mtp(config.metadata(), repository.name)
     return config
 
@@ -179,7 +207,7 @@ def _choose_gguf(repository: Repository, quant: str | None, mtp: bool = False) -
     """The shards of the GGUF model or sidecar that is meant, or None if it is the checkpoint."""
     if mtp and quant and (named := [file for file in repository.files if Path(file).name == quant]):
         return named[:1]
-    sets = gguf_sets(repository.files, mtp)
+    sets = gguf_sets(repository.files, mtp=True) if mtp else model_sets(repository, quant)
     if _has_checkpoint(repository) and not (quant and matching(sets, quant)):
         return None
     if not sets:

@@ -1,82 +1,121 @@
-"""The models that a folder or a repository variants, and their sizes, from listings and headers alone."""
+"""The models that a folder or a repository offers, as their headers describe them. No weights are read."""
 
+import re
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Protocol
+from functools import partial
+from pathlib import Path, PurePosixPath
 
+import numpy as np
+from numpy.typing import NDArray
+
+from strata.model.check import check_model
+from strata.model.convert.blueprint import planned_tensors, read_config
+from strata.model.convert.checkpoint_tokenizer import TOKENIZER_FILES, tokenizer_metadata
 from strata.model.convert.config import Config
 from strata.model.convert.converter import converted_sizes
 from strata.model.gguf.header import read_header
-from strata.model.gguf.names import table_file
-from strata.model.gguf.reader import NGRAM_TABLE
-from strata.model.gguf.weight_file import ReadableFile, WeightFile
-from strata.model.progress import Progress
+from strata.model.gguf.names import gguf_sets, matching, table_file
+from strata.model.gguf.reader import GgufFile, Tensor
+from strata.model.gguf.weight_file import ReadableFile
+from strata.model.sources.repository import Repository
 from strata.shm.errors import InputError
 
-
-class Repository(Protocol):
-    name: str
-    files: list[str]
-    gguf_architecture: str | None  # if it is known without opening a file
-
-    def size(self, file: str) -> int: ...
-
-    def open(self, file: str) -> ReadableFile: ...
-
-    def download(self, files: list[str], progress: Progress | None = None) -> Path: ...
-
-
-class Folder:
-    """A repository whose files are here already."""
-
-    def __init__(self, path: Path) -> None:
-        self._path, self.name = path, str(path)
-        self.files = [file.relative_to(path).as_posix() for file in (*path.glob("*"), *path.glob("*/*.gguf"))]
-        self.gguf_architecture: str | None = None
-
-    def size(self, file: str) -> int:
-        return self.open(file).size
-
-    def open(self, file: str) -> ReadableFile:
-        return WeightFile(self._path / file)
-
-    def download(self, files: list[str], progress: Progress | None = None) -> Path:
-        return self._path
+_SIDE_NAME = re.compile(r"(?<![a-z])mmproj(?![a-z])|[.]imatrix[.]gguf$", re.IGNORECASE)
+_SIDE_HEADER_BYTES = 256 << 10  # a side file has no vocabulary, so its header is far smaller than this
+_PARALLEL_READS = 8
 
 
 @dataclass(frozen=True)
 class ModelVariant:
-    name: str
-    files: list[str]  # none for a conversion
-    file_bytes: int
-    table_bytes: int  # of the n-gram table, which stays on disk
-
-    @property
-    def loaded_bytes(self) -> int:
-        return self.file_bytes - self.table_bytes
-
-
-def conversion_variant(config: Config, quant: str) -> ModelVariant:
-    sizes = converted_sizes(config, quant)
-    return ModelVariant(f"the checkpoint as {quant}", [], sum(sizes.values()), sizes.get(NGRAM_TABLE, 0))
+    name: str  # what picks it after the colon
+    download_bytes: int
+    header: Callable[[], GgufFile]  # raises InputError if the model cannot run
 
 
 def gguf_variant(repository: Repository, shards: list[str]) -> ModelVariant:
+    present = [file for file in _with_table(repository, shards) if file in repository.files]
+    header = partial(checked, partial(open_header, repository, shards))
+    return ModelVariant(PurePosixPath(shards[0]).name, sum(map(repository.missing_bytes, present)), header)
+
+
+def conversion_variant(repository: Repository, quant: str) -> ModelVariant:
+    def header() -> GgufFile:
+        file = PlannedFile(repository, quant)
+        folder = repository.download([name for name in TOKENIZER_FILES if name in repository.files])
+        tokenizer_metadata(folder, file.config.vocab_size)  # refuses a tokenizer that is not supported
+        return file
+
+    weights = [file for file in repository.files if file.endswith(".safetensors") and "/" not in file]
+    return ModelVariant(quant, sum(map(repository.missing_bytes, weights)), header)
+
+
+def checked(open_file: Callable[[], GgufFile]) -> GgufFile:
+    check_model(file := open_file())
+    return file
+
+
+def open_header(repository: Repository, shards: list[str]) -> GgufFile:
     if missing := [shard for shard in shards if shard not in repository.files]:
         raise InputError(f"{repository.name} lacks the shards {', '.join(missing)}", code="model_not_found")
-    sizes, table_bytes = {shard: repository.size(shard) for shard in shards}, 0
-    if repository.gguf_architecture in (None, "qwen4exp"):
-        largest_first = sorted(shards, key=sizes.__getitem__, reverse=True)
-        table_bytes = next(filter(None, (_table_bytes(repository.open, shard) for shard in largest_first)), 0)
-        if not table_bytes and (table := table_file(shards[0], repository.files)):
-            table_bytes = sizes[table] = repository.size(table)
-    return ModelVariant(shards[0], list(sizes), sum(sizes.values()), table_bytes)
+    files = {repository.folder / name: repository.open(name) for name in _with_table(repository, shards)}
+    return GgufFile(repository.folder / shards[0], files=files)
 
 
-def _table_bytes(open_file: Callable[[str], ReadableFile], shard: str) -> int:
+def config_of(repository: Repository) -> Config:
+    return read_config(repository.download(["config.json"]) / "config.json", repository.name)
+
+
+def model_sets(repository: Repository, quant: str | None) -> dict[str, list[str]]:
+    """The shards of each GGUF model. Projectors, adapters and importance matrices are left out.
+
+    Most say so in their names. Where the type would match several files, their headers decide.
+    """
+    sets = gguf_sets(file for file in repository.files if not _SIDE_NAME.search(PurePosixPath(file).name))
+    if len(rivals := matching(sets, quant)) > 1:
+        with ThreadPoolExecutor(_PARALLEL_READS) as pool:
+            for first, is_side in zip(
+                rivals, pool.map(partial(_is_side_file, repository), rivals), strict=True
+            ):
+                if is_side:
+                    del sets[first]
+    return sets
+
+
+class PlannedFile(GgufFile):
+    """The file that converting a checkpoint would write, without its tokenizer. It cannot be read."""
+
+    def __init__(self, repository: Repository, quant: str) -> None:
+        self.config = config = config_of(repository)
+        path, sizes = Path(repository.name), converted_sizes(config, quant)
+        self.paths, self.files = [path], {path: _Start(path, np.empty(0, np.uint8))}
+        self.architecture, self.metadata = config.architecture, config.metadata()
+        self.tensors = {
+            name: Tensor(name, tensor.shape, quant if tensor.is_matrix else "F32", path, 0, sizes[name])
+            for name, tensor in planned_tensors(config).items()
+        }
+
+
+class _Start(ReadableFile):
+    """The first bytes of a file."""
+
+    def __init__(self, path: Path, data: NDArray[np.uint8]) -> None:
+        self.path, self.size, self._data = path, len(data), data
+
+    def read(self, offset: int, size: int) -> NDArray[np.uint8]:
+        return self._data[offset : offset + size]
+
+
+def _is_side_file(repository: Repository, name: str) -> bool:
     try:
-        entries = read_header(open_file(shard)).entries
-    except InputError:  # the whole file counts then, and loading says what is wrong with it
-        return 0
-    return sum(entry.type.nbytes(entry.shape) for entry in entries if entry.name == NGRAM_TABLE)
+        file = repository.open(name)
+        metadata = read_header(_Start(file.path, file.read(0, min(file.size, _SIDE_HEADER_BYTES)))).metadata
+    except InputError:  # a model's long header, or damage that opening it will name
+        return False
+    return metadata.get("general.architecture") == "clip" or metadata.get("general.type", "model") != "model"
+
+
+def _with_table(repository: Repository, shards: list[str]) -> list[str]:
+    table = table_file(shards[0], repository.files)
+    return [*shards, table] if table else shards

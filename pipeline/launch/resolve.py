@@ -12,8 +12,7 @@ from strata.pipeline.config import Config
 from strata.pipeline.launch.devices import choose_device
 from strata.pipeline.launch.machine import WSL_RAM_ADVICE, Machine
 from strata.shm.errors import InputError
-from strata.shm.sizes import size
-from strata.workers.memory_plan import MemoryPlan
+from strata.workers.memory_plan import MemoryPlan, plan_memory
 from strata.workers.memory_plan.fitting import AGENT_CONTEXT, Automatic, check_fit, fit, with_prefix_cache
 from strata.workers.specs import DeviceSpec, RunSpec
 
@@ -22,32 +21,42 @@ _AUTO_SLOTS = 16
 _AUTO_CHUNK_GPU, _AUTO_CHUNK_CPU = 4096, 512
 
 
-def resolve(
-    config: Config, machine: Machine, progress: display.ShowProgress
-) -> tuple[RunSpec, dict[str, int]]:
-    """The run and its segments' sizes. Fetches the model, after every check that can do without it."""
+def resolve(config: Config, machine: Machine, progress: display.ShowProgress) -> MemoryPlan:
+    """Fetches the model, after every check that can do without it, and opens it for the whole run."""
     if config.model.source is None:
         raise InputError("no model is named: give one, as in `strata run MODEL`, or set model.source")
     device = choose_device(config)
     profile = config.planner.profile
     if profile and (Path(profile).is_dir() or not os.access(Path(profile).parent, os.W_OK)):
         raise InputError(f"planner.profile: cannot write a file at {profile}")
-    model_path = source.resolve(config.model.source, progress, lambda weights: _check_size(weights, machine))
-    memory = plan_run(config, machine, device, model_path, _resolve_mtp(config, model_path, progress))
-    _announce(config, memory.run, _context_ceiling(config, model_path))
-    return memory.run, memory.segments
+    path = source.resolve(
+        config.model.source, progress, lambda header: preview(config, machine, device, header)
+    )
+    mtp_path = _resolve_mtp(config, path, progress)
+    file = GgufFile(path, mtp_path)
+    memory = _plan_run(config, machine, device, file, mtp_path)
+    _announce(config, memory.run, _context_ceiling(config, file))
+    return memory
 
 
-def plan_run(
-    config: Config, machine: Machine, device: DeviceSpec | None, model_path: Path, mtp_path: str | None = None
+def preview(config: Config, machine: Machine, device: DeviceSpec | None, header: GgufFile) -> MemoryPlan:
+    """The plan for a model that may not be here yet, without the MTP layer of `model.mtp`."""
+    if config.model.mtp and config.speculation.drafter == "mtp":
+        config = Config.load(config, {"speculation.drafter": "auto"})
+    return _plan_run(config, machine, device, header, None)
+
+
+def _plan_run(
+    config: Config, machine: Machine, device: DeviceSpec | None, file: GgufFile, mtp_path: str | None
 ) -> MemoryPlan:
     """Gives every "auto" its value, or refuses the run. It reads only the model's header."""
     threads, spin = choose_threads(config, device, machine)
-    context = _context_ceiling(config, model_path)
+    context = _context_ceiling(config, file)
     auto_chunk = _AUTO_CHUNK_GPU if device and device.is_gpu else _AUTO_CHUNK_CPU
     run = RunSpec(
-        model_path=str(model_path),
+        model_path=str(file.paths[0]),
         mtp_path=mtp_path,
+        descriptors=file.descriptors(),
         context=context,
         chunk=min(context, auto_chunk if config.prefill.chunk == "auto" else config.prefill.chunk),
         adaptive_chunk=config.prefill.chunk == "auto",
@@ -67,7 +76,7 @@ def plan_run(
         patience_s=config.supervisor.patience_s,
     )
     auto = Automatic(config.model.context == "auto", config.job.slots == "auto", roles=config.device is None)
-    memory = fit(run, machine.available_bytes, auto)
+    memory = fit(plan_memory(run, file), machine.available_bytes, auto)
     memory = with_prefix_cache(memory, machine.available_bytes, *config.prefill.parked_size())
     check_fit(memory, machine.available_bytes, f". {WSL_RAM_ADVICE}" if machine.wsl else "")
     threads, spin = choose_threads(config, memory.run.device, machine)  # `fit` may have dropped helpers
@@ -79,15 +88,6 @@ def choose_threads(config: Config, device: DeviceSpec | None, machine: Machine) 
     others = 0 if device is None else 1 + sum(each.threads for each in device.team)  # and the planner
     threads = max(1, machine.usable_cores - others) if config.cpu.threads == "auto" else config.cpu.threads
     return threads, threads + others <= machine.running_threads
-
-
-def _check_size(weights: int, machine: Machine) -> None:
-    if weights > machine.available_bytes:
-        raise InputError(
-            f"the run needs {size(weights)} of RAM (weights {size(weights)}), but "
-            f"{size(machine.available_bytes)} is available; use a smaller quantization",
-            "out_of_memory",
-        )
 
 
 def _announce(config: Config, run: RunSpec, context_ceiling: int) -> None:
@@ -113,8 +113,8 @@ def _resolve_mtp(config: Config, model_path: Path, progress: display.ShowProgres
         raise InputError(f"model.mtp: {error}", error.code) from None
 
 
-def _context_ceiling(config: Config, model_path: Path) -> int:
-    file, asked = GgufFile(model_path), config.model.context
+def _context_ceiling(config: Config, file: GgufFile) -> int:
+    asked = config.model.context
     trained = file.metadata.get(f"{file.architecture}.context_length")
     if not isinstance(trained, int) or trained < 2:
         return AGENT_CONTEXT if asked == "auto" else asked

@@ -10,6 +10,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 from huggingface_hub import constants
 
+from strata.model.sources import download
 from strata.shm.errors import InputError
 
 REPOSITORY = "tests/tiny"
@@ -23,12 +24,16 @@ class Hub(BaseHTTPRequestHandler):
 
     def do_GET(self):
         with contextlib.suppress(ConnectionError):
-            self.wfile.write(self.answer())
+            body = self.answer()
+            if len(body) > 1 << 16 and self.server.drops:  # the connection ends after so many bytes
+                body = body[: self.server.drops.pop(0)]
+            self.server.sent_bytes += len(body)
+            self.wfile.write(body)
 
     def answer(self):
         hub, path = self.server, self.path.partition("?")[0]
         span = re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", ""))
-        hub.requests.append(("RANGE" if span else self.command, path.rpartition("/")[2]))
+        hub.requests.append((self.command, path.rpartition("/")[2]))
         status, body, headers = 200, b"", {"X-Repo-Commit": hub.commit}
         if path == f"/api/models/{REPOSITORY}":
             files = [file.relative_to(hub.folder) for file in hub.folder.rglob("*") if file.is_file()]
@@ -36,15 +41,14 @@ class Hub(BaseHTTPRequestHandler):
             body = json.dumps({"id": REPOSITORY, "sha": hub.commit, "siblings": siblings} | hub.info).encode()
         elif path.startswith(f"/{REPOSITORY}/resolve/"):
             body = (hub.folder / path.split("/", 5)[5]).read_bytes()
+            headers["ETag"] = hashlib.sha256(body).hexdigest()
+            body = hub.damage(body)
             if span and hub.has_ranges:
                 status, body = 206, body[int(span[1]) : int(span[2]) + 1]
-                hub.range_bytes += len(body)
         else:
             status, headers = 404, {"X-Error-Code": "RepoNotFound"}
         self.send_response(status)
-        for key, value in (
-            headers | {"ETag": hashlib.sha1(body).hexdigest(), "Content-Length": len(body)}
-        ).items():
+        for key, value in (headers | {"Content-Length": len(body)}).items():
             self.send_header(key, value)
         self.end_headers()
         return body
@@ -57,7 +61,9 @@ class Hub(BaseHTTPRequestHandler):
 def serving(folder, tmp_path, monkeypatch):
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
         server.folder, server.requests, server.commit, server.info = folder, [], "a" * 40, {}
-        server.has_ranges, server.range_bytes = True, 0
+        server.has_ranges, server.sent_bytes, server.drops, server.damage = True, 0, [], lambda body: body
+        server.cache = tmp_path / "hub"
+        monkeypatch.setattr(download, "RETRY_WAITS_S", (0, 0))
         address = f"http://127.0.0.1:{server.server_port}"
         template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, address)
         monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
@@ -77,9 +83,10 @@ def never(*_):
     pytest.fail("slow work began")
 
 
-def too_large(size):
-    raise InputError(f"no room for {size}")
+def too_large(header):
+    raise InputError(f"no room for {sum(tensor.nbytes for tensor in header.tensors.values())}")
 
 
 def downloads(hub):
-    return [name for method, name in hub.requests if method == "GET" and "." in name]
+    """The names of the files that are whole in the hub's cache."""
+    return sorted({path.name for path in hub.cache.glob("*/snapshots/**/*") if path.is_file()})

@@ -8,7 +8,7 @@ from strata.shm.errors import InputError
 from strata.shm.sizes import size
 from strata.workers.memory_plan import vram
 from strata.workers.memory_plan.layer_split import split_layers
-from strata.workers.memory_plan.plan import MemoryPlan, plan_memory
+from strata.workers.memory_plan.plan import MemoryPlan
 from strata.workers.specs import RunSpec
 
 AGENT_CONTEXT = 32768  # a coding agent's first prompt alone can have 20,000 tokens
@@ -30,20 +30,21 @@ class Automatic:
     roles: bool = False  # of the GPUs besides the primary
 
 
-def fit(run: RunSpec, ram_bytes: int, auto: Automatic) -> MemoryPlan:
-    """If nothing fits, the plan is the smallest, and `check_fit` names what it needs.
+def fit(largest: MemoryPlan, ram_bytes: int, auto: Automatic) -> MemoryPlan:
+    """Shrinks the plan. If nothing fits, the plan is the smallest, and `check_fit` names what it needs.
 
     With automatic roles, helpers are dropped if the primary can hold every expert. They become stages
     if it cannot even hold the trunk.
     """
-    memory = _shrink(run, ram_bytes, auto)
-    if not (auto.roles and (primary := run.device) and primary.helpers):
+    memory = _shrink(largest, ram_bytes, auto)
+    if not (auto.roles and (primary := largest.run.device) and primary.helpers):
         return memory
     if vram.fits(memory, memory.program.experts.total_bytes):
-        return plan_memory(replace(memory.run, device=replace(primary, helpers=())))
+        return memory.replan(replace(memory.run, device=replace(primary, helpers=())))
     if vram.fits(memory, 0):
         return memory
-    return _shrink(_as_stages(run, len(memory.program.expert_layers())), ram_bytes, auto)
+    stages = _as_stages(largest.run, len(memory.program.expert_layers()))
+    return _shrink(largest.replan(stages), ram_bytes, auto)
 
 
 def with_prefix_cache(
@@ -85,10 +86,11 @@ def _as_stages(run: RunSpec, layers: int) -> RunSpec:
     )
 
 
-def _shrink(run: RunSpec, ram_bytes: int, auto: Automatic) -> MemoryPlan:
-    if run.device and run.device.stages:
-        run = _with_split(run, ram_bytes, auto)
-    memory = _within_shares(run, sum(each.free_bytes or 0 for each in run.stages) or ram_bytes, auto)
+def _shrink(memory: MemoryPlan, ram_bytes: int, auto: Automatic) -> MemoryPlan:
+    run = memory.run
+    if len(run.stages) > 1:
+        memory = _with_split(memory, ram_bytes, auto)
+    memory = _within_shares(memory, sum(each.free_bytes or 0 for each in run.stages) or ram_bytes, auto)
     steps = (
         ("chunk", run.adaptive_chunk, _USEFUL_CHUNK),
         ("context", auto.context, _SMALLEST_CONTEXT),
@@ -96,21 +98,22 @@ def _shrink(run: RunSpec, ram_bytes: int, auto: Automatic) -> MemoryPlan:
     )
     for key, is_automatic, least in steps:
         while is_automatic and (value := getattr(memory.run, key)) > least and not _fits(memory, ram_bytes):
-            memory = plan_memory(replace(memory.run, **{key: _power_of_two_below(value)}))
+            memory = memory.replan(replace(memory.run, **{key: _power_of_two_below(value)}))
     if len(run.stages) > 1:  # stages work on several chunks at once, so one chunk cannot be timed
         memory = memory.with_run(replace(memory.run, adaptive_chunk=False))
     return memory
 
 
-def _with_split(run: RunSpec, ram_bytes: int, auto: Automatic) -> RunSpec:
+def _with_split(memory: MemoryPlan, ram_bytes: int, auto: Automatic) -> MemoryPlan:
     """Unlike cards round differently, so the split must not follow anything that varies between runs."""
+    run = memory.run
     assert run.device
-    nominal = _within_shares(run, sum(each.total_bytes or 0 for each in run.stages) or ram_bytes, auto)
-    return replace(run, device=split_layers(run.device, nominal.program))
+    nominal = _within_shares(memory, sum(each.total_bytes or 0 for each in run.stages) or ram_bytes, auto)
+    return memory.replan(replace(run, device=split_layers(run.device, nominal.program)))
 
 
-def _within_shares(run: RunSpec, device_bytes: int, auto: Automatic) -> MemoryPlan:
-    memory = plan_memory(run)
+def _within_shares(memory: MemoryPlan, device_bytes: int, auto: Automatic) -> MemoryPlan:
+    run = memory.run
     slots, context = run.slots, run.context
     if auto.slots and (state_bytes := memory.program.state_bytes):
         slots = min(slots, max(1, int(_STATE_SHARE * device_bytes) // state_bytes))
@@ -120,7 +123,7 @@ def _within_shares(run: RunSpec, device_bytes: int, auto: Automatic) -> MemoryPl
             break
         context = _power_of_two_below(context)
     smaller = replace(run, slots=slots, context=context)
-    return memory if smaller == run else plan_memory(smaller)
+    return memory if smaller == run else memory.replan(smaller)
 
 
 def _fits(memory: MemoryPlan, ram_bytes: int) -> bool:

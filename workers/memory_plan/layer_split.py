@@ -15,8 +15,6 @@ from strata.workers.memory_plan import vram
 from strata.workers.specs import DeviceSpec
 
 _MISS_BYTES_PER_S = 50e9  # about what the CPU and a link serve together
-_THREAD_BYTES_PER_S = 7e9  # what one thread of a `cpu` device reads
-_GPU_BYTES_PER_S = 500e9  # if the driver does not say
 
 
 @dataclass(frozen=True)
@@ -65,6 +63,10 @@ def held_bytes(layers: Sequence[Layer]) -> int:
     return sum({buffer: size for layer in layers for buffer, size in layer.held.items()}.values())
 
 
+def read_bytes(layers: Sequence[Layer]) -> int:
+    return sum(buffer.size for buffer in frozenset[Buffer]().union(*(layer.read for layer in layers)))
+
+
 def stage_seconds(
     device: DeviceSpec, layers: Sequence[Layer], buffer_bytes: int, routed_share: float
 ) -> float:
@@ -76,8 +78,7 @@ def stage_seconds(
     for helper in device.helpers:
         cached += _nominal_room(helper) if (size := helper.asked_bytes(experts)) is None else size
     missed = routed_share * max(experts - cached, 0)
-    trunk = sum(buffer.size for buffer in frozenset().union(*(layer.read for layer in layers)))
-    speed = (device.bandwidth or _GPU_BYTES_PER_S) if device.is_gpu else device.threads * _THREAD_BYTES_PER_S
+    trunk, speed = read_bytes(layers), vram.bandwidth(device)
     reading = (trunk + routed_share * experts - missed) / speed + missed / min(speed / 2, _MISS_BYTES_PER_S)
     return reading + max((asked or 0) - room, 0)
 

@@ -19,6 +19,7 @@ from strata.model.weights import Weights
 from strata.shm import segment
 from strata.shm.errors import InputError
 from strata.shm.segment import Bytes
+from strata.workers.model_file import open_model
 from strata.workers.specs import PRIMARY, DeviceSpec, RunSpec, WorkerSpec
 
 ARENA, EXCHANGE, HANDOFF = "arena", "exchange", "handoff"
@@ -46,6 +47,10 @@ class MemoryPlan:
             f"{HANDOFF}-{stage.exchange.primary}": stage.handoff.total_bytes for stage in self.stages[:-1]
         }
         return sizes | {ARENA: self.program.experts.total_bytes} if self.run.device else sizes
+
+    def replan(self, run: RunSpec) -> "MemoryPlan":
+        """The plan of another run of the same model."""
+        return plan_memory(run, self.weights.file)
 
     def with_run(self, run: RunSpec) -> "MemoryPlan":
         """For a change that does not affect the traced program or the devices."""
@@ -158,8 +163,8 @@ class MemoryPlan:
         return Handoff(self.stages[number].handoff, memory, (giver, taker), self.run.spin, patience_s)
 
 
-def plan_memory(run: RunSpec) -> MemoryPlan:
-    """Refuses a model that cannot run, from its header alone."""
+def plan_memory(run: RunSpec, file: GgufFile | None = None) -> MemoryPlan:
+    """Refuses a model that cannot run, from its header alone. `file` is the model, if it is open already."""
     native.choose_isa(run.isa)
     # The requests share one context's worth of pages, and each may leave its last page partly empty.
     pages = -(-run.context // PAGE) + run.slots
@@ -167,7 +172,7 @@ def plan_memory(run: RunSpec) -> MemoryPlan:
     pages_in_ram = run.kv_resident and run.kv_resident < run.context and run.device and run.device.is_gpu
     resident_pages = -(-run.kv_resident // PAGE) if pages_in_ram else None
     limits = Limits(run.chunk, run.context, run.slots, pages, run.int8_kv, mtp, resident_pages)
-    program, weights = trace_model(GgufFile(run.model_path, mtp=run.mtp_path), limits)
+    program, weights = trace_model(file or open_model(run), limits)
     if mtp and run.drafter == "mtp" and Pass.FOLLOW not in program.passes:
         raise InputError(
             'speculation.drafter is "mtp", but the model has no MTP layer; name one in model.mtp'

@@ -10,11 +10,18 @@ from strata.workers.specs import DeviceSpec
 RUNTIME_BYTES = 256 << 20  # Strata's own kernels and CUDA graphs, and the rounding of allocations
 _DESKTOP_RESERVE_BYTES = 1 << 30  # a compositor that finds no VRAM may crash, as it cannot always use RAM
 _HEADLESS_RESERVE_BYTES = 128 << 20
+_THREAD_BYTES_PER_S = 7e9  # what one thread of a `cpu` device reads
+_GPU_BYTES_PER_S = 500e9  # if the driver does not say
 
 
 def default_reserve(has_desktop: bool) -> int:
     """The VRAM that `device.reserve = "auto"` leaves to other programs."""
     return _DESKTOP_RESERVE_BYTES if has_desktop else _HEADLESS_RESERVE_BYTES
+
+
+def bandwidth(device: DeviceSpec) -> float:
+    """Of the device's memory, in bytes a second. It is never measured, so it is the same in every run."""
+    return (device.bandwidth or _GPU_BYTES_PER_S) if device.is_gpu else device.threads * _THREAD_BYTES_PER_S
 
 
 def room(device: DeviceSpec, free: int) -> int:
@@ -53,6 +60,19 @@ def size_cache(memory: MemoryPlan, free: int | None) -> int:
         return asked or 0
     sizes = range(memory.program.experts.total_bytes + 1)
     return max(bisect.bisect_right(sizes, room(device, free), key=memory.workspace_bytes) - 1, 0)
+
+
+def expected_cache_bytes(memory: MemoryPlan) -> int:
+    """The experts that all GPUs will hold, if what was free before the run stays free."""
+    total = 0
+    for stage in memory.stages:
+        device, experts, held = stage.run.device, stage.program.experts.total_bytes, 0
+        if device and device.free_bytes is not None:
+            held = size_cache(stage, device.free_bytes - stage.device_bytes(0) + stage.workspace_bytes(0))
+        for helper in device.helpers if device else ():
+            held += size_helper_cache(helper, experts, helper.free_bytes) if helper.is_gpu else 0
+        total += min(held, experts)
+    return total
 
 
 def size_helper_cache(device: DeviceSpec, expert_bytes: int, free: int | None) -> int:

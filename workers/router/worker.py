@@ -3,16 +3,15 @@
 import time
 from concurrent.futures import Future
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any, Literal
 
-from strata.model.gguf.reader import GgufFile
 from strata.model.text.detokenizer import Detokenizer
 from strata.model.text.template import GRAMMAR_STARTS, THOUGHT_END, THOUGHT_START, Thought
 from strata.model.text.tokenizer import Tokenizer
 from strata.shm.errors import InputError
 from strata.workers import messages
 from strata.workers.channel import Channel
+from strata.workers.model_file import open_model
 from strata.workers.router.cache_explainer import CacheExplainer
 from strata.workers.specs import PRIMARY, ROUTER, SUPERVISOR, WorkerSpec
 
@@ -23,7 +22,7 @@ _GATHER_S = 0.1
 
 
 def run(spec: WorkerSpec, channel: Channel) -> None:
-    router = Router(Tokenizer(GgufFile(Path(spec.run.model_path))), spec.run.context, channel)
+    router = Router(Tokenizer(open_model(spec.run)), spec.run.context, channel)
     channel.send(SUPERVISOR, messages.Ready(worker=ROUTER))
     while not isinstance(message := channel.receive(None), messages.Stop):
         router.handle(message)

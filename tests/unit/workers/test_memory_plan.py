@@ -7,12 +7,16 @@ import pytest
 from msgspec.structs import replace
 
 from strata.shm.errors import InputError
-from strata.workers.memory_plan import layer_split, plan_memory, vram
-from strata.workers.memory_plan.fitting import Automatic, check_fit, fit
+from strata.workers.memory_plan import fitting, layer_split, plan_memory, vram
+from strata.workers.memory_plan.fitting import Automatic, check_fit
 from strata.workers.specs import DeviceSpec, RunSpec
 
 MIB, GIB, AMPLE = 1 << 20, 1 << 30, 1 << 40
 FIXED = Automatic()
+
+
+def fit(run, ram_bytes, auto):
+    return fitting.fit(plan_memory(run), ram_bytes, auto)
 
 
 def gpu(room, **fields):

@@ -4,7 +4,7 @@ import json
 import shutil
 
 import pytest
-from local_hub import REPOSITORY, downloads, never, serving, too_large
+from local_hub import REPOSITORY, downloads, never, serving
 from safetensors.numpy import load_file, save_file
 from tiny_models import HYBRIDS, rewrite
 
@@ -12,7 +12,6 @@ from strata.model.gguf.reader import NGRAM_TABLE, GgufFile
 from strata.model.sources.resolve import resolve, resolve_mtp, variants
 from strata.shm.errors import InputError
 from strata.shm.folders import cache_folder
-from strata.tools.model_fit import describe_fit
 
 
 @pytest.fixture(autouse=True)
@@ -76,14 +75,10 @@ def test_of_a_hub_checkpoint_only_the_mtp_tensors_are_fetched(hub, checkpoint, t
         without_mtp(whole, tmp_path / "trunk.gguf"),
         write_shards(checkpoint("qwen4exp"), hub.folder),
     )
-    hub.has_ranges = False
-    with pytest.raises(InputError, match=r"did not send the 8 bytes of tests/tiny/0.safetensors"):
-        resolve_mtp(f"{REPOSITORY}:F32", trunk)
-    hub.has_ranges = True
     sidecar = resolve_mtp(f"{REPOSITORY}:F32", trunk)
     assert contents(GgufFile(trunk, mtp=sidecar)) == contents(GgufFile(whole))
     assert downloads(hub) == ["config.json", "model.safetensors.index.json"]
-    assert mtp_bytes < hub.range_bytes < mtp_bytes + 50_000  # and two headers
+    assert mtp_bytes < hub.sent_bytes < mtp_bytes + 100_000  # and two headers, the config and the index
     assert [path for path in (cache_folder() / "models").rglob("*/*") if path.is_file()] == [sidecar]
     hub.requests.clear()
     assert (resolve_mtp(f"{REPOSITORY}:F32", trunk, never), hub.requests) == (sidecar, [])
@@ -95,7 +90,7 @@ def test_the_mtp_layer_of_another_model_is_refused_before_it_is_fetched(hub, che
     pruned = rewrite(whole, tmp_path / "pruned.gguf", {"qwen4exp.expert_count": 8})
     with pytest.raises(InputError, match="its expert count is 16, and the model's is 8"):
         resolve_mtp(REPOSITORY, pruned, never)
-    assert hub.range_bytes == 0
+    assert [name for _, name in hub.requests if name.endswith(".safetensors")] == []
     with pytest.raises(InputError, match="its architecture is qwen35moe, and the model's is qwen4exp"):
         resolve_mtp(str(tiny_gguf("qwen35moe")), whole)
     with pytest.raises(InputError, match=r"trunk.gguf has no MTP layer"):
@@ -112,32 +107,12 @@ def test_a_repository_with_a_table_and_a_sidecar_of_their_own(hub, tiny_gguf):
     rewrite(whole.paths[0], hub.folder / "MTP/mtp-m-Q8_0.gguf", change_tensor=is_repeated)
 
     apart, together = variants(REPOSITORY)
-    assert apart.loaded_bytes == (hub.folder / "no-ple-m-Q8_0.gguf").stat().st_size
-    assert together.loaded_bytes == trunk.stat().st_size - whole.tensors[NGRAM_TABLE].nbytes
-    with pytest.raises(InputError, match=f"no room for {together.loaded_bytes}"):
-        resolve(f"{REPOSITORY}:F16", check_size=too_large)
+    assert apart.download_bytes == sum(
+        (hub.folder / f"{part}ple-m-Q8_0.gguf").stat().st_size for part in ("no-", "")
+    )
+    assert apart.header().tensors.keys() == together.header().tensors.keys()
     assert downloads(hub) == []
 
     model = resolve(f"{REPOSITORY}:Q8_0")
     assert contents(GgufFile(model, mtp=resolve_mtp(REPOSITORY, model))) == contents(whole)
-    assert downloads(hub) == ["no-ple-m-Q8_0.gguf", "ple-m-Q8_0.gguf", "mtp-m-Q8_0.gguf"]
-
-
-def test_init_says_what_fits_without_a_download(hub, tiny_gguf):
-    for quant in ("Q8_0", "F16", "F32"):
-        shutil.copy(tiny_gguf("qwen4exp", quant), hub.folder / f"m-{quant}.gguf")
-    (*lines, advice), can_run = describe_fit(REPOSITORY, (hub.folder / "m-F16.gguf").stat().st_size)
-    verdicts = ["m-Q8_0.gguf fits", "m-F16.gguf barely fits", "m-F32.gguf does not fit"]
-    assert [line.partition(":")[0] for line in lines] == verdicts
-    assert "table of 128.0 KiB that stays on disk" in lines[2] and "after a colon" in advice
-    assert not can_run
-    assert [describe_fit(f"{REPOSITORY}:F16", room)[1] for room in (1, 1 << 30)] == [False, True]
-    assert downloads(hub) == []
-    assert describe_fit("tests/absent", 1)[0][0].startswith("cannot tell whether the model fits")
-
-
-def test_the_table_of_a_conversion_needs_no_ram(checkpoint, tiny_gguf):
-    tensors = GgufFile(tiny_gguf("qwen4exp", "Q8_0")).tensors
-    loaded = sum(tensor.nbytes for name, tensor in tensors.items() if name != NGRAM_TABLE)
-    with pytest.raises(InputError, match=f"no room for {loaded}"):
-        resolve(str(checkpoint("qwen4exp")), never, too_large)
+    assert downloads(hub) == ["mtp-m-Q8_0.gguf", "no-ple-m-Q8_0.gguf", "ple-m-Q8_0.gguf"]

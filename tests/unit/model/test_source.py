@@ -64,9 +64,13 @@ def test_a_missing_path_is_not_sought_on_the_hub(hub, source):
 
 
 def test_a_folder_converts_once_for_each_type(folder):
-    sizes = []
-    default, half = resolve(str(folder), check_size=sizes.append), resolve(f"{folder}:f16")
-    assert sizes == [sum(tensor.nbytes for tensor in GgufFile(default).tensors.values())]
+    headers = []
+    default, half = resolve(str(folder), check=headers.append), resolve(f"{folder}:f16")
+    planned, written = (
+        {name: (tensor.shape, tensor.type_name, tensor.nbytes) for name, tensor in file.tensors.items()}
+        for file in (*headers, GgufFile(default))
+    )
+    assert planned == written
     assert [GgufFile(path).tensors["output.weight"].type_name for path in (default, half)] == ["Q8_0", "F16"]
     assert default.is_relative_to(cache_folder())
     assert resolve(f"{folder}:Q8_0", never, never) == default
@@ -128,7 +132,7 @@ def test_a_hub_checkpoint_downloads_visibly_and_then_needs_no_network(hub, folde
     ends = {}
     path = resolve(REPOSITORY, lambda task, done, total: ends.update({task: (done, total)}))
     size = (folder / "model.safetensors").stat().st_size
-    assert list(ends) == ["Downloading model.safetensors", "Converting to Q8_0"]
+    assert list(ends)[-2:] == ["Downloading model.safetensors", "Converting to Q8_0"]
     assert ends["Downloading model.safetensors"] == (size, size)
     assert GgufFile(path).architecture == "qwen3moe"
     assert capfd.readouterr().out == ""
@@ -159,28 +163,11 @@ def test_a_newer_revision_counts_once_it_is_fetched(hub, folder):
 
 def test_hub_refusals_come_before_the_weights(hub, folder):
     with pytest.raises(InputError, match="no room"):
-        resolve(REPOSITORY, check_size=too_large)
+        resolve(REPOSITORY, check=too_large)
     (folder / "config.json").write_text('{"model_type": "llama"}')
     hub.commit = "b" * 40
     with pytest.raises(InputError, match="tests/tiny has the architecture 'llama'"):
         resolve(REPOSITORY)
-    assert set(downloads(hub)) == {"config.json"}
+    assert "model.safetensors" not in downloads(hub)
     with pytest.raises(InputError, match="neither a file or folder here nor a model"):
         resolve("tests/absent")
-
-
-def test_a_gguf_repository_gives_only_the_files_of_one_type(hub, gguf_folder):
-    hub.folder = gguf_folder
-    with pytest.raises(InputError, match="no room for 14"):
-        resolve(f"{REPOSITORY}:Q8_0", check_size=too_large)
-    hub.info = {"gguf": {"architecture": "llama"}}
-    with pytest.raises(InputError, match="architecture 'llama'"):
-        resolve(f"{REPOSITORY}:Q8_0")
-    assert downloads(hub) == []
-
-    hub.info = {}
-    assert resolve(f"{REPOSITORY}:Q8_0").read_text() == "shard 1"
-    assert downloads(hub) == ["m-Q8_0-00001-of-00002.gguf", "m-Q8_0-00002-of-00002.gguf"]
-    path = resolve(f"{REPOSITORY}:Q4_K_M")
-    hub.requests.clear()
-    assert (resolve(f"{REPOSITORY}:Q4_K_M"), hub.requests) == (path, [])
