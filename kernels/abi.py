@@ -4,7 +4,6 @@ A struct is a ctypes.Structure, an enum is an IntEnum, and an enum's members are
 """
 
 import ctypes
-import functools
 from enum import IntEnum
 from typing import Any
 
@@ -30,13 +29,14 @@ TIERS: int
 GEMM_ROWS: int
 
 
-@functools.cache
 def __getattr__(name: str) -> Any:
     if name in DECLARATIONS.enums:
-        return IntEnum(name, DECLARATIONS.enums[name])
-    if (found := DECLARATIONS.structs.get(name, DECLARATIONS.constants.get(name))) is None:
+        globals()[name] = IntEnum(name, DECLARATIONS.enums[name])
+    elif name in DECLARATIONS.structs or name in DECLARATIONS.constants:
+        globals()[name] = (DECLARATIONS.structs | DECLARATIONS.constants)[name]
+    else:
         raise AttributeError(f"no header that Python reads declares {name} as plain data")
-    return found
+    return globals()[name]
 
 
 def dtype(kind: Any) -> np.dtype[Any]:
@@ -45,7 +45,8 @@ def dtype(kind: Any) -> np.dtype[Any]:
         element = dtype(kind._type_)
         return np.dtype((element.base, (kind._length_, *element.shape)))
     if not issubclass(kind, ctypes.Structure):
-        return np.dtype(kind)
+        scalar: np.dtype[Any] = np.dtype(kind)
+        return scalar
     members = {name: member for name, member, *_ in kind._fields_ if not name.startswith("_")}
     return np.dtype(
         {

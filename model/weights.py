@@ -11,8 +11,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from strata.kernels import native
+from strata.kernels.graph.buffer import Buffer, Region
 from strata.kernels.graph.expert_layout import ExpertShape
-from strata.kernels.graph.program import Buffer, Region
 from strata.kernels.graph.trace import Matrix
 from strata.kernels.quant.formats import BF16, F16, F32
 from strata.model.gguf.reader import GgufFile, Tensor, block_of

@@ -8,7 +8,9 @@ from numpy.typing import NDArray
 
 from strata.kernels import native
 from strata.kernels.graph.batch import Batch
-from strata.kernels.graph.program import Program, Region
+from strata.kernels.graph.buffer import Region
+from strata.kernels.graph.op import OpType
+from strata.kernels.graph.program import Program
 from strata.kernels.offload.exchange import SPIN_NS, Exchange
 from strata.kernels.runtime.backend import Backend
 from strata.shm import segment
@@ -71,7 +73,7 @@ class CpuBackend(Backend):
     def _mapped(self, memory: NDArray[Any]) -> int:
         return native.address(memory)
 
-    def _record(self, ops: list[tuple[str, Any]]) -> None:
+    def _record(self, ops: list[tuple[OpType, Any]]) -> None:
         self._library.machine_select(self._machine, self._recording)
-        for name, args in ops:
-            getattr(self._library, f"record_{name}")(self._machine, ctypes.byref(args))
+        for kind, args in ops:
+            getattr(self._library, f"record_{kind.name}")(self._machine, ctypes.byref(args))

@@ -1,4 +1,4 @@
-// The ops of mixer_args.h. A vector lane is a channel or a column, so no sum depends on the vector's length.
+// The ops of ops/mixers.h. A vector lane is a channel or a column, so no sum depends on the vector's length.
 #include <cmath>
 
 #include "kernels/cpu/machine.h"

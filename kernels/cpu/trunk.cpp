@@ -87,12 +87,20 @@ void choose_experts(const GateArgs& args, bool prediction, int row) {
   for (int rank = 0; rank < args.top_k; rank++) weights[rank] /= total;
 }
 
-float router_logit(const Router& router, int width, i64 row, int expert) {
-  const float *x = router.x + row * width, *weights = router.matrix + expert * width;
-  if (!router.gain) return dot_product(x, weights, width);
-  return sum_of(width, [&](int i, Floats sum) {
-    return fused(load<Floats>(x + i), load<Floats>(weights + i) * load<Floats>(router.gain + i), sum);
-  });
+// The logits of one row, for the experts from `first` up to `end`.
+void router_logits(const GateArgs& args, const Router& router, i64 row, int first, int end) {
+  const int width = args.width;
+  const float* x = router.x + row * width;
+  const float factor =
+      router.gain ? 1.0f / sqrtf(dot_product(x, x, width) / float(width) + args.epsilon) : 1.0f;
+  for (int expert = first; expert < end; expert++) {
+    const float* weights = router.matrix + expert * width;
+    const auto with_gain = [&](int i, Floats sum) {
+      return fused(load<Floats>(x + i), load<Floats>(weights + i) * load<Floats>(router.gain + i), sum);
+    };
+    const float logit = router.gain ? sum_of(width, with_gain) * factor : dot_product(x, weights, width);
+    router.logits[row * args.experts + expert] = router.bias ? logit + router.bias[expert] : logit;
+  }
 }
 
 void gate(Machine& machine, const GateArgs& args) {
@@ -103,17 +111,14 @@ void gate(Machine& machine, const GateArgs& args) {
     machine.pool.run(router.matrix ? strips * divide_up(rows, BATCH_ROWS) : 0, [&](int task, int) {
       const int first_expert = task % strips * task_experts, first_row = task / strips * BATCH_ROWS;
       for (int row = first_row; row < std::min(rows, first_row + BATCH_ROWS); row++) {
-        for (int expert = first_expert; expert < std::min(args.experts, first_expert + task_experts);
-             expert++) {
-          router.logits[row * args.experts + expert] = router_logit(router, args.width, row, expert);
-        }
+        router_logits(args, router, row, first_expert, std::min(args.experts, first_expert + task_experts));
       }
     });
     machine.each_row(rows, [&](int row) { choose_experts(args, prediction, row); });
   }
 }
 
-struct LoneThread {
+struct SingleThread {
   template <class Action>
   INLINE void each(int count, Action action) const {
     for (int i = 0; i < count; i++) action(i);
@@ -126,9 +131,9 @@ struct LoneThread {
   int indices = 0;
 };
 
-void pick(Machine& machine, const SampleArgs& args) {
+void sample(Machine& machine, const SampleArgs& args) {
   machine.pool.run(machine.batch->outputs, [&](int index, int) {
-    LoneThread team;
+    SingleThread team;
     TokenSampler(team, args, machine.batch->output[index], index).run();
   });
 }
@@ -154,4 +159,4 @@ EXPORT void record_embed(Machine* machine, const EmbedArgs* args) { machine->rec
 EXPORT void record_norm(Machine* machine, const NormArgs* args) { machine->record(norm, *args); }
 EXPORT void record_matmul(Machine* machine, const MatmulArgs* args) { machine->record(matmul, *args); }
 EXPORT void record_gate(Machine* machine, const GateArgs* args) { machine->record(gate, *args); }
-EXPORT void record_sample(Machine* machine, const SampleArgs* args) { machine->record(pick, *args); }
+EXPORT void record_sample(Machine* machine, const SampleArgs* args) { machine->record(sample, *args); }

@@ -6,12 +6,15 @@ from cupy.cuda import runtime
 from numpy.typing import NDArray
 
 from strata.kernels.abi import SHARED_TILES_BYTES
+from strata.kernels.cuda.compiler import compile_all
 from strata.kernels.cuda.gpu import Gpu
-from strata.kernels.cuda.launches import Launches
-from strata.kernels.cuda.modules import compile_modules
+from strata.kernels.cuda.launcher import Launcher
+from strata.kernels.cuda.modules import Target
 from strata.kernels.cuda.queue import Kernels, Queue
 from strata.kernels.graph.batch import Batch, batch_bytes
-from strata.kernels.graph.program import Program, Region
+from strata.kernels.graph.buffer import Region
+from strata.kernels.graph.op import OpType
+from strata.kernels.graph.program import Program
 from strata.kernels.offload.exchange import Exchange
 from strata.kernels.runtime.backend import Backend
 from strata.shm.segment import Bytes
@@ -24,13 +27,14 @@ class CudaBackend(Backend):
         super().__init__(program)
         self._gpu = gpu = Gpu(index)
         self.description = gpu.name
-        kernels = Kernels(compile_modules(program, gpu.architecture))
+        self._target = Target(program, gpu.architecture, gpu.processors)
+        kernels = Kernels(compile_all(self._target.modules(), gpu.architecture))
         self._queues = [Queue(kernels, gpu.overlaps), Queue(kernels, overlaps=False, priority=-1)]
         self._stream = self._queues[0].stream
         self._graphs: dict[int, int] = {}
         self.batch = Batch(program.limits.rows, program.vocabulary, self._reachable_memory)
         self._device_batch = self._allocate(batch_bytes(program.limits.rows))
-        self._meeting = self._allocate(SHARED_TILES_BYTES)
+        self._shared_tiles = self._allocate(SHARED_TILES_BYTES)
 
     def free_bytes(self) -> int:
         return self._gpu.free_bytes()
@@ -65,18 +69,8 @@ class CudaBackend(Backend):
     def _mapped(self, memory: NDArray[Any]) -> int:
         return self._gpu.mapped(memory)
 
-    def _record(self, ops: list[tuple[str, Any]]) -> None:
-        layout, can_miss = self.program.experts, not self._workspace.complete
-        launches = Launches(
-            self._queues,
-            layout,
-            self._device_batch,
-            self._capacity,
-            can_miss,
-            self._gpu,
-            self._meeting,
-        )
+    def _record(self, ops: list[tuple[OpType, Any]]) -> None:
+        can_miss, addresses = not self._workspace.complete, (self._device_batch, self._shared_tiles)
+        launcher = Launcher(self._target, self._queues, self._capacity, can_miss, *addresses)
         host_batch = self._mapped(self.batch.memory)
-        self._graphs[self._recording] = self._queues[0].capture(
-            lambda: launches.step(host_batch, ops, self.program.limits.slots)
-        )
+        self._graphs[self._recording] = self._queues[0].capture(lambda: launcher.launch_pass(host_batch, ops))

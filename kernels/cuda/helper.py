@@ -10,15 +10,17 @@ from numpy.typing import NDArray
 
 from strata.kernels import abi, native
 from strata.kernels.abi import LIST_ENTRY_BYTES, WORK_BYTES
-from strata.kernels.cuda.expert_launches import GEMV_ROWS, item_rows, launch_items
+from strata.kernels.cuda.compiler import compile_all
+from strata.kernels.cuda.expert_launches import GEMV_ROWS, expert_modules, item_rows, launch_items
 from strata.kernels.cuda.gpu import Gpu
-from strata.kernels.cuda.modules import compile_all, expert_modules
+from strata.kernels.cuda.modules import module
 from strata.kernels.cuda.queue import Kernels, Queue
 from strata.kernels.graph.expert_layout import ExpertLayout
 from strata.kernels.offload.exchange import Exchange
 from strata.kernels.offload.helper import Helper
 from strata.shm.segment import Bytes
 
+_MODULE = module("helper")
 _COPY_BLOCKS = 64  # enough to fill the link, and few enough to leave the other lane room
 _DRIVER_CALLS = {
     "launch_graph": "cuGraphLaunch",
@@ -32,7 +34,8 @@ class CudaHelper(Helper):
         super().__init__(exchange, helper_queue)
         self._gpu = gpu = Gpu(index)
         self.description = gpu.name
-        kernels = Kernels(compile_all(expert_modules(self._layout) | {"helper": {}}, gpu.architecture))
+        modules = [each for shape in self._layout.shapes for each in expert_modules(self._layout, shape)]
+        kernels = Kernels(compile_all([*modules, _MODULE], gpu.architecture))
         self._fills = Queue(kernels, overlaps=False)
         batch_rows = exchange.layout.max_rows
         sizes = [min(rows, batch_rows) for rows in (1, 4, GEMV_ROWS, batch_rows)]
@@ -128,9 +131,9 @@ class _Lane:
         both, blocks = (args, self._round, self._return), min(entries, _COPY_BLOCKS)
 
         def launch_all() -> None:
-            self.queue.launch("helper.take_round", blocks, 256, *both, shape.operand_bytes)
+            self.queue.launch(_MODULE, "take_round", blocks, 256, *both, shape.operand_bytes)
             launch_items(self.queue, args, self._layout, item_rows(rows))
-            self.queue.launch("helper.return_rows", blocks, 256, *both)
+            self.queue.launch(_MODULE, "return_rows", blocks, 256, *both)
 
         return self.queue.capture(launch_all)
 

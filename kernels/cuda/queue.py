@@ -7,20 +7,19 @@ from typing import Any
 
 from cupy.cuda import driver, runtime
 
-Grid = int | tuple[int, ...]
+from strata.kernels.cuda.modules import Module
+from strata.kernels.cuda.sizing import Grid
 
 
 class Kernels:
-    def __init__(self, cubins: dict[str, bytes]) -> None:
-        self._modules = {name: driver.moduleLoadData(cubin) for name, cubin in cubins.items()}
-        self._functions: dict[str, int] = {}
+    def __init__(self, images: dict[Module, bytes]) -> None:
+        self._modules = {module: driver.moduleLoadData(image) for module, image in images.items()}
+        self._functions: dict[tuple[Module, str], int] = {}
 
-    def find(self, name: str) -> int:
-        """`name` is module.kernel."""
-        if name not in self._functions:
-            module, kernel = name.split(".")
-            self._functions[name] = driver.moduleGetFunction(self._modules[module], kernel)
-        return self._functions[name]
+    def find(self, module: Module, kernel: str) -> int:
+        if (module, kernel) not in self._functions:
+            self._functions[module, kernel] = driver.moduleGetFunction(self._modules[module], kernel)
+        return self._functions[module, kernel]
 
 
 class _Attribute(ctypes.Structure):
@@ -51,12 +50,14 @@ class Queue:
         self.may_overlap = True
         self._after_kernel = False
 
-    def launch(self, name: str, grid: Grid, threads: int, *arguments: Any, shared_bytes: int = 0) -> None:
+    def launch(
+        self, module: Module, kernel: str, grid: Grid, threads: int, *arguments: Any, shared_bytes: int = 0
+    ) -> None:
         """An argument is a ctypes value, or an int for a 32-bit one."""
         values = [ctypes.c_int(value) if isinstance(value, int) else value for value in arguments]
         pointers = (ctypes.c_void_p * len(values))(*map(ctypes.addressof, values))
         blocks = (*((grid,) if isinstance(grid, int) else grid), 1, 1)[:3]
-        function, sizes = self._kernels.find(name), (*blocks, threads, 1, 1, shared_bytes)
+        function, sizes = self._kernels.find(module, kernel), (*blocks, threads, 1, 1, shared_bytes)
         if shared_bytes > _PLAIN_SHARED_BYTES:
             driver.funcSetAttribute(function, _MOST_SHARED_BYTES, shared_bytes)
         if self._overlaps and self.may_overlap and self._after_kernel:

@@ -3,7 +3,7 @@
 
 #include "kernels/cuda/norm.cuh"
 
-// One warp samples a row's experts. EXPERTS is set at compile time.
+// One warp chooses a row's experts. EXPERTS is set at compile time.
 INLINE void choose_experts(const GateArgs& args, bool prediction, i64 row) {
   const Router router = prediction ? args.router[1] : args.router[0];
   constexpr int per_lane = (EXPERTS + 31) / 32;
@@ -12,7 +12,8 @@ INLINE void choose_experts(const GateArgs& args, bool prediction, i64 row) {
 #pragma unroll
   for (int i = 0; i < per_lane; i++) {
     const int expert = min(32 * i + lane_index(), EXPERTS - 1);
-    const bool favoured = args.route_prior != 0 && !prediction && args.offsets[args.layer * EXPERTS + expert] >= 0;
+    const bool favoured =
+        args.route_prior != 0 && !prediction && args.offsets[args.layer * EXPERTS + expert] >= 0;
     keys[i] =
         32 * i + lane_index() < EXPERTS ? ordered_key(logits[expert] + (favoured ? args.route_prior : 0)) : 0;
   }

@@ -17,6 +17,8 @@ from strata.kernels.abi import (
 from strata.kernels.graph.kv_layout import KvLayout
 from strata.kernels.quant.formats import TILE_ROWS, Format
 
+Grid = int | tuple[int, ...]
+
 GEMV_ROW_COUNTS = (1, 2, 4)  # more rows are better off on the tensor cores
 
 _SHARED_BYTES = 47 * 1024  # every GPU gives a block 48 KiB without being asked

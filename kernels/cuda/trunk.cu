@@ -25,7 +25,7 @@ template <int Size>
 INLINE void gate_logits(const GateArgs& args, int first_row, int rows, int first_expert) {
   const Router router = router_of(args);
   if (first_row >= rows || first_expert >= EXPERTS) return;
-  float sums[Size][Size] = {};
+  float sums[Size][Size] = {}, squares[Size] = {};
 #pragma unroll(Size == 1 ? 16 : 2)
   for (int i = 4 * lane_index(); i < args.width; i += 128) {
     const float4 gain = router.gain ? load4(router.gain + i) : float4{1, 1, 1, 1};
@@ -33,6 +33,7 @@ INLINE void gate_logits(const GateArgs& args, int first_row, int rows, int first
 #pragma unroll
     for (int j = 0; j < Size; j++) {
       inputs[j] = load4(router.x + i64(min(first_row + j, rows - 1)) * args.width + i);
+      if (router.gain) squares[j] = add_products(inputs[j], inputs[j], squares[j]);
       weights[j] = load4(router.matrix + min(first_expert + j, EXPERTS - 1) * args.width + i);
       weights[j] = {weights[j].x * gain.x, weights[j].y * gain.y, weights[j].z * gain.z,
                     weights[j].w * gain.w};
@@ -42,11 +43,16 @@ INLINE void gate_logits(const GateArgs& args, int first_row, int rows, int first
       sums[j / Size][j % Size] = add_products(inputs[j / Size], weights[j % Size], sums[j / Size][j % Size]);
     }
   }
+  float factors[Size];
+#pragma unroll
+  for (int j = 0; j < Size; j++)
+    factors[j] = router.gain ? rsqrtf(warp_sum(squares[j]) / args.width + args.epsilon) : 1.0f;
 #pragma unroll
   for (int j = 0; j < Size * Size; j++) {
     const int row = first_row + j / Size, expert = first_expert + j % Size;
-    const float logit = warp_sum(sums[j / Size][j % Size]);
-    if (lane_index() == 0 && row < rows && expert < EXPERTS) router.logits[row * EXPERTS + expert] = logit;
+    const float logit = warp_sum(sums[j / Size][j % Size]) * factors[j / Size];
+    if (lane_index() == 0 && row < rows && expert < EXPERTS)
+      router.logits[row * EXPERTS + expert] = router.bias ? logit + router.bias[expert] : logit;
   }
 }
 
@@ -108,7 +114,7 @@ KERNEL(SAMPLE_THREADS) sample_tokens(const SampleArgs args, const Batch* batch) 
   await_previous_kernel();
   __shared__ int indices;
   if (blockIdx.x >= batch->outputs) return;
-  if (threadIdx.x == 0) indices = 0;  // the picker reduces before it counts
+  if (threadIdx.x == 0) indices = 0;  // the sampler reduces before it counts
   WholeBlock team = {&indices};
   TokenSampler<WholeBlock>(team, args, batch->output[blockIdx.x], blockIdx.x).run();
 }

@@ -62,7 +62,8 @@ class ExpertLayout:
         return self.top_k * self.largest_blob
 
     def native_layers(self) -> "ctypes.Array[ExpertLayer]":
-        layers, offset = (ExpertLayer * self.layers)(), 0
+        layers: ctypes.Array[ExpertLayer] = (ExpertLayer * self.layers)()
+        offset = 0
         for index, shape in enumerate(self.shapes):
             layers[index] = ExpertLayer(
                 offset, shape.blob_bytes, shape.gate_up.id, shape.down.id, shape.hidden, shape.width

@@ -1,30 +1,12 @@
-"""A recorded step: its ops, and the place of every buffer. The budget and the back ends both read it."""
+"""A traced model: its ops, and the offset of every buffer. The memory plan and the back ends both read it."""
 
-import ctypes
-import itertools
-from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
-from enum import Enum, IntEnum, auto
-from typing import Any
+from enum import IntEnum
 
-from numpy.typing import NDArray
-
+from strata.kernels.graph.buffer import Buffer, Region, aligned
 from strata.kernels.graph.expert_layout import ExpertLayout
-from strata.kernels.graph.kv_layout import IndexLayout, KvLayout
 from strata.kernels.graph.ngram_table import NgramTable
-
-_ALIGNMENT = 256
-
-
-class Region(Enum):
-    WEIGHTS = auto()
-    HOST_WEIGHTS = auto()  # read a row at a time, so a GPU leaves them in RAM
-    SCRATCH = auto()  # laid out anew for each capacity of batch
-    TABLES = auto()
-    PAGES = auto()  # state that can be cut back to any position; an offset counts from the start of a page
-    INDEX = auto()  # likewise, but on the device even when the KV is not
-    STATES = auto()  # recurrent state, which needs snapshots; an offset counts from the start of a slot
-    RESIDENT = auto()  # the KV that a GPU keeps when the pages lie in RAM
+from strata.kernels.graph.op import Op, Role
 
 
 class Pass(IntEnum):
@@ -32,20 +14,6 @@ class Pass(IntEnum):
     KEEP = 1  # replays accepted drafts into the recurrent state
     FOLLOW = 2  # the MTP layer over the step's rows, each with its next token
     DRAFT = 3  # the MTP layer over its own last outputs
-
-
-@dataclass(eq=False)
-class Buffer:
-    region: Region
-    size: int  # in scratch: of one row
-    content: Callable[[], NDArray[Any]] | None = None
-    most_rows: int | None = None  # in scratch: it holds no more than so many of a batch's rows
-    offset: int = 0  # outside scratch
-    part: str | None = None  # of the state hash; a drafter's state is in none
-    cells: KvLayout | IndexLayout | None = None  # in a page
-
-    def bytes_for(self, rows: int) -> int:
-        return _aligned(self.size * min(rows, self.most_rows or rows))
 
 
 @dataclass(frozen=True)
@@ -56,36 +24,8 @@ class Limits:
     pages: int
     int8_kv: bool = False
     mtp: bool = False  # whether to load the MTP layer, if the model has one
-    resident_pages: int | None = (
-        None  # if sparse attention is to keep its KV in RAM: so many stay on the device
-    )
-
-
-@dataclass(frozen=True, eq=False)
-class Op:
-    name: str
-    args: type[ctypes.Structure]
-    values: dict[str, Any]  # by field: numbers, buffers, such mappings, or lists of them
-
-    def buffers(self) -> Iterator[Buffer]:
-        return _buffers_in(self.values)
-
-    def bind(self, address_of: Callable[[Buffer], int], provided: Mapping[str, Any]) -> Any:
-        """The op's struct. `provided` has the fields that only the back end knows."""
-
-        def fill(struct: Any, values: Mapping[str, Any]) -> Any:
-            for name, value in values.items():
-                if isinstance(value, list):
-                    for part, part_values in zip(getattr(struct, name), value, strict=False):
-                        fill(part, part_values)
-                elif isinstance(value, dict):
-                    fill(getattr(struct, name), value)
-                else:
-                    setattr(struct, name, address_of(value) if isinstance(value, Buffer) else value)
-            return struct
-
-        own = {name: value for name, value in provided.items() if hasattr(self.args, name)}
-        return fill(self.args(), {**own, **self.values})
+    resident_pages: int | None = None  # if sparse attention keeps its KV in RAM: pages that stay on the GPU
+    logits_rows: int = 64  # of a batch; also the most sequences in one
 
 
 @dataclass
@@ -99,15 +39,19 @@ class Program:
     resident_tags: Buffer | None = None  # which blocks of KV the device holds; zero for none
     received: list[Buffer] = field(default_factory=list)  # scratch that the stage before this one fills
     sent: list[Buffer] = field(default_factory=list)  # and that the next one takes
-    ops: list[Op] = field(init=False)  # of all passes, in an order that their scratch lives through
+    ops: list[Op] = field(init=False)  # of all passes, with predictions, in the order that scratch is used
+    _predicting: dict[Op, Op] = field(init=False, default_factory=dict)
     buffers: list[Buffer] = field(init=False)
     sizes: dict[Region, int] = field(init=False)
     strides: dict[Region, int] = field(init=False)  # of a page or a slot
     _scratch: dict[int, tuple[dict[Buffer, int], int]] = field(init=False, default_factory=dict)
 
     def __post_init__(self) -> None:
+        step = self.passes[Pass.STEP]
+        for predict in {op.type.predict for op in step if op.type.predict}:
+            self._predicting |= predict(step)
         order = (Pass.STEP, Pass.DRAFT, Pass.KEEP)  # FOLLOW is the end of DRAFT
-        self.ops = list(itertools.chain.from_iterable(self.passes.get(each, ()) for each in order))
+        self.ops = [op for kind in order if kind in self.passes for op in self.pass_ops(kind, predicts=True)]
         self.buffers = list(
             dict.fromkeys([*(buffer for op in self.ops for buffer in op.buffers()), self.page_table])
         )
@@ -115,7 +59,7 @@ class Program:
         for buffer in self.buffers:
             if buffer.region is not Region.SCRATCH:
                 buffer.offset = self.sizes[buffer.region]
-                self.sizes[buffer.region] += _aligned(buffer.size)
+                self.sizes[buffer.region] += aligned(buffer.size)
         limits = self.limits
         copies = {Region.PAGES: limits.pages, Region.INDEX: limits.pages, Region.STATES: limits.slots}
         self.strides = {region: self.sizes[region] for region in copies}
@@ -139,14 +83,18 @@ class Program:
         """What a GPU leaves in RAM."""
         return (Region.HOST_WEIGHTS, Region.PAGES) if self.sizes[Region.RESIDENT] else (Region.HOST_WEIGHTS,)
 
+    def pass_ops(self, kind: Pass, predicts: bool) -> list[Op]:
+        """With `predicts`, each gate also predicts the next layer's experts."""
+        return [self._predicting.get(op, op) for op in self.passes[kind]] if predicts else self.passes[kind]
+
     def logits(self, kind: Pass = Pass.STEP) -> Buffer:
         """float32 [outputs][vocabulary]"""
         logits: Buffer = self.passes[kind][-1].values["logits"]
         return logits
 
     def expert_layers(self, kind: Pass = Pass.STEP) -> range:
-        """The layers of experts that a pass posts."""
-        layers = [op.values["layer"] for op in self.passes[kind] if op.name == "experts"]
+        """The layers of experts that a pass runs."""
+        layers = [op.values["layer"] for op in self.passes[kind] if op.type.role is Role.EXPERTS]
         return range(layers[0], layers[-1] + 1) if layers else range(0)
 
     def capacity(self, rows: int) -> int:
@@ -156,21 +104,15 @@ class Program:
     def scratch(self, capacity: int) -> tuple[dict[Buffer, int], int]:
         """Each buffer's offset, and the size of them all. Those whose lives do not overlap share memory."""
         if capacity not in self._scratch:
-            first, last = (Op("", ctypes.Structure, {"": ends}) for ends in (self.received, self.sent))
-            self._scratch[capacity] = _share_scratch([first, *self.ops, last], capacity)
+            uses = [(op.type.role, list(op.buffers())) for op in self.ops]
+            self._scratch[capacity] = _share_scratch(
+                [(None, self.received), *uses, (None, self.sent)], capacity
+            )
         return self._scratch[capacity]
 
 
-def _buffers_in(value: Any) -> Iterator[Buffer]:
-    if isinstance(value, Buffer):
-        yield value
-    elif isinstance(value, dict | list):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from _buffers_in(item)
-
-
-def _share_scratch(ops: list[Op], rows: int) -> tuple[dict[Buffer, int], int]:
-    uses = [[buffer for buffer in op.buffers() if buffer.region is Region.SCRATCH] for op in ops]
+def _share_scratch(ops: list[tuple[Role | None, list[Buffer]]], rows: int) -> tuple[dict[Buffer, int], int]:
+    uses = [[buffer for buffer in buffers if buffer.region is Region.SCRATCH] for _, buffers in ops]
     last_use = {buffer: index for index, buffers in enumerate(uses) for buffer in buffers}
     offsets: dict[Buffer, int] = {}
     live: dict[Buffer, tuple[int, int]] = {}
@@ -180,7 +122,8 @@ def _share_scratch(ops: list[Op], rows: int) -> tuple[dict[Buffer, int], int]:
         # What lies between a gate and its experts may run beside them.
         if not routed:
             live = {buffer: span for buffer, span in live.items() if last_use[buffer] + 1 >= index}
-        routed = {"gate": True, "experts": False}.get(ops[index].name, routed)
+        if role := ops[index][0]:
+            routed = role is Role.GATE
         for buffer in buffers:
             if buffer not in live:
                 offsets[buffer] = start = _first_gap(sorted(live.values()), buffer.bytes_for(rows))
@@ -196,7 +139,3 @@ def _first_gap(taken: list[tuple[int, int]], size: int) -> int:
             break
         start = end
     return start
-
-
-def _aligned(size: int) -> int:
-    return -(-size // _ALIGNMENT) * _ALIGNMENT

@@ -4,14 +4,16 @@ import dataclasses
 import itertools
 from typing import Any
 
+from strata.kernels.graph.buffer import Buffer, Region
 from strata.kernels.graph.expert_layout import ExpertLayout
-from strata.kernels.graph.program import Buffer, Op, Pass, Program, Region
+from strata.kernels.graph.op import Op, Role, Runtime
+from strata.kernels.graph.program import Pass, Program
 
 
 def layer_ops(program: Program) -> list[list[Op]]:
     """A step's ops by layer. The first also has the embedding, and the last the head."""
     ops = program.passes[Pass.STEP]
-    cuts = [index + 1 for index, op in enumerate(ops) if op.name == "experts"][:-1]
+    cuts = [index + 1 for index, op in enumerate(ops) if op.type.role is Role.EXPERTS][:-1]
     return [ops[start:end] for start, end in itertools.pairwise([0, *cuts, len(ops)])]
 
 
@@ -22,7 +24,7 @@ def stage_program(program: Program, layers: range) -> Program:
         list(itertools.chain(*by_layer[part]))
         for part in (slice(layers.start), slice(layers.start, layers.stop), slice(layers.stop, None))
     )
-    passes = {Pass.STEP: _without_last_prediction(own) if after else own}
+    passes = {Pass.STEP: own}
     states = set(_buffers(own, Region.STATES))
     if replays := [op for op in program.passes.get(Pass.KEEP, ()) if states.intersection(op.buffers())]:
         passes[Pass.KEEP] = replays
@@ -40,7 +42,7 @@ def stage_program(program: Program, layers: range) -> Program:
         ),
         copier.value(program.page_table),
         1 if after else program.vocabulary,
-        program.ngrams if any(op.values.get("by_row") for op in own) else None,
+        program.ngrams if any(op.needs(Runtime.NGRAM_TILES) for op in own) else None,
         copier.buffers.get(tags) if tags else None,
         received=copier.value(_crossing(before, own + after)),
         sent=copier.value(_crossing(before + own, after)),
@@ -56,15 +58,6 @@ def _buffers(ops: list[Op], region: Region) -> list[Buffer]:
     return list(dict.fromkeys(buffer for op in ops for buffer in op.buffers() if buffer.region is region))
 
 
-def _without_last_prediction(ops: list[Op]) -> list[Op]:
-    """The next layer's experts are another device's to fetch."""
-    *ops, experts = ops
-    gate = max(index for index, op in enumerate(ops) if op.name == "gate")
-    values = ops[gate].values
-    ops[gate] = dataclasses.replace(ops[gate], values=values | {"router": values["router"][:1], "routers": 1})
-    return [*ops, dataclasses.replace(experts, values=experts.values | {"predictions": None})]
-
-
 class _Copier:
     """A program decides where its buffers lie, so each needs its own."""
 
@@ -74,7 +67,7 @@ class _Copier:
 
     def op(self, op: Op) -> Op:
         values = self.value(op.values)
-        if op.name in ("gate", "experts"):
+        if op.type.role:
             values["layer"] -= self._first_layer
         return dataclasses.replace(op, values=values)
 

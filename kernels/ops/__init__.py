@@ -1,1 +1,1 @@
-"""The ops: their arguments, and the functions that trace them."""
+"""The ops. Each is an OpType, with a function that traces it and a struct in one of the headers here."""

@@ -46,8 +46,9 @@ struct MatmulArgs {
 
 struct Router {
   const float* x;       // [rows][width]
-  const float* gain;    // [width], optional
+  const float* gain;    // [width], optional: x is then RMS-normed first
   const float* matrix;  // [experts][width]; absent if a matmul has made the logits
+  const float* bias;    // [experts], optional; only with a matrix
   float* logits;        // [rows][experts]
   short* ids;           // [rows][top_k]
 };
@@ -64,6 +65,7 @@ struct GateArgs {
   int experts;
   int top_k;
   float route_prior;  // added to the logits of cached experts, for the choice alone
+  float epsilon;
 };
 
 // x += scale * sum over ranks of weight * expert(operand).

@@ -1,4 +1,4 @@
-// What the CPU and CUDA kernels of mixer_args.h share. The back end includes elementary.h first.
+// What the CPU and CUDA kernels of mixers.h share. The back end includes elementary.h first.
 #pragma once
 
 #include "kernels/ops/mixers.h"
@@ -13,7 +13,7 @@ INLINE float signed_root(float dot, int width) {
   return score == 0 ? 0.0f : score < 0 ? -root : root;
 }
 
-// One run's inputs to a convolution. Row -1 is the last before the run.
+// One segment's inputs to a convolution. Row -1 is the last before the segment.
 struct ConvolutionRows {
   const float* inputs;
   float* history;
@@ -21,8 +21,9 @@ struct ConvolutionRows {
   int reach;
   bool fresh;  // the sequence starts here, whatever its slot holds
 
-  INLINE ConvolutionRows(const ConvolveArgs& args, const Segment& run, const Row& first)
-      : inputs(args.x ? args.x + i64(run.first) * args.channels : args.journal + run.line * args.channels),
+  INLINE ConvolutionRows(const ConvolveArgs& args, const Segment& segment, const Row& first)
+      : inputs(args.x ? args.x + i64(segment.first) * args.channels
+                      : args.journal + segment.line * args.channels),
         history(reinterpret_cast<float*>(args.history + first.slot * args.state_stride)),
         channels(args.channels),
         reach((TAPS - 1) * args.dilation),
@@ -40,15 +41,15 @@ struct DeltaGates {
   float strength;  // of the new association
 };
 
-// For row i of a run. With `saves`, a draft's inputs go to the journal.
-INLINE DeltaGates delta_gates(const DeltaArgs& args, const Segment& run, int i, int head, bool saves) {
+// For row i of a segment. With `saves`, a draft's inputs go to the journal.
+INLINE DeltaGates delta_gates(const DeltaArgs& args, const Segment& segment, int i, int head, bool saves) {
   const auto saved = [&](int line) { return args.journal + 2 * line * args.heads + head; };
-  const i64 index = i64(run.first + i) * args.heads + head;
-  const float decay = args.decays ? args.decays[index] : saved(run.line + i)[0];
-  const float strength = args.decays ? args.strengths[index] : saved(run.line + i)[args.heads];
-  if (saves && i >= run.kept) {
-    saved(run.line + i - run.kept)[0] = decay;
-    saved(run.line + i - run.kept)[args.heads] = strength;
+  const i64 index = i64(segment.first + i) * args.heads + head;
+  const float decay = args.decays ? args.decays[index] : saved(segment.line + i)[0];
+  const float strength = args.decays ? args.strengths[index] : saved(segment.line + i)[args.heads];
+  if (saves && i >= segment.kept) {
+    saved(segment.line + i - segment.kept)[0] = decay;
+    saved(segment.line + i - segment.kept)[args.heads] = strength;
   }
   const float step = decay + args.biases[head];
   const float softplus = step < 20.0f ? logarithm(1.0f + exponential(step)) : step;

@@ -2,9 +2,17 @@
 
 from dataclasses import dataclass
 
+from strata.kernels import abi
 from strata.kernels.abi import MAX_DRAFTS, TAPS, ConvolveArgs, DeltaArgs
-from strata.kernels.graph.program import Buffer, Region
+from strata.kernels.cuda.launcher import Launcher
+from strata.kernels.cuda.modules import Module, module
+from strata.kernels.cuda.sizing import ceil
+from strata.kernels.graph.buffer import Buffer, Region
+from strata.kernels.graph.op import OpType, Runtime
 from strata.kernels.graph.trace import Rows, Trace
+from strata.kernels.ops import reference
+
+_CONVOLVE_MODULE = module("convolve")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,13 +44,13 @@ def convolve(
     """A causal convolution of each channel. The first `unit_heads` (count, size) are scaled to length 1."""
     out = Convolved(ops.rows(x.width).values, x.width, ops.scratch(4 * x.width, MAX_DRAFTS))
     op = ops.add(
-        "convolve",
-        ConvolveArgs,
+        CONVOLVE,
         x=x.values,
         taps=taps,
         out=out.values,
         history=Buffer(Region.STATES, 4 * (TAPS - 1) * dilation * x.width, part=None if ops.drafts else part),
         journal=None if ops.drafts else Buffer(Region.TABLES, 4 * MAX_DRAFTS * x.width),
+        state_stride=Runtime.STATE_STRIDE,
         channels=x.width,
         dilation=dilation,
         silu=silu,
@@ -68,8 +76,7 @@ def delta_rule(
     mixed = convolve(ops, x, taps, "delta_rule", unit_heads=(2 * shape.key_heads, shape.dim))
     out = ops.rows(shape.heads * shape.dim)
     op = ops.add(
-        "delta",
-        DeltaArgs,
+        DELTA,
         mixed=mixed.values,
         decays=decays.values,
         strengths=strengths.values,
@@ -78,6 +85,7 @@ def delta_rule(
         out=out.values,
         matrices=Buffer(Region.STATES, 4 * out.width * shape.dim, part="delta_rule"),
         journal=Buffer(Region.TABLES, 4 * MAX_DRAFTS * 2 * shape.heads),
+        state_stride=Runtime.STATE_STRIDE,
         key_heads=shape.key_heads,
         heads=shape.heads,
         dim=shape.dim,
@@ -86,3 +94,33 @@ def delta_rule(
         op, mixed=mixed.replayed, decays=None, strengths=None, out=ops.scratch(4 * out.width, MAX_DRAFTS)
     )
     return out
+
+
+def _launch_convolve(cuda: Launcher, args: ConvolveArgs) -> None:
+    grid = (ceil(args.channels, 4 * 128), min(ceil(cuda.rows, abi.CONVOLUTION_TILE), 128), cuda.segments)
+    cuda.launch(_CONVOLVE_MODULE, "convolve", grid, 128, args)
+
+
+def _delta_module(args: DeltaArgs) -> Module:
+    return module("delta_rule", DELTA_DIM=args.dim)
+
+
+def _launch_delta(cuda: Launcher, args: DeltaArgs) -> None:
+    grid = (args.dim // abi.DELTA_COLUMNS, args.heads, cuda.segments)
+    cuda.launch(_delta_module(args), "delta_rule", grid, abi.DELTA_THREADS, args)
+
+
+CONVOLVE = OpType(
+    name="convolve",
+    args=ConvolveArgs,
+    modules=lambda args, target: [_CONVOLVE_MODULE],
+    launch=_launch_convolve,
+    reference=reference.convolve,
+)
+DELTA = OpType(
+    name="delta",
+    args=DeltaArgs,
+    modules=lambda args, target: [_delta_module(args)],
+    launch=_launch_delta,
+    reference=reference.delta_rule,
+)

@@ -2,9 +2,15 @@
 
 from typing import Any
 
+from strata.kernels import abi
 from strata.kernels.abi import AgreementArgs, StreamsArgs
-from strata.kernels.graph.program import Buffer
+from strata.kernels.cuda.launcher import Launcher
+from strata.kernels.cuda.modules import Module, module
+from strata.kernels.cuda.sizing import ceil
+from strata.kernels.graph.buffer import Buffer
+from strata.kernels.graph.op import OpType
 from strata.kernels.graph.trace import Operand, Rows, Trace
+from strata.kernels.ops import reference
 
 
 class Streams:
@@ -48,17 +54,41 @@ class Streams:
         """For each stream, the signed square root of the two's scaled dot product."""
         out = self._ops.rows(self.count)
         self._ops.add(
-            "agreement",
-            AgreementArgs,
-            a=first.values,
-            b=second.values,
-            out=out.values,
-            width=self.width,
-            streams=self.count,
+            AGREEMENT, a=first.values, b=second.values, out=out.values, width=self.width, streams=self.count
         )
         return out
 
     def _apply(self, **norm: Any) -> None:
         shape = {"width": self.width, "streams": self.count, "epsilon": self._ops.epsilon}
-        self._ops.add("streams", StreamsArgs, x=self._rows.values, **shape, **self._write, **norm)
+        self._ops.add(STREAMS, x=self._rows.values, **shape, **self._write, **norm)
         self._write = {}
+
+
+def _module(width: int) -> Module:
+    return module("streams", STREAM_PARTS=ceil(width, 4 * abi.ROW_THREADS))
+
+
+def _launch_streams(cuda: Launcher, args: StreamsArgs) -> None:
+    cuda.launch(
+        _module(args.width), "write_streams", (cuda.rows_of(args), args.streams), abi.ROW_THREADS, args
+    )
+
+
+def _launch_agreement(cuda: Launcher, args: AgreementArgs) -> None:
+    cuda.launch(_module(args.width), "agreement", (cuda.rows, args.streams), abi.ROW_THREADS, args)
+
+
+STREAMS = OpType(
+    name="streams",
+    args=StreamsArgs,
+    modules=lambda args, target: [_module(args.width)],
+    launch=_launch_streams,
+    reference=reference.write_streams,
+)
+AGREEMENT = OpType(
+    name="agreement",
+    args=AgreementArgs,
+    modules=lambda args, target: [_module(args.width)],
+    launch=_launch_agreement,
+    reference=reference.agreement,
+)

@@ -10,16 +10,22 @@
 // codes(block, run, word) is four unsigned codes: weights 16 * run + 4 * word and the next three.
 #pragma once
 
+#ifndef __CUDACC__
+#include <cstdio>
+#include <cstdlib>
+#endif
+
 #include "kernels/quant/formats_codebook.h"
 #include "kernels/quant/formats_k.h"
 #include "kernels/quant/formats_plain.h"
 
 // A CUDA module narrows this list to the formats of its model.
 #ifndef EACH_FORMAT
-#define EACH_FORMAT(X)                                                                                      \
-  X(F32)                                                                                                    \
-  X(F16)                                                                                                    \
-  X(BF16) X(Q8_0) X(Q4_0) X(Q4_1) X(Q5_0) X(Q5_1) X(Q2_0) X(Q2_K) X(Q3_K) X(Q4_K) X(Q5_K) X(Q6_K) X(IQ4_NL) \
+#define EACH_FORMAT(X)                                                                              \
+  X(F32)                                                                                            \
+  X(F16)                                                                                            \
+  X(BF16)                                                                                           \
+  X(Q8_0) X(Q4_0) X(Q4_1) X(Q5_0) X(Q5_1) X(Q2_0) X(Q2_K) X(Q3_K) X(Q4_K) X(Q5_K) X(Q6_K) X(IQ4_NL) \
       X(IQ4_XS) X(MXFP4) X(IQ3_S) X(IQ3_XXS) X(IQ2_S) X(IQ2_XS) X(IQ2_XXS) X(IQ1_S) X(IQ1_M)
 #endif
 
@@ -29,6 +35,13 @@ INLINE void with_format(int type, Action action) {
   if (type == Format::id) return action(Format{});
   EACH_FORMAT(TRY_FORMAT)
 #undef TRY_FORMAT
+  // Python knows a format that this build lacks. Going on would compute with garbage.
+#ifdef __CUDACC__
+  __trap();
+#else
+  std::fprintf(stderr, "strata: the kernels have no weight type %d\n", type);
+  std::abort();
+#endif
 }
 
 template <class Format>

@@ -11,7 +11,9 @@ from numpy.typing import NDArray
 from strata.kernels import native
 from strata.kernels.abi import PAGE
 from strata.kernels.graph.batch import Batch
-from strata.kernels.graph.program import Buffer, Op, Pass, Program, Region
+from strata.kernels.graph.buffer import Buffer, Region
+from strata.kernels.graph.op import Op, OpType, Runtime
+from strata.kernels.graph.program import Pass, Program
 from strata.kernels.graph.workspace import Workspace
 from strata.kernels.offload.exchange import Exchange
 from strata.shm import segment
@@ -96,9 +98,9 @@ class Backend(abc.ABC):
             for region in (Region.PAGES, Region.INDEX):
                 page = self.read(self._address_in(region, place), self.program.strides[region])
                 for buffer, digest in digests.items():
-                    if buffer.region is region and buffer.cells:
+                    if buffer.region is region and buffer.layout:
                         own = page[buffer.offset :][: buffer.size]
-                        digest.update(buffer.cells.first_cells(own, positions - start, self.blocked_kv))
+                        digest.update(buffer.layout.first_cells(own, positions - start, self.blocked_kv))
         for buffer, digest in digests.items():
             if buffer.region is Region.STATES and positions:
                 digest.update(
@@ -126,20 +128,23 @@ class Backend(abc.ABC):
         cache = (
             native.address(arena) if offsets is None else self._starts[Region.SCRATCH] + workspace.cache_start
         )
-        self._provided: dict[str, Any] = {
-            "exchange": exchange.view_at(self._mapped(exchange.memory)),
-            "arena": self._mapped(arena),
-            "cache": cache,
-            "offsets": self._allocate(8 * len(sources)),
-            "alone": offsets is None,
-            "samples": self._mapped(self.batch.samples),
-            "bias": self._mapped(self.batch.bias),
-            "seen": self._mapped(self.batch.seen),
-            "page_stride": self.program.strides[Region.PAGES],
-            "index_stride": self.program.strides[Region.INDEX],
-            "state_stride": self.program.state_bytes,
+        self._supplied: dict[Runtime, Any] = {
+            Runtime.EXCHANGE: exchange.view_at(self._mapped(exchange.memory)),
+            Runtime.ARENA: self._mapped(arena),
+            Runtime.EXPERT_CACHE: cache,
+            Runtime.EXPERT_OFFSETS: self._allocate(8 * len(sources)),
+            Runtime.ALONE: offsets is None,
+            Runtime.SAMPLES: self._mapped(self.batch.samples),
+            Runtime.LOGIT_BIAS: self._mapped(self.batch.bias),
+            Runtime.SEEN_TOKENS: self._mapped(self.batch.seen),
+            Runtime.PAGE_STRIDE: self.program.strides[Region.PAGES],
+            Runtime.INDEX_STRIDE: self.program.strides[Region.INDEX],
+            Runtime.STATE_STRIDE: self.program.state_bytes,
         }
-        self.write(self._provided["offsets"], np.array(sources, np.int64) if offsets is None else offsets)
+        self.write(
+            self._supplied[Runtime.EXPERT_OFFSETS],
+            np.array(sources, np.int64) if offsets is None else offsets,
+        )
         for key, offset in enumerate([] if offsets is None else offsets.tolist()):
             if offset >= 0:
                 self.write(
@@ -155,10 +160,11 @@ class Backend(abc.ABC):
         self._capacity, self._pass, self._recording = capacity, kind, recording
         if recording not in self._recorded:
             self._recorded.add(recording)
-            self._record([(op.name, self._bind(op)) for op in self.program.passes[kind]])
+            ops = self.program.pass_ops(kind, predicts=not self._workspace.complete)
+            self._record([(op.type, self._bind(op)) for op in ops])
         lent_before, self.loan_bytes = self.loan_bytes, self._workspace.loan_bytes(capacity)
         if self.loan_bytes > lent_before:  # the planner empties the same slots
-            table, experts = self._provided["offsets"], self.program.experts
+            table, experts = self._supplied[Runtime.EXPERT_OFFSETS], self.program.experts
             offsets = self.read(table, 8 * experts.layers * experts.experts).view(np.int64)
             self.write(table, np.where(offsets < self.loan_bytes, -1, offsets))
 
@@ -200,17 +206,19 @@ class Backend(abc.ABC):
             self.write(self.address_of(tags), np.zeros(tags.size, np.uint8))
 
     def _bind(self, op: Op) -> Any:
-        args = op.bind(self.address_of, self._provided)
-        if op.name == "experts":
-            args.shape = self._layers[args.layer]
-            args.max_entries = self._capacity * self.program.experts.top_k
-            args.predictions = None if self._workspace.complete else args.predictions
-        elif op.name == "embed" and args.by_row:
-            args.table = self._mapped(self._ngram_tiles)
-        elif op.name == "gate":
-            args.routers = 1 if self._workspace.complete else args.routers
-            args.route_prior = self._route_prior if self._capacity <= _ROUTE_PRIOR_ROWS else 0.0
-        return args
+        def supply(value: Runtime) -> Any:
+            match value:
+                case Runtime.EXPERT_LAYER:
+                    return self._layers[op.values["layer"]]
+                case Runtime.MAX_ENTRIES:
+                    return self._capacity * self.program.experts.top_k
+                case Runtime.ROUTE_PRIOR:
+                    return self._route_prior if self._capacity <= _ROUTE_PRIOR_ROWS else 0.0
+                case Runtime.NGRAM_TILES:
+                    return self._mapped(self._ngram_tiles)
+            return self._supplied[value]
+
+        return op.bind(self.address_of, supply)
 
     @abc.abstractmethod
     def free_bytes(self) -> int | None:
@@ -256,5 +264,5 @@ class Backend(abc.ABC):
         """Where the device sees host memory."""
 
     @abc.abstractmethod
-    def _record(self, ops: list[tuple[str, Any]]) -> None:
-        """Records the pass and capacity in hand."""
+    def _record(self, ops: list[tuple[OpType, Any]]) -> None:
+        """Turns the bound ops into something that can be replayed for the prepared pass and capacity."""

@@ -12,7 +12,8 @@ from numpy.typing import NDArray
 
 from strata.kernels import native
 from strata.kernels.abi import TIERS
-from strata.kernels.graph.program import Buffer, Program
+from strata.kernels.graph.buffer import Buffer
+from strata.kernels.graph.program import Program
 from strata.kernels.offload.exchange import SPIN_NS, LookupCounts
 from strata.kernels.runtime.backend import Backend
 from strata.shm.errors import StrataError

@@ -3,9 +3,11 @@
 import numpy as np
 
 from strata.kernels.abi import TAPS
-from strata.kernels.graph.program import Buffer
+from strata.kernels.graph.buffer import Buffer
 from strata.kernels.graph.trace import Matrix, Operand
+from strata.kernels.ops import activations
 from strata.kernels.ops.attention import Attention
+from strata.kernels.ops.dense import matmul
 from strata.kernels.ops.recurrent import DeltaNet, delta_rule
 from strata.model.architectures.layers import Model
 
@@ -36,12 +38,12 @@ def delta_net(model: Model, x: Operand, block: str, silu_gate: bool) -> tuple[Op
         *weights.stacked(f"{block}.", "attn_qkv_gate", x.width, attn_qkv=shape.channels, attn_gate=width),
         *weights.stacked(f"{block}.", "ssm_beta_alpha", x.width, ssm_beta=shape.heads, ssm_alpha=shape.heads),
     ]
-    inputs, gates, strengths, decays = ops.matmul(x, *(part.matrix() for part in parts))
+    inputs, gates, strengths, decays = matmul(ops, x, *(part.matrix() for part in parts))
     taps = convolution_taps(model, f"{block}.ssm_conv1d", shape.channels)
     rates, biases = (weights.floats(f"{block}.{name}", shape.heads) for name in ("ssm_a", "ssm_dt.bias"))
     recalled = delta_rule(ops, shape, inputs, decays, strengths, taps, rates, biases)
     gain = weights.floats(f"{block}.ssm_norm", shape.dim)
-    mixed = ops.activate(gates, recalled, silu=silu_gate, head_norm=(gain, shape.dim))
+    mixed = activations.gated_head_norm(ops, gates, recalled, gain, shape.dim, silu=silu_gate)
     return mixed, weights.matrix(f"{block}.ssm_out", model.hidden, width)
 
 
@@ -58,10 +60,12 @@ def gated_attention(model: Model, x: Operand, block: str, attention: Attention) 
         dim, heads = (weights.count(f"attention.indexer.{key}") for key in ("key_length", "head_count"))
         matrices.append(weights.matrix(f"{block}.indexer.q_proj", heads * dim, x.width))
         matrices.append(weights.matrix(f"{block}.indexer.k_proj", dim, x.width))
-    queries, gates, keys, values, *index = ops.matmul(x, *matrices)
+    queries, gates, keys, values, *index = matmul(ops, x, *matrices)
     chosen = attention.choose(index[0], index[1], *_gains(model, f"{block}.indexer.", dim)) if index else None
     gains = _gains(model, f"{block}.attn_", shape.head_dim)
-    mixed = ops.activate(gates, attention.attend(queries, keys, values, *gains, chosen=chosen))
+    mixed = activations.sigmoid_gate(
+        ops, gates, attention.attend(queries, keys, values, *gains, chosen=chosen)
+    )
     return mixed, weights.matrix(f"{block}.attn_output", model.hidden, mixed.width)
 
 

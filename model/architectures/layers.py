@@ -5,9 +5,12 @@ from collections.abc import Callable
 from functools import cached_property
 
 from strata.kernels.abi import MAX_EXPERTS, MAX_HEAD_DIM, MAX_HEAD_GROUP, MAX_TOP_K, MAX_VOCABULARY
-from strata.kernels.graph.program import Limits, Program, Region
+from strata.kernels.graph.buffer import Region
+from strata.kernels.graph.program import Limits, Program
 from strata.kernels.graph.trace import Matrix, Operand, Rows, Trace
+from strata.kernels.ops import activations, dense, experts, sampling
 from strata.kernels.ops.attention import Attention, AttentionShape
+from strata.kernels.ops.dense import add_matmul, matmul
 from strata.model.weights import Weights
 
 
@@ -47,11 +50,11 @@ class Model:
 
 
 def embed(model: Model, scale: float = 1.0) -> Rows:
-    return model.ops.embed(model.embedding, scale)
+    return dense.embed(model.ops, model.embedding, scale)
 
 
 def norm(model: Model, x: Rows, name: str, outputs_only: bool = False) -> Operand:
-    return model.ops.norm(x, model.weights.floats(name, x.width), outputs_only)
+    return dense.norm(model.ops, x, model.weights.floats(name, x.width), outputs_only)
 
 
 def attention_shape(model: Model, adjacent_pairs: bool = False, scale: float | None = None) -> AttentionShape:
@@ -89,9 +92,9 @@ def add_attention(
     rows, kv_rows = shape.heads * shape.head_dim, shape.kv_heads * shape.head_dim
     parts = weights.stacked(f"{block}.", "attn_qkv", x.width, attn_q=rows, attn_k=kv_rows, attn_v=kv_rows)
     gains = [weights.floats(f"{block}.attn_{part}_norm", shape.head_dim) for part in "qk" if head_norms]
-    queries, keys, values = ops.matmul(normed, *(part.matrix() for part in parts))
+    queries, keys, values = matmul(ops, normed, *(part.matrix() for part in parts))
     mixed = attention.attend(queries, keys, values, *gains)
-    ops.add_matmul(x, mixed, weights.matrix(f"{block}.attn_output", x.width, mixed.width), scale)
+    add_matmul(ops, x, mixed, weights.matrix(f"{block}.attn_output", x.width, mixed.width), scale)
 
 
 def moe(
@@ -107,10 +110,10 @@ def moe(
     ops, weights = model.ops, model.weights
     # BF16 routers stay BF16, for the tensor cores, unless a prediction has to apply another layer's norm.
     load = weights.matrix if weights.all_of_type("ffn_gate_inp", "BF16") and not x.normed else weights.floats
-    routing = ops.gate(x, load(f"{block}.ffn_gate_inp", model.experts, x.width))
+    routing = experts.gate(ops, x, load(f"{block}.ffn_gate_inp", model.experts, x.width))
     out = dense_ffn(model, x, block, "_shexp", add_to) if shared else add_to
     assert out
-    ops.add_experts(out, x, routing, weights.experts(block, model.experts, x.width), scale)
+    experts.add_experts(ops, out, x, routing, weights.experts(block, model.experts, x.width), scale)
     return out
 
 
@@ -121,18 +124,20 @@ def dense_ffn(model: Model, x: Operand, block: str, suffix: str = "", add_to: Ro
     rows = {"gate": width, "up": width}
     if suffix and weights.has(f"{block}.ffn_gate_inp{suffix}"):
         rows["gate_inp"] = 1
-    gate, up, *share = ops.matmul(
-        x, *(weights.matrix(f"{block}.ffn_{name}{suffix}", count, x.width) for name, count in rows.items())
+    gate, up, *share = matmul(
+        ops,
+        x,
+        *(weights.matrix(f"{block}.ffn_{name}{suffix}", count, x.width) for name, count in rows.items()),
     )
-    activated = ops.activate(gate, up, silu=True, row_gate=share[0] if share else None)
+    activated = activations.swiglu(ops, gate, up, row_gate=share[0] if share else None)
     down = weights.matrix(f"{block}.ffn_down{suffix}", x.width, width)
     if add_to:
-        ops.add_matmul(add_to, activated, down)
-    return add_to or ops.matmul(activated, down)[0]
+        add_matmul(ops, add_to, activated, down)
+    return add_to or matmul(ops, activated, down)[0]
 
 
 def sample(model: Model, normed: Operand, scale: float = 1.0) -> None:
-    model.ops.sample(*model.ops.matmul(normed, model.output, scale=scale))
+    sampling.sample(model.ops, *matmul(model.ops, normed, model.output, scale=scale))
 
 
 def head(model: Model, x: Rows, scale: float = 1.0) -> Program:
@@ -148,13 +153,13 @@ def head_and_mtp(model: Model, x: Rows, add_layer: Callable[[Rows, int], None]) 
     ops, nextn = model.ops, f"blk.{model.layers}.nextn"
     hidden = norm(model, x, "output_norm")
     sample(model, norm(model, x, "output_norm", outputs_only=True))
-    ops.start_drafting(hidden)
+    sampling.start_drafting(ops, hidden)
     for_token, for_hidden = model.weights.halves(f"{nextn}.eh_proj", x.width, x.width)
-    (x,) = ops.matmul(norm(model, embed(model), f"{nextn}.enorm"), for_token)
-    ops.add_matmul(x, norm(model, hidden, f"{nextn}.hnorm"), for_hidden)
+    (x,) = matmul(ops, norm(model, embed(model), f"{nextn}.enorm"), for_token)
+    add_matmul(ops, x, norm(model, hidden, f"{nextn}.hnorm"), for_hidden)
     add_layer(x, model.layers)
     own_norm = f"{nextn}.shared_head_norm"
     final_norm = own_norm if model.weights.has(own_norm) else "output_norm"
-    ops.carry(norm(model, x, final_norm))
+    sampling.carry(ops, norm(model, x, final_norm))
     sample(model, norm(model, x, final_norm, outputs_only=True))
     return ops.finish()

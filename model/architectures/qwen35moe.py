@@ -7,6 +7,7 @@ import numpy as np
 from strata.kernels.graph.program import Limits, Program
 from strata.kernels.graph.trace import Rows
 from strata.kernels.ops.attention import Attention
+from strata.kernels.ops.dense import add_matmul
 from strata.model.architectures import hybrid, layers
 from strata.model.architectures.architecture import Architecture
 from strata.model.architectures.qwen3moe import Qwen3Config
@@ -24,9 +25,9 @@ def build(weights: Weights, limits: Limits) -> Program:
         block = f"blk.{layer}"
         normed = layers.norm(model, x, f"{block}.attn_norm")
         if recurrent[layer]:
-            model.ops.add_matmul(x, *hybrid.delta_net(model, normed, block, silu_gate=True))
+            add_matmul(model.ops, x, *hybrid.delta_net(model, normed, block, silu_gate=True))
         else:
-            model.ops.add_matmul(x, *hybrid.gated_attention(model, normed, block, attention))
+            add_matmul(model.ops, x, *hybrid.gated_attention(model, normed, block, attention))
         layers.moe(model, layers.norm(model, x, f"{block}.post_attention_norm"), block, x, shared=True)
 
     x = layers.embed(model)

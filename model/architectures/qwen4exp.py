@@ -11,7 +11,9 @@ import numpy as np
 from strata.kernels.abi import BLOCK, MAX_HEAD_DIM, MAX_INDEX_HEADS
 from strata.kernels.graph.program import Limits, Program
 from strata.kernels.graph.trace import Operand, Rows
+from strata.kernels.ops import activations, dense, sampling
 from strata.kernels.ops.attention import Attention
+from strata.kernels.ops.dense import matmul
 from strata.kernels.ops.recurrent import convolve
 from strata.kernels.ops.streams import Streams
 from strata.model.architectures import hybrid, layers, qwen35moe
@@ -35,9 +37,9 @@ def build(weights: Weights, limits: Limits) -> Program:
         block = f"blk.{layer}"
         x, shares = _read(model, streams, f"{block}.hc_attn")
         if recurrent[layer]:
-            (mixed,) = ops.matmul(*hybrid.delta_net(model, x, block, silu_gate=False))
+            (mixed,) = matmul(ops, *hybrid.delta_net(model, x, block, silu_gate=False))
         else:
-            (mixed,) = ops.matmul(*hybrid.gated_attention(model, x, block, attention))
+            (mixed,) = matmul(ops, *hybrid.gated_attention(model, x, block, attention))
         streams.add(mixed, shares, input_scale=1 / count, scale=2)
         x, shares = _read(model, streams, f"{block}.hc_ffn")
         streams.add(layers.moe(model, x, block, shared=True), shares, input_scale=1 / count, scale=2)
@@ -53,13 +55,13 @@ def build(weights: Weights, limits: Limits) -> Program:
         return ops.finish()
 
     nextn = f"blk.{model.layers}.nextn"
-    ops.start_drafting(streams.rows)
+    sampling.start_drafting(ops, streams.rows)
     for_token, for_hidden = weights.halves(f"{nextn}.eh_proj", model.hidden, model.hidden)
-    (joined,) = ops.matmul(_norm(model, streams, f"{nextn}.hnorm"), for_hidden)
+    (joined,) = matmul(ops, _norm(model, streams, f"{nextn}.hnorm"), for_hidden)
     streams = Streams(ops, count, model.hidden, joined)
-    streams.add(ops.matmul(layers.norm(model, layers.embed(model), f"{nextn}.enorm"), for_token)[0])
+    streams.add(matmul(ops, layers.norm(model, layers.embed(model), f"{nextn}.enorm"), for_token)[0])
     add_layer(streams, model.layers)
-    ops.carry(streams.rows)
+    sampling.carry(ops, streams.rows)
     layers.sample(model, _read(model, streams, f"{nextn}.hc_head", writes=False)[0])
     return ops.finish()
 
@@ -72,16 +74,17 @@ def _read(model: Model, streams: Streams, name: str, writes: bool = True) -> tup
     normed = _norm(model, streams, f"{name}_norm", outputs_only=not writes)
     rows = {"down": rank, "inject": streams.count} if writes else {"down": rank}
     parts = weights.stacked(f"{name}_", "down_inject", normed.width, **rows)
-    low, *shares = ops.matmul(normed, *(part.matrix() for part in parts))
-    low = ops.activate(low, silu=True, x_scale=1 / streams.count)
-    (gates,) = ops.matmul(low, weights.matrix(f"{name}_up", normed.width, rank))
-    return ops.activate(gates, normed, streams=streams.count), shares[0] if writes else None
+    low, *shares = matmul(ops, normed, *(part.matrix() for part in parts))
+    low = activations.silu(ops, low, scale=1 / streams.count)
+    (gates,) = matmul(ops, low, weights.matrix(f"{name}_up", normed.width, rank))
+    return activations.gated_mean(ops, gates, normed, streams.count), shares[0] if writes else None
 
 
 def _add_ngrams(model: Model, streams: Streams, name: str) -> None:
     ops, weights, shape = model.ops, model.weights, (streams.count, streams.width)
-    rows, width = ops.embed_ngrams(ngram_table(weights)), streams.count * streams.width
-    keys, value = ops.matmul(
+    rows, width = dense.embed_ngrams(ops, ngram_table(weights)), streams.count * streams.width
+    keys, value = matmul(
+        ops,
         rows,
         weights.matrix(f"{name}_key", width, rows.width),
         weights.matrix(f"{name}_value", streams.width, rows.width),

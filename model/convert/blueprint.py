@@ -6,7 +6,8 @@ from typing import Any
 
 import msgspec
 
-from strata.kernels.graph.program import Buffer, Limits
+from strata.kernels.graph.buffer import Buffer
+from strata.kernels.graph.program import Limits
 from strata.kernels.quant.formats import F32
 from strata.model.architectures import ARCHITECTURES
 from strata.model.convert.config import Config

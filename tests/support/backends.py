@@ -5,7 +5,7 @@ import pytest
 
 from strata.kernels import abi, native
 from strata.kernels.cpu.backend import CpuBackend
-from strata.kernels.graph.program import Buffer, Region
+from strata.kernels.graph.buffer import Buffer, Region
 from strata.kernels.graph.workspace import Workspace
 from strata.kernels.offload.exchange import Exchange, ExchangeLayout
 from strata.kernels.quant import reference

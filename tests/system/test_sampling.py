@@ -9,6 +9,8 @@ from topologies import random_ids
 from strata.kernels.graph.expert_layout import ExpertShape
 from strata.kernels.graph.program import Limits
 from strata.kernels.graph.trace import Operand, Rows, Trace
+from strata.kernels.ops.experts import add_experts, gate
+from strata.kernels.ops.sampling import sample
 from strata.kernels.quant.formats import F32
 from strata.pipeline import Engine, InputError
 from strata.shm import segment
@@ -27,9 +29,9 @@ class TokenSampler:
     def __init__(self, name):
         trace = Trace(Limits(OUTPUTS, 64, 1, 1), experts=1, top_k=1, epsilon=0)
         zeros = Operand(constant(np.zeros((OUTPUTS, 32), np.float32)), 32, None)
-        trace.add_experts(zeros, zeros, trace.gate(zeros, zeros.values), ExpertShape(F32, F32, 32, 32))
+        add_experts(trace, zeros, zeros, gate(trace, zeros, zeros.values), ExpertShape(F32, F32, 32, 32))
         self.logits = constant(np.tile(LOGITS, (OUTPUTS, 1)))
-        trace.sample(Rows(self.logits, VOCABULARY))
+        sample(trace, Rows(self.logits, VOCABULARY))
         program = trace.finish()
         self.backend = started(name, program, segment.private(program.experts.total_bytes))
 

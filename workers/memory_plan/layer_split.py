@@ -7,7 +7,8 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from strata.kernels.graph.program import Buffer, Pass, Program, Region
+from strata.kernels.graph.buffer import Buffer, Region
+from strata.kernels.graph.program import Pass, Program
 from strata.kernels.graph.split import layer_ops
 from strata.kernels.graph.workspace import Workspace
 from strata.shm.errors import InputError

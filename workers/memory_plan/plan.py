@@ -7,8 +7,9 @@ from msgspec import structs
 
 from strata.kernels import native
 from strata.kernels.abi import PAGE
+from strata.kernels.graph.buffer import Region
 from strata.kernels.graph.expert_layout import ExpertLayout
-from strata.kernels.graph.program import Limits, Pass, Program, Region
+from strata.kernels.graph.program import Limits, Pass, Program
 from strata.kernels.graph.split import stage_program
 from strata.kernels.graph.workspace import Workspace
 from strata.kernels.offload.exchange import Exchange, ExchangeLayout

@@ -14,6 +14,8 @@ from strata.kernels import native
 from strata.kernels.graph.expert_layout import ExpertShape
 from strata.kernels.graph.program import Limits
 from strata.kernels.graph.trace import Operand, Rows, Trace
+from strata.kernels.ops import experts
+from strata.kernels.ops.sampling import sample
 from strata.kernels.quant import reference
 from strata.kernels.quant.formats import FORMATS
 from strata.shm import segment
@@ -45,12 +47,12 @@ def expert_backend(name, shape, weights, inputs, routes):
     trace = Trace(Limits(len(inputs), 64, 1, 1), EXPERTS, top_k=1, epsilon=0)
     one_hot = np.eye(64, dtype=np.float32)
     chooser = Operand(constant(one_hot[routes]), 64, None)
-    routing = trace.gate(chooser, constant(one_hot[:EXPERTS]))
+    routing = experts.gate(trace, chooser, constant(one_hot[:EXPERTS]))
     x = Rows(constant(np.zeros_like(inputs)), shape.hidden)
-    trace.add_experts(
-        x, Operand(constant(inputs), shape.hidden, constant(activation_blocks(inputs))), routing, shape
+    experts.add_experts(
+        trace, x, Operand(constant(inputs), shape.hidden, constant(activation_blocks(inputs))), routing, shape
     )
-    trace.sample(x)
+    sample(trace, x)
     program = trace.finish()
     arena, layer = segment.private(program.experts.total_bytes), program.experts.native_layers()[0]
     for blob in arena.reshape(EXPERTS, -1):

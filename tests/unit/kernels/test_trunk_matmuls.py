@@ -10,6 +10,9 @@ from strata.kernels import native
 from strata.kernels.graph.expert_layout import ExpertShape
 from strata.kernels.graph.program import Limits
 from strata.kernels.graph.trace import Matrix, Operand, Rows, Trace
+from strata.kernels.ops.dense import matmul
+from strata.kernels.ops.experts import add_experts, gate
+from strata.kernels.ops.sampling import sample
 from strata.kernels.quant import reference
 from strata.kernels.quant.formats import F32, FORMATS
 from strata.shm import segment
@@ -39,9 +42,9 @@ def test_a_row_has_the_same_bits_in_any_batch(name, columns, shapes):
 
     trace = Trace(Limits(ROWS, 64, 1, 1), experts=1, top_k=1, epsilon=0)
     zeros = Operand(constant(np.zeros((ROWS, 32), np.float32)), 32, None)
-    trace.add_experts(zeros, zeros, trace.gate(zeros, zeros.values), ExpertShape(F32, F32, 32, 32))
-    outs = trace.matmul(Operand(constant(inputs), columns, constant(activation_blocks(inputs))), *matrices)
-    trace.sample(Rows(zeros.values, 32))
+    add_experts(trace, zeros, zeros, gate(trace, zeros, zeros.values), ExpertShape(F32, F32, 32, 32))
+    outs = matmul(trace, Operand(constant(inputs), columns, constant(activation_blocks(inputs))), *matrices)
+    sample(trace, Rows(zeros.values, 32))
     program = trace.finish()
     backend = started(
         "auto" if name == "cpu" else name, program, segment.private(program.experts.total_bytes)

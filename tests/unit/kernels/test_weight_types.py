@@ -10,6 +10,9 @@ from strata.kernels import native
 from strata.kernels.graph.expert_layout import ExpertShape
 from strata.kernels.graph.program import Limits
 from strata.kernels.graph.trace import Matrix, Trace
+from strata.kernels.ops.dense import embed, norm
+from strata.kernels.ops.experts import add_experts, gate
+from strata.kernels.ops.sampling import sample
 from strata.kernels.quant import reference_formats
 from strata.kernels.quant.formats import F32, FORMATS
 from strata.shm import segment
@@ -45,12 +48,12 @@ def test_embeddings_are_the_oracles(name, type_name):
     native.host().tile_matrix(kind.id, native.address(data), TOKENS, WIDTH, native.address(tiles))
 
     trace = Trace(Limits(TOKENS, 64, 1, 1), 1, top_k=1, epsilon=1)
-    embedded = trace.embed(Matrix(constant(tiles), kind, TOKENS, WIDTH))
+    embedded = embed(trace, Matrix(constant(tiles), kind, TOKENS, WIDTH))
     # A program needs a layer of experts. These are zeros, and add nothing.
     zeros = constant(np.zeros(WIDTH, np.float32))
-    operand = trace.norm(embedded, zeros)
-    trace.add_experts(embedded, operand, trace.gate(operand, zeros), ExpertShape(F32, F32, WIDTH, 32))
-    trace.sample(embedded)
+    operand = norm(trace, embedded, zeros)
+    add_experts(trace, embedded, operand, gate(trace, operand, zeros), ExpertShape(F32, F32, WIDTH, 32))
+    sample(trace, embedded)
     program = trace.finish()
     backend = started(name, program, segment.private(program.experts.total_bytes))
     backend.batch.tokens[:TOKENS] = np.arange(TOKENS)

@@ -1,0 +1,73 @@
+"""Turns a pass's ops into kernel launches, for batches of up to some number of rows.
+
+Each op's own launch function lies beside its tracing function, in ops/. None of this needs a GPU or CuPy.
+"""
+
+from collections import deque
+from ctypes import c_void_p
+from typing import TYPE_CHECKING, Any
+
+from strata.kernels.abi import SMALL_BATCH_ROWS
+from strata.kernels.cuda.modules import Module, Target, trunk_module
+from strata.kernels.cuda.sizing import Grid, ceil
+from strata.kernels.graph.batch import batch_bytes
+from strata.kernels.graph.op import OpType
+
+if TYPE_CHECKING:
+    from strata.kernels.cuda.queue import Queue
+
+_OVERLAPPED_ROWS = 32
+
+
+class Launcher:
+    def __init__(
+        self, target: Target, queues: list["Queue"], rows: int, can_miss: bool, batch: int, shared_tiles: int
+    ) -> None:
+        """`batch` and `shared_tiles` are the device's addresses of a Batch and of SharedTileSums."""
+        self.target, self.rows, self.can_miss = target, rows, can_miss
+        self.main, self.side = queues
+        self.batch, self.shared_tiles = c_void_p(batch), c_void_p(shared_tiles)
+        limits = target.program.limits
+        self.small = rows <= SMALL_BATCH_ROWS
+        self.logits_rows = min(rows, limits.logits_rows)
+        self.segments = min(self.logits_rows, limits.slots)
+        self.waiting: deque[tuple[OpType, Any]] = deque()  # an op may take the next ones, to fuse with them
+        self._forked = False
+
+    def launch_pass(self, host_batch: int, ops: list[tuple[OpType, Any]]) -> None:
+        # Blocks that start early crowd onto the first free processors, which slows a long kernel.
+        self.main.may_overlap = self.rows <= _OVERLAPPED_ROWS
+        blocks = ceil(batch_bytes(self.rows), 16 * 256)
+        self.launch(trunk_module(self.target), "load_batch", blocks, 256, c_void_p(host_batch), self.rows)
+        self.waiting.extend(ops)
+        while self.waiting:
+            kind, args = self.waiting.popleft()
+            kind.launch(self, args)
+        self.join()
+
+    def launch(
+        self,
+        module: Module,
+        kernel: str,
+        grid: Grid,
+        threads: int,
+        args: Any,
+        *more: Any,
+        shared_bytes: int = 0,
+    ) -> None:
+        """Launches kernel(args, batch, *more)."""
+        self.main.launch(module, kernel, grid, threads, args, self.batch, *more, shared_bytes=shared_bytes)
+
+    def rows_of(self, args: Any) -> int:
+        return self.logits_rows if args.outputs_only else self.rows
+
+    def fork(self) -> "Queue":
+        """The queue for copies that run beside what follows on the main one."""
+        self.side.follow(self.main)
+        self._forked = True
+        return self.side
+
+    def join(self) -> None:
+        """Waits for those copies."""
+        if self._forked:
+            self.main.follow(self.side)

@@ -1,0 +1,74 @@
+"""Elementwise activations and gates. One kernel serves them all; ActivateArgs has its formula."""
+
+from typing import Any
+
+from strata.kernels import abi
+from strata.kernels.cuda.launcher import Launcher
+from strata.kernels.cuda.modules import module
+from strata.kernels.cuda.sizing import ceil
+from strata.kernels.graph.buffer import Buffer
+from strata.kernels.graph.op import OpType
+from strata.kernels.graph.trace import Operand, Rows, Trace
+from strata.kernels.ops import reference
+
+ELEMENTWISE_MODULE = module("elementwise")
+
+
+def quantize(ops: Trace, x: Rows) -> Operand:
+    """x itself, in the form that a matmul takes."""
+    return _activate(ops, x, y=x.values)
+
+
+def silu(ops: Trace, x: Rows, scale: float = 1.0) -> Operand:
+    """silu(scale * x)"""
+    return _activate(ops, x, x=x.values, silu=True, x_scale=scale)
+
+
+def swiglu(ops: Trace, gate: Rows, up: Rows, row_gate: Rows | None = None) -> Operand:
+    """silu(gate) * up. `row_gate` has one number for each row, whose sigmoid scales that row."""
+    return _activate(ops, gate, x=gate.values, y=up.values, silu=True, row_gate=row_gate and row_gate.values)
+
+
+def sigmoid_gate(ops: Trace, gate: Rows, x: Rows) -> Operand:
+    """sigmoid(gate) * x"""
+    return _activate(ops, x, x=gate.values, y=x.values)
+
+
+def gated_mean(ops: Trace, gate: Rows, x: Rows, streams: int) -> Operand:
+    """The mean over the streams of sigmoid(gate) * x."""
+    return _activate(ops, x, streams, x=gate.values, y=x.values)
+
+
+def gated_head_norm(ops: Trace, gate: Rows, x: Rows, gain: Buffer, head_dim: int, silu: bool) -> Operand:
+    """The RMS norm of each head of x, times the SiLU or the sigmoid of the gate."""
+    return _activate(ops, x, x=gate.values, y=x.values, gain=gain, head_dim=head_dim, silu=silu)
+
+
+def _activate(ops: Trace, like: Rows, streams: int = 1, /, x_scale: float = 1.0, **fields: Any) -> Operand:
+    out = ops.operand(like.width // streams, like.outputs_only)
+    ops.add(
+        ACTIVATE,
+        values=out.values,
+        blocks=out.blocks,
+        width=out.width,
+        streams=streams,
+        outputs_only=out.outputs_only,
+        x_scale=x_scale,
+        epsilon=ops.epsilon,
+        **fields,
+    )
+    return out
+
+
+def _launch(cuda: Launcher, args: abi.ActivateArgs) -> None:
+    grid = (cuda.rows_of(args), ceil(args.width, 4 * 128))
+    cuda.launch(ELEMENTWISE_MODULE, "activate_rows", grid, 128, args)
+
+
+ACTIVATE = OpType(
+    name="activate",
+    args=abi.ActivateArgs,
+    modules=lambda args, target: [ELEMENTWISE_MODULE],
+    launch=_launch,
+    reference=reference.activate,
+)

@@ -1,0 +1,127 @@
+"""A mixture of experts: the gate that routes each row, and the experts that it chooses."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from strata.kernels import abi
+from strata.kernels.cuda.expert_launches import expert_modules, launch_experts
+from strata.kernels.cuda.launcher import Launcher
+from strata.kernels.cuda.modules import Module, Target, trunk_module
+from strata.kernels.cuda.sizing import ceil
+from strata.kernels.graph.buffer import Buffer, Region
+from strata.kernels.graph.expert_layout import ExpertShape
+from strata.kernels.graph.op import OpType, Role, Runtime
+from strata.kernels.graph.trace import Matrix, Operand, Rows, Trace
+from strata.kernels.ops import reference
+from strata.kernels.ops.dense import NORM, matmul
+from strata.kernels.ops.prediction import predict_experts
+from strata.kernels.quant import reference as quant_reference
+
+
+@dataclass(frozen=True)
+class Routing:
+    ids: Buffer  # int16 [rows][top_k]
+    weights: Buffer  # float32 [rows][top_k]
+
+
+def gate(ops: Trace, operand: Operand, matrix: Buffer | Matrix, bias: Buffer | None = None) -> Routing:
+    """The top k of the router's logits, and the softmax over those. Only a float32 router has a bias."""
+    layout = ops.experts
+    routing = Routing(ops.scratch(2 * layout.top_k), ops.scratch(4 * layout.top_k))
+    router: dict[str, Any] = {"ids": routing.ids}
+    if isinstance(matrix, Matrix):
+        assert bias is None
+        router["logits"] = matmul(ops, operand, matrix)[0].values
+    else:
+        logits = ops.scratch(4 * layout.experts)
+        router |= {"x": operand.values, "matrix": matrix, "bias": bias, "logits": logits}
+    ops.add(
+        GATE,
+        router=[router],
+        weights=routing.weights,
+        offsets=Runtime.EXPERT_OFFSETS,
+        routers=1,
+        layer=layout.layers,
+        width=operand.width,
+        experts=layout.experts,
+        top_k=layout.top_k,
+        route_prior=Runtime.ROUTE_PRIOR,
+        epsilon=ops.epsilon,
+    )
+    return routing
+
+
+def add_experts(
+    ops: Trace, x: Rows, operand: Operand, routing: Routing, shape: ExpertShape, scale: float = 1.0
+) -> None:
+    """Adds the chosen experts' weighted rows to x. The ops since the gate may run beside the experts."""
+    layout, top_k = ops.experts, ops.experts.top_k
+    ops.add(
+        EXPERTS,
+        exchange=Runtime.EXCHANGE,
+        shape=Runtime.EXPERT_LAYER,
+        arena=Runtime.ARENA,
+        cache=Runtime.EXPERT_CACHE,
+        offsets=Runtime.EXPERT_OFFSETS,
+        operand=operand.for_format(shape.gate_up),
+        ids=routing.ids,
+        weights=routing.weights,
+        work=ops.shared(EXPERTS, lambda: Buffer(Region.TABLES, abi.WORK_BYTES)),
+        lists=ops.scratch(top_k * abi.LIST_ENTRY_BYTES),
+        gate_up=ops.scratch(top_k * 4 * 2 * shape.width),
+        activated=ops.scratch(top_k * shape.activated_bytes),
+        products=ops.scratch(top_k * 4 * shape.hidden),
+        x=x.values,
+        max_entries=Runtime.MAX_ENTRIES,
+        layer=layout.layers,
+        alone=Runtime.ALONE,
+        scale=scale,
+    )
+    layout.shapes.append(shape)
+
+
+def _launch_gate(cuda: Launcher, args: abi.GateArgs) -> None:
+    """Launches all up to the gate's experts too, and the norm after them if it can be fused."""
+    kernels, rows = trunk_module(cuda.target), cuda.rows
+    if args.router[0].matrix and cuda.small:
+        cuda.launch(kernels, "gate_small", (args.experts, rows, args.routers), 32, args)
+    elif args.router[0].matrix:
+        cuda.launch(kernels, "gate_large", (ceil(args.experts, 16), ceil(rows, 4), args.routers), 128, args)
+    if not cuda.small:  # in a small batch the experts' first kernel chooses
+        cuda.launch(kernels, "gate_choose", (ceil(rows, 4), args.routers), 128, args)
+
+    waiting, beside = cuda.waiting, []
+    while waiting[0][0] is not EXPERTS:
+        beside.append(waiting.popleft())
+    _, experts = waiting.popleft()
+    kind, norm = waiting[0] if waiting else (None, abi.NormArgs())
+    fuses = kind is NORM and not norm.outputs_only and norm.x == experts.x
+    launch_experts(cuda, experts, args, beside, waiting.popleft()[1] if fuses else abi.NormArgs())
+
+
+def _launch_alone(cuda: Launcher, args: abi.ExpertsArgs) -> None:
+    raise TypeError("experts must follow a gate, which launches them")
+
+
+def _modules(args: abi.ExpertsArgs, target: Target) -> list[Module]:
+    layout = target.program.experts
+    return expert_modules(layout, layout.shapes[args.layer])
+
+
+GATE = OpType(
+    name="gate",
+    args=abi.GateArgs,
+    modules=lambda args, target: [trunk_module(target)],
+    launch=_launch_gate,
+    reference=reference.gate,
+    role=Role.GATE,
+    predict=predict_experts,
+)
+EXPERTS = OpType(
+    name="experts",
+    args=abi.ExpertsArgs,
+    modules=_modules,
+    launch=_launch_alone,
+    reference=quant_reference.expert,
+    role=Role.EXPERTS,
+)

@@ -1,0 +1,124 @@
+"""What each op computes, in plain NumPy, for one sequence from its first token.
+
+Kernels agree with these to rounding. Matmuls and experts have references to the bit, in quant/reference.py.
+"""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from strata.kernels.abi import BLOCK
+
+Array = NDArray[Any]
+
+
+def embed(table: Array, tokens: Array, scale: float = 1.0) -> Array:
+    return np.asarray(table[tokens] * scale)
+
+
+def gather(source: Array, rows: Array) -> Array:
+    return np.asarray(source[rows])
+
+
+def greedy(logits: Array) -> Array:
+    """The sampled token at temperature 0. At any other, tests compare distributions."""
+    return np.asarray(logits.argmax(axis=-1))
+
+
+def norm(x: Array, gain: Array | float, epsilon: float) -> Array:
+    """Over the last axis."""
+    return np.asarray(x / np.sqrt(np.mean(np.square(x), axis=-1, keepdims=True) + epsilon) * gain)
+
+
+def sigmoid(x: Array) -> Array:
+    return np.asarray(1 / (1 + np.exp(-x)))
+
+
+def softmax(x: Array) -> Array:
+    weights = np.exp(x - x.max(axis=-1, keepdims=True))
+    return np.asarray(weights / weights.sum(axis=-1, keepdims=True))
+
+
+def activate(x: Array, y: Array, silu: bool = False) -> Array:
+    """x and y: [rows][streams][width]."""
+    return np.asarray(np.mean(sigmoid(x) * (x if silu else 1) * y, axis=1))
+
+
+def gate(logits: Array, top_k: int) -> tuple[Array, Array]:
+    """The chosen experts, and their weights."""
+    ids = np.argsort(-logits, axis=-1, kind="stable")[:, :top_k]
+    return ids, softmax(np.take_along_axis(logits, ids, axis=-1))
+
+
+def rope_angles(positions: Array, frequencies: Array) -> Array:
+    """[rows][cos, sin][pairs]"""
+    angles = np.outer(positions, frequencies)
+    return np.stack([np.cos(angles), np.sin(angles)], axis=1)
+
+
+def rotate(heads: Array, angles: Array, adjacent_pairs: bool = False) -> Array:
+    """heads: [rows][heads][dim]. Only the first dimensions turn, as many as the angles have pairs for."""
+    pairs, cos, sin, out = angles.shape[-1], angles[:, :1], angles[:, 1:], heads.copy()
+    first = 2 * np.arange(pairs) if adjacent_pairs else np.arange(pairs)
+    second = first + (1 if adjacent_pairs else pairs)
+    out[..., first] = heads[..., first] * cos - heads[..., second] * sin
+    out[..., second] = heads[..., second] * cos + heads[..., first] * sin
+    return out
+
+
+def causal_mask(rows: int, window: int = 0) -> Array:
+    """[query][key]: whether the one sees the other."""
+    distance = np.subtract.outer(np.arange(rows), np.arange(rows))
+    return np.asarray((distance >= 0) & (distance < (window or rows)))
+
+
+def attention(
+    queries: Array, keys: Array, values: Array, scale: float, mask: Array, sinks: Array | None = None
+) -> Array:
+    """The inputs are [rows][heads or KV heads][dim], already normed and rotated."""
+    keys, values = (
+        np.repeat(each, queries.shape[1] // each.shape[1], axis=1).swapaxes(0, 1) for each in (keys, values)
+    )
+    scores = np.where(mask, queries.swapaxes(0, 1) @ keys.swapaxes(1, 2) * scale, -np.inf)
+    if sinks is not None:  # one more key, whose value is zero
+        scores = np.dstack([scores, np.broadcast_to(sinks[:, None], scores.shape[:2])])
+    return np.asarray((softmax(scores)[..., : len(queries)] @ values).swapaxes(0, 1))
+
+
+def index(queries: Array, block_keys: Array, budget: int) -> Array:
+    """The mask of sparse attention. queries: [rows][heads][dim]. block_keys: [complete blocks][dim]."""
+    scores, mask = np.maximum(queries @ block_keys.T, 0).sum(axis=1), causal_mask(len(queries))
+    for row, own in enumerate(scores):
+        for block in np.argsort(-own[: (row + 1) // BLOCK], kind="stable")[budget:]:
+            mask[row, block * BLOCK : (block + 1) * BLOCK] = False
+    return mask
+
+
+def convolve(x: Array, taps: Array, dilation: int = 1) -> Array:
+    """x: [rows][channels]. taps: [taps][channels], the oldest row's first."""
+    padded = np.pad(x, (((len(taps) - 1) * dilation, 0), (0, 0)))
+    return np.asarray(sum(tap * padded[number * dilation :][: len(x)] for number, tap in enumerate(taps)))
+
+
+def delta_rule(queries: Array, keys: Array, values: Array, keeps: Array, strengths: Array) -> Array:
+    """The first three are [rows][heads][dim], and the others [rows][heads]."""
+    heads, dim = values.shape[1:]
+    state, out = np.zeros((heads, dim, dim)), []
+    for query, key, value, keep, strength in zip(queries, keys, values, keeps, strengths, strict=True):
+        state *= keep[:, None, None]
+        change = (value - np.einsum("hk,hkv->hv", key, state)) * strength[:, None]
+        state += key[:, :, None] * change[:, None]
+        out.append(np.einsum("hk,hkv->hv", query, state) / np.sqrt(dim))
+    return np.array(out)
+
+
+def write_streams(x: Array, added: Array, weights: Array) -> Array:
+    """x: [rows][streams][width]. added: [rows][1 or streams][width]. weights: [rows][streams]."""
+    return np.asarray(x + weights[..., None] * added)
+
+
+def agreement(a: Array, b: Array) -> Array:
+    """Both are [rows][streams][width]."""
+    score = (a * b).sum(axis=-1) / np.sqrt(a.shape[-1])
+    return np.asarray(np.sign(score) * np.sqrt(np.maximum(np.abs(score), 1e-6)))

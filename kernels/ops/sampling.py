@@ -1,0 +1,64 @@
+"""The end of a pass, where tokens are sampled, and the hidden state that an MTP layer drafts from."""
+
+from strata.kernels import abi
+from strata.kernels.cuda.launcher import Launcher
+from strata.kernels.cuda.modules import trunk_module
+from strata.kernels.cuda.sizing import ceil
+from strata.kernels.graph.buffer import Buffer, Region
+from strata.kernels.graph.op import OpType, Runtime
+from strata.kernels.graph.trace import Rows, Trace
+from strata.kernels.ops import reference
+from strata.kernels.ops.activations import ELEMENTWISE_MODULE
+
+
+def sample(ops: Trace, logits: Rows) -> None:
+    """Ends a pass with a token for each row that gets logits."""
+    ops.vocabulary = logits.width
+    ops.add(
+        SAMPLE,
+        logits=logits.values,
+        bias=Runtime.LOGIT_BIAS,
+        seen=Runtime.SEEN_TOKENS,
+        candidates=ops.scratch(8 * logits.width, ops.limits.logits_rows),
+        samples=Runtime.SAMPLES,
+        vocabulary=logits.width,
+    )
+
+
+def start_drafting(ops: Trace, hidden: Rows) -> None:
+    """From here on the ops are the MTP layer's. It reads `hidden` as the step or the last draft left it."""
+    ops.start_draft_pass()
+    ops.add(GATHER, source=_carried(ops, hidden), target=hidden.values, width=hidden.width)
+
+
+def carry(ops: Trace, hidden: Rows) -> None:
+    """Keeps the rows that get logits for the next draft."""
+    ops.add(GATHER, source=hidden.values, target=_carried(ops, hidden), width=hidden.width, outputs_only=True)
+
+
+def _carried(ops: Trace, hidden: Rows) -> Buffer:
+    return ops.shared(GATHER, lambda: Buffer(Region.TABLES, 4 * ops.limits.logits_rows * hidden.width))
+
+
+def _launch_sample(cuda: Launcher, args: abi.SampleArgs) -> None:
+    cuda.launch(trunk_module(cuda.target), "sample_tokens", cuda.logits_rows, abi.SAMPLE_THREADS, args)
+
+
+def _launch_gather(cuda: Launcher, args: abi.GatherArgs) -> None:
+    cuda.launch(ELEMENTWISE_MODULE, "gather_rows", (cuda.rows_of(args), ceil(args.width, 4 * 128)), 128, args)
+
+
+SAMPLE = OpType(
+    name="sample",
+    args=abi.SampleArgs,
+    modules=lambda args, target: [trunk_module(target)],
+    launch=_launch_sample,
+    reference=reference.greedy,
+)
+GATHER = OpType(
+    name="gather",
+    args=abi.GatherArgs,
+    modules=lambda args, target: [ELEMENTWISE_MODULE],
+    launch=_launch_gather,
+    reference=reference.gather,
+)

@@ -1,0 +1,121 @@
+"""Each op alone, on every back end, against its reference. Attention, matmuls and experts have their own."""
+
+import numpy as np
+import pytest
+from backends import BACKENDS, activation_blocks
+from single_ops import EPSILON, SingleOp, floats
+
+from strata.kernels import abi
+from strata.kernels.graph.program import Program
+from strata.kernels.ops import activations, dense, experts, recurrent, reference, streams
+
+ROWS = 40
+BATCHES = [(0, 1), (1, 6), (6, ROWS)]  # on a GPU, small and large batches take different kernels
+pytestmark = pytest.mark.parametrize("name", BACKENDS)
+
+
+def normal(*shape, seed=0):
+    return np.random.default_rng([seed, *shape]).standard_normal(shape, np.float32)
+
+
+def outputs(op, dtype=np.float32):
+    return list(map(np.concatenate, zip(*(op.run((0, *rows), dtype=dtype) for rows in BATCHES), strict=True)))
+
+
+def assert_close(found, expected):
+    np.testing.assert_allclose(found, expected.reshape(found.shape), rtol=2e-4, atol=2e-5)
+
+
+@pytest.mark.parametrize("width", [32, 2880])
+def test_norm(name, width):
+    x, gain, op = normal(ROWS, width) * np.logspace(-4, 3, ROWS)[:, None], normal(width), SingleOp()
+    out = dense.norm(op.ops, op.input([x]), floats(gain))
+    values, blocks = outputs(op.start(name, out.values, out.blocks), np.uint8)
+    assert_close(values.view(np.float32), dense.NORM.reference(x, gain, EPSILON))
+    expected = activation_blocks(values.view(np.float32))
+    for field in ("codes", "scale", "scaled_sum", "half_sums"):
+        np.testing.assert_array_equal(blocks.view(abi.dtype(abi.ActivationBlock))[field], expected[field])
+
+
+@pytest.mark.parametrize(("count", "top_k"), [(5, 5), (48, 4), (160, 8)])
+def test_gate(name, count, top_k):
+    x, matrix, bias = normal(ROWS, 96), normal(count, 96) / 10, normal(count)
+    matrix[3], bias[3] = matrix[1], bias[1]  # a tie, which the lower id wins
+    op = SingleOp(expert_count=count, top_k=top_k)
+    routing = experts.gate(op.ops, op.input([x]), floats(matrix), bias=floats(bias))
+    op.add_zero_experts(routing)
+    ids, weights = outputs(op.start(name, routing.ids, routing.weights), np.uint8)
+    expected = experts.GATE.reference((x[:, None] * matrix).sum(axis=-1) + bias, top_k)
+    np.testing.assert_array_equal(ids.view(np.int16), expected[0])
+    assert_close(weights.view(np.float32), expected[1])
+
+
+def test_a_prediction_is_the_next_router_with_its_own_norm_and_bias(name, monkeypatch):
+    """The rows differ in size, so the ranking is wrong unless the norm's factor is applied."""
+    pass_ops = Program.pass_ops  # a back end that holds every expert would leave predictions out
+    monkeypatch.setattr(Program, "pass_ops", lambda self, kind, predicts: pass_ops(self, kind, True))
+    x, op = normal(ROWS, 96) * np.logspace(-2, 2, ROWS)[:, None], SingleOp(expert_count=48, top_k=4)
+    residual = op.input([x])
+    for seed in range(2):
+        gain, matrix, bias = normal(96, seed=seed), normal(48, 96, seed=seed) / 10, normal(48, seed=seed)
+        normed = dense.norm(op.ops, residual, floats(gain))
+        op.add_zero_experts(experts.gate(op.ops, normed, floats(matrix), bias=floats(bias)))
+    first = next(each for each in op.finish().ops if each.type is experts.EXPERTS)
+    (ids,) = outputs(op.load(name, first.values["predictions"]), np.int16)
+    np.testing.assert_array_equal(
+        ids, reference.gate(reference.norm(x, gain, EPSILON) @ matrix.T + bias, 4)[0]
+    )
+
+
+def test_activations(name):
+    x, y, gain, share = 3 * normal(ROWS, 4, 128), normal(ROWS, 4, 128, seed=1), normal(64), normal(ROWS, 1)
+    op, activate = SingleOp(), activations.ACTIVATE.reference
+    ops, gate, up = op.ops, op.input([x]), op.input([y])
+    flat_x, flat_y = x.reshape(ROWS, 1, -1), y.reshape(ROWS, 1, -1)
+    normed = reference.norm(y.reshape(ROWS, -1, 64), gain, EPSILON).reshape(ROWS, 1, -1)
+    cases = [
+        (activations.quantize(ops, up), y),
+        (activations.silu(ops, gate, 0.25), activate(flat_x / 4, 1, silu=True)),
+        (activations.swiglu(ops, gate, up), activate(flat_x, flat_y, silu=True)),
+        (
+            activations.swiglu(ops, gate, up, op.input([share])),
+            activate(flat_x, flat_y, silu=True) * reference.sigmoid(share),
+        ),
+        (activations.sigmoid_gate(ops, gate, up), activate(flat_x, flat_y)),
+        (activations.gated_mean(ops, gate, up, 4), activate(x, y)),
+        (activations.gated_head_norm(ops, gate, up, floats(gain), 64, silu=False), activate(flat_x, normed)),
+    ]
+    op.start(name, *(out.values for out, _ in cases))
+    for found, (_, expected) in zip(outputs(op), cases, strict=True):
+        assert_close(found, expected)
+
+
+def test_streams(name):
+    x, other, added = normal(ROWS, 4, 96), normal(ROWS, 4, 96, seed=1), normal(ROWS, 1, 96)
+    weights, gain, op = normal(ROWS, 4), normal(4, 96), SingleOp()
+    residual = streams.Streams(op.ops, 4, 96, op.input([x]))
+    residual.add(op.input([added]), op.input([weights]), input_scale=0.5, scale=2)
+    normed = residual.norm(floats(gain))
+    found = outputs(op.start(name, normed.values, residual.agreement(normed, op.input([other])).values))
+    written = streams.STREAMS.reference(x, added, 2 * reference.sigmoid(weights / 2))
+    assert_close(found[0], expected := reference.norm(written, gain, EPSILON))
+    assert_close(found[1], streams.AGREEMENT.reference(expected, other))
+
+
+def test_convolution_and_delta_rule(name):
+    shape, op = recurrent.DeltaNet(key_heads=2, heads=4, dim=32), SingleOp()
+    x, taps = normal(ROWS, shape.channels), normal(abi.TAPS, shape.channels)
+    decays, strengths, rates, biases = normal(ROWS, 4), normal(ROWS, 4, seed=1), -abs(normal(4)), normal(4)
+    inputs = [op.input([each]) for each in (x, decays, strengths)]
+    dilated = recurrent.convolve(op.ops, inputs[0], floats(taps), "test", dilation=3, silu=False)
+    out = recurrent.delta_rule(op.ops, shape, *inputs, *map(floats, (taps, rates, biases)))
+    found = outputs(op.start(name, dilated.values, out.values))
+    assert_close(found[0], recurrent.CONVOLVE.reference(x, taps, 3))
+
+    mixed = reference.convolve(x, taps).reshape(ROWS, -1, 32)
+    *both, values = np.split(mixed * reference.sigmoid(mixed), [2, 4], axis=1)
+    queries, keys = (np.tile(each / np.linalg.norm(each, axis=-1, keepdims=True), (1, 2, 1)) for each in both)
+    keeps = np.exp(rates * np.log1p(np.exp(decays + biases)))
+    assert_close(
+        found[1], recurrent.DELTA.reference(queries, keys, values, keeps, reference.sigmoid(strengths))
+    )
