@@ -202,10 +202,9 @@ class PeerAccess(Message):
 class StagePass(Message):
     kind: int  # a Pass
     rows: int
-    runs: int
+    segments: int
     advance: int
-    batch: bytes
-    earlier: bytes  # of the batch
+    batch: bytes  # from Batch.dump
 
 
 class StageCall(Message):

@@ -70,6 +70,23 @@ class Batch:
     def seal(self, rows: int, outputs: int, step: int, runs: int = 0) -> None:
         _HEADER.pack_into(self._bytes, 0, rows, outputs, step, runs)
 
+    def dump(self, rows: int) -> bytes:
+        """All that a pass over so many rows reads, but for the logit biases."""
+        return self.memory[: batch_bytes(rows)].tobytes() + self.earlier[:rows].tobytes()
+
+    def load(self, rows: int, dumped: bytes) -> None:
+        size = batch_bytes(rows)
+        self.memory[:size] = np.frombuffer(dumped, np.uint8, size)
+        self.earlier[:rows] = np.frombuffer(dumped, np.int32, offset=size).reshape(rows, -1)
+
+    def set_earlier(self, row: int, before: list[int], tokens: list[int]) -> None:
+        """For n-gram embeddings. The `tokens` start at this row, and follow the up to two `before`."""
+        text, end = [-1, -1, *before][-2:] + tokens, row + len(tokens)
+        if end == row + 1:
+            self.earlier[row, 0], self.earlier[row, 1] = text[1], text[0]
+        else:
+            self.earlier[row:end, 0], self.earlier[row:end, 1] = text[1:-1], text[:-2]
+
     def sampled_token(self, output: int) -> int:
         token: int = _SAMPLED_TOKEN.unpack_from(self._sample_bytes, output * _SAMPLE_BYTES)[0]
         return token

@@ -5,7 +5,6 @@ from types import SimpleNamespace
 from strata.workers import messages
 from strata.workers.device import open_device
 from strata.workers.memory_plan import plan_memory
-from strata.workers.primary.cache.prefix import PrefixCache
 from strata.workers.primary.core import EngineCore
 from strata.workers.specs import PRIMARY, RunSpec, WorkerSpec
 
@@ -16,7 +15,7 @@ def local_core(model, sent, slots=1, **values):
     spec = WorkerSpec(name=PRIMARY, run=run, run_id="", supervisor_pid=0, segments={})
     channel = SimpleNamespace(send=lambda _, message: sent.append(message))
     device = open_device(plan_memory(run), spec, channel)
-    return EngineCore(device, PrefixCache(device.backend, run.offloaded_bytes), run, channel)
+    return EngineCore(device, run, channel)
 
 
 def drained(sent):

@@ -107,13 +107,13 @@ def test_drafts_keep_to_a_grammar_up_to_its_end(tiny_gguf):
 @pytest.mark.parametrize("architecture", HYBRIDS)
 def test_the_guesses_are_those_of_transformers(checkpoint, tiny_gguf, monkeypatch, architecture):
     """Through chunks, accepted drafts and rejected ones, the layer is given the right rows."""
-    guessed, take_guesses = [], MtpDrafter._take_guesses
+    guessed, take_guesses = [], MtpDrafter._take_drafts
 
     def note_guesses(drafter, generations):
         take_guesses(drafter, generations)
         guessed.extend((list(each.tokens), list(drafter.chains[each].tokens)) for each in generations)
 
-    monkeypatch.setattr(MtpDrafter, "_take_guesses", note_guesses)
+    monkeypatch.setattr(MtpDrafter, "_take_drafts", note_guesses)
     core = local_core(tiny_gguf(architecture), [], context=128, chunk=7, speculation_rows=4, drafter="mtp")
     allowed = [40, 41]
     params = messages.SamplingParams(logit_bias=dict.fromkeys(allowed, 100))

@@ -69,20 +69,18 @@ HOLD_THE_PRIMARY_BACK = """
 import itertools, pathlib, sys, time
 marker = pathlib.Path(__file__).with_name("third chunk")
 if sys.orig_argv[-1] in ("stage0", "primary"):
-    from strata.workers.device import Device
-    launch, tally, chunks = Device.launch, Device.tally, itertools.count(1)
-    def launch_late(*arguments):
+    from strata.workers.local_runner import LocalRunner
+    run, chunks = LocalRunner.run, itertools.count(1)
+    def run_late(*arguments):
         while not marker.exists():
             time.sleep(0.01)
-        launch(*arguments)
-    def tally_and_mark(device):
-        tally(device)
+        return run(*arguments)
+    def run_and_mark(*arguments):
+        counts = run(*arguments)
         if next(chunks) == 3:
             marker.touch()
-    if sys.orig_argv[-1] == "primary":
-        Device.launch = launch_late
-    else:
-        Device.tally = tally_and_mark
+        return counts
+    LocalRunner.run = run_late if sys.orig_argv[-1] == "primary" else run_and_mark
 """
 
 

@@ -1,33 +1,32 @@
-"""The primary: it holds the trunk and the state, and takes the steps."""
+"""The primary worker: it holds the trunk and the requests' state, and runs the steps. Start at core.py."""
 
 from strata.workers import messages
 from strata.workers.channel import Channel
 from strata.workers.memory_plan import plan_memory
-from strata.workers.primary.cache.prefix import PrefixCache
 from strata.workers.primary.core import EngineCore
 from strata.workers.primary.pipeline_runner import open_runner
 from strata.workers.specs import PRIMARY, SUPERVISOR, WorkerSpec
 
-_MOMENT_S = 0.01
+_PAUSE_S = 0.01  # before background work starts, since the next request often follows at once
 
 
 def run(spec: WorkerSpec, channel: Channel) -> None:
-    device = open_runner(plan_memory(spec.run), spec, channel)
-    if device is None:
+    runner = open_runner(plan_memory(spec.run), spec, channel)
+    if runner is None:
         return
-    prefixes = PrefixCache(device.backend, spec.run.offloaded_bytes)
-    core = EngineCore(device, prefixes, spec.run, channel)
-    channel.send(SUPERVISOR, messages.Ready(PRIMARY, device.description))
+    core = EngineCore(runner, spec.run, channel)
+    channel.send(SUPERVISOR, messages.Ready(PRIMARY, runner.description))
     wait_s: float | None = 0
-    quiet = False  # nothing has happened for a moment
+    has_paused = False
     while not isinstance(message := channel.receive(wait_s), messages.Stop):
         if message:
             core.handle(message)
         if message or core.step():
-            wait_s, quiet = 0, False
-        elif quiet and prefixes.has_chores:
-            prefixes.do_chore()
+            wait_s, has_paused = 0, False
+        elif has_paused and core.prefixes.has_background_work:
+            core.prefixes.do_background_work()
             wait_s = 0
         else:
-            wait_s, quiet = _MOMENT_S if prefixes.has_chores or core.is_preparing else None, True
-    device.drain()  # or the stages would wait to hand on their rows
+            must_wake = core.prefixes.has_background_work or core.is_preparing
+            wait_s, has_paused = _PAUSE_S if must_wake else None, True
+    runner.drain()  # or the stages would wait to hand on their rows

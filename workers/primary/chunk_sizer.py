@@ -1,4 +1,4 @@
-"""Chooses how many rows a batch that reads prompts may have, from the measured time of earlier ones."""
+"""Chooses how many rows a batch with prefill may have, from the measured time of earlier ones."""
 
 import itertools
 import math
@@ -11,17 +11,19 @@ from numpy.typing import NDArray
 _NARROWEST = 64
 _FEWEST_MEASURED = 17  # narrower batches run on other kernels
 _SAMPLES = 4  # of each power of two, so that one common width does not push out the others
-_TOLERANCE = 1.1  # a prompt may take so much longer, to stall the answers beside it less
+_TOLERANCE = 1.1  # a prompt may take so much longer, so that the requests that decode beside it stall less
 
 
 class ChunkSizer:
-    """A batch's time is fitted as a sum of four terms, none negative: a constant; the root of its rows, as
-    they touch ever fewer new experts; its rows; and the positions that they attend to. So a wider batch is
-    never slower for each row. Against it stand its loan, which must be refilled, and the answers that wait.
+    """A batch's time is fitted as the sum of four terms, none negative: a constant, the square root of its
+    rows (further rows touch ever fewer new experts), its rows, and the positions that they attend to.
+
+    So a wider batch is never slower for each row. But its buffers evict more experts, which must be fetched
+    again, and the requests that decode wait longer for each token.
     """
 
     def __init__(self, ceiling: int, refill_seconds: Callable[[int], float]) -> None:
-        """`refill_seconds` is the cost of the experts that a batch of so many rows would push out."""
+        """`refill_seconds` is the cost of the experts that a batch of so many rows would evict."""
         self._ceiling = ceiling
         self._refill_seconds = refill_seconds
         self._samples: dict[int, deque[tuple[int, int, float]]] = {}
@@ -33,33 +35,33 @@ class ChunkSizer:
             samples.append((rows, attended, seconds))
             self._costs = None
 
-    def width(self, rows: int, attended: int, answers: int) -> int:
-        """For the next batch, when `rows` of prompts wait and each batch also has a row of each answer."""
-        if rows + answers <= _NARROWEST or max(self._samples, default=0) - min(self._samples, default=0) < 2:
-            return self._ceiling  # widths that are much alike cannot tell a batch's cost from a row's
-        # It goes no further than one step below what it has measured.
-        narrowest = max(_NARROWEST, 2 * answers, 1 << min(self._samples) - 1)
+    def width(self, rows: int, attended: int, decoding: int) -> int:
+        """For the next batch, when `rows` of prefill are pending and so many requests decode."""
+        if rows + decoding <= _NARROWEST or max(self._samples, default=0) - min(self._samples, default=0) < 2:
+            return self._ceiling  # similar widths cannot separate a batch's cost from a row's
+        # The fit is trusted only down to half of the narrowest measured width.
+        narrowest = max(_NARROWEST, 2 * decoding, 1 << min(self._samples) - 1)
         if self._ceiling <= narrowest:
             return self._ceiling
         powers = [1 << power for power in reversed(range((self._ceiling - 1).bit_length()))]
         widths = [self._ceiling, *(width for width in powers if width >= narrowest)]
-        seconds = {width: self._seconds(rows, attended, width, answers) for width in widths}
+        seconds = {width: self._seconds(rows, attended, width, decoding) for width in widths}
         best = min(widths, key=seconds.__getitem__)
-        return min(w for w in widths if seconds[w] <= _TOLERANCE * seconds[best]) if answers else best
+        return min(w for w in widths if seconds[w] <= _TOLERANCE * seconds[best]) if decoding else best
 
-    def _seconds(self, rows: int, attended: int, width: int, answers: int) -> float:
+    def _seconds(self, rows: int, attended: int, width: int, decoding: int) -> float:
         if self._costs is None:
             self._costs = _fit(list(itertools.chain(*self._samples.values())))
         per_batch, per_root, per_row, per_position = self._costs
-        full, rest = divmod(rows, width - answers)
-        reading = full * (per_batch + per_root * math.sqrt(width)) + per_row * rows + per_position * attended
+        full, rest = divmod(rows, width - decoding)
+        seconds = per_row * rows + per_position * attended + full * (per_batch + per_root * math.sqrt(width))
         if rest:
-            reading += per_batch + per_root * math.sqrt(rest + answers)
-        return reading + self._refill_seconds(min(width, rows + answers))
+            seconds += per_batch + per_root * math.sqrt(rest + decoding)
+        return seconds + self._refill_seconds(min(width, rows + decoding))
 
 
 def _fit(samples: list[tuple[int, int, float]]) -> list[float]:
-    """Least squares of the relative errors, over each choice of terms. A stall thus weighs little."""
+    """Non-negative least squares, by trying each subset of terms. Relative errors play down stalls."""
     rows, attended, seconds = np.array(samples, np.float64).T
     terms = np.stack([np.ones_like(rows), np.sqrt(rows), rows, attended + 1], axis=1) / seconds[:, None]
     scales = terms.max(axis=0)

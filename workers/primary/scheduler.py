@@ -1,174 +1,199 @@
-"""Decides which requests hold pages, and which of their rows go into the next batch."""
+"""Decides which requests run, and which of their rows go into the next batch."""
 
-import itertools
+import bisect
+import operator
+import time
+from typing import NamedTuple
 
 from strata.kernels.abi import MAX_DRAFTS, MAX_LOGITS_ROWS, PAGE
 from strata.workers.primary.cache.prefix import PrefixCache
 from strata.workers.primary.chunk_sizer import ChunkSizer
-from strata.workers.primary.pipeline_runner import Storage
-from strata.workers.primary.sequence import Generation, ScheduledSequence, Scoring, Sequence
+from strata.workers.primary.sequence import Generation, ScheduledBatch, ScheduledSequence, Scoring, Sequence
+from strata.workers.runner import Storage
 
-_LOOK_AHEAD = 64  # waiting requests whose forks a new one learns
+_LOOK_AHEAD = 64  # a new prompt is compared with so many waiting ones, to find shared prefixes
+_ARRIVAL = operator.attrgetter("arrival")
+
+
+class Load(NamedTuple):
+    running: int
+    waiting: int
+    used_pages: int
+    total_pages: int
 
 
 class Scheduler:
-    """Older requests come first. When pages run out the youngest gives its own up, and finds them in the
-    prefix cache, or computes them again, when its turn comes back."""
+    """Requests are admitted in the order of their arrival. When KV pages run out, the latest one is
+    preempted. It later finds its state in the prefix cache, or computes it again."""
 
-    def __init__(self, backend: Storage, prefixes: PrefixCache, chunk_sizer: ChunkSizer | None) -> None:
-        self._backend = backend
-        self._limits = backend.program.limits
-        self._prefixes, self._store = prefixes, prefixes.pages
+    def __init__(self, storage: Storage, prefixes: PrefixCache, chunk_sizer: ChunkSizer | None) -> None:
+        self._storage = storage
+        self._limits = limits = storage.program.limits
+        self._prefixes, self._pages = prefixes, prefixes.pages
         self._chunk_sizer = chunk_sizer
-        self._most_parts = min(self._limits.rows, MAX_LOGITS_ROWS)
-        self._lines = MAX_DRAFTS if prefixes.recurrent else MAX_LOGITS_ROWS  # for rows that may not be kept
-        self._free_slots = list(reversed(range(self._limits.slots)))
-        self._running: list[Sequence] = []
-        self._waiting: dict[Sequence, None] = {}
-        self._blocked = False  # the first waiting request did not fit, and no page has come free since
+        self._most_sequences = min(limits.rows, MAX_LOGITS_ROWS)  # in a batch; each may need a logits row
+        self._journal_lines = MAX_DRAFTS if prefixes.recurrent else self._most_sequences
+        self._free_slots = list(reversed(range(limits.slots)))
+        self._running: list[Sequence] = []  # both in the order of arrival
+        self._waiting: list[Sequence] = []
+        self._blocked_on: Sequence | None = None  # it did not fit, and no page has come free since
 
-    @property
-    def counts(self) -> tuple[int, int, int]:
-        """Running requests, waiting requests, and pages in use."""
-        return len(self._running), len(self._waiting), self._limits.pages - self._store.available
+    def load(self, preparing: int = 0) -> Load:
+        """`preparing` are requests that wait elsewhere."""
+        total = self._limits.pages
+        return Load(len(self._running), len(self._waiting) + preparing, total - self._pages.available, total)
 
     def add(self, sequence: Sequence) -> None:
-        self._waiting[sequence] = None
+        bisect.insort(self._waiting, sequence, key=_ARRIVAL)
 
-    def remove(self, sequence: Sequence, save: bool = False) -> None:
-        """With `save`, its recurrent state is worth a snapshot."""
-        self._waiting.pop(sequence, None)
-        self._blocked = False
-        if sequence.slot is not None:
-            if save:
-                self._prefixes.save_end(sequence)
-            self._file(sequence)
-            self._store.close(sequence.pages)
-            self._running.remove(sequence)
-            self._free_slots.append(sequence.slot)
-            sequence.forget_state()
+    def remove(self, sequence: Sequence, snapshot: bool = False) -> None:
+        """With `snapshot`, a later request may want to continue from its recurrent state."""
+        self._blocked_on = None
+        if sequence.slot is None:
+            if sequence in self._waiting:
+                self._waiting.remove(sequence)
+            return
+        if snapshot:
+            self._prefixes.save_end(sequence)
+        self._publish(sequence)
+        self._pages.close(sequence.pages)
+        self._running.remove(sequence)
+        self._free_slots.append(sequence.slot)
+        sequence.forget_state()
 
     def cut_back(self, generation: Generation, kept_tokens: int) -> None:
-        """Ends an answer. Recurrent state that has gone further is computed again from a snapshot."""
+        """Ends a completion early. Recurrent state cannot go back, so it is computed again if need be."""
         if self._prefixes.recurrent and generation.is_past(kept_tokens):
-            self._suspend(generation, save=False)
+            self._preempt(generation, snapshot=False)
         generation.finish(kept_tokens)
 
-    def next_batch(self) -> tuple[list[ScheduledSequence], int]:
-        """The next token of every answer, and then as many prompt rows as fit, short prompts first.
+    def schedule(self) -> ScheduledBatch:
+        """One row for each request that decodes, and then as many prefill rows as fit."""
+        for sequence in self._running:  # preemption only ever shortens the list's end
+            while len(sequence.tokens) > PAGE * len(sequence.pages) and sequence.slot is not None:
+                if not self.reserve(sequence, len(sequence.tokens)):
+                    self._preempt(self._running[-1], snapshot=True)
+        if self._waiting and self._waiting[0] is not self._blocked_on:
+            self._admit()
 
-        Also returns how many drafts there is room for.
-        """
-        for sequence in self._running[:]:
-            while sequence.slot is not None and not self.reserve(sequence, len(sequence.tokens)):
-                self._suspend(self._running[-1], save=True)
-        while self._waiting and self._admit():
-            pass
-
-        parts: list[ScheduledSequence] = []
-        reading: list[Sequence] = []
+        scheduled: list[ScheduledSequence] = []
+        prefilling: list[Sequence] = []
         for sequence in self._running:
             if sequence.decodes:
-                parts.append(ScheduledSequence(sequence, 1, 1, 1, True))
+                scheduled.append(ScheduledSequence(sequence, 1, 1, 1, True))
             elif sequence.pending:
-                reading.append(sequence)
-        del parts[self._most_parts :]
-        if reading:
-            return parts, self._add_prompts(parts, reading)
-        return parts, min(self._most_parts - len(parts), self._lines)
+                prefilling.append(sequence)
+        del scheduled[self._most_sequences :]
+        room = self._most_sequences - len(scheduled)
+        if prefilling and room:
+            return self._add_prefill(scheduled, prefilling)
+        return ScheduledBatch(scheduled, True, min(room, self._journal_lines))
 
     def reserve(self, sequence: Sequence, positions: int) -> bool:
-        """Gives a running request pages for so many positions, if that needs nobody else's."""
+        """Gives a running request pages for so many positions, unless too few are available."""
         if (missing := -(-positions // PAGE) - len(sequence.pages)) <= 0:
             return True
-        if missing > self._store.available:
+        if missing > self._pages.available:
             return False
-        sequence.pages += [self._store.take() for _ in range(missing)]
-        self._write_table(sequence)
+        sequence.pages += [self._pages.take() for _ in range(missing)]
+        self._write_page_table(sequence)
         return True
 
-    def measure(self, parts: list[ScheduledSequence], rows: int, seconds: float) -> None:
-        """Takes the time of a batch that read prompts, before it is committed."""
+    def measure(self, batch: ScheduledBatch, seconds: float) -> None:
+        """Learns from the time of a batch with prefill rows, before it is committed."""
         if self._chunk_sizer:
-            self._chunk_sizer.measure(rows, sum(part.sequence.attended(part.rows) for part in parts), seconds)
+            attended = sum(each.sequence.attended(each.rows) for each in batch.sequences)
+            self._chunk_sizer.measure(batch.rows, attended, seconds)
 
-    def save_marked(self, parts: list[ScheduledSequence]) -> None:
-        """After the step, and before its other rows are kept."""
-        for part in parts:
-            if not (part.decodes or part.final_message):
-                self._prefixes.save_if_marked(part.sequence, part.sequence.computed + part.kept)
+    def commit(self, batch: ScheduledBatch) -> list[Sequence]:
+        """Advances the batch's sequences. Removes those that are done, and returns them."""
+        done = []
+        for scheduled in batch.sequences:
+            sequence = scheduled.sequence
+            sequence.computed += scheduled.committed
+            if not scheduled.decodes or sequence.computed // PAGE > sequence.published // PAGE:
+                self._publish(sequence)
+            if scheduled.is_done:
+                self.remove(sequence)
+                done.append(sequence)
+        return done
 
-    def commit(self, sequence: Sequence, rows: int) -> None:
-        sequence.computed += rows
-        if sequence.computed // PAGE > sequence.filed // PAGE or sequence.saved > sequence.filed:
-            self._file(sequence)
+    def _admit(self) -> None:
+        """A request that waits for a shared prefix lets later ones pass, but a slot is kept for it."""
+        passed = 0
+        while passed < min(len(self._waiting), len(self._free_slots)):
+            sequence = self._waiting[passed]
+            if self._prefixes.is_worth_waiting(sequence, self._running):
+                passed += 1
+                continue
+            behind = self._waiting[passed + 1 : passed + _LOOK_AHEAD]
+            if not self._prefixes.open(sequence, self._free_slots[-1], behind):
+                self._blocked_on = sequence
+                return
+            del self._waiting[passed]
+            self._free_slots.pop()
+            bisect.insort(self._running, sequence, key=_ARRIVAL)
+            self._write_page_table(sequence)
+            if sequence.stats.cached_tokens is None:
+                sequence.stats.cached_tokens = sequence.computed
 
-    def _add_prompts(self, parts: list[ScheduledSequence], reading: list[Sequence]) -> int:
-        rows_left, outputs_left = self._width(reading, len(parts)) - len(parts), MAX_LOGITS_ROWS - len(parts)
-        lines_left = self._lines
-        for sequence in sorted(reading, key=lambda sequence: sequence.pending):
-            rows = min(sequence.pending, rows_left)
-            if isinstance(sequence, Scoring):
-                outputs = kept = rows = min(rows, outputs_left)
+    def _add_prefill(self, scheduled: list[ScheduledSequence], prefilling: list[Sequence]) -> ScheduledBatch:
+        """Short prompts go first. So that they cannot starve a long one, the earliest gets half the room."""
+        rows_left = self._chunk_rows(prefilling, len(scheduled)) - len(scheduled)
+        logits_left, lines_left = self._most_sequences - len(scheduled), self._journal_lines
+        earliest = prefilling[0]
+        held_rows = min(earliest.pending, (rows_left + 1) // 2)
+        held_logits = min(held_rows, (logits_left + 1) // 2) if isinstance(earliest, Scoring) else 1
+        for sequence in sorted(prefilling, key=operator.attrgetter("pending")):
+            if sequence is earliest:
+                held_rows = held_logits = 0
+            rows = min(sequence.pending, rows_left - held_rows)
+            if rows == 0 or logits_left == held_logits:
+                continue
+            if isinstance(sequence, Generation):
+                rows, kept = _stop_at_snapshot(sequence, rows, lines_left)
+                logits_rows = int(rows == sequence.pending and not sequence.finished)
             else:
-                rows, kept = _cut_at_mark(sequence, rows, lines_left)
-                outputs = (
-                    rows == sequence.pending and isinstance(sequence, Generation) and not sequence.finished
-                )
-            if rows and outputs <= outputs_left and len(parts) < MAX_LOGITS_ROWS:
-                parts.append(ScheduledSequence(sequence, rows, kept, int(outputs), False))
-                rows_left -= rows
-                outputs_left -= outputs
-                lines_left -= rows - kept
-        return min(rows_left, outputs_left, lines_left)
+                rows = kept = logits_rows = min(rows, logits_left - held_logits)
+            scheduled.append(ScheduledSequence(sequence, rows, kept, logits_rows, False))
+            rows_left -= rows
+            logits_left -= max(logits_rows, 1)  # the batch has as many segments as logits rows
+            lines_left -= rows - kept
+            if sequence.stats.queued_s is None:
+                sequence.stats.queued_s = time.perf_counter() - sequence.arrival
+        return ScheduledBatch(scheduled, False, min(rows_left, logits_left, lines_left))
 
-    def _width(self, reading: list[Sequence], answers: int) -> int:
+    def _chunk_rows(self, prefilling: list[Sequence], decoding: int) -> int:
         if self._chunk_sizer is None:
             return self._limits.rows
-        attended = sum(sequence.attended(sequence.pending) for sequence in reading)
-        return self._chunk_sizer.width(sum(sequence.pending for sequence in reading), attended, answers)
+        attended = sum(sequence.attended(sequence.pending) for sequence in prefilling)
+        return self._chunk_sizer.width(sum(sequence.pending for sequence in prefilling), attended, decoding)
 
-    def _suspend(self, sequence: Sequence, save: bool) -> None:
-        self.remove(sequence, save)
-        self._waiting = {sequence: None, **self._waiting}
+    def _preempt(self, sequence: Sequence, snapshot: bool) -> None:
+        self.remove(sequence, snapshot)
+        self.add(sequence)
 
-    def _file(self, sequence: Sequence) -> None:
-        start, end = sequence.filed, sequence.computed
-        sequence.filed = end
-        if start < end and self._store.commit(sequence.pages, sequence.tokens, start, end):
-            self._blocked = False
-            self._write_table(sequence)
+    def _publish(self, sequence: Sequence) -> None:
+        start, end = sequence.published, sequence.computed
+        sequence.published = end
+        if start < end and self._pages.publish(sequence.pages, sequence.tokens, start, end):
+            self._blocked_on = None
+            self._write_page_table(sequence)
 
-    def _admit(self) -> bool:
-        if self._blocked or not self._free_slots:
-            return False
-        sequence, *behind = itertools.islice(self._waiting, _LOOK_AHEAD)
-        if self._prefixes.is_worth_waiting(sequence, self._running):
-            return False
-        if not self._prefixes.open(sequence, self._free_slots[-1], behind):
-            self._blocked = True
-            return False
-        del self._waiting[sequence]
-        self._free_slots.pop()
-        self._running.append(sequence)
-        if isinstance(sequence, Generation) and sequence.cached_tokens is None:
-            sequence.cached_tokens = sequence.computed
-        self._write_table(sequence)
-        return True
-
-    def _write_table(self, sequence: Sequence) -> None:
+    def _write_page_table(self, sequence: Sequence) -> None:
         assert sequence.slot is not None
-        self._backend.write_page_table(sequence.slot, sequence.places)
+        self._storage.write_page_table(sequence.slot, sequence.page_table)
 
 
-def _cut_at_mark(sequence: Sequence, rows: int, lines: int) -> tuple[int, int]:
-    """Its rows, and how many of them the step keeps. A few rows past a mark go to the journal, as drafts do,
-    so that the state is saved at the mark without a batch of their own."""
-    snapshot_positions = sorted(
-        mark - sequence.computed for mark in sequence.snapshot_positions if mark <= sequence.computed + rows
-    )
-    if not snapshot_positions:
+def _stop_at_snapshot(sequence: Sequence, rows: int, journal_lines: int) -> tuple[int, int]:
+    """Returns the rows to run, and how many of them advance the recurrent state in the step.
+
+    The state must stop at the next snapshot position. A few rows beyond it can still run in this batch, as
+    they fit in the journal and are replayed after the snapshot.
+    """
+    ahead = (position - sequence.computed for position in sequence.snapshot_positions)
+    stops = sorted(stop for stop in ahead if stop <= rows)
+    if not stops:
         return rows, rows
-    return rows if len(snapshot_positions) == 1 and rows - snapshot_positions[
-        0
-    ] <= lines else snapshot_positions[0], snapshot_positions[0]
+    fits_journal = len(stops) == 1 and rows - stops[0] <= journal_lines
+    return rows if fits_journal else stops[0], stops[0]

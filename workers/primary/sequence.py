@@ -1,31 +1,58 @@
-"""A request, as the primary keeps it."""
+"""A request as the primary keeps it, and its share of one batch."""
 
+import time
 from dataclasses import dataclass, field
 from functools import cached_property
 
 from strata.workers import messages
-from strata.workers.primary.cache.pages import Page
+from strata.workers.primary.cache.page_tree import Page
 from strata.workers.primary.cache.snapshots import token_key
 from strata.workers.primary.sampler import Sampler
 from strata.workers.primary.speculation.suffix import Drafter
+
+
+@dataclass(slots=True)
+class RequestStats:
+    cached_tokens: int | None = None  # at its first admission
+    queued_s: float | None = None
+    drafted: int = 0
+    accepted: int = 0
+    lookups: messages.Lookups = field(default_factory=messages.Lookups)
+    lookups_by_token: list[messages.Lookups] = field(default_factory=list)  # running totals
+
+    def end(self, kept_tokens: int) -> None:
+        """Tokens that were generated past a stop string do not count."""
+        del self.lookups_by_token[kept_tokens:]
+
+    def ended(self, request: int, state_hash: dict[str, str] | None) -> messages.Ended:
+        return messages.Ended(
+            request,
+            state_hash,
+            cached_tokens=self.cached_tokens or 0,
+            lookups=self.lookups_by_token[-1] if self.lookups_by_token else messages.Lookups(),
+            drafted=self.drafted,
+            accepted=self.accepted,
+            queued_s=self.queued_s or 0.0,
+        )
 
 
 @dataclass(eq=False)
 class Sequence:
     request: int
     tokens: list[int]
-    computed: int = 0  # tokens whose state is in its pages
-    filed: int = 0  # those of them that the prefix cache has been told of
-    slot: int | None = None  # None while it waits for pages
+    arrival: float = field(default_factory=time.perf_counter)  # earlier requests have priority
+    computed: int = 0  # tokens whose state is on the device
+    published: int = 0  # those of them that other requests can find in the prefix cache
+    slot: int | None = None  # None while it waits
     pages: list[Page] = field(default_factory=list)
-    saved: int = 0  # the position of its recurrent state's last snapshot
-    snapshot_positions: dict[int, bool] = field(
-        default_factory=dict
-    )  # those of the next ones; true for a fork
+    last_snapshot: int = 0  # the position at which its recurrent state was last saved
+    # The positions at which to save it next. The value says whether another prompt shares that prefix.
+    snapshot_positions: dict[int, bool] = field(default_factory=dict)
+    stats: RequestStats = field(default_factory=RequestStats)
 
     @property
     def pending(self) -> int:
-        """Rows to compute."""
+        """The rows that are still to compute."""
         return len(self.tokens) - self.computed
 
     @property
@@ -35,34 +62,32 @@ class Sequence:
 
     @property
     def decodes(self) -> bool:
-        """Whether all that it lacks is the row of a token that it has drawn."""
+        """Whether its only pending row is the token that it sampled last."""
         return False
 
+    @property
+    def page_table(self) -> list[int]:
+        return [page.physical for page in self.pages if page.physical is not None]
+
     def attended(self, rows: int) -> int:
-        """The positions that its next rows attend to, together."""
+        """The positions that its next rows attend to, summed over the rows."""
         return rows * (2 * self.computed + rows + 1) // 2
 
     def forget_state(self) -> None:
         self.slot, self.pages, self.snapshot_positions = None, [], {}
-        self.computed = self.filed = self.saved = 0
-
-    @property
-    def places(self) -> list[int]:
-        return [page.place for page in self.pages if page.place is not None]
+        self.computed = self.published = self.last_snapshot = 0
 
 
 @dataclass(eq=False, kw_only=True)
 class Generation(Sequence):
     start: messages.Start
     sampler: Sampler
-    drafter: Drafter | None
-    cached_tokens: int | None = None
-    lookups: messages.Lookups = field(default_factory=messages.Lookups)  # since its last token
-    finished: bool = False  # it takes no more tokens, and `tokens` is cut to those that need state
+    drafter: Drafter | None = None
+    finished: bool = False  # it samples no more, and `tokens` holds only those that need state
 
     @property
     def reusable(self) -> int:
-        return len(self.tokens) - (not self.finished)  # the last row gives the logits
+        return len(self.tokens) - (not self.finished)  # the last row must run, for its logits
 
     @property
     def decodes(self) -> bool:
@@ -73,14 +98,15 @@ class Generation(Sequence):
         return len(self.tokens) - len(self.start.tokens)
 
     @cached_property
-    def prompt_text(self) -> bytes:
+    def prompt_key(self) -> bytes:
         return token_key(self.start.tokens)
 
     def is_past(self, kept_tokens: int) -> bool:
-        """Whether it has state for more than an answer of so many tokens needs."""
+        """Whether it has more state than a completion of so many tokens needs."""
         return self.computed > len(self.start.tokens) + max(kept_tokens - 1, 0)
 
     def finish(self, kept_tokens: int) -> None:
+        """The completion's last token is never fed to the model, so it is dropped too."""
         self.finished = True
         del self.tokens[len(self.start.tokens) + kept_tokens - 1 :]
         self.computed = min(self.computed, len(self.tokens))
@@ -88,29 +114,41 @@ class Generation(Sequence):
 
 @dataclass(eq=False, kw_only=True)
 class Scoring(Sequence):
+    """Asks for the log-probability of each token, so every row needs its logits."""
+
+    score: messages.Score
     logprobs: list[float] = field(default_factory=list)
-    logits: bytearray | None = None
+    top: list[list[tuple[int, float]]] = field(default_factory=list)
+    logits: bytearray = field(default_factory=bytearray)
 
     def forget_state(self) -> None:
         super().forget_state()
-        self.logprobs.clear()
-        if self.logits:
-            self.logits.clear()
+        self.logprobs, self.top, self.logits = [], [], bytearray()
 
 
 @dataclass(slots=True)
 class ScheduledSequence:
-    """One sequence's rows in a batch. Its outputs are those of its last rows."""
+    """One sequence's rows in a batch. Its drafts follow them."""
 
     sequence: Sequence
-    rows: int  # without the drafts
-    kept: int  # those of them that advance the recurrent state in the step itself
-    outputs: int
-    decodes: bool  # its one row is an answer's latest token
+    rows: int
+    kept: int  # the first rows, which advance the recurrent state at once; the others go to the journal
+    logits_rows: int  # counted from its end, drafts included
+    decodes: bool
     drafts: list[int] = field(default_factory=list)
-    reached: float = 1.0  # the chance that they all are right
-    line: int = 0  # in the journal, of its first row that is not kept
-    # What came of it:
-    committed: int = 0  # its rows and the accepted drafts
-    sampled: list[tuple[int, messages.TokenLogprobs | None]] = field(default_factory=list)
-    final_message: messages.Refused | messages.Scored | None = None  # the primary is done with the sequence
+    draft_chance: float = 1.0  # that all its drafts are right
+    journal_line: int = 0  # of its first row that is not kept
+    # The step's result:
+    sampled: int = 0  # new tokens
+    committed: int = 0  # its rows, and the accepted drafts
+    is_done: bool = False  # it has been scored or has failed, so no End will come
+
+
+@dataclass(slots=True)
+class ScheduledBatch:
+    sequences: list[ScheduledSequence]  # those that decode come first
+    decodes: bool  # whether they all do
+    draft_room: int  # the most drafts that it can still take
+    # Set when it runs:
+    rows: int = 0  # drafts included
+    advance: int = 0  # the most rows of one sequence, without drafts

@@ -1,14 +1,15 @@
-"""Digests of a request's committed state, in logical order and without stale cells."""
+"""Hashes a request's committed state, by position rather than by where its pages lie."""
 
 from collections import defaultdict
 
 import xxhash
 
-from strata.workers.primary.pipeline_runner import Storage
+from strata.workers.runner import Storage
 
 
-def hash_state(backend: Storage, slot: int, places: list[int], positions: int) -> dict[str, str]:
-    parts: dict[str, bytes] = defaultdict(bytes)
-    for part, digest in backend.digests(slot, places, positions):
-        parts[part] += digest
-    return {part: xxhash.xxh3_128_hexdigest(digests) for part, digests in sorted(parts.items())}
+def hash_state(storage: Storage, slot: int, pages: list[int], positions: int) -> dict[str, str]:
+    """One digest for each kind of state, such as "kv"."""
+    by_kind: dict[str, bytes] = defaultdict(bytes)
+    for kind, digest in storage.digests(slot, pages, positions):
+        by_kind[kind] += digest
+    return {kind: xxhash.xxh3_128_hexdigest(digests) for kind, digests in sorted(by_kind.items())}

@@ -1,4 +1,4 @@
-"""Counts what the steps did: time, lookups, drafts, and the routing for replays."""
+"""Observes the steps: their time, expert lookups and drafts, and their routing for replays."""
 
 import dataclasses
 from collections import deque
@@ -11,7 +11,9 @@ from strata.kernels.abi import PRIMARY
 from strata.kernels.offload import exchange
 from strata.workers import messages
 from strata.workers.planner.placement import start_planner
-from strata.workers.primary.pipeline_runner import Runner
+from strata.workers.primary.scheduler import Load
+from strata.workers.primary.sequence import ScheduledBatch
+from strata.workers.runner import Runner
 
 _TRACE_LOOKUPS = 4_000_000  # the latest so many are replayed for other cache sizes
 _OTHER_SIZES = (0.0625, 0.125, 0.25, 0.375, 0.5, 0.75, 1.0)
@@ -39,74 +41,90 @@ class _Totals:
 
 
 class Stats:
-    def __init__(self, device: Runner, pcie_share: float | None) -> None:
-        self.drafts = messages.Drafts()
-        self._device = device
+    def __init__(self, runner: Runner, pcie_share: float | None) -> None:
+        self._runner = runner
         self._pcie_share = pcie_share
-        program = device.backend.program
+        program = runner.program
         trunk = program.experts.shapes[: len(program.expert_layers())]  # an MTP layer is not counted
         self._layout = dataclasses.replace(program.experts, shapes=trunk)
-        self._prompt, self._decode = _Totals(), _Totals()
-        self._counters = self._latest = device.counters()
-        self._trace: deque[tuple[NDArray[np.int16], int, int]] = deque()  # ids, rows, advance
+        self._prompt, self._decode, self._drafts = _Totals(), _Totals(), messages.Drafts()
+        self._counters = np.frombuffer(runner.counters(), np.int64)
+        self._observed: deque[tuple[ScheduledBatch, exchange.LookupCounts, float, bytes]] = deque()
+        self._trace: deque[tuple[NDArray[np.int16], int, int]] = deque()  # expert ids, rows, advance
         self._traced = 0
 
-    def open_round(self, rows: int, advance: int) -> exchange.LookupCounts:
-        """Readies `tally` while the step runs."""
-        tally = self._device.open_tally(rows)
-        self._trace.append((tally.ids, rows, advance))
-        self._traced += len(tally.ids)
-        while self._traced > _TRACE_LOOKUPS and len(self._trace) > 1:
-            self._traced -= len(self._trace.popleft()[0])
-        return tally
+    def observe(self, batch: ScheduledBatch, counts: exchange.LookupCounts, seconds: float) -> None:
+        """Notes a committed step. The device is idle meanwhile, so the sums are left to `update`."""
+        self._observed.append((batch, counts, seconds, self._runner.counters()))
 
-    def tally(self) -> None:
-        """Takes what the next pass would overwrite, and no more: the device is idle meanwhile."""
-        self._device.tally()
-        self._latest = self._device.counters()
+    def update(self) -> None:
+        """Adds up the observed steps. Over stages, a prefill step's lookups arrive a few steps late."""
+        while self._observed and self._observed[0][1].is_counted:
+            batch, counts, seconds, counter_bytes = self._observed.popleft()
+            totals = self._decode if batch.decodes else self._prompt
+            counters = np.frombuffer(counter_bytes, np.int64)
+            totals.counters += counters - self._counters
+            self._counters = counters
+            totals.phase.rounds += 1
+            totals.phase.rows += batch.rows
+            totals.phase.seconds += seconds
+            if batch.decodes:
+                self._drafts.windows[batch.rows] = self._drafts.windows.get(batch.rows, 0) + 1
+            self._count_by_request(batch, counts, totals.phase)
+            self._add_to_trace(batch, counts)
 
-    def add_round(self, decodes: bool, rows: int, tokens: int, lookups: messages.Lookups) -> None:
-        totals = self._decode if decodes else self._prompt
-        totals.counters += np.frombuffer(self._latest, np.int64) - np.frombuffer(self._counters, np.int64)
-        self._counters = self._latest
-        phase = totals.phase
-        phase.rounds += 1
-        phase.rows += rows
-        phase.tokens += tokens
-        phase.lookups += lookups
-        if decodes:
-            self.drafts.windows[rows] = self.drafts.windows.get(rows, 0) + 1
-
-    def add_seconds(self, decodes: bool, seconds: float) -> None:
-        (self._decode if decodes else self._prompt).phase.seconds += seconds
-
-    def statistics(
-        self, asked: messages.AskStatistics, running: int, waiting: int, used_pages: int
-    ) -> messages.Statistics:
-        helpers = [each for stage in self._device.exchanges for each in _helper_totals(stage)]
-        return messages.Statistics(
+    def report(self, asked: messages.AskStatistics, load: Load) -> messages.Statistics:
+        helpers = [each for stage in self._runner.exchanges for each in _helper_totals(stage)]
+        memory = self._runner.memory_use()
+        statistics = messages.Statistics(
             request=asked.request,
-            device=self._device.name,
+            device=self._runner.name,
             layers=self._layout.layers,
             experts=self._layout.experts,
             top_k=self._layout.top_k,
-            expert_bytes=self._device.backend.program.experts.total_bytes,
-            cache_bytes=self._device.cache_bytes + sum(each.cache_bytes for each in helpers),
-            device_bytes=self._device.held_bytes,
+            expert_bytes=self._runner.program.experts.total_bytes,
+            cache_bytes=self._runner.cache_bytes + sum(each.cache_bytes for each in helpers),
+            device_bytes=sum(memory.values()),
+            device_memory=memory,
             prompt=self._prompt.summary(),
             decode=self._decode.summary(),
-            drafts=self.drafts,
-            running=running,
-            waiting=waiting,
-            used_pages=used_pages,
+            drafts=self._drafts,
             helpers=helpers,
-            by_expert=self._device.by_expert.tolist() if asked.detailed else None,
-            other_sizes=[self._replay(size) for size in _OTHER_SIZES if self._trace]
-            if asked.detailed
-            else None,
+            **load._asdict(),
         )
+        if asked.detailed:
+            statistics.by_expert = self._runner.by_expert.tolist()
+            statistics.other_sizes = [self._replay(size) for size in _OTHER_SIZES if self._trace]
+        return statistics
+
+    def _count_by_request(
+        self, batch: ScheduledBatch, counts: exchange.LookupCounts, phase: messages.Phase
+    ) -> None:
+        by_sequence = counts.by_row
+        if batch.rows > len(batch.sequences):
+            starts = np.cumsum([0, *(each.rows + len(each.drafts) for each in batch.sequences[:-1])])
+            by_sequence = np.add.reduceat(by_sequence, starts)
+        for scheduled, by_tier in zip(batch.sequences, by_sequence.tolist(), strict=True):
+            stats, lookups = scheduled.sequence.stats, messages.Lookups(*by_tier)
+            stats.lookups += lookups
+            stats.lookups_by_token += [stats.lookups] * scheduled.sampled
+            phase.lookups += lookups
+            phase.tokens += scheduled.committed
+            if drafted := len(scheduled.drafts):
+                accepted = max(scheduled.committed - scheduled.rows, 0)
+                stats.drafted += drafted
+                stats.accepted += accepted
+                self._drafts.offered += drafted
+                self._drafts.accepted += accepted
+
+    def _add_to_trace(self, batch: ScheduledBatch, counts: exchange.LookupCounts) -> None:
+        self._trace.append((counts.ids, batch.rows, batch.advance))
+        self._traced += len(counts.ids)
+        while self._traced > _TRACE_LOOKUPS and len(self._trace) > 1:
+            self._traced -= len(self._trace.popleft()[0])
 
     def _replay(self, fraction: float) -> messages.CacheSize:
+        """The hit rate that the recent routing would have had with a cache of another size."""
         cache_bytes = int(fraction * self._layout.total_bytes)
         ids, rows, advances = zip(*self._trace, strict=True)
         planner = start_planner(self._layout, cache_bytes, self._pcie_share)

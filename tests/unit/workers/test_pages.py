@@ -1,45 +1,22 @@
 """The page store under random use, on a device whose state is easy to check."""
 
 import random
-from types import SimpleNamespace
 
-import numpy as np
 import pytest
+from fake_storage import PAGE_BYTES, FakeStorage, states
 
 from strata.kernels.abi import PAGE
+from strata.workers.primary.cache import page_tree
+from strata.workers.primary.cache.page_tree import _shared_length as shared_length
 from strata.workers.primary.cache.pages import PageStore
 
-PAGES, PAGE_BYTES = 9, 8 * PAGE
+PAGES = 9
 
 
-class Device:
-    """A cell holds a hash of the tokens up to it."""
-
-    def __init__(self):
-        self.program = SimpleNamespace(page_bytes=PAGE_BYTES, limits=SimpleNamespace(pages=PAGES))
-        self.cells = np.zeros((PAGES, PAGE), np.int64)
-        self.buffers = set()
-
-    def write_page(self, place, data):
-        self.cells[place] = data.view(np.int64)
-
-    def read_page(self, place, data):
-        self.buffers.add(id(data))
-        data.view(np.int64)[:] = self.cells[place]
-
-    def copy_page(self, target, source):
-        self.cells[target] = self.cells[source]
-
-
-def states(tokens):
-    state = 0
-    return [state := hash((state, token)) for token in tokens]
-
-
-@pytest.mark.parametrize("parked", [0, 1, 5, 40])
-def test_requests_always_find_their_own_state(parked):
-    chance, device = random.Random(parked), Device()
-    store = PageStore(device, parked * PAGE_BYTES)
+@pytest.mark.parametrize("offloaded", [0, 1, 5, 40])
+def test_requests_always_find_their_own_state(offloaded):
+    chance, device = random.Random(offloaded), FakeStorage(PAGES)
+    store = PageStore(device, offloaded * PAGE_BYTES)
     texts, running, reused = [[]], [], 0
     for _ in range(1500):
         if chance.random() < 0.4:
@@ -54,17 +31,32 @@ def test_requests_always_find_their_own_state(parked):
             tokens, pages, start = request
             request[2] = end = chance.choice([len(tokens), chance.randint(start, len(tokens))])
             for position, state in list(enumerate(states(tokens)))[start:end]:
-                device.cells[pages[position // PAGE].place, position % PAGE] = state
+                device.kv[pages[position // PAGE].physical, position % PAGE] = state
             if end > start:
-                store.commit(pages, tokens, start, end)
+                store.publish(pages, tokens, start, end)
         elif running:
             store.close(running.pop(chance.randrange(len(running)))[1])
         elif store.can_offload_ahead:
             store.offload_ahead()
 
         for tokens, pages, held in running:
-            cells = device.cells[[page.place for page in pages]].ravel()
+            cells = device.kv[[page.physical for page in pages]].ravel()
             assert cells[:held].tolist() == states(tokens[:held])
-        assert store.available == PAGES - len({page.place for _, pages, _ in running for page in pages})
+        assert store.available == PAGES - len({page.physical for _, pages, _ in running for page in pages})
     assert reused > 5000
-    assert len(device.buffers) <= parked
+    assert len(device.buffers) <= offloaded
+
+
+def test_a_lookup_compares_few_pages_however_many_prompts_are_cached(monkeypatch):
+    store, compared = PageStore(FakeStorage(3000), 0), []
+    monkeypatch.setattr(
+        page_tree, "_shared_length", lambda *pair: compared.append(pair) or shared_length(*pair)
+    )
+    for number in range(3000):
+        compared.clear()
+        tokens = [1, 2, 3, number * 7 % 3001, 4]
+        pages, held = store.open(tokens, 4)
+        store.publish(pages, tokens, held, 5)
+        store.close(pages)
+        assert held == (3 if number else 0)
+        assert len(compared) <= 8

@@ -1,135 +1,113 @@
 """The KV pages, which are also the prefix cache.
 
-Pages form a tree: a page's state depends on its own tokens and on those of its ancestors, and on nothing
-else. A page that no request uses stays on the device until its place is needed, lives on as a copy in
+A page that no request uses is idle. It stays on the device until its room is needed, lives on as a copy in
 RAM, and is forgotten when the RAM budget is spent.
 """
 
-from collections.abc import Iterable
-from dataclasses import dataclass, field
+from collections import OrderedDict
 
 import numpy as np
 
 from strata.kernels.abi import PAGE
 from strata.shm.segment import Bytes
-from strata.workers.primary.pipeline_runner import Storage
-
-
-@dataclass(eq=False)
-class Page:
-    place: int | None  # on the device
-    offloaded: Bytes | None = None
-    users: int = 0
-    tokens: tuple[int, ...] = ()  # those whose state is final; a page is in the tree once it has any
-    parent: "Page | None" = None
-    children: dict[tuple[int, ...], "Page"] = field(default_factory=dict)  # full or unused ones, by tokens
-    growing: dict["Page", None] = field(default_factory=dict)  # children that requests are still filling
+from strata.workers.primary.cache.page_tree import Page
+from strata.workers.runner import Storage
 
 
 class PageStore:
-    def __init__(self, backend: Storage, offloaded_bytes: int) -> None:
-        self._backend = backend
-        self._page_bytes = backend.program.page_bytes
-        self._unmade_buffers = offloaded_bytes // self._page_bytes
-        self._spare_buffers: list[Bytes] = []
+    def __init__(self, storage: Storage, offloaded_bytes: int) -> None:
+        self._storage = storage
         self._root = Page(None)
-        self._free = list(reversed(range(backend.program.limits.pages)))
-        # Unused pages, the least recently used first: those on the device, those with a copy, those without.
-        self._idle: dict[Page, None] = {}
-        self._offloaded: dict[Page, None] = {}
-        self._not_offloaded: dict[Page, None] = {}
+        self._free = list(reversed(range(storage.program.limits.pages)))  # physical pages
+        self._unmade_buffers = offloaded_bytes // storage.program.page_bytes  # for copies in RAM
+        self._spare_buffers: list[Bytes] = []
+        # Idle pages, the least recently used first. A plain dict gets slow when its front is deleted.
+        self._on_device: OrderedDict[Page, None] = OrderedDict()
+        self._offloaded: OrderedDict[Page, None] = OrderedDict()
+        self._not_offloaded: OrderedDict[Page, None] = OrderedDict()
 
     @property
     def available(self) -> int:
-        return len(self._free) + len(self._idle)
+        """The pages that no running request uses."""
+        return len(self._free) + len(self._on_device)
 
     @property
     def can_offload_ahead(self) -> bool:
         return bool(self._not_offloaded and (self._spare_buffers or self._unmade_buffers))
 
     def offload_ahead(self) -> None:
-        """Copies one page while there is time, so that no prompt waits for that."""
+        """Copies one page to RAM while the engine is idle, so that no prompt has to wait for that."""
         self._offload(next(iter(self._not_offloaded)))
 
-    def known(self, tokens: list[int], reusable: int) -> int:
+    def cached_length(self, tokens: list[int], reusable: int) -> int:
         """How many of the first `reusable` tokens `open` would find."""
-        pages = self._full_matches(tokens, reusable)
-        return len(pages) * PAGE + self._partial_match(pages, tokens, reusable)[1]
+        return self._root.match(tokens, reusable)[2]
 
     def open(self, tokens: list[int], reusable: int) -> tuple[list[Page], int] | None:
         """Pages for the tokens, and how many of the first `reusable` they hold. None if too few are free."""
-        pages = self._full_matches(tokens, reusable)
+        pages = self._root.match(tokens, reusable)[0]
         if -(-len(tokens) // PAGE) - sum(page.users > 0 for page in pages) > self.available:
             return None
-        for page in pages:
+        for page in pages:  # all of them first, so that restoring one cannot evict another
             self._use(page)
         for page in pages:
             self._restore(page)
-        held = len(pages) * PAGE
-        source, shared = self._partial_match(pages, tokens, reusable)
+        parent, held = pages[-1] if pages else self._root, len(pages) * PAGE
+        source, shared = parent.closest_child(tuple(tokens[held : min(held + PAGE, reusable)]))
         if source:
             pages.append(self._copy_of(source))
-            pages[-1].tokens = tuple(tokens[held : held + shared])
+            pages[-1].attach(parent, tuple(tokens[held : held + shared]))
         while len(pages) * PAGE < len(tokens):
             pages.append(self.take())
         return pages, held + shared
 
     def take(self) -> Page:
         """An empty page. One must be available."""
-        return Page(self._take_place(), users=1)
+        return Page(self._take_physical(), users=1)
 
-    def commit(self, pages: list[Page], tokens: list[int], start: int, end: int) -> bool:
-        """Marks positions start to end as final. Returns whether a page gave way to its twin in the tree."""
+    def publish(self, pages: list[Page], tokens: list[int], start: int, end: int) -> bool:
+        """Lets other requests find the positions from start to end.
+
+        A full page that the tree has already is replaced by that one. Returns whether this happened.
+        """
         replaced = False
         for index in range(start // PAGE, -(-end // PAGE)):
             page, parent = pages[index], pages[index - 1] if index else self._root
-            page.tokens = tuple(tokens[index * PAGE : min(end, (index + 1) * PAGE)])
-            parent.growing[page] = None
-            if len(page.tokens) == PAGE:
-                del parent.growing[page]
-                pages[index] = self._publish(page, parent)
-                replaced |= pages[index] is not page
+            held = tuple(tokens[index * PAGE : min(end, (index + 1) * PAGE)])
+            page.detach()
+            twin, shared = parent.closest_child(held)
+            if twin and shared == PAGE:
+                self._replace(page, twin)
+                pages[index], replaced = twin, True
+            else:
+                page.attach(parent, held)
         return replaced
 
     def close(self, pages: list[Page]) -> None:
-        for index in reversed(range(len(pages))):  # so that a conversation loses its end first
-            page, parent = pages[index], pages[index - 1] if index else self._root
-            assert page.place is not None
-            parent.growing.pop(page, None)
-            if page.parent is None and (
-                not page.tokens
-                or _longest_match(parent.children.values(), page.tokens)[1] == len(page.tokens)
-            ):
-                self._free.append(page.place)
-                continue
-            if page.parent is None:
-                self._publish(page, parent)
-            self._release(page)
+        for page in reversed(pages):  # so that a conversation's end is evicted before its start
+            if len(page.tokens) == PAGE or self._is_unique(page):
+                self._release(page)
+            else:
+                assert page.physical is not None
+                page.detach()
+                self._free.append(page.physical)
 
-    def _full_matches(self, tokens: list[int], reusable: int) -> list[Page]:
-        pages = [self._root]
-        for start in range(0, reusable - PAGE + 1, PAGE):
-            if (page := pages[-1].children.get(tuple(tokens[start : start + PAGE]))) is None:
-                break
-            pages.append(page)
-        return pages[1:]
+    def _is_unique(self, page: Page) -> bool:
+        """Whether a page that is not full holds anything that its siblings lack."""
+        if (parent := page.parent) is None:
+            return False
+        page.detach()
+        is_unique = parent.closest_child(page.tokens)[1] < len(page.tokens)
+        page.attach(parent, page.tokens)
+        return is_unique
 
-    def _partial_match(self, pages: list[Page], tokens: list[int], reusable: int) -> tuple[Page | None, int]:
-        parent, held = pages[-1] if pages else self._root, len(pages) * PAGE
-        return _longest_match([*parent.children.values(), *parent.growing], tokens[held:reusable][:PAGE])
-
-    def _publish(self, page: Page, parent: Page) -> Page:
-        twin = parent.children.setdefault(page.tokens, page)
-        if twin is page:
-            page.parent = parent
-            return page
-        assert page.place is not None
+    def _replace(self, page: Page, twin: Page) -> None:
+        assert page.physical is not None
         self._use(twin)
-        if twin.place is None:
-            twin.place = page.place
+        if twin.physical is None:
+            twin.physical = page.physical
         else:
-            self._free.append(page.place)
-        return twin
+            self._free.append(page.physical)
 
     def _use(self, page: Page) -> None:
         page.users += 1
@@ -139,77 +117,66 @@ class PageStore:
         page.users -= 1
         if page.users == 0:
             (self._not_offloaded if page.offloaded is None else self._offloaded)[page] = None
-            if page.place is not None:
-                self._idle[page] = None
+            if page.physical is not None:
+                self._on_device[page] = None
 
     def _unlist(self, page: Page) -> None:
-        for pages in (self._idle, self._offloaded, self._not_offloaded):
+        for pages in (self._on_device, self._offloaded, self._not_offloaded):
             pages.pop(page, None)
 
     def _restore(self, page: Page) -> None:
-        if page.place is None and page.offloaded is not None:
-            page.place = self._take_place()
-            self._backend.write_page(page.place, page.offloaded)
+        if page.physical is None and page.offloaded is not None:
+            page.physical = self._take_physical()
+            self._storage.write_page(page.physical, page.offloaded)
 
     def _copy_of(self, source: Page) -> Page:
-        if (origin := source.place) is not None:
-            place = self._take_place()  # this may evict the source, but leaves its bytes
-            if place != origin:
-                self._backend.copy_page(place, origin)
+        if (origin := source.physical) is not None:
+            physical = self._take_physical()  # this may evict the source, but leaves its bytes
+            if physical != origin:
+                self._storage.copy_page(physical, origin)
         else:
             assert source.offloaded is not None
             self._use(source)
-            place = self._take_place()
-            self._backend.write_page(place, source.offloaded)
+            physical = self._take_physical()
+            self._storage.write_page(physical, source.offloaded)
             self._release(source)
-        return Page(place, users=1)
+        return Page(physical, users=1)
 
-    def _take_place(self) -> int:
+    def _take_physical(self) -> int:
         while not self._free:
-            self._evict(next(iter(self._idle)))
+            self._evict(next(iter(self._on_device)))
         return self._free.pop()
 
     def _evict(self, page: Page) -> None:
-        assert page.place is not None
+        """Takes one step towards freeing an idle page's room on the device."""
+        assert page.physical is not None
         if page.offloaded is not None:
-            self._free.append(page.place)
-            page.place = None
-            del self._idle[page]
+            self._free.append(page.physical)
+            page.physical = None
+            del self._on_device[page]
         elif self._spare_buffers or self._unmade_buffers:
             self._offload(page)
         else:
             self._forget(next(iter(self._offloaded), page))
 
     def _offload(self, page: Page) -> None:
-        assert page.place is not None
-        if not self._spare_buffers:  # a buffer is used again, as fresh memory is slower than the copy
-            self._spare_buffers.append(np.empty(self._page_bytes, np.uint8))
+        assert page.physical is not None
+        if not self._spare_buffers:  # buffers are reused, as touching fresh memory is slower than the copy
+            self._spare_buffers.append(np.empty(self._storage.program.page_bytes, np.uint8))
             self._unmade_buffers -= 1
         page.offloaded = self._spare_buffers.pop()
-        self._backend.read_page(page.place, page.offloaded)
+        self._storage.read_page(page.physical, page.offloaded)
         self._offloaded[page] = self._not_offloaded.pop(page)
 
     def _forget(self, page: Page) -> None:
-        """Its descendants go with it. No request uses them, as a request uses all of a page's ancestors."""
-        assert page.parent is not None
-        del page.parent.children[page.tokens]
-        doomed = [page]
-        for each in doomed:
-            doomed += each.children.values()
-            each.children = {}
+        """Its descendants go with it. They are idle too, since a request uses all of a page's ancestors."""
+        page.detach()
+        forgotten = [page]
+        for each in forgotten:
+            forgotten += each.children
+            each.children = []
             self._unlist(each)
-            if each.place is not None:
-                self._free.append(each.place)
+            if each.physical is not None:
+                self._free.append(each.physical)
             if each.offloaded is not None:
                 self._spare_buffers.append(each.offloaded)
-
-
-def _longest_match(pages: Iterable[Page], tokens: list[int] | tuple[int, ...]) -> tuple[Page | None, int]:
-    best, longest = None, 0
-    for page in pages:
-        key = page.tokens
-        pairs = enumerate(zip(key, tokens, strict=False))
-        shared = next((i for i, (held, wanted) in pairs if held != wanted), min(len(key), len(tokens)))
-        if shared > longest:
-            best, longest = page, shared
-    return best, longest

@@ -1,13 +1,14 @@
 """Decides which drafts are worth a row, from the measured time of steps with and without them.
 
-Costs and gains are counted in tokens: a cost of 1 is the time that a step without drafts takes for each.
+Costs and gains are in tokens. A cost of 1 is the time that one token takes in a step without drafts.
+A draft gets a row if its chance of being accepted exceeds the cost of that row.
 """
 
 import time
 from collections.abc import Iterable
 
 from strata.workers.primary.scheduler import Scheduler
-from strata.workers.primary.sequence import Generation, ScheduledSequence
+from strata.workers.primary.sequence import Generation, ScheduledBatch, ScheduledSequence
 from strata.workers.primary.speculation.mtp import MtpDrafter
 from strata.workers.specs import RunSpec
 
@@ -24,35 +25,36 @@ class Speculation:
         self._scheduler = scheduler
         self._mtp = mtp
         self._plain_seconds: dict[int, float] = {}  # of a step without drafts, by its rows
-        self._draft_costs: dict[int, float] = {}  # of a draft's row, likewise
-        self._since_plain: dict[int, int] = {}  # steps, likewise
+        self._draft_costs: dict[int, float] = {}  # of a draft's row, by the step's other rows
+        self._since_plain: dict[int, int] = {}  # steps since the last without drafts, by rows
         self._pass_share = _PRIOR_PASS_SHARE
 
-    def add_drafts(self, parts: list[ScheduledSequence], room: int) -> None:
-        rows = sum(part.rows for part in parts)
-        if self._mtp and parts[-1].decodes and self._since_plain.get(rows, _PLAIN_PERIOD) >= _PLAIN_PERIOD:
+    def add_drafts(self, batch: ScheduledBatch) -> None:
+        room = batch.draft_room
+        rows = len(batch.sequences) if batch.decodes else sum(each.rows for each in batch.sequences)
+        if self._mtp and batch.decodes and self._since_plain.get(rows, _PLAIN_PERIOD) >= _PLAIN_PERIOD:
             return
         cost = self._draft_costs.get(rows, _PRIOR_COST)
         chained: list[tuple[ScheduledSequence, Generation]] = []
-        for part in parts:
-            generation = part.sequence
-            if not (part.decodes and isinstance(generation, Generation)):
+        for scheduled in batch.sequences:
+            generation = scheduled.sequence
+            if not (room and scheduled.decodes and isinstance(generation, Generation)):
                 break
             limit = min(self._limit(generation), room)
-            guesses = generation.drafter.propose(limit) if generation.drafter else []
+            drafts = generation.drafter.propose(limit) if generation.drafter else []
             if self._mtp and generation in self._mtp.chains and limit:
                 chain, deeper_cost = self._mtp.chains[generation], cost + self._pass_share
-                if guesses and guesses[0][0] == chain.tokens[0]:
-                    guesses[0] = chain.tokens[0], max(guesses[0][1], chain.chances[0])
+                if drafts and drafts[0][0] == chain.tokens[0]:
+                    drafts[0] = chain.tokens[0], max(drafts[0][1], chain.chances[0])
                 hoped = [chain.chances[0], *[self._mtp.chance] * (limit - 1)]
-                suffix_gain = self._gain((chance for _, chance in guesses), cost, cost)
+                suffix_gain = self._gain((chance for _, chance in drafts), cost, cost)
                 if self._gain(hoped, cost, deeper_cost) > suffix_gain:
-                    guesses = [(chain.tokens[0], chain.chances[0])]
-                    chained.append((part, generation))
-            for token, chance in guesses:
-                if not self._add(part, token, chance, cost):
+                    drafts = [(chain.tokens[0], chain.chances[0])]
+                    chained.append((scheduled, generation))
+            for token, chance in drafts:
+                if not self._add(scheduled, token, chance, cost):
                     break
-            room -= len(part.drafts)
+            room -= len(scheduled.drafts)
         if self._mtp and chained:
             self._lengthen(self._mtp, [each for each in chained if each[0].drafts], room, rows, cost)
 
@@ -80,14 +82,18 @@ class Speculation:
         rows: int,
         cost: float,
     ) -> None:
-        """Runs the MTP layer again for as long as its next guesses are likely to pay for that."""
+        """Runs the MTP layer again for as long as its next drafts are likely to pay for that."""
         while mtp.chance >= self._run.min_p:
             chained = [
-                (part, generation)
-                for part, generation in chained
-                if part.reached * mtp.chance > cost and len(part.drafts) < self._limit(generation)
+                (scheduled, generation)
+                for scheduled, generation in chained
+                if scheduled.draft_chance * mtp.chance > cost
+                and len(scheduled.drafts) < self._limit(generation)
             ][:room]
-            if sum(part.reached * mtp.chance - cost for part, _ in chained) <= self._pass_share * rows:
+            if (
+                sum(scheduled.draft_chance * mtp.chance - cost for scheduled, _ in chained)
+                <= self._pass_share * rows
+            ):
                 return
             began = time.perf_counter()
             mtp.extend([generation for _, generation in chained])
@@ -95,18 +101,20 @@ class Speculation:
                 share = min((time.perf_counter() - began) / plain, 1.0)
                 self._pass_share += (share - self._pass_share) * _LEARNING_RATE
             chained = [
-                (part, generation)
-                for part, generation in chained
+                (scheduled, generation)
+                for scheduled, generation in chained
                 if self._add(
-                    part, mtp.chains[generation].tokens[-1], mtp.chains[generation].chances[-1], cost
+                    scheduled, mtp.chains[generation].tokens[-1], mtp.chains[generation].chances[-1], cost
                 )
             ]
             room -= len(chained)
 
     def _limit(self, generation: Generation) -> int:
+        """The most drafts that it can use in one step."""
         return min(self._run.speculation_rows - 1, generation.start.max_tokens - generation.generated - 1)
 
     def _gain(self, chances: Iterable[float], first_cost: float, later_cost: float) -> float:
+        """The expected tokens from drafts with these chances, less their cost."""
         gain, reached, cost = 0.0, 1.0, first_cost
         for chance in chances:
             reached *= chance
@@ -115,16 +123,17 @@ class Speculation:
             gain, cost = gain + reached - cost, later_cost
         return gain
 
-    def _add(self, part: ScheduledSequence, token: int, chance: float, cost: float) -> bool:
-        assert isinstance(part.sequence, Generation)
-        if token in part.sequence.start.stop_ids:  # nothing follows it, so its row would be wasted
+    def _add(self, scheduled: ScheduledSequence, token: int, chance: float, cost: float) -> bool:
+        """Appends a draft if it pays and has a page. Returns whether it did."""
+        assert isinstance(scheduled.sequence, Generation)
+        if token in scheduled.sequence.start.stop_ids:  # nothing follows it, so its row would be wasted
             return False
-        positions = len(part.sequence.tokens) + len(part.drafts) + 1
-        if chance < self._run.min_p or part.reached * chance < cost:
+        positions = len(scheduled.sequence.tokens) + len(scheduled.drafts) + 1
+        if chance < self._run.min_p or scheduled.draft_chance * chance < cost:
             return False
-        if not self._scheduler.reserve(part.sequence, positions):
+        if not self._scheduler.reserve(scheduled.sequence, positions):
             return False
-        part.drafts.append(token)
-        part.outputs += 1
-        part.reached *= chance
+        scheduled.drafts.append(token)
+        scheduled.logits_rows += 1
+        scheduled.draft_chance *= chance
         return True

@@ -1,4 +1,4 @@
-"""Drafters guess a request's next tokens. A guess can change the speed, never the answer."""
+"""Drafts from the request's own text. A draft can change the speed, never the completion."""
 
 from typing import Protocol
 
@@ -12,7 +12,7 @@ class Drafter(Protocol):
         """Up to `limit` next tokens, each with its chance of being right if those before it are."""
 
     def accept(self, token: int) -> None:
-        """Takes the answer's next token."""
+        """Takes the completion's next token."""
 
 
 class SuffixDrafter:
@@ -21,7 +21,7 @@ class SuffixDrafter:
     def __init__(self, prompt: list[int]) -> None:
         self._text = "".join(map(chr, prompt))  # a character a token, since strings search fast
         self._chances = list(_PRIOR_CHANCES)
-        self._guess = ""
+        self._draft = ""
         self._matched = 0
 
     def propose(self, limit: int) -> list[tuple[int, float]]:
@@ -30,19 +30,20 @@ class SuffixDrafter:
             if (start := text.rfind(text[-length:], 0, end)) < 0:
                 break
             end, self._matched = start + length, length
-        # A match near the end is a period, which goes on.
-        self._guess = (text[end : end + limit] * limit)[:limit] if self._matched else ""
+        # A match near the end means that the text repeats, so the draft repeats too.
+        self._draft = (text[end : end + limit] * limit)[:limit] if self._matched else ""
         return [
-            (ord(letter), self._chances[_grade(self._matched + i)]) for i, letter in enumerate(self._guess)
+            (ord(letter), self._chances[_grade(self._matched + i)]) for i, letter in enumerate(self._draft)
         ]
 
     def accept(self, token: int) -> None:
         self._text += chr(token)
-        if self._guess:  # it learns from guesses that were not tried, too
-            right, grade = self._guess[0] == chr(token), _grade(self._matched)
+        if self._draft:  # it learns from drafts that were not tried, too
+            right, grade = self._draft[0] == chr(token), _grade(self._matched)
             self._chances[grade] += (right - self._chances[grade]) * _LEARNING_RATE
-            self._guess, self._matched = self._guess[1:] if right else "", self._matched + 1
+            self._draft, self._matched = self._draft[1:] if right else "", self._matched + 1
 
 
 def _grade(matched: int) -> int:
+    """Matches of similar length share one learned chance."""
     return sum(matched >= length for length in _MATCH_LENGTHS) - 1

@@ -1,0 +1,104 @@
+"""Writes a scheduled batch into the device's format, and runs each of the model's passes over it."""
+
+from strata.kernels.graph.program import Pass
+from strata.kernels.offload.exchange import LookupCounts
+from strata.workers.primary.sequence import Generation, ScheduledBatch, Scoring, Sequence
+from strata.workers.runner import Runner
+
+_FEW_ROWS = 16  # up to here, writing row by row is quicker than NumPy's slices
+
+
+class ModelRunner:
+    """A step's passes come in the order of these methods. Only `step` is needed by every model."""
+
+    def __init__(self, runner: Runner) -> None:
+        self._runner, self._batch = runner, runner.batch
+        self._recurrent, self._has_ngrams = runner.program.state_bytes > 0, runner.program.ngrams is not None
+        self._has_journal = Pass.KEEP in runner.program.passes
+
+    def draft(self, drafting: list[tuple[Generation, list[int], int]]) -> None:
+        """One more MTP draft for each request, from its drafts so far and the logits row of the last."""
+        batch, count = self._batch, len(drafting)
+        for row, (generation, drafts, source) in enumerate(drafting):
+            self._write_rows(row, generation, generation.computed + len(drafts) - 1, drafts[-1:])
+            batch.sources[row] = source
+            batch.set_segment(row, row, 1, 0, 0)
+            generation.sampler.describe(batch, row, row, drafts, for_draft=True)
+        self._runner.run(Pass.DRAFT, count, count, count, 1)
+
+    def step(self, scheduled: ScheduledBatch) -> LookupCounts:
+        """The model itself. It samples a token for each logits row."""
+        batch, row, logits_row, journal_line, advance = self._batch, 0, 0, 0, 1
+        for segment, each in enumerate(scheduled.sequences):
+            sequence, start = each.sequence, each.sequence.computed
+            tokens = sequence.tokens[start : start + each.rows] + each.drafts
+            end = row + len(tokens)
+            self._write_rows(row, sequence, start, tokens)
+            if self._recurrent:
+                batch.set_segment(segment, row, len(tokens), each.kept, journal_line)
+                each.journal_line, journal_line = journal_line, journal_line + len(tokens) - each.kept
+            if self._has_ngrams:
+                batch.set_earlier(row, sequence.tokens[max(start - 2, 0) : start], tokens)
+            if isinstance(sequence, Generation):
+                for index in range(each.logits_rows):
+                    sequence.sampler.describe(
+                        batch, logits_row + index, end - each.logits_rows + index, each.drafts[:index]
+                    )
+            elif isinstance(sequence, Scoring):
+                self._ask_for_scores(sequence, row, logits_row, each.rows)
+            row, logits_row = end, logits_row + each.logits_rows
+            if each.rows > advance:
+                advance = each.rows
+        scheduled.rows, scheduled.advance = row, advance
+        counts = self._runner.run(Pass.STEP, row, logits_row, len(scheduled.sequences), advance)
+        assert counts
+        return counts
+
+    def follow(self, scheduled: ScheduledBatch) -> list[Generation]:
+        """The MTP layer over the step's rows. Returns the requests that get a draft, by logits row."""
+        batch, row = self._batch, 0
+        drafting: list[Generation] = []
+        for segment, each in enumerate(scheduled.sequences):
+            sequence, rows = each.sequence, each.rows + len(each.drafts)
+            # A row without a next token keeps its own. That KV is overwritten later, or spoils one draft.
+            following = sequence.tokens[sequence.computed + 1 : sequence.computed + each.committed + 1]
+            batch.tokens[row : row + len(following)] = following
+            batch.set_segment(segment, row, rows, each.committed, 0)
+            if isinstance(sequence, Generation) and each.sampled and not (sequence.finished or each.is_done):
+                sequence.sampler.describe(batch, len(drafting), row + each.committed - 1, [], for_draft=True)
+                drafting.append(sequence)
+            row += rows
+        self._runner.run(Pass.FOLLOW, row, len(drafting), len(scheduled.sequences), scheduled.advance)
+        return drafting
+
+    def keep(self, scheduled: ScheduledBatch) -> None:
+        """Advances the recurrent state by the committed rows that the step only wrote to the journal."""
+        if not self._has_journal:  # a sliding window's state just has its wrong rows overwritten
+            return
+        row = segments = 0
+        for each in scheduled.sequences:
+            if (rows := each.committed - each.kept) > 0:
+                start = each.sequence.computed + each.kept
+                self._write_rows(row, each.sequence, start, [0] * rows)  # the journal replaces the tokens
+                self._batch.set_segment(segments, row, rows, rows, each.journal_line)
+                row, segments = row + rows, segments + 1
+        if segments:
+            self._runner.run(Pass.KEEP, row, 0, segments, 0)
+
+    def _write_rows(self, row: int, sequence: Sequence, position: int, tokens: list[int]) -> None:
+        batch, end = self._batch, row + len(tokens)
+        assert sequence.slot is not None
+        if len(tokens) <= _FEW_ROWS:
+            for index, token in enumerate(tokens):
+                batch.set_row(row + index, token, position + index, sequence.slot)
+        else:
+            batch.tokens[row:end], batch.slots[row:end] = tokens, sequence.slot
+            batch.positions[row:end] = range(position, position + len(tokens))
+
+    def _ask_for_scores(self, scoring: Scoring, row: int, logits_row: int, rows: int) -> None:
+        targets = scoring.tokens[scoring.computed + 1 : scoring.computed + 1 + rows]
+        asked = self._batch.outputs[logits_row : logits_row + rows]
+        asked[:] = 0  # greedy, and with no bias
+        asked["row"] = range(row, row + rows)
+        asked["target"][: len(targets)] = targets  # the text's last row has none
+        asked["alternatives"] = min(scoring.score.alternatives, self._runner.program.vocabulary)
