@@ -49,6 +49,7 @@ class LocalRunner:
         # The lookups of one row in the earlier stages, and up to the end of this one.
         self._earlier_lookups = memory.first_layer * program.experts.top_k
         self._row_lookups = self._earlier_lookups + len(program.expert_layers()) * program.experts.top_k
+        self._is_recorded = exchange.layout.recorded
         self._step = 0
 
     def run(
@@ -84,7 +85,8 @@ class LocalRunner:
         backend.wait()
         if layers:
             exchange.finish_step(self._step)
-            self.record("step", start_ns, rows)
+            if self._is_recorded:
+                self.record("step", start_ns, rows)
         if counts:
             count_lookups()  # the next pass overwrites the routing
             if earlier:

@@ -32,8 +32,10 @@ class ModelRunner:
         for segment, each in enumerate(scheduled.sequences):
             sequence, start = each.sequence, each.sequence.computed
             tokens = sequence.tokens[start : start + each.rows] + each.drafts
-            end = row + len(tokens)
-            self._write_rows(row, sequence, start, tokens)
+            if (end := row + len(tokens)) == row + 1 and sequence.slot is not None:  # the usual case
+                batch.set_row(row, tokens[0], start, sequence.slot)
+            else:
+                self._write_rows(row, sequence, start, tokens)
             if self._recurrent:
                 batch.set_segment(segment, row, len(tokens), each.kept, journal_line)
                 each.journal_line, journal_line = journal_line, journal_line + len(tokens) - each.kept

@@ -27,7 +27,7 @@ class OutputProcessor:
 
     def _take_tokens(self, generation: Generation, scheduled: ScheduledSequence, logits_row: int) -> None:
         """Takes the first token, and one more after each draft that equals the token sampled in its place."""
-        start, alternatives = generation.start, generation.start.params.logprobs
+        start, alternatives, accepted = generation.start, generation.start.params.logprobs, 0
         if not (scheduled.logits_rows or generation.finished or generation.generated):
             self._emit(messages.Prefilled(start.request, generation.computed + scheduled.rows))
         for index in range(scheduled.logits_rows):
@@ -44,12 +44,13 @@ class OutputProcessor:
                 generation.drafter.accept(token)
             logprobs = None if alternatives is None else self._logprobs(logits_row + index, alternatives)
             self._emit(messages.Token(start.request, token, logprobs))
-            if token in start.stop_ids or generation.generated == start.max_tokens:
+            if token in start.stop_ids or len(generation.tokens) == len(start.tokens) + start.max_tokens:
                 generation.finish(generation.generated)
                 break
             if index == len(scheduled.drafts) or scheduled.drafts[index] != token:
                 break
-        scheduled.committed = scheduled.rows + max(scheduled.sampled - 1, 0)
+            accepted += 1
+        scheduled.committed = scheduled.rows + accepted
 
     def _logprobs(self, logits_row: int, alternatives: int) -> messages.TokenLogprobs:
         sample = self._samples[logits_row]

@@ -83,9 +83,9 @@ class Scheduler:
                 scheduled.append(ScheduledSequence(sequence, 1, 1, 1, True))
             elif sequence.pending:
                 prefilling.append(sequence)
-        del scheduled[self._most_sequences :]
-        room = self._most_sequences - len(scheduled)
-        if prefilling and room:
+        if (room := self._most_sequences - len(scheduled)) <= 0:
+            return ScheduledBatch(scheduled[: self._most_sequences], True, 0)
+        if prefilling:
             return self._add_prefill(scheduled, prefilling)
         return ScheduledBatch(scheduled, True, min(room, self._journal_lines))
 
