@@ -30,11 +30,12 @@ def kernels_of(module):
     """By name: the sizes of its parameters, its most threads, and its static shared memory."""
     ptx, kernels = compile_module(module, UNKNOWN_ARCHITECTURE).decode(), {}
     shared = {name: int(size) for name, size in re.findall(r"\.shared .* (\S+)\[(\d+)\];", ptx)}
-    for name, parameters, body in re.findall(r"\.entry (\w+)\((.*?)\)(.*?)\n}\n\n", ptx + "\n", re.DOTALL):
+    for entry in ptx.split(".entry ")[1:]:
+        name, parameters, body = re.fullmatch(r"(\w+)\((.*?)\)(.*)", entry, re.DOTALL).groups()
         found = re.findall(r"\.[busf](\d+) .*?(?:\[(\d+)\])?,?\n", parameters)
         sizes = tuple(int(bits) // 8 * int(count or 1) for bits, count in found)
         threads = int(re.search(r"\.maxntid (\d+)", body)[1])
-        kernels[name] = sizes, threads, sum(size for each, size in shared.items() if each in body)
+        kernels[name] = sizes, threads, sum(size for each, size in shared.items() if f", {each};" in body)
     return kernels
 
 
