@@ -63,7 +63,9 @@ def doctor(model: ModelArgument = None, config: ConfigOption = None, overrides: 
         try:
             device = choose_device(loaded) if links or loaded.device else None
             link = links.get(device.index, 0.0) if device else 0.0
-            judged = verdicts(loaded, found, device, speeds.Speeds(ram, is_saturated, link, disk))
+            judged = verdicts(
+                loaded, found, device, speeds.Speeds(ram, is_saturated, found.usable_cores, link, disk)
+            )
             can_run = []
             for verdict in judged:
                 (findings.ok if verdict.can_run else findings.note)("Model", verdict.text)
@@ -102,7 +104,7 @@ def _check_gpus(found: Machine, findings: Findings) -> dict[int, float]:
         )
         return {}
     findings.ok("Driver", f"runs CUDA {cards[0].cuda_major}")
-    links = {}
+    links: dict[int, float] = {}
     for card in cards:
         subject = f"GPU {card.index}"
         if problem := gpus.problem_with(card):

@@ -25,13 +25,13 @@ from strata.model.sources import cache as model_cache
 from strata.model.sources.repository import Folder, Repository
 from strata.model.sources.variants import (
     ModelVariant,
-    PlannedFile,
     checked,
     config_of,
     conversion_variant,
     gguf_variant,
     model_sets,
     open_header,
+    planned_conversion,
 )
 from strata.shm.errors import InputError
 
@@ -55,7 +55,7 @@ def resolve(source: str, progress: Progress | None = None, check: Check = lambda
     if shards := _choose_gguf(folder := Folder(name), quant):
         return name / shards[0]
     quant = checked_quant(quant or DEFAULT_QUANT)
-    header = PlannedFile(folder, quant)
+    header = planned_conversion(folder.name, config_of(folder), quant)
     return model_cache.converted(name, str(name.resolve()), quant, progress, lambda: check(header))
 
 

@@ -1,7 +1,7 @@
 """The models that a folder or a repository offers, as their headers describe them. No weights are read."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
@@ -10,11 +10,11 @@ from pathlib import Path, PurePosixPath
 import numpy as np
 from numpy.typing import NDArray
 
+from strata.kernels.quant.formats import FORMATS
 from strata.model.check import check_model
 from strata.model.convert.blueprint import planned_tensors, read_config
 from strata.model.convert.checkpoint_tokenizer import TOKENIZER_FILES, tokenizer_metadata
 from strata.model.convert.config import Config
-from strata.model.convert.converter import converted_sizes
 from strata.model.gguf.header import read_header
 from strata.model.gguf.names import gguf_sets, matching, table_file
 from strata.model.gguf.reader import GgufFile, Tensor
@@ -42,10 +42,10 @@ def gguf_variant(repository: Repository, shards: list[str]) -> ModelVariant:
 
 def conversion_variant(repository: Repository, quant: str) -> ModelVariant:
     def header() -> GgufFile:
-        file = PlannedFile(repository, quant)
+        config = config_of(repository)
         folder = repository.download([name for name in TOKENIZER_FILES if name in repository.files])
-        tokenizer_metadata(folder, file.config.vocab_size)  # refuses a tokenizer that is not supported
-        return file
+        tokenizer_metadata(folder, config.vocab_size)  # refuses a tokenizer that is not supported
+        return planned_conversion(repository.name, config, quant)
 
     weights = [file for file in repository.files if file.endswith(".safetensors") and "/" not in file]
     return ModelVariant(quant, sum(map(repository.missing_bytes, weights)), header)
@@ -83,17 +83,21 @@ def model_sets(repository: Repository, quant: str | None) -> dict[str, list[str]
     return sets
 
 
-class PlannedFile(GgufFile):
-    """The file that converting a checkpoint would write, without its tokenizer. It cannot be read."""
+def planned_conversion(name: str, config: Config, quant: str) -> GgufFile:
+    planned = planned_tensors(config).items()
+    return PlannedFile(name, config, {part: quant if each.is_matrix else "F32" for part, each in planned})
 
-    def __init__(self, repository: Repository, quant: str) -> None:
-        self.config = config = config_of(repository)
-        path, sizes = Path(repository.name), converted_sizes(config, quant)
+
+class PlannedFile(GgufFile):
+    """The header of a file that is not written yet, without its tokenizer. `types` has each tensor's."""
+
+    def __init__(self, name: str, config: Config, types: Mapping[str, str]) -> None:
+        path = Path(name)
         self.paths, self.files = [path], {path: _Start(path, np.empty(0, np.uint8))}
         self.architecture, self.metadata = config.architecture, config.metadata()
         self.tensors = {
-            name: Tensor(name, tensor.shape, quant if tensor.is_matrix else "F32", path, 0, sizes[name])
-            for name, tensor in planned_tensors(config).items()
+            part: Tensor(part, each.shape, types[part], path, 0, FORMATS[types[part]].nbytes(each.shape))
+            for part, each in planned_tensors(config).items()
         }
 
 

@@ -4,6 +4,8 @@ A token's time is the sum of three parts: the GPU's launches and reads, the miss
 from RAM, and those that come from disk. The constants are fitted to `strata bench` on stand-ins.
 """
 
+import math
+
 from strata.kernels.graph.program import Pass
 from strata.pipeline.launch.speeds import Speeds
 from strata.workers.memory_plan import MemoryPlan, vram
@@ -23,12 +25,14 @@ def decode_speed(memory: MemoryPlan, speeds: Speeds) -> float:
     routed = experts.total_bytes * experts.top_k / experts.experts
     in_vram = cached_share(memory)
     in_ram = 1.0 if run.expert_ram_bytes is None else run.expert_ram_bytes / experts.total_bytes
-    from_disk = routed * (1 - min(in_vram + in_ram, 1) ** _SKEW)
+    from_disk = routed * _miss_rate(in_vram + in_ram)
     seconds = from_disk / (_EFFICIENCY * (speeds.disk or _USUAL_DISK_BYTES_PER_S))
-    cpu = min(speeds.ram, run.threads * _IQ_BYTES_PER_THREAD_S) if _is_mostly_iq(memory) else speeds.ram
+    cpu = speeds.ram if speeds.ram_is_saturated else speeds.ram * min(run.threads / speeds.cores, 1)
+    if _is_mostly_iq(memory):
+        cpu = min(cpu, run.threads * _IQ_BYTES_PER_THREAD_S)
     if not (run.device and run.device.is_gpu):
         return 1 / (seconds + (trunk / speeds.ram + routed / cpu) / _EFFICIENCY)
-    missed = routed * (1 - in_vram**_SKEW)
+    missed = routed * _miss_rate(in_vram)
     together = min(cpu + speeds.link, speeds.ram) if speeds.ram_is_saturated else cpu + speeds.link
     seconds += len(memory.program.passes[Pass.STEP]) * _OP_S + missed / together
     return 1 / (seconds + (trunk + routed - missed) / (_EFFICIENCY * vram.bandwidth(run.device)))
@@ -37,6 +41,10 @@ def decode_speed(memory: MemoryPlan, speeds: Speeds) -> float:
 def cached_share(memory: MemoryPlan) -> float:
     """Of the experts' bytes, what the GPUs would hold with the memory that is free now."""
     return min(vram.expected_cache_bytes(memory) / memory.program.experts.total_bytes, 1)
+
+
+def _miss_rate(cached_share: float) -> float:
+    return 1 - math.pow(min(cached_share, 1), _SKEW)
 
 
 def _is_mostly_iq(memory: MemoryPlan) -> bool:

@@ -24,6 +24,7 @@ class Speeds:
 
     ram: float  # with all cores
     ram_is_saturated: bool  # then the GPU's reads over the link take bandwidth from the CPU's
+    cores: int
     link: float = 0.0
     disk: float | None = None
 
