@@ -10,18 +10,17 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta, Struct
 
-from strata.kernels.abi import MAX_ALTERNATIVES, MAX_HELPERS, MAX_LOGITS_ROWS
+from strata.kernels.abi import MAX_HELPERS, MAX_LOGITS_ROWS
 from strata.pipeline.checking import convert
 from strata.shm.errors import InputError
 from strata.workers.backends import BACKENDS, BackendName
+from strata.workers.request import SamplingParams
 
 Auto = Literal["auto"]
 Name = Annotated[str, Meta(min_length=1)]
 Share = Annotated[float, Meta(ge=0, le=1)]
 Threads = Annotated[int, Meta(ge=1, le=1024)]
 Tokens = Annotated[int, Meta(ge=1, le=2**31 - 1)]
-TokenId = Annotated[int, Meta(ge=0, le=2**31 - 1)]
-Bias = Annotated[float, Meta(ge=-100, le=100)]
 
 _SIZE = re.compile(r"\s*(\d+(?:\.\d+)?)\s*(%|b|[kmgt]i?b)\s*", re.IGNORECASE)
 _PATH_KEYS = (("planner", "profile"), ("job", "prompts"), ("job", "output"))
@@ -84,23 +83,6 @@ class Speculation(Table, frozen=True):
     min_p: Share = 0.25
 
 
-class Sampling(Table, frozen=True):
-    temperature: Annotated[float, Meta(ge=0, le=100)] = 0.0
-    max_tokens: Tokens = 256
-    seed: Annotated[int, Meta(ge=0, le=2**63 - 1)] | None = None
-    stop: Name | list[Name] = []
-    stop_ids: list[TokenId] = []
-    ignore_eos: bool = False
-    top_k: Annotated[int, Meta(ge=0, le=2**31 - 1)] = 0
-    top_p: Share = 1.0
-    min_p: Share = 0.0
-    repetition_penalty: Annotated[float, Meta(ge=0.01, le=100)] = 1.0
-    presence_penalty: Bias = 0.0
-    frequency_penalty: Bias = 0.0
-    logit_bias: dict[Annotated[str, Meta(pattern=r"^[0-9]{1,9}$")], Bias] = {}  # by token id
-    logprobs: Annotated[int, Meta(ge=0, le=MAX_ALTERNATIVES)] | None = None
-
-
 class Job(Table, frozen=True):
     prompts: Name | None = None
     output: Name | None = None
@@ -122,7 +104,7 @@ class Config(Table, frozen=True):
     planner: Planner = Planner()
     prefill: Prefill = Prefill()
     speculation: Speculation = Speculation()
-    sampling: Sampling = msgspec.field(default_factory=Sampling)
+    sampling: SamplingParams = msgspec.field(default_factory=SamplingParams)
     job: Job = Job()
     supervisor: Supervisor = Supervisor()
 

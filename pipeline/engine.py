@@ -1,9 +1,9 @@
 """The Python API. The `strata` command uses nothing else to run a model."""
 
 import contextlib
-import functools
 import itertools
 import math
+import os
 import queue
 import secrets
 import weakref
@@ -11,25 +11,32 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from datetime import date
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from strata.model.text import template as chat_template
+from strata.model.text.chat import Delta
 from strata.pipeline import display
 from strata.pipeline.checking import convert
-from strata.pipeline.config import Config, Sampling
+from strata.pipeline.config import Config
 from strata.pipeline.launch import machine
 from strata.pipeline.launch.resolve import resolve
-from strata.pipeline.results import ChatResult, Health, Result, Score, Stream, Usage
-from strata.pipeline.supervisor import Supervisor
-from strata.shm.errors import InputError
+from strata.pipeline.results import Health, Result, Score, Stream
+from strata.pipeline.supervisor import Question, Supervisor
+from strata.shm.errors import InputError, StrataError
 from strata.workers import messages
 from strata.workers.memory_plan import MemoryPlan
+from strata.workers.request import Request, SamplingParams
 
-Prompt = str | list[int] | list[dict[str, Any]]
+Prompt = str | list[int] | list[dict[str, Any]] | Request
+OnUpdate = Callable[[messages.Update], None]
+
+MAX_REQUEST_BYTES = 64 << 20
+
+_SAMPLING_SOURCES = {"file": "the model file", "family": "the model's family", "greedy": ""}
+_NAMED_SAMPLING = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty", "presence_penalty")
 
 
 class Engine:
@@ -41,12 +48,15 @@ class Engine:
         self.config = Config.load(config, overrides)
         self.machine = machine.probe()
         self._requests = itertools.count()
+        self._pid = os.getpid()
         with display.progress_bars() as progress:
             memory = self._amend(resolve(self.config, self.machine, progress))
             self.spec, self.model_file = memory.run, memory.weights.file  # which keeps the descriptors open
             self._supervisor = Supervisor(self.spec, memory.segments, progress)
             self._supervisor.start()
         self._close = weakref.finalize(self, self._supervisor.close)  # also runs at the interpreter's exit
+        self.abilities: messages.Abilities = self._ask(messages.Describe(next(self._requests))).result()
+        self.sampling = self.config.sampling.over(self.abilities.sampling)  # for what a request leaves unset
 
     def generate(
         self,
@@ -57,7 +67,7 @@ class Engine:
         today: date | None = None,
         **sampling: Any,
     ) -> Result:
-        """Answers a user message, a list of messages or a list of token ids. With `raw`, continues a text."""
+        """Answers a user message, messages, token ids or a Request. With `raw`, continues a text."""
         future = self.submit(prompt, raw=raw, state_hash=state_hash, today=today, **sampling)
         try:
             return future.result()
@@ -71,10 +81,15 @@ class Engine:
         raw: bool = False,
         state_hash: bool | None = None,
         today: date | None = None,
+        on_update: OnUpdate | None = None,
         **sampling: Any,
     ) -> Future[Result]:
-        """`generate` without the wait. Cancelling the future cancels the request."""
-        return self._ask(self._request(prompt, raw, state_hash, today, sampling))
+        """`generate` without the wait. Cancelling the future cancels the request.
+
+        `on_update` gets the answer as it grows, ten times a second. It runs on the supervisor's thread.
+        """
+        request = self._request(prompt, raw, state_hash, today, sampling)
+        return self._generate(next(self._requests), request, "gathered" if on_update else "none", on_update)
 
     def stream(
         self,
@@ -86,15 +101,39 @@ class Engine:
         **sampling: Any,
     ) -> Stream:
         """`generate`, piece by piece."""
-        request = self._request(prompt, raw, state_hash, today, sampling)
-        request.stream = True
-        pieces: queue.SimpleQueue[str | None] = queue.SimpleQueue()
+        number, request = next(self._requests), self._request(prompt, raw, state_hash, today, sampling)
+        deltas: queue.SimpleQueue[Delta | None] = queue.SimpleQueue()
 
-        def on_text(message: messages.Text) -> None:
-            if message.text:
-                pieces.put(message.text)
+        def on_update(update: messages.Update) -> None:
+            for delta in update.deltas:
+                deltas.put(delta)
 
-        return Stream(self._ask(request, on_text), pieces, lambda: self._supervisor.cancel(request.request))
+        future = self._generate(number, request, "each_token", on_update)
+        return Stream(future, deltas, lambda: self._supervisor.cancel(number))
+
+    def tokenize(
+        self, prompt: str | Request, *, bos: bool = False, control_tokens: bool = True, pieces: bool = False
+    ) -> Future[messages.Tokenized]:
+        """The tokens of a raw text, or of a request's whole prompt. `pieces` adds each token's bytes."""
+        if isinstance(prompt, Request):
+            body, bos = _encoded(prompt), True
+        else:
+            body = _encoded(Request(prompt=prompt))
+        return self._ask(messages.Tokenize(next(self._requests), body, bos, control_tokens, pieces))
+
+    def detokenize(self, tokens: Sequence[int]) -> Future[messages.Tokenized]:
+        """Its `pieces`, joined, are the text. A control token shows as its name."""
+        return self.tokenize(Request(prompt=_token_ids(tokens)), pieces=True)
+
+    @contextlib.contextmanager
+    def together(self) -> Iterator[None]:
+        """The requests that are submitted meanwhile start at once, and so compute a shared prefix once."""
+        self._check_process()
+        self._supervisor.hold(begins=True)
+        try:
+            yield
+        finally:
+            self._supervisor.hold(begins=False)
 
     def score(self, text: str | Sequence[int]) -> Score:
         """The perplexity of a text or of token ids, read in separate pieces of model.context tokens."""
@@ -117,17 +156,18 @@ class Engine:
     def statistics(self, detailed: bool = False) -> messages.Statistics:
         """Totals since the start. `detailed` adds lookups per expert and hit rates at other cache sizes."""
         question = messages.AskStatistics(next(self._requests), detailed)
-        statistics: messages.Statistics = self._supervisor.ask(question, lambda reply: reply).result()
+        statistics: messages.Statistics = self._ask(question).result()
         return statistics
 
     def health(self) -> Health:
         """Answers at once, however busy the workers are."""
         failure, descriptions = self._supervisor.failure, self._supervisor.descriptions
+        devices = filter(None, (descriptions[name] for name in self.spec.workers))
         return Health(
             ok=failure is None,
             error=str(failure) if failure else None,
             pids=self._supervisor.processes.pids,
-            description="; ".join(filter(None, (descriptions[name] for name in self.spec.workers))),
+            description="; ".join([*devices, self._describe_sampling()]),
         )
 
     def close(self) -> None:
@@ -140,50 +180,18 @@ class Engine:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    # The next four serve pipeline/batch and pipeline/protocols, and are no part of the public API.
-
-    @contextlib.contextmanager
-    def together(self) -> Iterator[None]:
-        """No prompt starts meanwhile, so those that are submitted here know the prefixes that they share."""
-        self._supervisor.hold(begins=True)
-        try:
-            yield
-        finally:
-            self._supervisor.hold(begins=False)
-
-    @functools.cached_property
-    def call_format(self) -> chat_template.CallFormat | None:
-        source = self.model_file.metadata.get("tokenizer.chat_template")
-        return chat_template.call_format(source) if isinstance(source, str) else None
-
-    def submit_chat(
-        self,
-        prompt: Prompt,
-        chat: messages.Chat,
-        today: date | None,
-        sampling: Mapping[str, Any],
-        on_text: Callable[[messages.Text], None] | None,
-    ) -> Future[ChatResult]:
-        """A string is a text to continue. `on_text` runs on the supervisor's thread."""
-        request = self._request(prompt, isinstance(prompt, str), None, today, sampling)
-        request.chat, request.stream = chat, on_text is not None
-        if chat.grammar and request.ignore_eos:
-            raise InputError("ignore_eos cannot go with JSON output or a forced or strict tool call")
-
-        def finish(done: messages.Done) -> ChatResult:
-            result = msgspec.structs.asdict(self._result(request, done))
-            return ChatResult(**result, spellings=done.spellings, stop=done.stop, thought=done.thought)
-
-        return self._supervisor.ask(request, finish, on_text)
-
-    def count_chat(self, prompt: Prompt, chat: messages.Chat) -> Future[int]:
-        request = self._request(prompt, False, None, None, {})
-        request.chat, request.count_only = chat, True
-        return self._supervisor.ask(request, lambda reply: len(reply.tokens))
-
     def _amend(self, memory: MemoryPlan) -> MemoryPlan:
         """The run as it starts. pipeline/recording.py has it recorded."""
         return memory
+
+    def _describe_sampling(self) -> str:
+        configured, used = self.config.sampling.given(), self.sampling.given()
+        names = [name for name in _NAMED_SAMPLING if name in used] if used["temperature"] else ["temperature"]
+        model = _SAMPLING_SOURCES[self.abilities.sampling_source]
+        sources = dict.fromkeys("the config" if name in configured else model for name in names)
+        values = ", ".join(f"{name} {used[name]:g}" for name in names)
+        origin = " and ".join(filter(None, sources))
+        return (values if used["temperature"] else "greedy sampling") + (f" from {origin}" if origin else "")
 
     def _request(
         self,
@@ -192,71 +200,73 @@ class Engine:
         state_hash: bool | None,
         today: date | None,
         options: Mapping[str, Any],
-    ) -> messages.Generate:
-        if today is not None and not isinstance(today, date):
-            raise InputError(f"today must be a datetime.date, not {today!r}")
-        values = {**msgspec.structs.asdict(self.config.sampling), **options}
-        if isinstance(bias := values["logit_bias"], dict):  # JSON and TOML have only strings for keys
+    ) -> Request:
+        """With its sampling checked and completed."""
+        request = _as_request(prompt, raw)
+        values = request.sampling.given() | dict(options)
+        if isinstance(bias := values.get("logit_bias"), dict):  # JSON and TOML have only strings for keys
             values["logit_bias"] = {str(token): amount for token, amount in bias.items()}
-        sampling = convert(values, Sampling)
-        params = {name: getattr(sampling, name) for name in messages.SamplingParams.__struct_fields__}
-        params["seed"] = secrets.randbits(32) if sampling.seed is None else sampling.seed
-        params["logit_bias"] = {int(token): amount for token, amount in sampling.logit_bias.items()}
-        request = messages.Generate(
-            request=next(self._requests),
-            raw=bool(raw),
-            params=messages.SamplingParams(**params),
-            max_tokens=sampling.max_tokens,
-            stop=[sampling.stop] if isinstance(sampling.stop, str) else sampling.stop,
-            stop_ids=sampling.stop_ids,
-            ignore_eos=sampling.ignore_eos,
-            state_hash=self.config.job.state_hash if state_hash is None else bool(state_hash),
+        sampling = convert(values, SamplingParams).over(self.sampling)
+        if sampling.seed is None:
+            sampling = msgspec.structs.replace(sampling, seed=secrets.randbits(32))
+        if (today := today or request.today) is not None and not isinstance(today, date):
+            raise InputError(f"today must be a datetime.date, not {today!r}")
+        wishes = (state_hash, request.state_hash, self.config.job.state_hash)
+        return msgspec.structs.replace(
+            request,
+            sampling=sampling,
+            state_hash=next(bool(wish) for wish in wishes if wish is not None),
             today=today and date(today.year, today.month, today.day),  # a datetime is a date too
         )
-        if isinstance(prompt, str):
-            request.prompt = prompt
-        elif isinstance(prompt, list) and prompt and isinstance(prompt[0], dict):
-            if raw:
-                raise InputError("raw is for a text to continue, not for messages")
-            request.messages = _chat_messages(prompt)
-        else:
-            request.prompt = _token_ids(prompt)
-        return request
 
-    def _ask(
-        self, request: messages.Generate, on_text: Callable[[messages.Text], None] | None = None
+    def _generate(
+        self,
+        number: int,
+        request: Request,
+        updates: Literal["none", "gathered", "each_token"],
+        on_update: OnUpdate | None,
     ) -> Future[Result]:
-        # The bound method keeps this engine from being collected, and so closed, while the request runs.
-        return self._supervisor.ask(request, lambda done: self._result(request, done), on_text)
+        self._check_process()
+        question = messages.Generate(number, _encoded(request), updates)
+        return self._supervisor.ask(question, self._result, on_update)
 
-    def _result(self, request: messages.Generate, done: messages.Done) -> Result:
-        usage = Usage(
-            prompt_tokens=done.prompt_tokens,
-            completion_tokens=len(done.tokens),
-            cached_tokens=done.cached_tokens,
-        )
-        return Result(
-            text=done.text,
-            tokens=done.tokens,
-            finish_reason=done.finish_reason,
-            usage=usage,
-            lookups=done.lookups,
-            seed=request.params.seed if request.params.temperature else None,
-            logprobs=done.logprobs,
-            state_hash=done.state_hash,
-            first_token_s=done.first_token_s,
-            last_token_s=done.last_token_s,
-        )
+    def _result(self, done: messages.Done) -> Result:
+        # A bound method keeps this engine from being collected, and so closed, while a request runs.
+        return done.result
+
+    def _ask(self, question: Question) -> Future[Any]:
+        self._check_process()
+        return self._supervisor.ask(question, lambda reply: reply)
+
+    def _check_process(self) -> None:
+        if os.getpid() != self._pid:
+            raise StrataError(
+                f"this engine belongs to process {self._pid}, and a forked child cannot use it; "
+                "make an Engine in the child, or share one between threads"
+            )
 
     def _tokenize(self, text: str) -> list[int]:
-        question = messages.Tokenize(next(self._requests), text)
-        tokens: list[int] = self._supervisor.ask(question, lambda reply: reply.tokens).result()
+        body = _encoded(Request(prompt=text), limit=None)  # a text to score can be a whole corpus
+        question = messages.Tokenize(next(self._requests), body, bos=True, control_tokens=False)
+        tokens: list[int] = self._ask(question).result().tokens
         return tokens
 
     def _score(self, tokens: list[int], logits: bool) -> messages.Scored:
-        question = messages.Score(next(self._requests), tokens, logits)
-        scored: messages.Scored = self._supervisor.ask(question, lambda reply: reply).result()
+        scored: messages.Scored = self._ask(messages.Score(next(self._requests), tokens, logits)).result()
         return scored
+
+
+def _as_request(prompt: Prompt, raw: bool) -> Request:
+    if isinstance(prompt, Request):
+        return prompt
+    if isinstance(prompt, str):
+        is_raw = raw or not prompt
+        return Request(prompt=prompt) if is_raw else Request(messages=[{"role": "user", "content": prompt}])
+    if isinstance(prompt, list) and prompt and isinstance(prompt[0], dict):
+        if raw:
+            raise InputError("raw is for a text to continue, not for messages")
+        return Request(messages=prompt)
+    return Request(prompt=_token_ids(prompt))
 
 
 def _token_ids(tokens: object) -> list[int]:
@@ -268,9 +278,11 @@ def _token_ids(tokens: object) -> list[int]:
         ) from None
 
 
-def _chat_messages(given: object) -> list[dict[str, Any]]:
-    """Only what JSON can hold: a value that the router cannot decode would end it."""
+def _encoded(request: Request, limit: int | None = MAX_REQUEST_BYTES) -> bytes:
     try:
-        return msgspec.json.decode(msgspec.json.encode(given), type=list[dict[str, Any]])
+        body = msgspec.json.encode(request)
     except (TypeError, ValueError, RecursionError) as error:
-        raise InputError(f"messages must be a list of JSON objects: {error}") from None
+        raise InputError(f"a request can hold only what JSON can: {error}") from None
+    if limit is not None and len(body) > limit:
+        raise InputError(f"the request has {len(body)} bytes, and the limit is {limit}", "request_too_large")
+    return body

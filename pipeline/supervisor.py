@@ -16,7 +16,7 @@ from strata.workers.channel import Channel
 from strata.workers.specs import PRIMARY, ROUTER, SUPERVISOR, RunSpec
 
 T = TypeVar("T")
-Question = messages.Generate | messages.Score | messages.Tokenize | messages.AskStatistics
+Question = messages.Generate | messages.Score | messages.Tokenize | messages.Describe | messages.AskStatistics
 
 _TICK_S = 0.2  # between looks at the processes
 _LAST_WORDS_S = 0.2  # a worker's Failed may arrive just after its exit
@@ -36,7 +36,7 @@ class RequestError(StrataError):
 class _Pending(Generic[T]):
     future: Future[T]
     convert: Callable[[Any], T]
-    on_text: Callable[[messages.Text], None] | None
+    on_update: Callable[[messages.Update], None] | None
 
 
 class Supervisor:
@@ -73,7 +73,7 @@ class Supervisor:
         self,
         question: Question,
         convert: Callable[[Any], T],
-        on_text: Callable[[messages.Text], None] | None = None,
+        on_update: Callable[[messages.Update], None] | None = None,
     ) -> Future[T]:
         """The future holds `convert(reply)`. Both callbacks run on the supervisor's thread."""
         future: Future[T] = Future()
@@ -86,7 +86,7 @@ class Supervisor:
                 )
             except (TypeError, ValueError, OverflowError, RecursionError) as error:
                 raise InputError(f"the request holds a value that cannot be sent: {error}") from None
-            self._pending[question.request] = _Pending(future, convert, on_text)
+            self._pending[question.request] = _Pending(future, convert, on_update)
         request = question.request
         future.add_done_callback(lambda done: self.cancel(request) if done.cancelled() else None)
         return future
@@ -146,17 +146,18 @@ class Supervisor:
 
     def _handle(self, message: messages.Message) -> None:
         match message:
-            case messages.Text():
+            case messages.Update():
                 with self._lock:  # `ask` may have sent the request, and not yet noted it
                     pending = self._pending.get(message.request)
-                if pending and pending.on_text:
-                    pending.on_text(message)
+                if pending and pending.on_update:
+                    pending.on_update(message)
             case messages.Alive():
                 self._silent_ticks[message.worker] = 0
             case (
                 messages.Done()
                 | messages.Scored()
                 | messages.Tokenized()
+                | messages.Abilities()
                 | messages.Statistics()
                 | messages.Refused()
             ):
@@ -180,8 +181,7 @@ class Supervisor:
         if pending is None or not pending.future.set_running_or_notify_cancel():
             return
         if isinstance(reply, messages.Refused):
-            kind = InputError if reply.bad_input else RequestError
-            pending.future.set_exception(kind(reply.message, reply.code))
+            pending.future.set_exception(_as_error(reply))
         else:
             pending.future.set_result(pending.convert(reply))
 
@@ -204,6 +204,14 @@ class Supervisor:
                 display.say(message.text)
             elif isinstance(message, messages.Failed):
                 display.say(_describe_failure(message))
+
+
+def _as_error(refused: messages.Refused) -> StrataError:
+    if not refused.bad_input:
+        return RequestError(refused.message, refused.code)
+    error = InputError(refused.message, refused.code, refused.parameter)
+    error.prompt_tokens = refused.prompt_tokens
+    return error
 
 
 def _describe_failure(failed: messages.Failed) -> str:

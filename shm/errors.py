@@ -8,6 +8,8 @@ class StrataError(Exception):
 class InputError(StrataError):
     """A config, model file or request was refused. The command exits with 2."""
 
-    def __init__(self, message: str, code: str = "invalid_input") -> None:
+    def __init__(self, message: str, code: str = "invalid_input", parameter: str | None = None) -> None:
         super().__init__(message)
         self.code = code
+        self.parameter = parameter  # of a request, if one is to blame
+        self.prompt_tokens: int | None = None  # of a prompt that is too long

@@ -43,18 +43,18 @@ def converse(engine: Engine) -> None:
         elif line.strip():
             asked = [*messages, {"role": "user", "content": line}]
             try:
-                messages = [*asked, {"role": "assistant", "content": _answer(engine, asked)}]
+                messages = [*asked, _answer(engine, asked).message]
             except InputError as error:
                 say(f"{error}; {_NEW_CHAT} starts over")
 
 
-def _answer(engine: Engine, messages: list[dict[str, Any]]) -> str:
+def _answer(engine: Engine, messages: list[dict[str, Any]]) -> Result:
     stream = engine.stream(messages)
     try:
-        return print_answer(stream).text
+        return print_answer(stream)
     except KeyboardInterrupt:
         stream.close()
-        return stream.result.text
+        return stream.result
 
 
 def _read_line(engine: Engine) -> str | None:

@@ -6,6 +6,7 @@ import operator
 import os
 import select
 import threading
+from typing import Any
 
 import msgspec
 import zmq
@@ -56,6 +57,14 @@ class Channel:
         if timeout_s is not None and not self._inbox.poll(math.ceil(max(timeout_s, 0) * 1000)):
             return None
         return self._decoder.decode(self._inbox.recv())
+
+    def wait(self, descriptors: list[int], timeout_s: float | None) -> list[int]:
+        """Waits for a message or a readable descriptor, and returns the readable descriptors."""
+        self._was_empty = False
+        timeout = -1 if timeout_s is None else math.ceil(max(timeout_s, 0) * 1000)
+        watched: list[Any] = [(each, _POLLIN) for each in (self._inbox, *descriptors)]
+        events: list[Any] = zmq.zmq_poll(watched, timeout)
+        return [each for each, _ in events if isinstance(each, int)]
 
     def close(self) -> None:
         with self._sending:

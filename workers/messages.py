@@ -1,11 +1,13 @@
 """Every message that travels over ZeroMQ, grouped by its receiver."""
 
-from datetime import date
-from typing import Any, Literal
+from typing import Literal
 
-from msgspec import Struct, field
+from msgspec import Struct
 
-Thought = Literal["off", "optional", "open"]  # see model/text/template.py, which is slow to import
+from strata.model.text.chat import Delta, Json, ToolCall
+from strata.workers.request import SamplingParams
+
+FinishReason = Literal["stop", "length", "cancelled"]
 
 
 class Message(Struct, tag=True, kw_only=True):
@@ -33,44 +35,49 @@ class Lookups(Struct, frozen=True):
         return self.primary + self.other_gpu + self.pcie + self.cpu
 
 
-class SamplingParams(Struct, frozen=True, kw_only=True):
-    """How each token of an answer is drawn."""
-
-    temperature: float = 0.0
-    seed: int = 0
-    top_k: int = 0
-    top_p: float = 1.0
-    min_p: float = 0.0
-    repetition_penalty: float = 1.0
-    presence_penalty: float = 0.0
-    frequency_penalty: float = 0.0
-    logit_bias: dict[int, float] = {}
-    logprobs: int | None = None  # how many alternatives to report beside each token's own
-
-
 class TokenLogprobs(Struct, frozen=True):
     token: int
-    logprob: float
+    logprob: float | None  # None for a prompt's first token, which nothing predicts
     top: list[tuple[int, float]]  # the likeliest tokens, each with its log-probability
 
 
-class Chat(Struct, kw_only=True):
-    """What the HTTP protocols add to a request."""
-
-    tools: list[dict[str, Any]] = []  # in OpenAI's form, which templates expect
-    variables: dict[str, Any] = {}  # for the template
-    prefill: str = ""  # the answer's beginning
-    grammar: str | None = None  # llguidance's Lark, with a rule named `answer`
-    reasoning_budget: int | None = None  # in tokens
-    explain_cache: bool = False  # whether a Notice says where the prompt leaves earlier ones
+class Usage(Struct, frozen=True, kw_only=True):
+    prompt_tokens: int
+    completion_tokens: int
+    cached_tokens: int
 
 
-class ReasoningLimit(Struct, frozen=True):
-    """After so many tokens, a thought that is still open is closed."""
+class Result(Struct, frozen=True, kw_only=True):
+    text: str  # the content alone
+    reasoning: str = ""
+    tool_calls: list[ToolCall] = []
+    tokens: list[int]  # of the whole answer, with the stop id if there was one
+    finish_reason: FinishReason
+    stop: str | int | None = None  # the stop string or id that ended it
+    usage: Usage
+    reasoning_tokens: int = 0
+    lookups: Lookups = Lookups()
+    seed: int | None = None  # None for a greedy request
+    logprobs: list[TokenLogprobs] | None = None  # one for each token, on request
+    prompt_logprobs: list[TokenLogprobs] | None = None
+    spellings: dict[int, bytes] = {}  # of the tokens that those name
+    state_hash: dict[str, str] | None = None
+    drafted: int = 0  # draft tokens that were tried
+    accepted: int = 0
+    # From the request's arrival to its first batch, its first token and its last.
+    queued_s: float = 0.0
+    first_token_s: float = 0.0
+    last_token_s: float = 0.0
 
-    tokens: int
-    opener: int | None  # None if the prompt has opened the thought
-    closer: int
+    @property
+    def message(self) -> Json:
+        """The assistant's message, for the next turn of the chat."""
+        calls = [
+            {"id": f"call_{n}", "type": "function", "function": {"name": c.name, "arguments": c.arguments}}
+            for n, c in enumerate(self.tool_calls)
+        ]
+        optional = {"reasoning_content": self.reasoning, "tool_calls": calls}
+        return {"role": "assistant", "content": self.text} | {k: v for k, v in optional.items() if v}
 
 
 # To any worker, from the supervisor.
@@ -84,20 +91,11 @@ class Stop(Message):
 
 
 class Generate(Message):
+    """The answer is Done."""
+
     request: int
-    prompt: str | list[int] | None = None
-    messages: list[dict[str, Any]] | None = None
-    raw: bool = False
-    params: SamplingParams = field(default_factory=SamplingParams)
-    max_tokens: int = 256
-    stop: list[str] = []
-    stop_ids: list[int] = []
-    ignore_eos: bool = False
-    state_hash: bool = False
-    stream: bool = False  # whether Text messages come before Done
-    today: date | None = None  # as the chat template prints it
-    chat: Chat | None = None
-    count_only: bool = False  # the answer is Tokenized
+    body: bytes  # a Request in JSON, which only the router's preparers decode
+    updates: Literal["none", "gathered", "each_token"] = "none"
 
 
 class Cancel(Message):
@@ -105,7 +103,7 @@ class Cancel(Message):
 
 
 class Hold(Message):
-    """Goes on to the primary, which starts no new prompt from a hold's beginning to its end."""
+    """The requests between a hold's beginning and its end start together. The router passes it on."""
 
     begins: bool
 
@@ -114,14 +112,14 @@ class Tokenize(Message):
     """The answer is Tokenized."""
 
     request: int
-    text: str
+    body: bytes  # a Request in JSON, whose prompt is wanted
+    bos: bool = False  # for raw text, as is the next
+    control_tokens: bool = True
+    pieces: bool = False
 
 
-# To the router, from its own thread for grammars.
-
-
-class Checked(Message):
-    """The request's grammar compiles. Otherwise the thread sends Refused."""
+class Describe(Message):
+    """The answer is Abilities."""
 
     request: int
 
@@ -138,8 +136,15 @@ class Start(Message):
     params: SamplingParams
     stop_ids: list[int]
     grammar: str | None = None  # for llguidance, which has accepted it
-    reasoning_limit: ReasoningLimit | None = None
     turns: list[int] = []  # where each message but the first starts
+    answered: int = 0  # how many of the last tokens are the answer so far, if the router continues one
+    age_s: float = 0.0  # since its first Start, so that it keeps its place in the queue
+
+
+class Vocabulary(Message):
+    """It comes before the first grammar, so that the primary need not read the model file again."""
+
+    metadata: bytes  # the tokenizer's keys, in MessagePack
 
 
 class End(Message):
@@ -279,35 +284,35 @@ class Failed(Message):
 class Tokenized(Message):
     request: int
     tokens: list[int]
+    pieces: list[bytes] = []  # each token's bytes, on request
 
 
-class Text(Message):
-    """The first has no text, and says that the request was admitted."""
+class Abilities(Message):
+    request: int
+    sampling: SamplingParams  # the model's defaults
+    sampling_source: Literal["file", "family", "greedy"]
+    reasons: bool
+    tools: bool
+    fills_middle: bool
+    bos_token: str | None
+    eos_token: str | None
+
+
+class Update(Message):
+    """What is new in an answer. The first has no deltas, and says that the request was admitted."""
 
     request: int
-    text: str
-    prompt_tokens: int = 0  # in the first
-    thought: Thought = "off"  # in the first
-    logprobs: list[TokenLogprobs] = []  # of the tokens since the previous Text, without a stop id
+    deltas: list[Delta] = []
+    prompt_tokens: int = 0
+    prefilled: int = 0  # in reports of a long prompt's progress: how many of its tokens are done
+    prompt_logprobs: list[TokenLogprobs] | None = None  # in the first
+    logprobs: list[TokenLogprobs] = []  # of the tokens since the previous Update, without a stop id
     spellings: dict[int, bytes] = {}  # of the tokens that those name
 
 
 class Done(Message):
     request: int
-    text: str
-    tokens: list[int]
-    finish_reason: Literal["stop", "length", "cancelled"]
-    prompt_tokens: int
-    cached_tokens: int
-    lookups: Lookups
-    state_hash: dict[str, str] | None
-    logprobs: list[TokenLogprobs] | None = None
-    spellings: dict[int, bytes] = {}  # of the tokens that those name
-    stop: str | int | None = None  # the stop string or id that ended it
-    thought: Thought = "off"
-    # From the request's arrival at the router to that of its first and its last token.
-    first_token_s: float = 0.0
-    last_token_s: float = 0.0
+    result: Result
 
 
 class Refused(Message):
@@ -317,6 +322,8 @@ class Refused(Message):
     code: str
     message: str
     bad_input: bool = False
+    parameter: str | None = None
+    prompt_tokens: int | None = None  # of a prompt that is too long
 
 
 class Scored(Message):

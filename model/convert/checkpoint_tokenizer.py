@@ -56,7 +56,7 @@ def _pre_tokenizer_name(path: Path, tokenizer: tokenizers.Tokenizer) -> str:
     if isinstance(tokenizer.model, tokenizers.models.BPE) and tokenizer.pre_tokenizer:
         words = tokenizer.pre_tokenizer.pre_tokenize_str(_PROBE)
         for name, rule in PRE_TOKENIZERS.items():
-            if rule.build().pre_tokenize_str(_PROBE) == words:
+            if (built := rule.build()) and built.pre_tokenize_str(_PROBE) == words:
                 return name
     raise InputError(
         f"{path} is not byte-level BPE with a supported pre-tokenizer ({', '.join(PRE_TOKENIZERS)})",

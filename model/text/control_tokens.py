@@ -19,6 +19,8 @@ class ControlTokens:
         self._ids = ids
         longest_first = sorted(ids, key=len, reverse=True)
         any_token = "|".join(map(re.escape, longest_first)) or "(?!)"
+        if ids:  # most characters then fail one quick test, not one for each token
+            any_token = f"(?=[{re.escape(''.join({text[0] for text in ids}))}])(?:{any_token})"
         self._token = re.compile(f"({any_token})")
         self._first_character = re.compile(f"(?={any_token}).", re.DOTALL)
         self._beginnings = {text[:length] for text in ids for length in range(1, len(text))}
@@ -43,7 +45,7 @@ class ControlTokens:
         return text
 
     def split(self, prompt: str) -> Iterator[str | int]:
-        """The prompt as ordinary text, with disguises removed, and the ids of the control tokens between."""
+        """The ids of a prompt's control tokens, and the text between them, with disguises removed."""
         for index, part in enumerate(self._token.split(prompt)):
             if index % 2:
                 yield self._ids[part]

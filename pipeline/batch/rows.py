@@ -7,8 +7,8 @@ import xxhash
 from msgspec import Struct
 
 from strata.pipeline.checking import convert
-from strata.pipeline.config import Sampling
 from strata.shm.errors import InputError
+from strata.workers.request import SamplingParams
 
 MAX_ROW_CHARACTERS = 1 << 24
 MAX_NESTING = 64
@@ -36,7 +36,7 @@ class Row(Struct, kw_only=True, omit_defaults=True):
     error: tuple[str, str] | None = None  # its code and message
 
 
-class RowKeys(Sampling, frozen=True):
+class RowKeys(SamplingParams, frozen=True):
     id: str | int | None = None
     prompt: str | list[int] | None = None
     messages: list[dict[str, Any]] | None = None

@@ -18,6 +18,7 @@ WORKERS = ("router", "primary", "planner", "cpu")
 def settings(model, topology=CPU_ALONE, **dotted):
     """Engine overrides for a small run. In keywords, `__` stands for the dot."""
     small = {"model.source": str(model), "model.context": 256, "sampling.max_tokens": 8}
+    small["sampling.temperature"] = 0  # the tiny Qwen models would get their family's sampling
     return small | topology | {key.replace("__", "."): value for key, value in dotted.items()}
 
 

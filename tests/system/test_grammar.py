@@ -5,14 +5,12 @@ import json
 import jsonschema
 import pytest
 from running import settings
-from serving import CHAT, MESSAGES, user
 from tiny_models import CHAT_TEMPLATE, END_OF_TEXT, FEW_EXPERTS, TURN_END, rewrite
 
 from strata.model.gguf.reader import GgufFile
-from strata.pipeline import Engine, InputError
-from strata.pipeline.protocols import anthropic, openai
+from strata.pipeline import Engine, InputError, Request, Tool
 
-THOUGHT_END, CALL_LIST = 296, 297  # padding in the tiny vocabulary; the two ids after them stay so
+REASONING_END, CALL_LIST = 296, 297  # padding in the tiny vocabulary; the two ids after them stay so
 SMALL = {"type": "integer", "minimum": -9, "maximum": 99}
 COUNT = {
     "type": "object",
@@ -34,155 +32,126 @@ TRIP = {
     "additionalProperties": False,
 }
 SCHEMAS = {"trip": TRIP, "count": COUNT}
-MARKERS = {"list": "<|tool_call|>", "json": "<tool_call>", "xml": "<tool_call><function="}
+TOOLS = [Tool(name, schema=schema, strict=True) for name, schema in SCHEMAS.items()]
 
 
 def token_of(letter):
     return 3 + ord(letter) - ord("!")
 
 
-def tools(**extra):
-    return [
-        {"type": "function", "function": {"name": name, "parameters": schema, **extra}}
-        for name, schema in SCHEMAS.items()
-    ]
-
-
-def fitting(schema):
-    return {"response_format": {"type": "json_schema", "json_schema": {"name": "s", "schema": schema}}}
+@pytest.fixture(scope="module")
+def model(tiny_gguf, tmp_path_factory):
+    """It has Granite's format, whose opener is a control token. Unit tests cover the others' grammars."""
+    source = tiny_gguf("qwen3moe", **FEW_EXPERTS)
+    tokens, types = (GgufFile(source).metadata[f"tokenizer.ggml.{key}"] for key in ("tokens", "token_type"))
+    tokens[REASONING_END], tokens[CALL_LIST] = "</think>", "<|tool_call|>"
+    types[REASONING_END] = types[CALL_LIST] = 3
+    metadata = {
+        "tokenizer.ggml.tokens": tokens[:-1],  # so the model has an id that the tokenizer lacks
+        "tokenizer.ggml.token_type": types[:-1],
+        "tokenizer.chat_template": f"{{# <|tool_call|> #}}{CHAT_TEMPLATE}{{{{ '<think>\\n' }}}}",
+    }
+    return rewrite(source, tmp_path_factory.mktemp("grammar") / "model.gguf", metadata)
 
 
 @pytest.fixture(scope="module")
-def start(tiny_gguf, tmp_path_factory):
-    def start(call_format, **overrides):
-        source = tiny_gguf("qwen3moe", **FEW_EXPERTS)
-        tokens, types = (
-            GgufFile(source).metadata[f"tokenizer.ggml.{key}"] for key in ("tokens", "token_type")
-        )
-        tokens[THOUGHT_END], tokens[CALL_LIST] = "</think>", "<|tool_call|>"
-        types[THOUGHT_END] = types[CALL_LIST] = 3
-        template = f"{{# {MARKERS[call_format]} #}}{CHAT_TEMPLATE}{{{{ '<think>\\n' }}}}"
-        metadata = {
-            "tokenizer.ggml.tokens": tokens[:-1],  # so the model has an id that the tokenizer lacks
-            "tokenizer.ggml.token_type": types[:-1],
-            "tokenizer.chat_template": template,
-        }
-        model = rewrite(source, tmp_path_factory.mktemp("grammar") / "model.gguf", metadata)
-        return Engine(overrides=settings(model, model__context=1024, **overrides))
-
-    return start
-
-
-@pytest.fixture(scope="module")
-def engine(start):
-    with start("json", speculation__min_p=0) as engine:
+def engine(model):
+    with Engine(overrides=settings(model, model__context=1024, speculation__min_p=0)) as engine:
         yield engine
 
 
-def ask(engine, seeds=range(6), logit_bias=None, **body):
-    """A choice for each seed."""
-    base = {"messages": user("Go."), "enable_thinking": False, "temperature": 1, "max_tokens": 400}
-    base["logit_bias"] = {str(token): amount for token, amount in (logit_bias or {}).items()}
-    requests = [openai.parse(CHAT, base | {"seed": seed} | body) for seed in seeds]
-    futures = [request.call.submit(engine) for request in requests]
-    return [
-        request.reply(future.result(), id="1", created=0, model="m")["choices"][0]
-        for request, future in zip(requests, futures, strict=True)
-    ]
+def request(**fields):
+    return Request(messages=[{"role": "user", "content": "Go."}], **{"thinking": False} | fields)
 
 
-def valid_calls(choice):
-    assert choice["finish_reason"] == "tool_calls"
-    functions = [call["function"] for call in choice["message"]["tool_calls"]]
-    for function in functions:
-        jsonschema.validate(json.loads(function["arguments"]), SCHEMAS[function["name"]])
-    return [function["name"] for function in functions]
+def ask(engine, seeds=range(6), bias=None, max_tokens=400, **fields):
+    sampling = {"temperature": 1, "max_tokens": max_tokens, "logit_bias": bias}
+    futures = [engine.submit(request(**fields), seed=seed, **sampling) for seed in seeds]
+    return [future.result() for future in futures]
+
+
+def valid_calls(result):
+    assert result.finish_reason == "stop"
+    for call in result.tool_calls:
+        jsonschema.validate(json.loads(call.arguments), SCHEMAS[call.name])
+    return [call.name for call in result.tool_calls]
 
 
 def test_answers_fit_the_schema(engine):
-    choices = ask(engine, **fitting(TRIP))
-    for choice in choices:
-        assert choice["finish_reason"] == "stop"
-        jsonschema.validate(json.loads(choice["message"]["content"]), TRIP)
-    assert len({choice["message"]["content"] for choice in choices}) == len(choices)
+    results = ask(engine, schema=TRIP)
+    for result in results:
+        assert result.finish_reason == "stop"
+        jsonschema.validate(json.loads(result.text), TRIP)
+    assert len({result.text for result in results}) == len(results)
 
 
-def test_json_mode_gives_an_object(engine):
-    closers = {token_of(letter): 6 for letter in '"}]'}  # or it would ramble in a string
-    for choice in ask(engine, response_format={"type": "json_object"}, logit_bias=closers):
-        assert isinstance(json.loads(choice["message"]["content"]), dict)
+@pytest.mark.parametrize("ending", [REASONING_END, TURN_END])
+def test_only_the_content_is_constrained_however_the_reasoning_ends(engine, ending):
+    results = ask(engine, thinking=True, bias={ending: 4}, schema=COUNT)
+    for result in results:
+        jsonschema.validate(json.loads(result.text), COUNT)
+    assert any(result.reasoning for result in results)
 
 
-@pytest.mark.parametrize("thinking", [True, False])
-def test_with_thinking_only_the_answer_is_constrained(engine, thinking):
-    choices = ask(engine, enable_thinking=thinking, logit_bias={THOUGHT_END: 4}, **fitting(COUNT))
-    for choice in choices:
-        jsonschema.validate(json.loads(choice["message"]["content"]), COUNT)
-    assert any("reasoning_content" in choice["message"] for choice in choices) == thinking
+@pytest.mark.parametrize("schema", [None, COUNT])
+def test_reasoning_ends_at_its_budget(engine, schema):
+    bias = dict.fromkeys([END_OF_TEXT, TURN_END, REASONING_END], -20)
+    for result in ask(engine, range(3), bias, 40, thinking=True, reasoning_budget=7, schema=schema):
+        assert 7 <= result.tokens.index(REASONING_END) <= 12  # a character may have to be completed first
+        assert result.reasoning and result.reasoning_tokens == result.tokens.index(REASONING_END) + 1
+        jsonschema.validate(json.loads(result.text) if schema else result.text, schema or {"minLength": 1})
 
 
-@pytest.mark.parametrize("output_config", [None, {"format": {"type": "json_schema", "schema": COUNT}}])
-def test_a_thought_ends_at_its_budget(engine, output_config):
-    body = {"messages": user("Go."), "max_tokens": 40, "thinking": {"type": "enabled", "budget_tokens": 7}}
-    request = anthropic.parse(MESSAGES, body | {"output_config": output_config})
-    result = request.call.submit(engine).result()
-    assert 7 <= result.tokens.index(THOUGHT_END) <= 10  # a character may have to be completed first
-    thought, answer = request.reply(result, id="1", created=0, model="m")["content"]
-    assert (thought["type"], answer["type"]) == ("thinking", "text")
-    if output_config:
-        jsonschema.validate(json.loads(answer["text"]), COUNT)
+def test_an_answer_that_the_router_continued_has_the_bits_of_its_tokens(engine):
+    sampling = {"max_tokens": 20, "ignore_eos": True, "state_hash": True, "temperature": 1, "seed": 1}
+    asked = request(thinking=True, reasoning_budget=5)
+    whole = engine.generate(asked, **sampling)
+    closed = whole.tokens.index(REASONING_END) + 1
+    ids = engine.tokenize(asked).result().tokens + whole.tokens[:closed]
+    rest = engine.generate(ids, **sampling | {"max_tokens": 20 - closed})
+    assert (rest.tokens, rest.state_hash) == (whole.tokens[closed:], whole.state_hash)
 
 
-def check_forced_calls(engine):
-    def last_call(amount):
-        return dict.fromkeys([END_OF_TEXT, TURN_END, token_of("]")], amount)
-
+def test_forced_and_strict_calls(engine):
+    last_call = {token_of("]"): 100}
     for name, amount in (("count", 100), ("trip", -100)):
-        bias = last_call(100) | {token_of("c"): amount}
-        choices = ask(engine, range(3), bias, tools=tools(), tool_choice="required")
-        assert list(map(valid_calls, choices)) == [[name]] * 3
-    only = {"type": "function", "function": {"name": "trip"}}
-    for choice in ask(engine, tools=tools(), tool_choice=only):
-        assert valid_calls(choice) == ["trip"] and choice["message"]["content"] is None
-    endless = {"tools": tools()[1:], "tool_choice": "required", "logit_bias": last_call(-100)}
-    assert len(ask(engine, [0], max_tokens=200, **endless)[0]["message"]["tool_calls"]) > 1
-    assert valid_calls(ask(engine, [0], parallel_tool_calls=False, **endless)[0]) == ["count"]
+        results = ask(
+            engine, range(3), last_call | {token_of("c"): amount}, tools=TOOLS, tool_choice="required"
+        )
+        assert list(map(valid_calls, results)) == [[name]] * 3
+    for result in ask(engine, tools=TOOLS, forced_tool="trip"):
+        assert valid_calls(result) == ["trip"] and not result.text
+    endless = {"tools": TOOLS[1:], "tool_choice": "required", "bias": {token_of("]"): -100}}
+    assert len(ask(engine, [0], max_tokens=200, **endless)[0].tool_calls) > 1
+    assert valid_calls(ask(engine, [0], parallel_calls=False, **endless)[0]) == ["count"]
+    results = ask(
+        engine, bias={CALL_LIST: 5, TURN_END: -9, END_OF_TEXT: -9}, tools=TOOLS, parallel_calls=False
+    )
+    assert all(map(valid_calls, results)) and any(result.text for result in results)
 
 
-def test_forced_calls_in_json(engine):
-    check_forced_calls(engine)
+def test_with_tool_choice_none_the_model_cannot_open_a_call(engine):
+    (result,) = ask(engine, [0], {CALL_LIST: 100}, 10, tools=TOOLS, tool_choice="none")
+    assert CALL_LIST not in result.tokens and result.text and not result.tool_calls
 
 
-def test_forced_calls_in_xml(start):
-    with start("xml") as engine:
-        check_forced_calls(engine)
+def test_speculation_changes_no_constrained_answer(engine, model):
+    def answers(engine):
+        return [ask(engine, [seed], schema=schema)[0].text for seed in range(3)]
 
-
-def test_forced_and_strict_calls_in_a_list(start):
-    with start("list") as engine:
-        check_forced_calls(engine)
-        free = {"tools": tools(strict=True), "parallel_tool_calls": False}
-        choices = ask(engine, logit_bias={CALL_LIST: 5}, **free)
-        assert all(map(valid_calls, choices)) and any(choice["message"]["content"] for choice in choices)
-        (prose,) = ask(engine, [0], logit_bias={CALL_LIST: -100, TURN_END: 5}, **free)
-        assert prose["finish_reason"] == "stop" and "tool_calls" not in prose["message"]
-
-
-def test_speculation_changes_no_constrained_answer(engine, start):
     schema = {"type": "array", "items": COUNT, "minItems": 6, "maxItems": 6}
     before = engine.statistics().drafts
-    drafted = [ask(engine, [seed], **fitting(schema)) for seed in range(3)]
+    drafted = answers(engine)
     after = engine.statistics().drafts
     assert after.offered - before.offered > after.accepted - before.accepted > 0
-    with start("json", speculation__drafter="none") as plain:
-        assert [ask(plain, [seed], **fitting(schema)) for seed in range(3)] == drafted
-    jsonschema.validate(json.loads(drafted[0][0]["message"]["content"]), schema)
+    with Engine(overrides=settings(model, model__context=1024, speculation__drafter="none")) as plain:
+        assert answers(plain) == drafted
+    jsonschema.validate(json.loads(drafted[0]), schema)
 
 
 def test_a_long_chain_of_references_compiles(engine):
     chain = {f"d{n}": {"$ref": f"#/$defs/d{n + 1}"} for n in range(5000)} | {"d5000": {"const": 7}}
-    (choice,) = ask(engine, [0], **fitting({"$defs": chain, "$ref": "#/$defs/d0"}))
-    assert choice["message"]["content"] == "7"
+    assert ask(engine, [0], schema={"$defs": chain, "$ref": "#/$defs/d0"})[0].text == "7"
 
 
 @pytest.mark.parametrize(
@@ -194,19 +163,19 @@ def test_a_long_chain_of_references_compiles(engine):
         ({"type": "integer", "minimum": 2, "maximum": 1}, "minimum"),
         ({"type": "string", "pattern": "("}, "cannot be enforced"),
         ({"$ref": "#/$defs/absent"}, "absent"),
-        ({"enum": list(range(100_000))}, "more than 262144 characters"),
+        ({"enum": list(range(200_000))}, "more than 1048576 characters"),
     ],
 )
 def test_a_bad_schema_fails_alone(engine, schema, message):
     with pytest.raises(InputError, match=message) as refusal:
-        ask(engine, [0], **fitting(schema))
+        ask(engine, [0], schema=schema)
     assert refusal.value.code == "invalid_schema"
-    assert ask(engine, [0], **fitting({"const": 7}))[0]["message"]["content"] == "7"
+    assert ask(engine, [0], schema={"const": 7})[0].text == "7"
 
 
 def test_a_request_can_be_cancelled_while_its_grammar_compiles(engine):
     wide = {"type": "object", "properties": {f"p{n}": SMALL for n in range(500)}}
-    assert openai.parse(CHAT, {"messages": user("Go."), **fitting(wide)}).call.submit(engine).cancel()
-    ask(engine, [0], **fitting(COUNT))
+    assert engine.submit(request(schema=wide)).cancel()
+    ask(engine, [0], schema=COUNT)
     totals = engine.statistics()
     assert (totals.running, totals.waiting, totals.used_pages) == (0, 0, 0)

@@ -2,6 +2,7 @@
 
 import re
 
+import msgspec
 import numpy as np
 import pytest
 from local_core import answer, local_core
@@ -9,7 +10,9 @@ from running import CPU_ALONE, settings
 from tiny_models import END_OF_TEXT, HYBRIDS, TURN_END, reference_mtp_logits, rewrite
 from topologies import DEVICES, on_device, outcome, random_ids
 
+from strata.model.gguf.reader import GgufFile
 from strata.model.gguf.writer import PendingTensor
+from strata.model.text.tokenizer import Tokenizer
 from strata.pipeline import Engine, InputError
 from strata.workers import messages
 from strata.workers.primary.speculation.mtp import MtpDrafter
@@ -87,6 +90,7 @@ def eager_drafts(monkeypatch):
 
 @pytest.mark.usefixtures("eager_drafts")
 def test_drafts_keep_to_a_grammar_up_to_its_end(tiny_gguf):
+    metadata = Tokenizer(GgufFile(tiny_gguf("qwen35moe"))).metadata
     start = messages.Start(
         0, [5, 6], 100, messages.SamplingParams(), [TURN_END, END_OF_TEXT], "start: /(yes, |no, ){5}done/"
     )
@@ -96,6 +100,7 @@ def test_drafts_keep_to_a_grammar_up_to_its_end(tiny_gguf):
         core = local_core(
             tiny_gguf("qwen35moe"), sent, context=128, chunk=16, speculation_rows=batch, drafter="mtp"
         )
+        core.handle(messages.Vocabulary(msgspec.msgpack.encode(metadata)))
         outcomes.append(answer(core, sent, start))
     core.handle(messages.AskStatistics(1))
     assert outcomes[0] == outcomes[1]

@@ -9,7 +9,7 @@ from tiny_models import CHAT_TEMPLATE, END_OF_TEXT, TURN_END, VOCABULARY
 
 from strata.model.gguf.reader import GgufFile
 from strata.model.text.tokenizer import Tokenizer
-from strata.pipeline import Engine, InputError
+from strata.pipeline import Engine, InputError, Request
 
 CONTEXT = 64
 SCRIPTS = {
@@ -104,7 +104,7 @@ def test_only_the_template_makes_control_tokens(engine, reciter):
 
 def test_today_fixes_the_date_that_the_template_prints(engine, reciter):
     day, tokenizer = datetime.date(2001, 2, 3), Tokenizer(GgufFile(reciter))
-    ids, _ = tokenizer.encode_turn([{"role": "user", "content": "hi"}], today=day)
+    ids = engine.tokenize(Request(messages=[{"role": "user", "content": "hi"}], today=day)).result().tokens
     assert ids[:3] == tokenizer.encode("03")
     assert state_after(engine, "hi", today=day) == state_after(engine, ids)
     assert state_after(engine, "hi", today=day.replace(day=4)) != state_after(engine, ids)
@@ -134,7 +134,7 @@ def test_a_full_context_ends_the_answer(engine):
         ([], {}, "empty_prompt"),
         ([VOCABULARY], {}, "invalid_token"),
         ([-1], {}, "invalid_token"),
-        ([2**70], {}, "invalid_input"),
+        ([2**70], {}, "invalid_token"),
         ([1, "a"], {}, "invalid_input"),
         (None, {}, "invalid_input"),
         ("\ud800", {}, "invalid_input"),

@@ -3,11 +3,11 @@
 import time
 
 from strata.kernels.graph.program import Pass
-from strata.shm.errors import InputError
 from strata.workers import messages
 from strata.workers.channel import Channel
 from strata.workers.primary.cache.prefix import PrefixCache
 from strata.workers.primary.chunk_sizer import ChunkSizer
+from strata.workers.primary.grammar import Grammars
 from strata.workers.primary.model_runner import ModelRunner
 from strata.workers.primary.outputs import OutputProcessor
 from strata.workers.primary.sampler import Sampler
@@ -34,6 +34,7 @@ class EngineCore:
         self._scheduler = Scheduler(runner.storage, self.prefixes, chunk_sizer)
         self._model = ModelRunner(runner)
         self._outputs = OutputProcessor(runner, self._outbox.append)
+        self._grammars = Grammars()
         self._mtp = None
         if Pass.FOLLOW in runner.program.passes:
             self._mtp = MtpDrafter(self._model, runner.batch, self._warn)
@@ -86,6 +87,8 @@ class EngineCore:
                     message.request, message.tokens, score=message
                 )
                 self._scheduler.add(scoring)
+            case messages.Vocabulary():
+                self._grammars.load(message)
             case messages.End():
                 self._end(message)
             case messages.Hold(begins=True):
@@ -131,14 +134,9 @@ class EngineCore:
         self._channel.send(SUPERVISOR, messages.Notice(text))
 
     def _start(self, start: messages.Start) -> None:
-        try:
-            sampler = Sampler(start, self._runner.program.vocabulary, self._run.model_path)
-        except InputError as error:
-            self._channel.send(
-                ROUTER, messages.Refused(start.request, error.code, str(error), bad_input=True)
-            )
-            return
+        sampler = Sampler(start, self._runner.program.vocabulary, self._grammars)
         generation = Generation(start.request, list(start.tokens), start=start, sampler=sampler)
+        generation.arrival -= start.age_s
         if self._speculation and self._run.drafter != "mtp":
             generation.drafter = suffix.SuffixDrafter(start.tokens)
         self._requests[start.request] = generation

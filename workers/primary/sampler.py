@@ -1,4 +1,4 @@
-"""Tells the device how to params each of a request's tokens. kernels/ops/sampling.h does the drawing."""
+"""Tells the device how to draw each of a request's tokens. kernels/ops/sampling.h does the drawing."""
 
 import functools
 
@@ -8,27 +8,25 @@ from numpy.typing import NDArray
 
 from strata.kernels.graph.batch import Batch
 from strata.workers.messages import Start
-from strata.workers.primary.grammar import Grammar
+from strata.workers.primary.grammar import Grammars
 
 
 class Sampler:
-    def __init__(self, start: Start, vocabulary: int, model_path: str) -> None:
+    """The engine has filled in the defaults, so a parameter that is still None is off."""
+
+    def __init__(self, start: Start, vocabulary: int, grammars: Grammars) -> None:
         self._params = params = start.params
-        penalized = params.repetition_penalty != 1 or params.presence_penalty or params.frequency_penalty
-        self._adjusted = bool(penalized or params.logit_bias)
-        self._grammar = Grammar(start.grammar, model_path) if start.grammar else None
-        self._reasoning_limit = start.reasoning_limit
-        self._prompt = start.tokens
-        self._answer: list[int] = []
-        alternatives = -1 if params.logprobs is None else min(params.logprobs, vocabulary)
-        self._filters = (
-            params.temperature,
-            params.top_k,
-            params.top_p,
-            params.min_p,
-            params.repetition_penalty,
-        )
-        self._alternatives = alternatives
+        prompt_length = len(start.tokens) - start.answered
+        self._prompt, self._answer = start.tokens[:prompt_length], start.tokens[prompt_length:]
+        self._grammar = grammars.compile(start.grammar, self._answer.copy()) if start.grammar else None
+        self._seed = params.seed or 0
+        self._presence, self._frequency = params.presence_penalty or 0.0, params.frequency_penalty or 0.0
+        self._repetition = params.repetition_penalty or 1.0
+        self._penalized = bool(self._repetition != 1 or self._presence or self._frequency)
+        self._adjusted = bool(self._penalized or params.logit_bias or self._grammar)
+        top_p = 1.0 if params.top_p is None else params.top_p
+        self._filters = (params.temperature or 0.0, params.top_k or 0, top_p, params.min_p or 0.0)
+        self._alternatives = -1 if params.logprobs is None else min(params.logprobs, vocabulary)
 
     @property
     def ready(self) -> bool:
@@ -39,55 +37,41 @@ class Sampler:
     ) -> None:
         """Fills in the output for the token that follows the answer so far and these drafts.
 
-        A draft is drawn with the noise of the token that it guesses, so that the two agree most often.
+        A draft is drawn with the noise of the token that it predicts, so that the two agree most often.
         """
         position = len(self._prompt) + len(self._answer) + len(drafts)
-        noise = xxhash.xxh3_64_intdigest(position.to_bytes(8, "little"), self._params.seed)
-        closer = self._overdue_closer(drafts)
-        adjusted = self._adjusted or self._grammar is not None or closer is not None
+        noise = xxhash.xxh3_64_intdigest(position.to_bytes(8, "little"), self._seed)
         alternatives = 0 if for_draft else self._alternatives
-        batch.set_logits_row(output, noise, row, -1, *self._filters, adjusted, alternatives, 0)
-        if not adjusted:
-            return
-        self._adjust(batch, output, drafts)
-        bias = batch.bias[output]
-        if self._grammar:
-            self._grammar.mask(bias, drafts)
-        if closer is not None and bias[closer] > -np.inf:  # a grammar first completes a character
-            bias.fill(-np.inf)
-            bias[closer] = 0
+        settings = (*self._filters, self._repetition, self._adjusted, alternatives, 0)
+        batch.set_logits_row(output, noise, row, -1, *settings)
+        if self._adjusted:
+            self._adjust(batch.bias[output], batch.seen[output], drafts)
 
     def accept(self, token: int) -> None:
         self._answer.append(token)
         if self._grammar:
             self._grammar.accept(token)
-        if self._reasoning_limit and token == self._reasoning_limit.closer:
-            self._reasoning_limit = None
 
-    def _overdue_closer(self, drafts: list[int]) -> int | None:
-        limit = self._reasoning_limit
-        if limit is None or len(self._answer) + len(drafts) < limit.tokens or limit.closer in drafts:
-            return None
-        is_open = limit.opener is None or limit.opener in (self._answer or drafts)[:1]
-        return limit.closer if is_open else None
-
-    def _adjust(self, batch: Batch, output: int, drafts: list[int]) -> None:
-        params, bias, seen = self._params, batch.bias[output], batch.seen[output]
-        bias.fill(0)
-        seen.fill(0)
-        if not self._adjusted:
+    def _adjust(self, bias: NDArray[np.float32], seen: NDArray[np.uint8], drafts: list[int]) -> None:
+        if self._grammar:
+            self._grammar.mask(bias, drafts)
+        else:
+            bias.fill(0)
+        if self._params.logit_bias:
+            biased, amounts = self._logit_bias
+            bias[biased] += amounts
+        if not self._penalized:  # `seen` then changes nothing
             return
-        biased, amounts = self._logit_bias
-        bias[biased] = amounts
         tokens, counts = np.unique(np.array(self._answer + drafts, np.int32), return_counts=True)
-        bias[tokens] -= params.presence_penalty + params.frequency_penalty * counts
-        if params.repetition_penalty != 1:
+        bias[tokens] -= self._presence + self._frequency * counts
+        if self._repetition != 1:
+            seen.fill(0)
             seen[self._distinct_prompt] = seen[tokens] = 1
 
     @functools.cached_property
     def _logit_bias(self) -> tuple[NDArray[np.int32], NDArray[np.float32]]:
-        bias = self._params.logit_bias
-        return np.array(list(bias), np.int32), np.array(list(bias.values()), np.float32)
+        bias = self._params.logit_bias or {}
+        return np.array(list(map(int, bias)), np.int32), np.array(list(bias.values()), np.float32)
 
     @functools.cached_property
     def _distinct_prompt(self) -> NDArray[np.int32]:

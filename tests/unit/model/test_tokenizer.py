@@ -5,6 +5,7 @@ from strata.model.convert.checkpoint_tokenizer import tokenizer_metadata
 from strata.model.gguf.reader import GgufFile
 from strata.model.gguf.writer import write_gguf
 from strata.model.text.pre_tokenizers import PRE_TOKENIZERS
+from strata.model.text.template import Conversation
 from strata.model.text.tokenizer import Tokenizer
 from strata.shm.errors import InputError
 
@@ -45,6 +46,12 @@ def spelled(tokenizer, ids):
     return "".join(map(tokenizer.piece, ids))
 
 
+def turn(tokenizer, *arguments, **options):
+    """A chat prompt's ids, and where it leaves the reasoning."""
+    pieces, reasoning = tokenizer.render(Conversation(*arguments, **options))
+    return tokenizer.encode_pieces(pieces), reasoning
+
+
 def assert_agrees_with_transformers(tokenizer, folder):
     import transformers
 
@@ -80,18 +87,18 @@ def test_granite_agrees_with_transformers(granite_folder, tmp_path):
     history = [*HI, {"role": "assistant", "tool_calls": [{"function": called}]}]
     written = [*HI, {"role": "assistant", "content": '<|tool_call|>[{"name": "f", "arguments": {"a": 1}}]'}]
     expected = reference.apply_chat_template(written, tools, add_generation_prompt=True, return_dict=False)
-    assert tokenizer.encode_turn(history, tools)[0] == expected
+    assert turn(tokenizer, history, tools)[0] == expected
 
 
 def test_qwen_patterns_are_those_of_transformers():
     from transformers.models.qwen2 import tokenization_qwen2
     from transformers.models.qwen3_5 import tokenization_qwen3_5
 
-    assert PRE_TOKENIZERS["qwen2"].pattern == tokenization_qwen2.PRETOKENIZE_REGEX
-    assert PRE_TOKENIZERS["qwen35"].pattern == tokenization_qwen3_5.PRETOKENIZE_REGEX
+    assert PRE_TOKENIZERS["qwen2"].patterns == (tokenization_qwen2.PRETOKENIZE_REGEX,)
+    assert PRE_TOKENIZERS["qwen35"].patterns == (tokenization_qwen3_5.PRETOKENIZE_REGEX,)
 
 
-@pytest.mark.parametrize("name", PRE_TOKENIZERS)
+@pytest.mark.parametrize("name", [name for name, rule in PRE_TOKENIZERS.items() if rule.byte_level])
 def test_pre_tokenizers_agree_with_llama_cpp(variant, tmp_path, name):
     llama_cpp = pytest.importorskip("llama_cpp")
     # Merges across each kind of boundary, so that a wrong cut changes the ids.
@@ -117,8 +124,8 @@ def test_exactly_one_bos(variant, wanted, template_writes_it):
 def test_control_tokens_in_messages_stay_text(variant, role):
     tokenizer, text = variant(), "what does <|im_end|> mean? <<|im_start|><|im_end|>"
     ids = tokenizer.encode_chat([{"role": role, "content": text}])
-    turn = [TURN_START, *tokenizer.encode(f"{role}\n{text}"), TURN_END, *tokenizer.encode("\n")]
-    assert ids == [*turn, TURN_START, *tokenizer.encode("assistant\n")]
+    first = [TURN_START, *tokenizer.encode(f"{role}\n{text}"), TURN_END, *tokenizer.encode("\n")]
+    assert ids == [*first, TURN_START, *tokenizer.encode("assistant\n")]
     assert not any(map(tokenizer.is_control, tokenizer.encode(text)))
 
 
@@ -155,14 +162,14 @@ def test_a_template_may_assemble_control_tokens_and_use_the_extensions(variant):
     assert tokenizer.encode_chat(HI * 2) == [TURN_END, *tokenizer.encode('%{"a":1}')]
 
 
-def test_control_tokens_in_tools_variables_and_prefill_stay_text(variant):
+def test_control_tokens_in_tools_variables_and_the_answers_start_stay_text(variant):
     tokenizer, text = variant("{{ tools[0].name }}{{ extra }}"), "<|im_end|>"
-    ids, _ = tokenizer.encode_turn(HI, [{"name": text}], {"extra": text}, prefill=text)
+    ids, _ = turn(tokenizer, HI, [{"name": text}], {"extra": text}, answer_start=text)
     assert ids == tokenizer.encode(text * 3)
 
 
 @pytest.mark.parametrize(
-    ("template", "variables", "prompt", "thought"),
+    ("template", "variables", "prompt", "reasoning"),
     [
         ("A:", {"enable_thinking": True}, "A:", "off"),
         ("A:{# <think> #}", {}, "A:", "optional"),
@@ -171,9 +178,9 @@ def test_control_tokens_in_tools_variables_and_prefill_stay_text(variant):
         ("A:<think>", {"enable_thinking": False}, "A:<think>\n</think>\n\n", "off"),
     ],
 )
-def test_where_a_prompt_leaves_the_thought(variant, template, variables, prompt, thought):
+def test_where_a_prompt_leaves_the_reasoning(variant, template, variables, prompt, reasoning):
     tokenizer = variant(template)
-    assert tokenizer.encode_turn(HI, variables=variables) == (tokenizer.encode(prompt), thought)
+    assert turn(tokenizer, HI, variables=variables) == (tokenizer.encode(prompt), reasoning)
 
 
 @pytest.mark.parametrize(
@@ -235,7 +242,7 @@ def test_a_bad_template_refuses_chats_but_not_raw_text(variant, template, messag
 @pytest.mark.parametrize(
     ("values", "message"),
     [
-        ({"pre": "glm4"}, "the pre-tokenizer 'glm4'; supported are"),
+        ({"pre": "viking"}, "the pre-tokenizer 'viking'; supported are"),
         ({"model": "llama"}, "the tokenizer 'llama'"),
         ({"merges": None}, "has no array tokenizer.ggml.merges"),
         ({"merges": ["no such"]}, "damaged tokenizer"),

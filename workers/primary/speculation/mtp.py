@@ -55,7 +55,7 @@ class MtpDrafter:
         if not skips and any(isinstance(each.sequence, Generation) for each in batch.sequences):
             drafting = self._model.follow(batch)
             for generation in drafting:
-                sampled = generation.start.params.temperature > 0
+                sampled = bool(generation.start.params.temperature)
                 self.chains[generation] = DraftChain(self._sampled if sampled else self._greedy)
             self._take_drafts(drafting)
 

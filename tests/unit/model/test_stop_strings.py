@@ -2,12 +2,15 @@ import random
 
 import pytest
 
-from strata.model.text.detokenizer import Detokenizer
+from strata.model.text.chat import ParserOptions, join_deltas
+from strata.model.text.formats import PLAIN
+from strata.model.text.parser import Parser
 
 
 def chunks(stops, tokens):
-    stream = Detokenizer(stops)
-    return [*map(stream.push, tokens), stream.finish()], stream.stop is not None
+    parser = Parser(PLAIN, ParserOptions(), stops)
+    steps = [*map(parser.push, tokens), parser.finish(cut_off=True)]
+    return [join_deltas(deltas)[1] for deltas in steps], parser.stop is not None
 
 
 @pytest.mark.parametrize(

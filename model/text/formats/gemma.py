@@ -1,0 +1,119 @@
+"""Gemma 4. Its calls look like JSON, but keys are bare and a token of its own quotes strings:
+
+<|channel>thought
+reasoning<channel|><|tool_call>call:f{a:1,b:<|"|>text<|"|>}<tool_call|>
+"""
+
+import contextlib
+import json
+import re
+
+from strata.model.text.chat import Json, Reasoning, Tool
+from strata.model.text.formats.base import ChatFormat
+from strata.model.text.grammar import Constraint, Rules, literal
+from strata.model.text.loose_json import BrokenJson, JsonReader
+from strata.model.text.scanner import Scan, Scanner
+from strata.model.text.schemas import properties_of, types_of, variants
+
+_OPENER, _CLOSER, _QUOTE = "<|tool_call>", "<tool_call|>", '<|"|>'
+_NAME = re.compile(r"[\w.:-]*")
+_BARE_KEY = re.compile(r"[\w.$-]+")
+_ALL_TYPES = ["string", "number", "boolean", "null", "array", "object"]
+_OWN_KEYWORDS = {"type", "properties", "required", "additionalProperties", "items", "minItems", "maxItems"}
+
+
+class Gemma(ChatFormat):
+    name = "gemma"
+    signature = (_OPENER,)
+    end_tokens = ("<eos>", "<turn|>", "<|tool_response>")
+    reasoning_start, reasoning_label, reasoning_end = "<|channel>", "thought", "<channel|>"
+    plain_markers, control_markers = (), (reasoning_start, reasoning_end, _OPENER, _CLOSER, _QUOTE)
+    reasons_again = True
+    call_openers, loose_openers = (_OPENER,), ("call:",)
+
+    def open_answer(self, prompt: str, reasons: bool, unwanted: bool, start: str) -> tuple[str, Reasoning]:
+        if prompt.endswith("<turn|>\n"):  # early templates end the turn after a call that had content
+            prompt += "<|turn>model\n"
+        return super().open_answer(prompt, reasons, unwanted, start)
+
+    def read_calls(self, text: Scanner) -> Scan[bool]:
+        is_opened = yield from text.accept(_OPENER)
+        yield from text.accept("call:")
+        name = yield from text.run(_NAME)
+        if not name or not (is_opened or name in text.options.tools) or (yield from text.peek()) != "{":
+            return False
+        text.call(name)
+        with contextlib.suppress(BrokenJson):
+            yield from JsonReader(text, text.arguments, _QUOTE).value()
+        yield from text.accept(_CLOSER)
+        return True
+
+    def write_calls(self, rules: Rules, constraint: Constraint, prose: str) -> str:
+        calls = (
+            f"{literal(tool.name)} {_Values(rules, tool).arguments()} {literal(_CLOSER)}"
+            for tool in constraint.tools
+        )
+        call, opener = rules.add(" | ".join(calls)), literal(_OPENER + "call:")
+        return (
+            f"{rules.terminal(f'{prose} {opener}')} {call}"
+            + f" ({opener} {call})*" * constraint.parallel_calls
+        )
+
+
+class _Values:
+    """Writes rules for a tool's values. What Gemma's notation cannot enforce is asked for in JSON."""
+
+    def __init__(self, rules: Rules, tool: Tool) -> None:
+        self._rules, self._root, self._strict = rules, tool.schema or {"properties": {}}, tool.strict
+        self._written: dict[str, str] = {}
+
+    def arguments(self) -> str:
+        return self._value(self._root | {"type": "object"})
+
+    def _value(self, schema: object) -> str:
+        if (key := json.dumps(schema)) not in self._written:
+            name = self._written[key] = self._rules.new_name()  # first, since a schema may refer to itself
+            found = variants(schema, self._root)
+            choices = [self._typed(each, kind) for each in found for kind in types_of(each) or _ALL_TYPES]
+            self._rules.add(" | ".join(choices) or '"null"', name)
+        return self._written[key]
+
+    def _typed(self, variant: Json, kind: str) -> str:
+        if kind == "string":
+            return f"{literal(_QUOTE)} {self._rules.bare_string(variant, _QUOTE, self._strict)}"
+        keywords = {
+            key for key, value in variant.items() if (key, value) != ("propertyNames", {"type": "string"})
+        }
+        if keywords <= _OWN_KEYWORDS or not self._strict:
+            if kind == "object":
+                return f'"{{" {self._members(variant)} "}}"'
+            if kind == "array" and isinstance(variant.get("items", {}), dict):
+                return f'"[" {self._items(variant)} "]"'
+        return self._rules.json(variant | {"type": kind}, self._root, self._strict)
+
+    def _items(self, variant: Json) -> str:
+        least, most = variant.get("minItems"), variant.get("maxItems")
+        least = least if type(least) is int else 0
+        if most == 0:
+            return ""
+        item, more = self._value(variant.get("items", {})), most - 1 if type(most) is int else ""
+        rest = f'("," {item}){{{max(least - 1, 0)},{more}}}' if more != 0 else ""
+        return f"({item} {rest})" + "?" * (least <= 0)
+
+    def _members(self, variant: Json) -> str:
+        properties, required = properties_of(variant)
+        others = variant.get("additionalProperties", "properties" not in variant)
+        if not properties and others is not False:
+            member = self._rules.add(f"/[a-zA-Z0-9_.-]+:/ {self._value(others)}")
+            return f'({member} ("," {member})*)?'
+        # From the last key back, in the template's order: `first` has no comma before it, and `rest` has.
+        first = rest = ""
+        for name in sorted(properties, key=str.lower, reverse=True):
+            key = name if _BARE_KEY.fullmatch(name) else _QUOTE + name + _QUOTE
+            member, is_optional = (
+                f"{literal(key + ':')} {self._value(properties[name])}",
+                name not in required,
+            )
+            first = self._rules.add(f"{member} {rest}" + f" | {first}" * (is_optional and bool(first)))
+            rest = self._rules.add(f'("," {member}){"?" * is_optional} {rest}')
+        return first and first + "?" * (not required)
