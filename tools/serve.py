@@ -38,7 +38,7 @@ def serve(
     """Serve OpenAI's and Anthropic's HTTP APIs."""
     from strata.pipeline import Engine
     from strata.pipeline.display import say
-    from strata.pipeline.protocols.call import model_name
+    from strata.pipeline.protocols.base import model_name
     from strata.pipeline.server.app import Server
     from strata.pipeline.server.settings import Settings, listen, url_of
 

@@ -1,1 +1,4 @@
-"""OpenAI's and Anthropic's bodies and replies, without HTTP. The server and batch jobs share them."""
+"""The HTTP APIs, without the sockets: bodies become Requests, and Results become replies or events.
+
+routes.py lists them. Each API has one module that reads its bodies, and one that writes its replies.
+"""

@@ -1,141 +1,129 @@
-"""Anthropic's messages, with the same entry points as openai.py."""
+"""The replies and events of Anthropic's messages."""
 
-from dataclasses import dataclass
-
-import msgspec
-
-from strata.pipeline.protocols import anthropic_bodies
-from strata.pipeline.protocols.bodies import BadParameter
-from strata.pipeline.protocols.call import Call, Events, Json, Request, status_of
-from strata.pipeline.protocols.parts import Parser, Part, Words
-from strata.pipeline.protocols.tool_calls import ToolCall, as_object
-from strata.pipeline.results import ChatResult
+from strata.model.text.chat import Delta, as_object
+from strata.pipeline.protocols.anthropic_bodies import MessagesBody
+from strata.pipeline.protocols.base import ApiRequest, Events, Stamp, named_event, seed_field
+from strata.pipeline.protocols.bodies import Json
+from strata.pipeline.protocols.errors import anthropic_error, bad_parameter
+from strata.pipeline.protocols.history import pack_reasoning
+from strata.pipeline.results import Result
 from strata.shm.errors import StrataError
-from strata.workers import messages
-
-MESSAGES, COUNT_TOKENS = "/v1/messages", "/v1/messages/count_tokens"
-
-_ERROR_TYPES = {
-    401: "authentication_error",
-    403: "permission_error",
-    404: "not_found_error",
-    413: "request_too_large",
-    429: "rate_limit_error",
-}
+from strata.workers.messages import Update
 
 
-def parse(url: str, body: object) -> Request:
-    read = anthropic_bodies.read(body)
-    if url == MESSAGES and read.max_tokens is None:
-        raise BadParameter("max_tokens", "max_tokens is required")
-    return _Messages(read.call(), read.stream, shows_thought=read.thinking.display != "omitted")
+class Messages(ApiRequest):
+    def __init__(self, body: object) -> None:
+        read = MessagesBody.read(body)
+        super().__init__([read.request()], read.stream)
+        if read.max_tokens is None:
+            raise bad_parameter("max_tokens", "max_tokens is required")
+        self.hides_reasoning = bool(read.thinking and read.thinking.display == "omitted")
+
+    def reply(self, results: list[Result], stamp: Stamp) -> Json:
+        (result,) = results
+        content = [self.thinking_block(result.reasoning)] if result.reasoning else []
+        if result.text:
+            content.append({"type": "text", "text": result.text})
+        for call in result.tool_calls:
+            content.append(_tool_use(stamp, len(content), call.name, as_object(call.arguments)))
+        return self.head(stamp) | {"content": content, **_stop(result), "usage": _usage(result)}
+
+    def events(self, stamp: Stamp) -> Events:
+        return _Events(self, stamp)
+
+    def head(self, stamp: Stamp) -> Json:
+        names = {"id": f"msg_{stamp.id}", "type": "message", "role": "assistant", "model": stamp.model}
+        return names | seed_field(self.seed)
+
+    def thinking_block(self, reasoning: str) -> Json:
+        """Hidden reasoning travels in the signature, so that the next turn's prompt still has it."""
+        shown, hidden = ("", reasoning) if self.hides_reasoning else (reasoning, "")
+        return {"type": "thinking", "thinking": shown, "signature": pack_reasoning(hidden)}
 
 
-def error_reply(error: StrataError) -> tuple[int, Json]:
-    status, message = status_of(error), str(error)
-    if getattr(error, "code", None) == "context_length_exceeded":
-        message = f"prompt is too long: {message}"  # agents shorten their history when they see these words
-    kind = _ERROR_TYPES.get(status, "invalid_request_error" if status < 500 else "api_error")
-    return status, {"type": "error", "error": {"type": kind, "message": message}}
-
-
-@dataclass
-class _Messages:
-    call: Call
-    stream: bool
-    shows_thought: bool
-
-    def reply(self, result: ChatResult, *, id: str, created: int, model: str) -> Json:
-        parts = self.call.parts(result)
-        content = [_block(self.shown(part), id, index) for index, part in enumerate(parts)]
-        return _head(id, model) | {"content": content, **self.stop(result, parts), "usage": _usage(result)}
-
-    def events(self, *, id: str, created: int, model: str) -> Events:
-        return _Events(self, id, model)
-
-    def shown(self, part: Part) -> Part:
-        hidden = isinstance(part, Words) and part.kind == "reasoning" and not self.shows_thought
-        return Words("reasoning", "") if hidden else part
-
-    def stop(self, result: ChatResult, parts: list[Part]) -> Json:
-        if result.finish_reason != "stop":
-            reason = "max_tokens"
-        elif any(isinstance(part, ToolCall) for part in parts):
-            reason = "tool_use"
-        elif isinstance(result.stop, str):
-            return {"stop_reason": "stop_sequence", "stop_sequence": result.stop}
-        else:
-            reason = "end_turn"
-        return {"stop_reason": reason, "stop_sequence": None}
-
-
-class _Events:
-    def __init__(self, request: _Messages, id: str, model: str) -> None:
-        self._request, self._id, self._model = request, id, model
+class _Events(Events):
+    def __init__(self, request: Messages, stamp: Stamp) -> None:
+        self._request, self._stamp = request, stamp
+        self._has_begun = False
         self._index = -1
-        self._open: str | None = None  # the kind of the block that has not stopped
+        self._open: str | None = None  # the kind of delta that continues the open block
+        self._reasoning: list[str] = []
 
-    def begin(self, admitted: messages.Text) -> list[bytes]:
-        self._parser = Parser(admitted.thought, self._request.call.tools)
-        usage = {
-            "input_tokens": admitted.prompt_tokens,
-            "output_tokens": 0,
-        }  # message_delta has the cached share
-        empty: Json = {"content": [], "stop_reason": None, "stop_sequence": None, "usage": usage}
-        return [_event("message_start", message=_head(self._id, self._model) | empty)]
+    def push(self, choice: int, update: Update) -> list[bytes]:
+        events = []
+        if not self._has_begun:
+            self._has_begun = True
+            usage = {"input_tokens": update.prompt_tokens, "output_tokens": 0}  # message_delta corrects it
+            empty: Json = {"content": [], "stop_reason": None, "stop_sequence": None, "usage": usage}
+            events.append(named_event("message_start", message=self._request.head(self._stamp) | empty))
+        for delta in update.deltas:
+            if delta.kind != self._open:
+                events += [*self._stop_block(), self._start_block(delta)]
+            events += self._continue_block(delta)
+        return events
 
-    def push(self, message: messages.Text) -> list[bytes]:
-        return [event for part in self._parser.push(message.text) for event in self._write(part)]
-
-    def finish(self, result: ChatResult) -> list[bytes]:
-        parts = self._parser.finish(result.finish_reason != "stop")
-        events = [event for part in parts for event in self._write(part)] + self._close()
-        ending = _event("message_delta", delta=self._request.stop(result, parts), usage=_usage(result))
-        return [*events, ending, _event("message_stop")]
+    def finish(self, results: list[Result]) -> list[bytes]:
+        (result,) = results
+        ending = named_event("message_delta", delta=_stop(result), usage=_usage(result))
+        return [*self._stop_block(), ending, named_event("message_stop")]
 
     def fail(self, error: StrataError) -> list[bytes]:
-        return [_event("error", error=error_reply(error)[1]["error"])]
+        return [named_event("error", error=anthropic_error(error)["error"])]
 
-    def _write(self, part: Part) -> list[bytes]:
-        events = []
-        if isinstance(part, ToolCall) or part.kind != self._open:
-            events = self._close()
-            self._index += 1
-            self._open = "call" if isinstance(part, ToolCall) else part.kind
-            empty = ToolCall(part.name, "") if isinstance(part, ToolCall) else Words(part.kind, "")
-            block = _block(empty, self._id, self._index)
-            events.append(_event("content_block_start", index=self._index, content_block=block))
-        match self._request.shown(part):
-            case ToolCall(_, arguments):
-                delta = {"type": "input_json_delta", "partial_json": arguments}
-            case Words("reasoning", text):
-                delta = {"type": "thinking_delta", "thinking": text}
-            case Words(_, text):
-                delta = {"type": "text_delta", "text": text}
-        return [*events, _event("content_block_delta", index=self._index, delta=delta)]
+    def ping(self) -> list[bytes]:
+        return [*super().ping(), named_event("ping")]
 
-    def _close(self) -> list[bytes]:
-        return [_event("content_block_stop", index=self._index)] if self._open else []
+    def _start_block(self, delta: Delta) -> bytes:
+        self._index += 1
+        self._open = "arguments" if delta.kind == "call" else delta.kind
+        block: Json = {"type": "text", "text": ""}
+        if delta.kind == "call":
+            block = _tool_use(self._stamp, self._index, delta.text, {})
+        elif delta.kind == "reasoning":
+            block = {"type": "thinking", "thinking": "", "signature": ""}
+        return named_event("content_block_start", index=self._index, content_block=block)
 
+    def _continue_block(self, delta: Delta) -> list[bytes]:
+        match delta.kind:
+            case "content":
+                return [self._delta("text_delta", text=delta.text)]
+            case "arguments":
+                return [self._delta("input_json_delta", partial_json=delta.text)]
+            case "reasoning":
+                self._reasoning.append(delta.text)
+                if not self._request.hides_reasoning:
+                    return [self._delta("thinking_delta", thinking=delta.text)]
+        return []
 
-def _block(part: Part, id: str, index: int) -> Json:
-    if isinstance(part, ToolCall):
-        return {
-            "type": "tool_use",
-            "id": f"toolu_{id}_{index}",
-            "name": part.name,
-            "input": as_object(part.arguments),
-        }
-    if part.kind == "reasoning":
-        return {"type": "thinking", "thinking": part.text, "signature": ""}
-    return {"type": "text", "text": part.text}
+    def _stop_block(self) -> list[bytes]:
+        events = [named_event("content_block_stop", index=self._index)] if self._open else []
+        if self._open == "reasoning":
+            signature = self._request.thinking_block("".join(self._reasoning))["signature"]
+            events.insert(0, self._delta("signature_delta", signature=signature))
+            self._reasoning = []
+        return events
 
-
-def _head(id: str, model: str) -> Json:
-    return {"id": f"msg_{id}", "type": "message", "role": "assistant", "model": model}
+    def _delta(self, kind: str, **fields: str) -> bytes:
+        return named_event("content_block_delta", index=self._index, delta={"type": kind, **fields})
 
 
-def _usage(result: ChatResult) -> Json:
+def _tool_use(stamp: Stamp, index: int, name: str, arguments: Json) -> Json:
+    return {"type": "tool_use", "id": f"toolu_{stamp.id}_{index}", "name": name, "input": arguments}
+
+
+def _stop(result: Result) -> Json:
+    if result.finish_reason != "stop":
+        reason = "max_tokens"
+    elif result.tool_calls:
+        reason = "tool_use"
+    elif isinstance(result.stop, str):
+        return {"stop_reason": "stop_sequence", "stop_sequence": result.stop}
+    else:
+        reason = "end_turn"
+    return {"stop_reason": reason, "stop_sequence": None}
+
+
+def _usage(result: Result) -> Json:
     usage = result.usage
     return {
         "input_tokens": usage.prompt_tokens - usage.cached_tokens,
@@ -143,7 +131,3 @@ def _usage(result: ChatResult) -> Json:
         "cache_read_input_tokens": usage.cached_tokens,
         "output_tokens": usage.completion_tokens,
     }
-
-
-def _event(kind: str, **data: object) -> bytes:
-    return b"event: %b\ndata: %b\n\n" % (kind.encode(), msgspec.json.encode({"type": kind, **data}))

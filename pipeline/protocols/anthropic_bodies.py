@@ -1,54 +1,46 @@
-"""Anthropic's request bodies, as calls."""
+"""The body of Anthropic's messages, as a Request."""
 
 import json
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 from msgspec import Meta, Struct, field
+from msgspec.structs import replace
 
-from strata.pipeline.protocols.bodies import BadParameter, read_body, read_part, unsupported
-from strata.pipeline.protocols.call import Call, Json, without_client_header
-from strata.pipeline.protocols.openai_bodies import past_call
-from strata.pipeline.protocols.tools import Tool, Tools
+from strata.model.text.chat import Tool
+from strata.pipeline.protocols.bodies import Json, SamplingBody, read_part
+from strata.pipeline.protocols.errors import THREAD_NOT_FOUND, Rejection, bad_parameter, unsupported
+from strata.pipeline.protocols.history import Content, History, unpack_reasoning
+from strata.workers.request import Request
 
-_HARMLESS = {"cache_control", "inference_geo", "metadata", "model", "service_tier", "speed"}
-_KEEP_THOUGHTS = {"edits": [{"type": "clear_thinking_20251015", "keep": "all"}]}
-_NEUTRAL: dict[str, list[Any]] = {
-    "context_management": [{"edits": []}, {}, _KEEP_THOUGHTS],
-    "mcp_servers": [[]],
+_KEEP_THINKING = {"edits": [{"type": "clear_thinking_20251015", "keep": "all"}]}
+_CHOICES: dict[str, Literal["auto", "none", "required"]] = {
+    "auto": "auto",
+    "none": "none",
+    "any": "required",
+    "tool": "required",
 }
 
 
-class _Text(Struct, tag="text"):
-    text: str
-
-
-class _Thinking(Struct, tag="thinking"):
+class _ThinkingBlock(Struct):
     thinking: str
+    signature: str | None = None
 
 
-class _Redacted(Struct, tag="redacted_thinking"):
-    """Only the service that wrote it can read it."""
-
-
-class _ToolUse(Struct, tag="tool_use"):
+class _ToolUse(Struct):
     id: str
     name: str
     input: Any = None
 
 
-class _ToolResult(Struct, tag="tool_result"):
+class _ToolResult(Struct):
     tool_use_id: str
-    content: str | list[Json] | None = None
+    content: Content | None = None
     is_error: bool | None = None
-
-
-_BLOCKS = {kind.__struct_config__.tag: kind for kind in (_Text, _Thinking, _Redacted, _ToolUse, _ToolResult)}
-_BLOCKS_OF = {"user": (_Text, _ToolResult), "assistant": (_Text, _Thinking, _Redacted, _ToolUse)}
 
 
 class _Message(Struct):
     role: Literal["user", "assistant", "system"]
-    content: str | list[Json]
+    content: Content = ""
 
 
 class _Tool(Struct):
@@ -66,10 +58,10 @@ class _Choice(Struct):
     disable_parallel_tool_use: bool = False
 
 
-class _Thought(Struct):
-    type: Literal["enabled", "adaptive", "disabled"] = "disabled"
+class _Thinking(Struct):
+    type: str  # all but "disabled" turn it on
     budget_tokens: Annotated[int, Meta(ge=1, le=2**31 - 1)] | None = None
-    display: Literal["summarized", "omitted"] | None = None
+    display: str | None = None
 
 
 class _Format(Struct):
@@ -77,107 +69,133 @@ class _Format(Struct):
     schema: Json
 
 
-class _Output(Struct, forbid_unknown_fields=True):
-    effort: str | None = None  # a hint to models that were trained on it
+class _Output(Struct):
+    effort: str | None = None
     format: _Format | None = None
 
 
-class Body(Struct, kw_only=True):
-    messages: Annotated[list[_Message], Meta(min_length=1)]
+class _Thread(Struct):
+    type: str = "create"
+
+
+class MessagesBody(SamplingBody, kw_only=True):
+    harmless: ClassVar = {"cache_control", "inference_geo", "metadata", "model", "service_tier", "speed"}
+    refused: ClassVar = {
+        "compaction": [],
+        "container": [],
+        "context_management": [{"edits": []}, {}, _KEEP_THINKING],
+        "mcp_servers": [[]],
+    }
+
+    messages: list[_Message]
     max_tokens: int | None = None
     output_config: _Output = field(default_factory=_Output)
+    output_format: _Format | None = None  # the older place of output_config.format
     stop_sequences: list[str] | None = None
     stream: bool = False
-    system: str | list[Json] = ""
-    temperature: float | None = None
-    thinking: _Thought = field(default_factory=_Thought)
+    system: Content = ""
+    thinking: _Thinking | None = None
+    thread: _Thread = field(default_factory=_Thread)
     tool_choice: _Choice = field(default_factory=_Choice)
     tools: list[_Tool] = field(default_factory=list)
-    top_k: int | None = None
-    top_p: float | None = None
 
-    def call(self) -> Call:
-        system = _joined(self.system, "system")
-        messages = (
-            [{"role": "system", "content": system}] if (system := without_client_header(system)) else []
-        )
+    def request(self) -> Request:
+        if self.thread.type != "create":
+            # Such a body has only the newest messages. After this error, the SDK sends the whole history.
+            raise Rejection(404, "threads are not stored; send all the messages", THREAD_NOT_FOUND)
+        if not self.messages:
+            raise bad_parameter("messages", "messages is empty")
+        history = History()
+        history.begin("system").add(self.system, "system")
+        tools = [_tool(each, f"tools[{index}]") for index, each in enumerate(self.tools)]
+        changes: dict[str, Tool | None] = {}
         for index, message in enumerate(self.messages):
-            messages += _for_template(message, f"messages[{index}].content")
-        last = messages[-1]
-        continues = len(messages) > 1 and last["role"] == "assistant" and "tool_calls" not in last
-        prefill = messages.pop()["content"] if continues else ""
-        sampling = {name: getattr(self, name) for name in ("max_tokens", "temperature", "top_k", "top_p")}
-        return Call(
-            messages,
-            sampling | {"stop": self.stop_sequences},
-            self._tools(),
-            self.output_config.format.schema if self.output_config.format else None,
-            {"enable_thinking": self.thinking.type != "disabled"},
-            prefill,
-            self.thinking.budget_tokens,
+            content, path = message.content, f"messages[{index}].content"
+            if message.role == "system" and isinstance(content, list):
+                content = [block for block in content if not _changes_tools(block, changes, path)]
+            if content or message.role != "system":
+                _add_message(history, message.role, content, path)
+        messages = history.messages()
+        continues = (
+            len(messages) > 1 and messages[-1]["role"] == "assistant" and "tool_calls" not in messages[-1]
+        )
+        answer_start = messages.pop()["content"] if continues else ""
+        choice, effort = self.tool_choice, self.output_config.effort
+        output_format = self.output_config.format or self.output_format
+        return Request(
+            messages=messages,
+            sampling=replace(self.sampling(self.max_tokens), stop=self.stop_sequences or self.stop),
+            tools=[*(tool for tool in tools if tool.name not in changes), *filter(None, changes.values())],
+            tool_choice=_CHOICES[choice.type],
+            forced_tool=choice.name if choice.type == "tool" else None,
+            parallel_calls=not choice.disable_parallel_tool_use,
+            schema=output_format.schema if output_format else None,
+            thinking=self.thinking.type != "disabled" if self.thinking else None if effort else False,
+            effort=effort,
+            reasoning_budget=self.thinking.budget_tokens if self.thinking else None,
+            answer_start=answer_start,
         )
 
-    def _tools(self) -> Tools:
-        choice, offered = self.tool_choice, []
-        for index, tool in enumerate(self.tools):
-            if tool.type not in (None, "custom"):
-                raise unsupported(
-                    f"tools[{index}]", f"tools[{index}]: a tool of type {str(tool.type)[:60]!r}"
-                )
-            if tool.input_schema is None:
-                raise BadParameter(f"tools[{index}]", f"tools[{index}] has no input_schema")
-            description = tool.description
-            if tool.input_examples:
-                examples = json.dumps(tool.input_examples, ensure_ascii=False)
-                description = f"{description or ''}\nExamples: {examples}".lstrip()
-            offered.append(Tool(tool.name, description, tool.input_schema, bool(tool.strict)))
-        if choice.type == "none":
-            return Tools()
-        only = choice.name if choice.type == "tool" else None
-        return Tools(offered, choice.type != "auto", only, not choice.disable_parallel_tool_use)
+
+def _tool(tool: _Tool, path: str) -> Tool:
+    if tool.type not in (None, "custom"):
+        raise unsupported(path, f"{path}: a tool of type {str(tool.type)[:60]!r}")
+    if tool.input_schema is None:
+        raise bad_parameter(path, f"{path} has no input_schema")
+    description = tool.description
+    if tool.input_examples:
+        examples = json.dumps(tool.input_examples, ensure_ascii=False)
+        description = f"{description or ''}\nExamples: {examples}".lstrip()
+    return Tool(tool.name, description, tool.input_schema, bool(tool.strict))
 
 
-def read(body: object) -> Body:
-    return read_body(body, Body, _HARMLESS, _NEUTRAL)
+def _changes_tools(block: Json, changes: dict[str, Tool | None], path: str) -> bool:
+    """Notes a block that adds a tool, or removes one (None). Returns whether it was one."""
+    match block:
+        case {"type": "tool_addition", "tool": {"definition": definition}}:
+            tool = _tool(read_part(definition, _Tool, path), path)
+            changes[tool.name] = tool
+        case {"type": "tool_addition", "tool": {"name": str(name)}}:
+            changes.pop(name, None)
+        case {"type": "tool_removal", "tool": {"name": str(name)}}:
+            changes[name] = None
+        case _:
+            return False
+    return True
 
 
-def _for_template(message: _Message, path: str) -> list[Json]:
-    """Each tool result becomes a message of its own."""
-    blocks = _blocks(message.content, path, _BLOCKS_OF.get(message.role, (_Text,)))
-    results = [
-        _result(b, f"{path}[{index}].content") for index, b in enumerate(blocks) if isinstance(b, _ToolResult)
-    ]
-    texts = [block.text for block in blocks if isinstance(block, _Text)]
-    if results and not texts:
-        return results
-    optional = {
-        "reasoning_content": "\n".join(block.thinking for block in blocks if isinstance(block, _Thinking)),
-        "tool_calls": [past_call(b.id, b.name, b.input) for b in blocks if isinstance(b, _ToolUse)],
-    }
-    given = {key: value for key, value in optional.items() if value}
-    return [*results, {"role": message.role, "content": "\n".join(texts), **given}]
-
-
-def _result(block: _ToolResult, path: str) -> Json:
-    text = _joined(block.content or "", path)
-    return {
-        "role": "tool",
-        "tool_call_id": block.tool_use_id,
-        "content": f"Error: {text}" if block.is_error else text,
-    }
-
-
-def _joined(content: str | list[Json], path: str) -> str:
-    return "\n".join(block.text for block in _blocks(content, path, (_Text,)))
-
-
-def _blocks(content: str | list[Json], path: str, allowed: tuple[type, ...]) -> list[Any]:
+def _add_message(history: History, role: str, content: Content, path: str) -> None:
+    """Each tool result becomes a message of its own, ahead of the rest."""
     if isinstance(content, str):
-        return [_Text(content)]
-    blocks = []
-    for index, block in enumerate(content):
-        name = str(block.get("type"))[:40]
-        if (kind := _BLOCKS.get(name)) is None or kind not in allowed:
-            raise unsupported(f"{path}[{index}]", f"{path}[{index}]: a block of type {name!r} in this place")
-        blocks.append(read_part(block, kind, f"{path}[{index}]"))
-    return blocks
+        history.begin(role).add(content, path)
+        return
+    blocks = [(block, f"{path}[{index}]") for index, block in enumerate(content)]
+    others = []
+    for block, place in blocks:
+        if block.get("type") == "tool_result":
+            _add_result(history, read_part(block, _ToolResult, place), f"{place}.content")
+        else:
+            others.append((block, place))
+    if blocks and not others:
+        return
+    turn = history.begin(role)
+    for block, place in others:
+        match role, block.get("type"):
+            case "assistant", "thinking":
+                thinking = read_part(block, _ThinkingBlock, place)
+                turn.reasoning.append(thinking.thinking or unpack_reasoning(thinking.signature))
+            case "assistant", "redacted_thinking":
+                pass  # only the service that wrote it can read it
+            case "assistant", "tool_use":
+                use = read_part(block, _ToolUse, place)
+                turn.add_call(use.id, use.name, use.input)
+            case _:
+                turn.add_part(block, place)
+
+
+def _add_result(history: History, result: _ToolResult, path: str) -> None:
+    turn = history.begin("tool")
+    turn.call_id = result.tool_use_id
+    turn.add(result.content or "", path)
+    if result.is_error:
+        turn.texts = ["Error: " + "\n".join(turn.texts)]

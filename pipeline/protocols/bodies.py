@@ -1,45 +1,95 @@
-"""Checks request bodies. A parameter is honoured, known to change nothing, or refused by name."""
+"""Checks request bodies, and reads the sampling parameters that all APIs share."""
 
 import re
 from collections.abc import Mapping
-from typing import Any, TypeVar
+from typing import Any, ClassVar, Self, TypeVar
 
 import msgspec
+from msgspec import Struct
 
+from strata.pipeline import display
+from strata.pipeline.protocols.errors import bad_parameter, unsupported
 from strata.shm.errors import InputError
+from strata.workers.request import SamplingParams
 
-S = TypeVar("S")
+T = TypeVar("T")
+Json = dict[str, Any]
 
 MAX_DEPTH = 100
 MAX_VALUES = 500_000
+NO_LIMIT = 2**31 - 1  # as max_tokens: the answer may fill the context
+
+_MAX_LOGGED = 100
+_logged: set[str] = set()  # the unknown parameters that the log has named
 
 
-class BadParameter(InputError):
-    def __init__(self, parameter: str | None, message: str, code: str = "invalid_input") -> None:
-        super().__init__(message, code)
-        self.parameter = parameter
+class Body(Struct, kw_only=True):
+    """Its fields are the parameters that are honoured. One that is in no list here is ignored and logged."""
+
+    # Parameters that change no answer.
+    harmless: ClassVar[set[str]] = {"model"}
+    # Parameters that would change the answer and cannot be honoured, with the values that change nothing.
+    refused: ClassVar[Mapping[str, list[Any]]] = {}
+
+    @classmethod
+    def read(cls, body: object) -> Self:
+        if not isinstance(body, dict):
+            raise InputError("the body must be a JSON object", "invalid_json")
+        _check_size(body)
+        values = {name: value for name, value in body.items() if value is not None}
+        for name, value in values.items():
+            if (allowed := cls.refused.get(name)) is None:
+                if name not in cls.__struct_fields__ and name not in cls.harmless:
+                    _log_once(name[:100])
+            elif value not in allowed:
+                other = f" other than {msgspec.json.encode(allowed[0]).decode()}" if allowed else ""
+                raise unsupported(name, name + other)
+        return read_part(values, cls, "")
 
 
-def unsupported(parameter: str, what: str | None = None) -> BadParameter:
-    return BadParameter(parameter, f"{what or parameter} is not supported", "unsupported_parameter")
+class SamplingBody(Body, kw_only=True):
+    """OpenAI's sampling parameters, with those that llama-server and vLLM add. The engine checks ranges."""
+
+    frequency_penalty: float | None = None
+    ignore_eos: bool | None = None
+    logit_bias: dict[str, float] | None = None
+    min_p: float | None = None
+    presence_penalty: float | None = None
+    repeat_penalty: float | None = None  # llama-server's name for the next
+    repetition_penalty: float | None = None
+    seed: int | None = None
+    stop: str | list[str] | None = None
+    stop_token_ids: list[int] | None = None
+    temperature: float | None = None
+    top_k: int | None = None
+    top_p: float | None = None
+
+    def sampling(self, max_tokens: int | None, logprobs: int | None = None) -> SamplingParams:
+        """As in llama-server and vLLM, -1 means no limit, no top-k, or a random seed."""
+        return SamplingParams(
+            frequency_penalty=self.frequency_penalty,
+            ignore_eos=self.ignore_eos,
+            logit_bias=self.logit_bias,
+            logprobs=logprobs,
+            max_tokens=NO_LIMIT if max_tokens == -1 else max_tokens,
+            min_p=self.min_p,
+            presence_penalty=self.presence_penalty,
+            repetition_penalty=first_given(self.repetition_penalty, self.repeat_penalty),
+            seed=None if self.seed in (None, -1) else (self.seed or 0) % 2**63,  # OpenAI's may be negative
+            stop=[] if self.stop == "" else self.stop,
+            stop_ids=self.stop_token_ids,
+            temperature=self.temperature,
+            top_k=0 if self.top_k == -1 else self.top_k,
+            top_p=self.top_p,
+        )
 
 
-def read_body(body: object, kind: type[S], harmless: set[str], neutral: Mapping[str, list[Any]]) -> S:
-    """`harmless` parameters change no answer. `neutral` ones change none at the values listed."""
-    if not isinstance(body, dict):
-        raise InputError("the body must be a JSON object", "invalid_json")
-    check_size(body)
-    known = {field.name for field in msgspec.structs.fields(kind)}  # type: ignore[arg-type]
-    values = {name: value for name, value in body.items() if value is not None and name not in harmless}
-    for name, value in values.items():
-        if name in neutral and value not in neutral[name]:
-            raise unsupported(name, f"{name} other than {msgspec.json.encode(neutral[name][0]).decode()}")
-        if name not in neutral and name not in known:
-            raise unsupported(name[:100], f"the parameter {name[:100]!r}")
-    return read_part(values, kind, "")
+def first_given(*values: T | None) -> T | None:
+    return next((value for value in values if value is not None), None)
 
 
-def read_part(value: object, kind: type[S], path: str) -> S:
+def read_part(value: object, kind: type[T], path: str) -> T:
+    """`path` says where the value lies in the body, for the error."""
     try:
         return msgspec.convert(value, kind)
     except msgspec.ValidationError as error:
@@ -47,17 +97,27 @@ def read_part(value: object, kind: type[S], path: str) -> S:
         place = (path + place.rstrip("`")).lstrip(".")
         missing = re.fullmatch(r"Object missing required field `(\w+)`", problem)
         parameter = place or (missing[1] if missing else None)
-        raise BadParameter(parameter, f"{place or 'the body'}: {problem[:300]}") from None
+        raise bad_parameter(parameter, f"{place or 'the body'}: {problem[:300]}") from None
 
 
-def check_size(value: object) -> None:
-    """Level by level, so that nothing later meets a depth that it cannot recurse into."""
+def too_many_values() -> InputError:
+    return InputError(f"the request has more than {MAX_VALUES} JSON values")
+
+
+def _check_size(value: object) -> None:
+    """Goes level by level, so that no later code meets a depth that it cannot recurse into."""
     level, count = [value], 0
     for _ in range(MAX_DEPTH):
         containers = [each for each in level if isinstance(each, dict | list)]
         if not containers:
             return
         if (count := count + sum(map(len, containers))) > MAX_VALUES:
-            raise InputError(f"the request has more than {MAX_VALUES} JSON values")
+            raise too_many_values()
         level = [item for each in containers for item in (each.values() if isinstance(each, dict) else each)]
     raise InputError(f"the request is nested more than {MAX_DEPTH} levels deep")
+
+
+def _log_once(name: str) -> None:
+    if name not in _logged and len(_logged) < _MAX_LOGGED:
+        _logged.add(name)
+        display.say(f"ignoring the unknown parameter {name!r}")

@@ -1,216 +1,212 @@
-"""OpenAI's chat completions and completions.
+"""The replies and events of OpenAI's chat completions and completions."""
 
-    request = parse("/v1/chat/completions", body)       # raises InputError
-    result = request.call.submit(engine).result()       # raises StrataError
-    request.reply(result, id="1", created=0, model=model_name(engine.config))
-
-`error_reply(error)` gives the status and the body for either error.
-"""
-
-from dataclasses import dataclass
+from abc import abstractmethod
+from collections import defaultdict
 
 import msgspec
 
-from strata.pipeline.protocols import openai_bodies
-from strata.pipeline.protocols.bodies import unsupported
-from strata.pipeline.protocols.call import Call, Events, Json, Request, model_name, status_of
-from strata.pipeline.protocols.parts import Parser, Part, Words
-from strata.pipeline.protocols.tool_calls import ToolCall
-from strata.pipeline.results import ChatResult
-from strata.shm.errors import InputError, StrataError
-from strata.workers import messages
-
-__all__ = ["CHAT", "COMPLETIONS", "error_reply", "model_name", "parse"]
-
-CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
+from strata.model.text.chat import Delta
+from strata.pipeline.protocols import base
+from strata.pipeline.protocols.base import ApiRequest, Events, Stamp
+from strata.pipeline.protocols.bodies import Json
+from strata.pipeline.protocols.errors import openai_error
+from strata.pipeline.protocols.openai_bodies import ChatBody, CompletionBody
+from strata.pipeline.results import Result
+from strata.shm.errors import StrataError
+from strata.workers.messages import TokenLogprobs, Update
 
 _FIELDS = {"reasoning": "reasoning_content", "content": "content"}
-_ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 
 
-def parse(url: str, body: object, may_stream: bool = False) -> Request:
-    if url not in (CHAT, COMPLETIONS):
-        raise InputError(f"the url must be {CHAT} or {COMPLETIONS}, not {str(url)[:100]!r}", "invalid_url")
-    read = openai_bodies.read(body, chat=url == CHAT)
-    if read.stream and not may_stream:
-        raise unsupported("stream", "in a batch, stream")
-    wants_usage = bool(read.stream_options and read.stream_options.include_usage)
-    return (_Chat if url == CHAT else _Completion)(read.call(), read.stream, wants_usage)
+class ChatCompletion(ApiRequest):
+    def __init__(self, body: object) -> None:
+        read = ChatBody.read(body)
+        super().__init__([read.request()], read.stream, read.n)
+        self.wants_usage = bool(read.stream_options.include_usage)
+
+    def reply(self, results: list[Result], stamp: Stamp) -> Json:
+        choices = []
+        for index, result in enumerate(results):
+            content = result.text or (None if result.tool_calls else "")
+            message: Json = {"role": "assistant", "content": content, "refusal": None}
+            if result.reasoning:
+                message["reasoning_content"] = result.reasoning
+            if result.tool_calls:
+                message["tool_calls"] = [
+                    _tool_call(stamp, index, number, call.name, call.arguments)
+                    for number, call in enumerate(result.tool_calls)
+                ]
+            logprobs = None
+            if result.logprobs is not None:
+                logprobs = _chat_logprobs(base.visible_logprobs(result), result.spellings)
+            choices.append(_choice(index, result, logprobs, message=message))
+        return _head(self, "chatcmpl", "chat.completion", stamp) | _whole(choices, results, self.samples)
+
+    def events(self, stamp: Stamp) -> Events:
+        return _ChatChunks(self, stamp)
 
 
-def error_reply(error: StrataError) -> tuple[int, Json]:
-    status = status_of(error)
-    details = {
-        "message": str(error),
-        "type": _ERROR_TYPES.get(status, "invalid_request_error" if status < 500 else "server_error"),
-        "param": getattr(error, "parameter", None),
-        "code": getattr(error, "code", "engine_failed"),
-    }
-    return status, {"error": details}
+class Completion(ApiRequest):
+    def __init__(self, body: object) -> None:
+        read = CompletionBody.read(body)
+        super().__init__(read.requests(), read.stream, read.n)
+        self.wants_usage = bool(read.stream_options.include_usage)
+        self.echo, self.wants_logprobs = read.echo, read.logprobs is not None
+
+    def reply(self, results: list[Result], stamp: Stamp) -> Json:
+        choices = []
+        for index, result in enumerate(results):
+            # Harnesses cut the last entry off an echo, so it must be there even if it is the end token.
+            generated = (result.logprobs or []) if self.echo else base.visible_logprobs(result)
+            tokens = [*(result.prompt_logprobs or []), *generated]
+            logprobs = _PlainLogprobs().add(tokens, result.spellings) if self.wants_logprobs else None
+            choices.append(_choice(index, result, logprobs, text=self.echoed(index, result) + result.text))
+        return _head(self, "cmpl", "text_completion", stamp) | _whole(choices, results, self.samples)
+
+    def events(self, stamp: Stamp) -> Events:
+        return _CompletionChunks(self, stamp)
+
+    def echoed(self, choice: int, news: Result | Update) -> str:
+        if news.prompt_logprobs:  # spelled from the tokens, so that text_offset points into it
+            return b"".join(news.spellings[each.token] for each in news.prompt_logprobs).decode(
+                errors="replace"
+            )
+        return str(self.prompts[choice // self.samples].prompt) if self.echo else ""
 
 
-@dataclass
-class _Chat:
-    call: Call
-    stream: bool
-    wants_usage: bool
+class _Chunks(Events):
+    def __init__(self, request: ChatCompletion | Completion, head: Json) -> None:
+        self._head = head | {"usage": None} if request.wants_usage else head
+        self._wants_usage, self._samples = request.wants_usage, request.samples
 
-    def reply(self, result: ChatResult, *, id: str, created: int, model: str) -> Json:
-        parts = self.call.parts(result)
-        message: Json = {"role": "assistant", "content": None, "refusal": None, **_message(parts, id)}
-        if message["content"] is None and "tool_calls" not in message:
-            message["content"] = ""
-        logprobs = None if result.logprobs is None else _chat_logprobs(_shown(result), result.spellings)
-        choice = _choice(_finish_reason(result, parts), logprobs, message=message)
-        head = _head(f"chatcmpl-{id}", "chat.completion", created, model)
-        return head | {"choices": [choice], "usage": _usage(result)}
-
-    def events(self, *, id: str, created: int, model: str) -> Events:
-        return _ChatEvents(self, _head(f"chatcmpl-{id}", "chat.completion.chunk", created, model), id)
-
-
-@dataclass
-class _Completion:
-    call: Call
-    stream: bool
-    wants_usage: bool
-
-    def reply(self, result: ChatResult, *, id: str, created: int, model: str) -> Json:
-        logprobs = None if result.logprobs is None else _PlainLogprobs()(_shown(result), result.spellings)
-        choice = _choice(_finish_reason(result, []), logprobs, text=result.text)
-        head = _head(f"cmpl-{id}", "text_completion", created, model)
-        return head | {"choices": [choice], "usage": _usage(result)}
-
-    def events(self, *, id: str, created: int, model: str) -> Events:
-        return _CompletionEvents(_head(f"cmpl-{id}", "text_completion", created, model), self.wants_usage)
-
-
-class _Chunks:
-    def __init__(self, head: Json, wants_usage: bool) -> None:
-        self._head = head | {"usage": None} if wants_usage else head
-        self._wants_usage = wants_usage
+    def finish(self, results: list[Result]) -> list[bytes]:
+        chunks = [self._chunk(self._last_choice(index, result)) for index, result in enumerate(results)]
+        if self._wants_usage:
+            chunks.append(_event(self._head | _whole([], results, self._samples)))
+        return [*chunks, b"data: [DONE]\n\n"]
 
     def fail(self, error: StrataError) -> list[bytes]:
-        return [_event(error_reply(error)[1])]
+        return [_event(openai_error(error))]
 
-    def _chunk(self, reason: str | None, logprobs: Json | None, **content: object) -> bytes:
-        return _event(self._head | {"choices": [_choice(reason, logprobs, **content)]})
+    @abstractmethod
+    def _last_choice(self, index: int, result: Result) -> Json: ...
 
-    def _ending(self, result: ChatResult) -> list[bytes]:
-        usage = _event(self._head | {"choices": [], "usage": _usage(result)})
-        return [usage] * self._wants_usage + [b"data: [DONE]\n\n"]
-
-
-class _ChatEvents(_Chunks):
-    def __init__(self, request: _Chat, head: Json, id: str) -> None:
-        super().__init__(head, request.wants_usage)
-        self._tools, self._id = request.call.tools, id
-
-    def begin(self, admitted: messages.Text) -> list[bytes]:
-        self._parser = Parser(admitted.thought, self._tools)
-        return [self._chunk(None, None, delta={"role": "assistant", "content": ""})]
-
-    def push(self, message: messages.Text) -> list[bytes]:
-        delta = _message(self._parser.push(message.text), self._id)
-        logprobs = _chat_logprobs(message.logprobs, message.spellings) if message.logprobs else None
-        return [self._chunk(None, logprobs, delta=delta)] if delta or logprobs else []
-
-    def finish(self, result: ChatResult) -> list[bytes]:
-        parts = self._parser.finish(result.finish_reason != "stop")
-        delta = _message(parts, self._id)
-        for index, call in enumerate(delta.get("tool_calls", [])):
-            call["index"] = index
-        rest = [self._chunk(None, None, delta=delta)] if delta else []
-        return [*rest, self._chunk(_finish_reason(result, parts), None, delta={}), *self._ending(result)]
+    def _chunk(self, choice: Json) -> bytes:
+        return _event(self._head | {"choices": [choice]})
 
 
-class _CompletionEvents(_Chunks):
-    def begin(self, admitted: messages.Text) -> list[bytes]:
-        self._logprobs = _PlainLogprobs()
-        return []
+class _ChatChunks(_Chunks):
+    def __init__(self, request: ChatCompletion, stamp: Stamp) -> None:
+        super().__init__(request, _head(request, "chatcmpl", "chat.completion.chunk", stamp))
+        self._stamp = stamp
+        self._calls: dict[int, int] = {}  # how many each choice has begun
 
-    def push(self, message: messages.Text) -> list[bytes]:
-        logprobs = self._logprobs(message.logprobs, message.spellings) if message.logprobs else None
-        return [self._chunk(None, logprobs, text=message.text)]
+    def push(self, choice: int, update: Update) -> list[bytes]:
+        deltas = [] if choice in self._calls else [{"role": "assistant", "content": ""}]
+        self._calls.setdefault(choice, 0)
+        deltas += [self._delta(choice, delta) for delta in update.deltas]
+        choices = [_choice(choice, None, None, delta=delta) for delta in deltas]
+        if update.logprobs:
+            choices = choices or [_choice(choice, None, None, delta={})]
+            choices[-1]["logprobs"] = _chat_logprobs(update.logprobs, update.spellings)
+        return list(map(self._chunk, choices))
 
-    def finish(self, result: ChatResult) -> list[bytes]:
-        return [self._chunk(_finish_reason(result, []), None, text=""), *self._ending(result)]
+    def _delta(self, choice: int, delta: Delta) -> Json:
+        if delta.kind in _FIELDS:
+            return {_FIELDS[delta.kind]: delta.text}
+        self._calls[choice] += delta.kind == "call"
+        number = self._calls[choice] - 1
+        call: Json = {"function": {"arguments": delta.text}}
+        if delta.kind == "call":
+            call = _tool_call(self._stamp, choice, number, delta.text, "")
+        return {"tool_calls": [{"index": number, **call}]}
+
+    def _last_choice(self, index: int, result: Result) -> Json:
+        return _choice(index, result, None, delta={})
+
+
+class _CompletionChunks(_Chunks):
+    def __init__(self, request: Completion, stamp: Stamp) -> None:
+        super().__init__(request, _head(request, "cmpl", "text_completion", stamp))
+        self._request = request
+        self._begun: set[int] = set()
+        self._logprobs: defaultdict[int, _PlainLogprobs] = defaultdict(_PlainLogprobs)
+
+    def push(self, choice: int, update: Update) -> list[bytes]:
+        text = "" if choice in self._begun else self._request.echoed(choice, update)
+        self._begun.add(choice)
+        text += "".join(delta.text for delta in update.deltas)
+        logprobs = self._written(choice, [*(update.prompt_logprobs or []), *update.logprobs], update)
+        return [self._chunk(_choice(choice, None, logprobs, text=text))] if text or logprobs else []
+
+    def _last_choice(self, index: int, result: Result) -> Json:
+        end_token = (
+            (result.logprobs or [])[len(base.visible_logprobs(result)) :] if self._request.echo else []
+        )
+        return _choice(index, result, self._written(index, end_token, result), text="")
+
+    def _written(self, choice: int, tokens: list[TokenLogprobs], news: Result | Update) -> Json | None:
+        is_wanted = tokens and self._request.wants_logprobs
+        return self._logprobs[choice].add(tokens, news.spellings) if is_wanted else None
 
 
 class _PlainLogprobs:
-    """The older form, which completions have."""
+    """The older form, which completions have. A prompt's first token has no probability."""
 
     def __init__(self) -> None:
         self._offset = 0
 
-    def __call__(self, logprobs: list[messages.TokenLogprobs], spellings: dict[int, bytes]) -> Json:
-        tokens, offsets = [_shown_as(spellings[each.token]) for each in logprobs], []
+    def add(self, logprobs: list[TokenLogprobs], spellings: dict[int, bytes]) -> Json:
+        offsets, tops = [], []
         for each in logprobs:
             offsets.append(self._offset)
             self._offset += sum(byte & 0xC0 != 0x80 for byte in spellings[each.token])  # characters begun
-        tops = ([*each.top, (each.token, each.logprob)] for each in logprobs)
+            listed = [*each.top, (each.token, each.logprob)]
+            top = {base.token_text(spellings[token]): value for token, value in listed}
+            tops.append(None if each.logprob is None else top)
         return {
-            "tokens": tokens,
+            "tokens": [base.token_text(spellings[each.token]) for each in logprobs],
             "token_logprobs": [each.logprob for each in logprobs],
-            "top_logprobs": [{_shown_as(spellings[token]): value for token, value in top} for top in tops],
+            "top_logprobs": tops,
             "text_offset": offsets,
         }
 
 
-def _chat_logprobs(logprobs: list[messages.TokenLogprobs], spellings: dict[int, bytes]) -> Json:
-    def entry(token: int, logprob: float) -> Json:
-        return {"token": _shown_as(spellings[token]), "logprob": logprob, "bytes": list(spellings[token])}
-
-    content = [
-        entry(each.token, each.logprob) | {"top_logprobs": [entry(*other) for other in each.top]}
-        for each in logprobs
-    ]
-    return {"content": content, "refusal": None}
+def _chat_logprobs(logprobs: list[TokenLogprobs], spellings: dict[int, bytes]) -> Json:
+    return {"content": base.logprob_entries(logprobs, spellings), "refusal": None}
 
 
-def _shown(result: ChatResult) -> list[messages.TokenLogprobs]:
-    logprobs = result.logprobs or []
-    return logprobs[:-1] if isinstance(result.stop, int) else logprobs
+def _tool_call(stamp: Stamp, choice: int, number: int, name: str, arguments: str) -> Json:
+    call_id = f"call_{stamp.id}_{choice}_{number}" if choice else f"call_{stamp.id}_{number}"
+    return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
 
 
-def _shown_as(spelling: bytes) -> str:
-    return spelling.decode(errors="backslashreplace")
+def _head(request: ApiRequest, prefix: str, kind: str, stamp: Stamp) -> Json:
+    names = {"id": f"{prefix}-{stamp.id}", "object": kind, "created": stamp.created, "model": stamp.model}
+    return names | {"system_fingerprint": None} | base.seed_field(request.seed)
 
 
-def _message(parts: list[Part], id: str) -> Json:
-    message: Json = {}
-    for part in parts:
-        if isinstance(part, Words):
-            message[_FIELDS[part.kind]] = message.get(_FIELDS[part.kind], "") + part.text
-        else:
-            calls = message.setdefault("tool_calls", [])
-            function = {"name": part.name, "arguments": part.arguments}
-            calls.append({"id": f"call_{id}_{len(calls)}", "type": "function", "function": function})
-    return message
+def _choice(index: int, result: Result | None, logprobs: Json | None, **content: object) -> Json:
+    """`result` is None until the choice has ended."""
+    choice = {"index": index, **content, "logprobs": logprobs, "finish_reason": None}
+    if result is None:
+        return choice
+    reason = "length" if result.finish_reason != "stop" else "tool_calls" if result.tool_calls else "stop"
+    return choice | {"finish_reason": reason} | base.seed_field(result.seed)
 
 
-def _finish_reason(result: ChatResult, parts: list[Part]) -> str:
-    if result.finish_reason != "stop":
-        return "length"
-    return "tool_calls" if any(isinstance(part, ToolCall) for part in parts) else "stop"
-
-
-def _head(id: str, kind: str, created: int, model: str) -> Json:
-    return {"id": id, "object": kind, "created": created, "model": model, "system_fingerprint": None}
-
-
-def _choice(reason: str | None, logprobs: Json | None, **content: object) -> Json:
-    return {"index": 0, **content, "logprobs": logprobs, "finish_reason": reason}
-
-
-def _usage(result: ChatResult) -> Json:
-    usage = result.usage
-    return {
-        "prompt_tokens": usage.prompt_tokens,
-        "completion_tokens": usage.completion_tokens,
-        "total_tokens": usage.prompt_tokens + usage.completion_tokens,
-        "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
+def _whole(choices: list[Json], results: list[Result], samples: int) -> Json:
+    """A prompt counts once, however many samples it has."""
+    prompts = [result.usage for result in results[::samples]]
+    prompt_tokens = sum(usage.prompt_tokens for usage in prompts)
+    completion_tokens = sum(result.usage.completion_tokens for result in results)
+    usage = {
+        "prompt_tokens": prompt_tokens,
+        "completion_tokens": completion_tokens,
+        "total_tokens": prompt_tokens + completion_tokens,
+        "prompt_tokens_details": {"cached_tokens": sum(usage.cached_tokens for usage in prompts)},
     }
+    return {"choices": choices, "usage": usage}
 
 
 def _event(data: Json) -> bytes:

@@ -1,54 +1,55 @@
-"""OpenAI's request bodies, as calls."""
+"""The bodies of OpenAI's chat completions and completions, as Requests."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, field
 
 from strata.kernels.abi import MAX_ALTERNATIVES
-from strata.pipeline.protocols.bodies import BadParameter, read_body, read_part, unsupported
-from strata.pipeline.protocols.call import Call, Json, without_client_header
-from strata.pipeline.protocols.tool_calls import as_object
-from strata.pipeline.protocols.tools import Tool, Tools
+from strata.model.text.chat import Tool
+from strata.pipeline.protocols.base import MAX_CHOICES
+from strata.pipeline.protocols.bodies import Json, SamplingBody, first_given, read_part
+from strata.pipeline.protocols.errors import bad_parameter, unsupported
+from strata.pipeline.protocols.history import Content, History
+from strata.workers.request import Request
 
 Alternatives = Annotated[int, Meta(ge=0, le=MAX_ALTERNATIVES)]
 
-_HARMLESS = {
-    "metadata",
-    "model",
-    "prediction",
-    "prompt_cache_key",
-    "prompt_cache_options",
-    "prompt_cache_retention",
-    "safety_identifier",
-    "service_tier",
-    "store",
-    "user",
+HARMLESS = {
+    *("metadata", "model", "prediction", "safety_identifier", "service_tier", "store", "user", "verbosity"),
+    *("prompt_cache_key", "prompt_cache_options", "prompt_cache_retention"),
+    *("cache_prompt", "id_slot"),  # llama-server's; the prefix cache changes no answer
 }
-_NEUTRAL: dict[str, list[Any]] = {
-    "best_of": [1],
-    "echo": [False],
+_REFUSED: dict[str, list[Any]] = {
+    # OpenAI's
+    "audio": [],
+    "function_call": ["none"],
+    "functions": [[]],
     "modalities": [["text"]],
-    "n": [1],
-    "suffix": [""],
-    "verbosity": ["medium"],
+    "web_search_options": [],
+    # llama-server's
+    "dry_multiplier": [0],
+    "dynatemp_range": [0],
+    "grammar": [""],
+    "lora": [[]],
+    "mirostat": [0],
+    "top_n_sigma": [-1, 0],
+    "typical_p": [1],
+    "xtc_probability": [0],
+    # vLLM's
+    "add_generation_prompt": [True],
+    "allowed_token_ids": [],
+    "bad_words": [[]],
+    "chat_template": [],
+    "guided_choice": [],
+    "guided_grammar": [],
+    "guided_regex": [],
+    "include_stop_str_in_output": [False],
+    "min_tokens": [0],
+    "prompt_logprobs": [],
+    "structured_outputs": [],
+    "truncate_prompt_tokens": [],
+    "use_beam_search": [False],
 }
-
-
-class _Sampling(Struct, kw_only=True):
-    """The engine checks their ranges."""
-
-    frequency_penalty: float | None = None
-    ignore_eos: bool | None = None
-    logit_bias: dict[str, float] | None = None
-    max_tokens: int | None = None
-    min_p: float | None = None
-    presence_penalty: float | None = None
-    repetition_penalty: float | None = None
-    seed: int | None = None
-    stop: str | list[str] | None = None
-    temperature: float | None = None
-    top_k: int | None = None
-    top_p: float | None = None
 
 
 class _StreamOptions(Struct):
@@ -57,45 +58,90 @@ class _StreamOptions(Struct):
 
 class _Schema(Struct):
     schema: Json
+    strict: bool | None = None
 
 
-class _Format(Struct, forbid_unknown_fields=True):
-    type: Literal["text", "json_object", "json_schema"]
+class _Format(Struct):
+    type: Literal["text", "json_object", "json_schema"] = "text"
     json_schema: _Schema | None = None
+    schema: Json | None = None  # where llama-server also takes it
 
 
-class Body(_Sampling, kw_only=True):
-    response_format: _Format | None = None
+class OpenAIBody(SamplingBody, kw_only=True):
+    harmless: ClassVar = HARMLESS
+    refused: ClassVar = _REFUSED
+
+    best_of: int | None = None
+    guided_json: Json | None = None  # vLLM's short form of response_format
+    json_schema: Json | None = None  # llama-server's
+    max_completion_tokens: int | None = None
+    max_tokens: int | None = None
+    n: Annotated[int, Meta(ge=1, le=MAX_CHOICES)] = 1
+    n_predict: int | None = None  # llama-server's max_tokens
+    response_format: _Format = field(default_factory=_Format)
     stream: bool = False
-    stream_options: _StreamOptions | None = None
+    stream_options: _StreamOptions = field(default_factory=_StreamOptions)
 
-    def _sampling(self, **others: object) -> Json:
-        values = {name: getattr(self, name) for name in _Sampling.__struct_fields__}
-        return values | {"seed": self.seed and self.seed % 2**63} | others  # OpenAI's seeds may be negative
+    def _limit(self) -> int | None:
+        return first_given(self.max_completion_tokens, self.max_tokens, self.n_predict)
 
-    def _schema(self) -> Json | None:
+    def _schema(self) -> tuple[Json | None, bool]:
+        """The answer's schema, and whether all of it must be enforced."""
         match self.response_format:
+            case _Format("json_schema", _Schema(schema, strict)):
+                return schema, bool(strict)
+            case _Format("json_schema" | "json_object", schema=dict(schema)):
+                return schema, False
+            case _Format("json_schema"):
+                raise bad_parameter("response_format", "response_format lacks its json_schema")
             case _Format("json_object"):
-                return {"type": "object"}
-            case _Format("json_schema", None):
-                raise BadParameter("response_format", "response_format lacks its json_schema")
-            case _Format("json_schema", _Schema(schema)):
-                return schema
-        return None
+                return {"type": "object"}, False
+        return first_given(self.json_schema, self.guided_json), False
+
+    def _check_best_of(self) -> None:
+        if self.best_of not in (None, 1, self.n):
+            raise unsupported("best_of", "best_of other than n")
 
 
-class CompletionBody(Body, kw_only=True):
+class CompletionBody(OpenAIBody, kw_only=True):
     prompt: str | list[Any]
+    echo: bool = False
     logprobs: Alternatives | None = None
+    suffix: str = ""
 
-    def call(self) -> Call:
-        prompt = self.prompt
-        if isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list):
-            if len(prompt) > 1:
-                raise unsupported("prompt", "more than one prompt in a request")
-            prompt = prompt[0]
-        prompt = prompt if isinstance(prompt, str) else read_part(prompt, list[int], "prompt")
-        return Call(prompt, self._sampling(logprobs=self.logprobs), schema=self._schema())
+    def requests(self) -> list[Request]:
+        self._check_best_of()
+        if self.echo and self.suffix:
+            raise unsupported("echo", "echo together with suffix")
+        prompt_only = self.echo and self._limit() == 0
+        sampling = self.sampling(None if prompt_only else self._limit(), self.logprobs)
+        schema, strict = self._schema()
+        return [
+            Request(
+                prompt=prompt,
+                sampling=sampling,
+                schema=schema,
+                strict_schema=strict,
+                suffix=self.suffix or None,
+                prompt_logprobs=self._prompt_logprobs(prompt),
+                prompt_only=prompt_only,
+            )
+            for prompt in self._prompts()
+        ]
+
+    def _prompts(self) -> list[str | list[int]]:
+        given = self.prompt
+        if isinstance(given, str):
+            return [given]
+        if not given or isinstance(given[0], int):
+            return [read_part(given, list[int], "prompt")]
+        if len(given) > MAX_CHOICES:
+            raise bad_parameter("prompt", f"a request may have up to {MAX_CHOICES} prompts")
+        return read_part(given, list[str | list[int]], "prompt")
+
+    def _prompt_logprobs(self, prompt: str | list[int]) -> int | None:
+        """Log-probabilities come with each token's spelling, which is how ids are echoed as text."""
+        return first_given(self.logprobs, None if isinstance(prompt, str) else 0) if self.echo else None
 
 
 class _Function(Struct):
@@ -105,9 +151,17 @@ class _Function(Struct):
     strict: bool | None = None
 
 
-class _Tool(Struct):
-    type: Literal["function"]
+class _Tool(Struct, tag="function"):
     function: _Function
+
+
+class _Allowed(Struct):
+    mode: Literal["auto", "required"]
+    tools: list[_Tool]
+
+
+class _AllowedChoice(Struct, tag="allowed_tools"):
+    allowed_tools: _Allowed
 
 
 class _Called(Struct):
@@ -122,7 +176,7 @@ class _PastCall(Struct):
 
 class _Message(Struct):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | list[Json] | None = None
+    content: Content | None = None
     name: str | None = None
     reasoning: str | None = None
     reasoning_content: str | None = None
@@ -133,91 +187,75 @@ class _Message(Struct):
     function_call: Any = None
 
 
-class ChatBody(Body, kw_only=True):
+class _Reasoning(Struct):
+    """OpenRouter's form, which some agents send to every server."""
+
+    effort: str | None = None
+    enabled: bool | None = None
+    max_tokens: Annotated[int, Meta(ge=1, le=2**31 - 1)] | None = None
+
+
+class ChatBody(OpenAIBody, kw_only=True):
+    refused: ClassVar = _REFUSED | {"echo": [False], "suffix": [""]}
+
     messages: Annotated[list[_Message], Meta(min_length=1)]
-    chat_template_kwargs: Json = {}
+    chat_template_kwargs: Json = field(default_factory=dict)
+    continue_final_message: bool = False
     enable_thinking: bool | None = None
     logprobs: bool = False
-    max_completion_tokens: int | None = None
     parallel_tool_calls: bool = True
+    reasoning: _Reasoning = field(default_factory=_Reasoning)
     reasoning_effort: str | None = None
-    tool_choice: Literal["none", "auto", "required"] | _Tool = "auto"
-    tools: list[_Tool] = []
+    tool_choice: Literal["none", "auto", "required"] | _Tool | _AllowedChoice = "auto"
+    tools: list[_Tool] = field(default_factory=list)
     top_logprobs: Alternatives = 0
 
-    def call(self) -> Call:
+    def request(self) -> Request:
+        self._check_best_of()
         if self.top_logprobs and not self.logprobs:
-            raise BadParameter("top_logprobs", "top_logprobs needs logprobs to be true")
-        messages = [
-            _for_template(message, f"messages[{index}]") for index, message in enumerate(self.messages)
-        ]
-        if messages[0]["role"] == "system":
-            messages[0]["content"] = without_client_header(messages[0]["content"])
-        sampling = self._sampling(logprobs=self.top_logprobs if self.logprobs else None)
-        if self.max_completion_tokens is not None:
-            sampling["max_tokens"] = self.max_completion_tokens
-        return Call(messages, sampling, self._tools(), self._schema(), self._variables())
-
-    def _tools(self) -> Tools:
-        if self.tool_choice == "none":
-            return Tools()
-        functions = (tool.function for tool in self.tools)
-        return Tools(
-            offered=[
+            raise bad_parameter("top_logprobs", "top_logprobs needs logprobs to be true")
+        messages, answer_start = self._messages(), ""
+        if self.continue_final_message:
+            if len(messages) < 2 or messages[-1]["role"] != "assistant":
+                raise bad_parameter("messages", "continue_final_message needs a last assistant message")
+            answer_start = messages.pop()["content"]
+        functions, choice, forced = [tool.function for tool in self.tools], self.tool_choice, None
+        if isinstance(choice, _Tool):
+            choice, forced = "required", choice.function.name
+        elif isinstance(choice, _AllowedChoice):
+            names = {tool.function.name for tool in choice.allowed_tools.tools}
+            functions, choice = [each for each in functions if each.name in names], choice.allowed_tools.mode
+        schema, strict = self._schema()
+        return Request(
+            messages=messages,
+            sampling=self.sampling(self._limit(), self.top_logprobs if self.logprobs else None),
+            tools=[
                 Tool(each.name, each.description, each.parameters, bool(each.strict)) for each in functions
             ],
-            required=self.tool_choice != "auto",
-            only=self.tool_choice.function.name if isinstance(self.tool_choice, _Tool) else None,
-            parallel=self.parallel_tool_calls,
+            tool_choice=choice,
+            forced_tool=forced,
+            parallel_calls=self.parallel_tool_calls,
+            schema=schema,
+            strict_schema=strict,
+            thinking=first_given(self.enable_thinking, self.reasoning.enabled),
+            effort=self.reasoning_effort or self.reasoning.effort,
+            reasoning_budget=self.reasoning.max_tokens,
+            template_variables=self.chat_template_kwargs,
+            answer_start=answer_start,
         )
 
-    def _variables(self) -> Json:
-        variables: Json = {}
-        if self.reasoning_effort == "none":
-            variables = {"enable_thinking": False}
-        elif self.reasoning_effort:
-            variables = {"enable_thinking": True, "reasoning_effort": self.reasoning_effort}
-        if self.enable_thinking is not None:
-            variables["enable_thinking"] = self.enable_thinking
-        return variables | self.chat_template_kwargs
-
-
-def read(body: object, chat: bool) -> ChatBody | CompletionBody:
-    if chat:
-        return read_body(body, ChatBody, _HARMLESS, _NEUTRAL)
-    return read_body(body, CompletionBody, _HARMLESS, _NEUTRAL)
-
-
-def _for_template(message: _Message, path: str) -> Json:
-    if message.audio or message.function_call:
-        raise unsupported(f"{path}.{'audio' if message.audio else 'function_call'}")
-    if message.content is None and message.role != "assistant":
-        raise BadParameter(f"{path}.content", f"{path} has no content")
-    content = message.content or message.refusal or ""
-    calls = [
-        past_call(call.id, call.function.name, call.function.arguments) for call in message.tool_calls or []
-    ]
-    optional = {
-        "name": message.name,
-        "reasoning_content": message.reasoning_content or message.reasoning,
-        "tool_call_id": message.tool_call_id,
-        "tool_calls": calls,
-    }
-    return {
-        "role": "system" if message.role == "developer" else message.role,
-        "content": content if isinstance(content, str) else _joined(content, f"{path}.content"),
-    } | {key: value for key, value in optional.items() if value}
-
-
-def past_call(call_id: str | None, name: str, arguments: object) -> Json:
-    """A tool call in the history, as templates expect it."""
-    return {"id": call_id, "type": "function", "function": {"name": name, "arguments": as_object(arguments)}}
-
-
-def _joined(parts: list[Json], path: str) -> str:
-    texts = []
-    for index, part in enumerate(parts):
-        if (kind := part.get("type")) not in ("text", "refusal"):
-            raise unsupported(f"{path}[{index}]", f"{path}[{index}]: content of type {str(kind)[:40]!r}")
-        texts.append(read_part(part.get(kind), str, f"{path}[{index}].{kind}"))
-    return "\n".join(texts)
+    def _messages(self) -> list[Json]:
+        history = History()
+        for index, message in enumerate(self.messages):
+            path = f"messages[{index}]"
+            if message.audio or message.function_call:
+                raise unsupported(f"{path}.{'audio' if message.audio else 'function_call'}")
+            if message.content is None and message.role != "assistant":
+                raise bad_parameter(f"{path}.content", f"{path} has no content")
+            turn = history.begin(message.role)
+            turn.add(message.content or message.refusal or "", f"{path}.content")
+            turn.name, turn.call_id = message.name, message.tool_call_id
+            turn.reasoning.append(message.reasoning_content or message.reasoning or "")
+            for call in message.tool_calls or []:
+                turn.add_call(call.id, call.function.name, call.function.arguments)
+        return history.messages()

@@ -16,12 +16,15 @@ from starlette.routing import Route
 from starlette.types import ASGIApp
 
 from strata.pipeline.engine import Engine
-from strata.pipeline.protocols.call import Rejection, model_name
-from strata.pipeline.server.answers import ROUTES, Answers
+from strata.pipeline.protocols.base import model_name
+from strata.pipeline.protocols.errors import Rejection
+from strata.pipeline.protocols.response_store import ResponseStore
+from strata.pipeline.protocols.routes import post_routes
 from strata.pipeline.server.connections import Connection, Connections
 from strata.pipeline.server.guard import Guard
+from strata.pipeline.server.handler import Handler
 from strata.pipeline.server.metrics import Metrics
-from strata.pipeline.server.responses import error_response, json_response
+from strata.pipeline.server.replies import error_response, json_response
 from strata.pipeline.server.settings import Settings
 
 _SHUTDOWN_S = 3
@@ -29,7 +32,9 @@ _SHUTDOWN_S = 3
 
 def create_app(engine: Engine, settings: Settings) -> ASGIApp:
     metrics = Metrics(engine)
-    answers = Answers(engine, settings, metrics)
+    store = ResponseStore()
+    parsers = post_routes(store)
+    handler = Handler(parsers, engine, settings, metrics)
     model = _describe_model(engine)
 
     async def list_models(_: Request) -> Response:
@@ -40,6 +45,14 @@ def create_app(engine: Engine, settings: Settings) -> ASGIApp:
         if request.path_params["id"] != model["id"]:
             raise HTTPException(404, f"the only model is {model['id']}")
         return json_response(model)
+
+    async def show_or_delete_response(request: Request) -> Response:
+        response_id = request.path_params["id"]
+        if request.method == "DELETE" and store.remove(response_id):
+            return json_response({"id": response_id, "object": "response", "deleted": True})
+        if (found := store.find(response_id)) is None:
+            raise HTTPException(404, "no such response is stored")
+        return Response(found[0], media_type="application/json")
 
     async def show_health(_: Request) -> Response:
         health = engine.health()
@@ -58,7 +71,8 @@ def create_app(engine: Engine, settings: Settings) -> ASGIApp:
         return response
 
     routes = [
-        *(Route(path, answers, methods=["POST"]) for path in ROUTES),
+        *(Route(path, handler, methods=["POST"]) for path in parsers),
+        Route("/v1/responses/{id}", show_or_delete_response, methods=["GET", "DELETE"]),
         Route("/v1/models", list_models),
         Route("/v1/models/{id:path}", show_model),
         Route("/health", show_health),
@@ -117,4 +131,5 @@ def _describe_model(engine: Engine) -> dict[str, object]:
     name, now, context = model_name(engine.config), int(time.time()), engine.spec.context
     created_at = datetime.fromtimestamp(now, UTC)
     openai = {"id": name, "object": "model", "created": now, "owned_by": "strata", "max_model_len": context}
-    return openai | {"type": "model", "display_name": name, "created_at": created_at, "lifecycle": "active"}
+    anthropic = {"type": "model", "display_name": name, "created_at": created_at, "lifecycle": "active"}
+    return openai | anthropic | {"max_input_tokens": context}

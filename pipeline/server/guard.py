@@ -7,8 +7,8 @@ from starlette.datastructures import Headers
 from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from strata.pipeline.protocols.call import Rejection
-from strata.pipeline.server.responses import error_response
+from strata.pipeline.protocols.errors import Rejection
+from strata.pipeline.server.replies import error_response
 from strata.pipeline.server.settings import Settings, is_loopback
 
 

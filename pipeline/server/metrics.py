@@ -35,11 +35,12 @@ class Metrics:
             for which in ("first", "last")
         )
 
-    def add(self, result: Result) -> None:
-        for name, count in msgspec.structs.asdict(result.usage).items():
-            self._tokens.labels(name.removesuffix("_tokens")).inc(count)
-        self._first_token.observe(result.first_token_s)
-        self._last_token.observe(result.last_token_s)
+    def add(self, results: list[Result]) -> None:
+        for result in results:
+            for kind in ("prompt", "cached", "completion"):
+                self._tokens.labels(kind).inc(getattr(result.usage, f"{kind}_tokens"))
+            self._first_token.observe(result.first_token_s)
+            self._last_token.observe(result.last_token_s)
 
 
 class _EngineCollector(Collector):

@@ -16,6 +16,7 @@ from strata.pipeline.server.app import Server
 from strata.pipeline.server.settings import Settings, listen
 
 CHAT, COMPLETIONS, MESSAGES = "/v1/chat/completions", "/v1/completions", "/v1/messages"
+RESPONSES = "/v1/responses"
 
 WEATHER_SCHEMA = {
     "type": "object",
@@ -24,6 +25,7 @@ WEATHER_SCHEMA = {
 }
 WEATHER = {"name": "get_weather", "description": "Get the current weather in a city."}
 OPENAI_TOOLS = [{"type": "function", "function": WEATHER | {"parameters": WEATHER_SCHEMA}}]
+RESPONSES_TOOLS = [WEATHER | {"type": "function", "parameters": WEATHER_SCHEMA}]
 ANTHROPIC_TOOLS = [WEATHER | {"input_schema": WEATHER_SCHEMA}]
 
 
@@ -34,8 +36,11 @@ def user(text):
 class Client:
     def __init__(self, port, key="unused"):
         self.port = port
-        options = {"api_key": key, "max_retries": 0, "timeout": 120}
+        options = {"api_key": key, "max_retries": 0, "timeout": 120, "_strict_response_validation": True}
         self.openai = openai.OpenAI(base_url=f"http://127.0.0.1:{port}/v1", **options)
+        # For what OpenAI itself sends as null against the SDK's types: the first entry of an echo,
+        # and finish_reason in a completion's stream.
+        self.lenient_openai = openai.OpenAI(base_url=self.openai.base_url, api_key=key, max_retries=0)
         self.anthropic = anthropic.Anthropic(base_url=f"http://127.0.0.1:{port}", **options)
 
     def send(self, path, body=None, headers=None):
@@ -72,6 +77,12 @@ class Client:
             return self.anthropic.messages.create(**options)
         with self.anthropic.messages.stream(**options) as events:
             return events.get_final_message()
+
+    def respond(self, items, stream, **options):
+        if not stream:
+            return self.openai.responses.create(model="any", input=items, **options)
+        with self.openai.responses.stream(model="any", input=items, **options) as events:
+            return list(events)[-1].response
 
 
 @contextlib.contextmanager

@@ -1,26 +1,30 @@
 """The server as a process that others use: its limits, its guards, and clients that leave."""
 
 import contextlib
+import functools
 import gc
 import json
+import math
 import random
 import re
 import signal
 import socket
+import statistics
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import anthropic
+import numpy as np
 import openai
 import pytest
 from running import STRATA, is_gone, set_options, settings, started, strata, wait_until, workers_of
-from serving import CHAT, COMPLETIONS, MESSAGES, OPENAI_TOOLS, Client, paused, serving, user
+from serving import CHAT, COMPLETIONS, MESSAGES, OPENAI_TOOLS, RESPONSES, Client, paused, serving, user
 from starlette.datastructures import Headers
 from starlette.responses import PlainTextResponse
 from starlette.testclient import TestClient
 
 from strata.pipeline import InputError
-from strata.pipeline.protocols.call import Call
+from strata.pipeline.protocols.base import ApiRequest
 from strata.pipeline.server.guard import Guard
 from strata.pipeline.server.settings import Settings
 from strata.tools.serve import serve
@@ -50,7 +54,7 @@ def load(server):
 
 def open_calls():
     gc.collect()
-    return sum(type(each) is Call for each in gc.get_objects())
+    return sum(ApiRequest in type(each).__mro__ for each in gc.get_objects())
 
 
 def is_idle(server):
@@ -168,15 +172,16 @@ IMAGE = user([{"type": "image_url", "image_url": {"url": "data:,"}}])
         (CHAT, {"messages": [{"role": "pilot", "content": "hi"}]}, r"messages\[0\].role"),
         (CHAT, {"messages": [{"role": "user"}]}, "no content"),
         (CHAT, {"messages": IMAGE}, "image_url"),
-        (CHAT, HI | {"n": 2}, "n other than 1"),
-        (CHAT, HI | {"temprature": 1}, "temprature"),
+        (CHAT, b"[" + b"0," * 500_000 + b"0]", "500000 JSON values"),
+        (CHAT, HI | {"n": 1000}, "n: .*256"),
+        (CHAT, HI | {"grammar": "root ::= [a-z]"}, "grammar"),
+        (CHAT, HI | {"mirostat": 2}, "mirostat other than 0"),
         (CHAT, HI | {"temperature": -1}, "temperature"),
         (CHAT, HI | {"max_tokens": 10**30}, "max_tokens"),
         (CHAT, HI | {"functions": [{"name": "f"}]}, "functions"),
         (CHAT, HI | {"top_logprobs": 2}, "needs logprobs"),
         (CHAT, HI | {"logit_bias": {"300": 1}}, "outside the vocabulary"),
         (CHAT, HI | {"stop": ["a"] * 65}, "64 stop strings"),
-        (CHAT, HI | {"reasoning_effort": "high"}, "does not think"),
         (CHAT, HI | {"chat_template_kwargs": {"messages": []}}, "cannot be set"),
         (CHAT, HI | {"response_format": {"type": "json_schema"}}, "json_schema"),
         (CHAT, ENDLESS | {"response_format": {"type": "json_object"}}, "ignore_eos"),
@@ -184,15 +189,23 @@ IMAGE = user([{"type": "image_url", "image_url": {"url": "data:,"}}])
         (CHAT, HI | {"tools": OPENAI_TOOLS * 2}, "two tools"),
         (CHAT, HI | {"tool_choice": "required"}, "no tools"),
         (CHAT, HI | {"tool_choice": OPENAI_TOOLS[0]}, "not in tools"),
-        (COMPLETIONS, {"prompt": "hi", "echo": True}, "echo"),
+        (COMPLETIONS, {"prompt": "hi", "best_of": 3}, "best_of"),
         (COMPLETIONS, {"prompt": "hi", "suffix": "!"}, "suffix"),
-        (COMPLETIONS, {"prompt": ["a", "b"]}, "more than one prompt"),
+        (COMPLETIONS, {"prompt": ["a", "b"], "n": 200}, "limit is 256"),
+        (COMPLETIONS, {"prompt": ["a", [9999]]}, "outside the vocabulary"),
         (COMPLETIONS, {"prompt": user("hi")}, "prompt"),
         (COMPLETIONS, {"prompt": ""}, "empty"),
         (MESSAGES, {"messages": user("hi")}, "max_tokens is required"),
         (MESSAGES, HI | {"messages": user([{"type": "image"}])}, "image"),
         (MESSAGES, HI | {"tools": [{"type": "web_search_20250305", "name": "web_search"}]}, "web_search"),
         (MESSAGES, HI | {"container": "c"}, "container"),
+        (RESPONSES, {}, "input"),
+        (RESPONSES, {"input": "hi", "background": True}, "background"),
+        (RESPONSES, {"input": user([{"type": "input_image", "image_url": "data:,"}])}, "input_image"),
+        (RESPONSES, {"input": "hi", "previous_response_id": "resp_0"}, "not found"),
+        (RESPONSES, {"input": "hi", "tool_choice": {"type": "web_search"}}, "web_search"),
+        ("/tokenize", {}, "content"),
+        ("/detokenize", {"tokens": [-1]}, "outside the vocabulary"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -202,10 +215,98 @@ def test_a_bad_request_gets_400_with_its_cause(server, path, body, words):
     assert re.search(words, reply["error"]["message"])
 
 
-def test_parameters_that_change_nothing_are_accepted(server):
-    extra = {"n": 1, "user": "u", "store": False, "tools": None, "audio": None, "seed": -1, "model": "gpt"}
-    plain, dressed = (server.fetch(CHAT, body)[1]["choices"] for body in (HI, HI | extra))
-    assert plain == dressed == server.fetch(CHAT, b"\xef\xbb\xbf" + json.dumps(HI).encode())[1]["choices"]
+def test_parameters_that_change_nothing_are_accepted(server, capsys):
+    extra = {"n": 1, "user": "u", "store": False, "tools": None, "audio": None, "model": "gpt", "mirostat": 0}
+    extra |= {"top_k": -1, "seed": -1, "cache_prompt": True, "reasoning_effort": "high", "newer_field": {}}
+    with_bom = b"\xef\xbb\xbf" + json.dumps(HI | extra).encode()
+    plain, *others = (server.fetch(CHAT, body)[1]["choices"] for body in (HI, HI | extra, with_bom))
+    assert others == [plain, plain]
+    assert re.findall(r"unknown parameter (.*)", capsys.readouterr().err) == ["'newer_field'"]
+
+
+def test_llama_servers_and_vllms_values(server):
+    def complete(**options):
+        return server.fetch(COMPLETIONS, {"prompt": [5] * (CONTEXT - 20), "ignore_eos": True} | options)[1]
+
+    assert complete(max_tokens=-1)["usage"]["total_tokens"] == CONTEXT
+    penalized = complete(repeat_penalty=50)["choices"]
+    assert penalized == complete(repetition_penalty=50)["choices"] != complete()["choices"]
+    assert complete(seed=-1, temperature=1)["seed"] != complete(seed=-1, temperature=1)["seed"]
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_each_of_n_samples_has_the_bits_of_a_lone_request_with_its_seed(server, stream):
+    question = user(f"Say something, {stream}. " * 20)
+    options = {"temperature": 1, "max_tokens": 6, "logprobs": True}
+    before = server.engine.statistics().prompt.rows
+    reply = server.chat(question, stream, n=3, **options)
+    assert server.engine.statistics().prompt.rows - before < 1.5 * reply.usage.prompt_tokens
+    assert len({choice.message.content for choice in reply.choices}) == 3
+    seed = reply.seed
+    lone = [server.chat(question, False, seed=seed + index, **options) for index in range(3)]
+    for choice, alone in zip(reply.choices, lone, strict=True):
+        assert choice.message.content == alone.choices[0].message.content
+        assert choice.logprobs.content == alone.choices[0].logprobs.content
+    assert reply.usage.completion_tokens == sum(each.usage.completion_tokens for each in lone)
+    assert reply.usage.prompt_tokens == lone[0].usage.prompt_tokens
+
+
+@pytest.mark.parametrize("path", [MESSAGES, RESPONSES])
+def test_a_reported_seed_repeats_the_answer(server, path):
+    body = {"temperature": 1} | (HI if path == MESSAGES else {"input": "hi", "max_output_tokens": 4})
+    first = server.fetch(path, body)[1]
+    again = server.fetch(path, body | {"seed": first["seed"]})[1]
+    blocks = [each.get("content") or each["output"][0]["content"] for each in (first, again)]
+    assert blocks[0] == blocks[1]
+
+
+def test_a_list_of_prompts_gives_their_choices_in_order(server):
+    def texts(prompt, **options):
+        reply = server.openai.completions.create(model="any", prompt=prompt, temperature=1, seed=7, **options)
+        assert [choice.index for choice in reply.choices] == list(range(len(reply.choices)))
+        return [choice.text for choice in reply.choices]
+
+    assert texts(["one", "two"], n=2) == texts("one", n=2) + texts("two", n=2)
+    assert texts([[5, 6], [7]]) == texts([5, 6]) + texts([7])
+
+
+def test_echo_agrees_with_score(server):
+    text = "Grüße from the harness, twice over."
+    tokens = server.fetch("/tokenize", {"prompt": text})[1]["tokens"]
+    create = functools.partial(server.lenient_openai.completions.create, model="any", echo=True)
+    (choice,) = create(prompt=text, max_tokens=0, logprobs=0).choices
+    first, *logprobs = choice.logprobs.token_logprobs
+    assert (choice.text, first, len(logprobs)) == (text, None, len(tokens) - 1)
+    assert math.exp(-statistics.fmean(logprobs)) == pytest.approx(server.engine.score(text).perplexity, 1e-9)
+
+    options = {"prompt": [tokens], "max_tokens": 1, "logprobs": 1}  # as lm-evaluation-harness asks
+    (choice,) = create(**options).choices
+    assert choice.logprobs.token_logprobs[1:-1] == logprobs and choice.text.startswith(text)
+    logits = server.engine.logits(tokens).astype(float)
+    best = logits.max(1) - np.logaddexp.reduce(logits, 1)
+    assert [max(top.values()) for top in choice.logprobs.top_logprobs[1:]] == pytest.approx(best, abs=1e-4)
+
+    chunks = [chunk.choices[0] for chunk in create(stream=True, **options)]
+    streamed = [value for chunk in chunks if chunk.logprobs for value in chunk.logprobs.token_logprobs]
+    assert (streamed, "".join(chunk.text for chunk in chunks)) == (
+        choice.logprobs.token_logprobs,
+        choice.text,
+    )
+    assert (
+        create(prompt=tokens, max_tokens=1).choices[0].text
+        == create(prompt=text, max_tokens=1).choices[0].text
+    )
+
+
+def test_tokenize_and_detokenize(server):
+    text = "5 €<|im_end|>"
+    tokens = server.fetch("/tokenize", {"content": text})[1]["tokens"]
+    assert server.fetch("/detokenize", {"tokens": tokens})[1] == {"content": text, "prompt": text}
+    pieces = server.fetch("/tokenize", {"content": text, "with_pieces": True})[1]["tokens"]
+    assert pieces[-1] == {"id": tokens[-1], "piece": "<|im_end|>"} and pieces[-2]["piece"] == [0xAC]
+    assert server.fetch("/tokenize", {"content": text, "parse_special": False})[1]["count"] > len(tokens)
+    counted = server.fetch("/tokenize", {"messages": user("hi")})[1]["count"]
+    assert counted == server.fetch(CHAT, HI)[1]["usage"]["prompt_tokens"]
 
 
 def test_a_large_body_gets_413_with_or_without_its_length(server):
@@ -316,7 +417,11 @@ def test_the_command_wants_its_key_and_ends_cleanly(model, tmp_path):
         with pytest.raises(openai.APIError, match="closed"):
             list(chunks)
         assert process.wait(30) == 0 and all(map(is_gone, workers))
-        assert "Traceback" not in process.stderr.read()
+        log = process.stderr.read()
+        assert "Traceback" not in log
+        assert re.search(
+            r"messages 200 .*cached\) at [\d,.]+ tokens/s, 2 generated.*hit rate.*drafts accepted", log
+        )
 
 
 def test_a_dead_worker_fails_open_requests_by_name_and_ends_the_server(model, tmp_path):

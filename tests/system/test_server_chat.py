@@ -6,8 +6,8 @@ import anthropic
 import openai
 import pytest
 from running import settings
-from scripted_model import write_reciter
-from serving import ANTHROPIC_TOOLS, OPENAI_TOOLS, serving, user
+from scripted_model import script_ids, write_reciter
+from serving import ANTHROPIC_TOOLS, OPENAI_TOOLS, RESPONSES_TOOLS, serving, user
 from tiny_models import FEW_EXPERTS
 
 from strata.model.gguf.reader import GgufFile
@@ -83,25 +83,13 @@ def test_a_message(server, stream):
     assert reply.usage.output_tokens == 6
 
 
-def test_replies_have_every_field_that_the_clients_require(server):
-    for path, kind in (
-        ("/v1/chat/completions", openai.types.chat.ChatCompletion),
-        ("/v1/messages", anthropic.types.Message),
-    ):
-        tools = OPENAI_TOOLS if kind is not anthropic.types.Message else ANTHROPIC_TOOLS
-        assert kind.model_validate(
-            server.fetch(path, {"messages": PLAN, "tools": tools, "max_tokens": 20})[1]
-        )
-    assert openai.types.Completion.model_validate(server.fetch("/v1/completions", {"prompt": "[[count]]"})[1])
-
-
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 def test_a_completion_continues_text_or_ids(server, model):
     ids = Tokenizer(GgufFile(model)).encode("[[count]]")
     for prompt in ("[[count]]", ["[[count]]"], ids, [ids]):
         (choice,) = server.openai.completions.create(model="any", prompt=prompt).choices
         assert (choice.text, choice.finish_reason) == ("one two three", "length")  # the config's max_tokens
-    chunks = list(server.openai.completions.create(model="any", prompt=ids, stream=True, logprobs=1))
+    chunks = list(server.lenient_openai.completions.create(model="any", prompt=ids, stream=True, logprobs=1))
     choices = [chunk.choices[0] for chunk in chunks]
     assert choices[0].text == "one" and "".join(choice.text for choice in choices) == "one two three"
     assert [offset for choice in choices[:-1] for offset in choice.logprobs.text_offset] == [0, 3, 7]
@@ -142,11 +130,15 @@ def test_a_last_assistant_message_is_continued(server):
 
 
 @both_ways
-def test_a_long_prompt_gets_400_with_both_numbers(server, stream):
-    with pytest.raises(openai.BadRequestError, match=rf"has 1\d\d\d tokens.*{CONTEXT}") as refusal:
+def test_a_long_prompt_gets_400_in_the_words_that_agents_look_for(server, stream):
+    with pytest.raises(
+        openai.BadRequestError, match=rf"maximum context length is {CONTEXT} tokens"
+    ) as refusal:
         server.chat(user("x" * 600), stream)
     assert refusal.value.code == "context_length_exceeded"
-    with pytest.raises(anthropic.BadRequestError, match="prompt is too long"):
+    with pytest.raises(openai.BadRequestError, match="exceeds the context window"):
+        server.respond("x" * 200_000, stream)
+    with pytest.raises(anthropic.BadRequestError, match=rf"prompt is too long: \d+ tokens > {CONTEXT - 1}"):
         server.message(user("x" * 600), stream)
     assert (
         server.anthropic.messages.count_tokens(model="any", messages=user("x" * 600)).input_tokens > CONTEXT
@@ -211,9 +203,129 @@ def test_a_cut_off_call_is_length_and_does_not_spoil_later_turns(server, stream)
     assert server.message(PLAN, stream, 6, tools=ANTHROPIC_TOOLS, **THINK).stop_reason == "max_tokens"
 
 
-def test_with_tool_choice_none_the_model_sees_no_tools(server):
-    without = server.chat(COUNT, False).usage.prompt_tokens
-    assert server.chat(COUNT, False, tools=OPENAI_TOOLS, tool_choice="none").usage.prompt_tokens == without
+def test_with_tool_choice_none_the_prompt_stays_and_no_call_is_made(server):
+    first = server.chat(PLAN, False, tools=OPENAI_TOOLS).usage.prompt_tokens
+    options = {"max_tokens": 20, "tools": OPENAI_TOOLS, "tool_choice": "none"}
+    again = server.chat(PLAN, False, **options)
+    assert cached(again) == first - 1 and not again.choices[0].message.tool_calls
+    reply = server.message(PLAN, True, 20, tools=ANTHROPIC_TOOLS, tool_choice={"type": "none"}, **THINK)
+    assert reply.usage.cache_read_input_tokens == first - 1 and reply.stop_reason != "tool_use"
+
+
+def test_arguments_stream_before_their_call_has_ended(server):
+    """The answer is cut off inside the call, so nothing that waited for its end could have been sent."""
+    options = {"model": "any", "stream": True}
+    chunks = server.openai.chat.completions.create(messages=PLAN, tools=OPENAI_TOOLS, max_tokens=6, **options)
+    calls = [call for chunk in chunks for call in chunk.choices[0].delta.tool_calls or []]
+    assert (calls[0].function.name, calls[0].function.arguments) == ("get_weather", "")
+    events = server.anthropic.messages.create(
+        messages=PLAN, tools=ANTHROPIC_TOOLS, max_tokens=6, **THINK, **options
+    )
+    items = server.openai.responses.create(input=PLAN, tools=RESPONSES_TOOLS, max_output_tokens=6, **options)
+    for pieces in (
+        [call.function.arguments for call in calls],
+        [getattr(each.delta, "partial_json", "") for each in events if each.type == "content_block_delta"],
+        [each.delta for each in items if each.type == "response.function_call_arguments.delta"],
+    ):
+        assert "".join(pieces) == '{"city": "Os'
+
+
+@both_ways
+def test_anthropics_tool_runner(server, stream):
+    """Its later turns send only the new messages, until it learns that threads are not stored."""
+    asked = []
+
+    @anthropic.beta_tool
+    def get_weather(city: str, days: int) -> str:
+        """Get the current weather in a city."""
+        asked.append((city, days))
+        return "[[plan]]" if len(asked) < 3 else "[[count]]"
+
+    runner = server.anthropic.beta.messages.tool_runner(
+        model="any", messages=PLAN, tools=[get_weather], max_tokens=50, stream=stream, **THINK
+    )
+    last = runner.until_done()
+    assert (asked, last.content[0].text) == ([("Oslo", 2)] * 3, "one two three four five")
+    assert last.usage.cache_read_input_tokens > 300  # so the server had the whole history
+
+
+@both_ways
+def test_reasoning_that_is_not_shown_still_comes_back(server, stream):
+    def next_prompt(display):
+        thinking = {"type": "adaptive", "display": display}
+        blocks = server.message(PLAN, stream, thinking=thinking).content
+        history = [*PLAN, {"role": "assistant", "content": [block.to_dict() for block in blocks]}, *COUNT]
+        return blocks[0].thinking, server.anthropic.messages.count_tokens(model="any", messages=history)
+
+    (hidden, first), (shown, second) = next_prompt("omitted"), next_prompt("summarized")
+    assert (hidden, shown, first) == ("", "It is; so.", second)
+
+
+@both_ways
+def test_the_responses_tool_loop(server, stream):
+    options = {"tools": [*RESPONSES_TOOLS, {"type": "web_search"}], "instructions": "Be brief."}
+    asked = server.respond("[[plan]]", stream, **options)
+    reasoning, _, call = asked.output
+    assert (reasoning.content[0].text, asked.output_text) == ("It is; so.", "One moment.")
+    assert (call.name, json.loads(call.arguments)) == ("get_weather", {"city": "Oslo", "days": 2})
+    assert asked.status == "completed" and 0 < asked.usage.output_tokens_details.reasoning_tokens < 5
+
+    result = {"type": "function_call_output", "call_id": call.call_id, "output": "[[count]]"}
+    references = [{"type": "item_reference", "id": item.id} for item in asked.output]
+    replies = [
+        server.respond([*PLAN, *(item.to_dict() for item in asked.output), result], stream, **options),
+        server.respond([result], stream, previous_response_id=asked.id, **options),
+        server.respond([*PLAN, *references, result], stream, **options),
+    ]
+    assert {reply.output_text for reply in replies} == {"one two three four five"}
+    history = [
+        {"role": "system", "content": "Be brief."},
+        *PLAN,
+        server.chat(PLAN, False, tools=OPENAI_TOOLS).choices[0].message,
+        {"role": "tool", "tool_call_id": call.call_id, "content": "[[count]]"},
+    ]
+    same = server.chat(history, False, tools=OPENAI_TOOLS)
+    assert {reply.usage.input_tokens for reply in replies} == {same.usage.prompt_tokens} == {cached(same) + 1}
+
+
+def test_a_response_is_stored_unless_its_request_says_not(server):
+    responses = server.openai.responses
+    kept, unkept = (server.respond("[[count]]", False, store=store) for store in (True, False))
+    assert responses.retrieve(kept.id) == kept
+    assert (
+        responses.input_tokens.count(model="any", input="[[count]]").input_tokens == kept.usage.input_tokens
+    )
+    responses.delete(kept.id)
+    for each in (kept, unkept):
+        with pytest.raises(openai.BadRequestError, match="previous_response_not_found"):
+            server.respond("[[count]]", False, previous_response_id=each.id)
+
+
+@both_ways
+def test_a_response_with_a_schema_a_limit_or_logprobs(server, stream):
+    schema = {
+        "type": "object",
+        "properties": {"ok": {"const": 1}},
+        "required": ["ok"],
+        "additionalProperties": False,
+    }
+    text = {"format": {"type": "json_schema", "name": "s", "schema": schema, "strict": True}}
+    fitted = server.respond(
+        "[[count]]", stream, text=text, reasoning={"effort": "none"}, max_output_tokens=200
+    )
+    assert json.loads(fitted.output_text) == {"ok": 1}
+    cut = server.respond("[[count]]", stream, max_output_tokens=2, include=["message.output_text.logprobs"])
+    assert (cut.status, cut.incomplete_details.reason) == ("incomplete", "max_output_tokens")
+    assert [each.token for each in cut.output[0].content[0].logprobs] == ["one", " two"]
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_an_echo_ends_with_the_generated_token_even_if_it_is_the_end_token(server, model):
+    cues, pieces = script_ids(SCRIPTS)
+    options = {"model": "any", "prompt": [cues["count"], *pieces["count"]], "echo": True, "logprobs": 1}
+    (choice,) = server.lenient_openai.completions.create(max_tokens=1, **options).choices
+    assert choice.text == "[[count]]one two three four five"
+    assert choice.logprobs.tokens[-2:] == [" five", "<|im_end|>"]
 
 
 def cached(reply):

@@ -1,9 +1,10 @@
-"""JSON responses, and errors in the shape of the protocol that a path belongs to."""
+"""JSON replies and errors, as HTTP responses."""
 
 import msgspec
 from starlette.responses import Response
 
-from strata.pipeline.protocols import anthropic, openai
+from strata.pipeline.protocols.errors import status_of
+from strata.pipeline.protocols.routes import error_body
 from strata.shm.errors import StrataError
 
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
@@ -14,5 +15,4 @@ def json_response(body: object, status: int = 200) -> Response:
 
 
 def error_response(path: str, error: StrataError) -> Response:
-    status, body = (anthropic if path.startswith(anthropic.MESSAGES) else openai).error_reply(error)
-    return json_response(body, status)
+    return json_response(error_body(path, error), status_of(error))

@@ -1,0 +1,113 @@
+"""One request's client: reads its body, notices when it leaves, and writes its reply or stream."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator
+from concurrent.futures import Future
+from typing import Any, Literal, TypeVar
+
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response
+from starlette.types import Message, Receive, Scope, Send
+
+from strata.pipeline.protocols.base import Events
+from strata.pipeline.protocols.errors import Rejection
+from strata.pipeline.server.replies import error_response
+from strata.pipeline.server.settings import Settings
+from strata.shm.errors import StrataError
+from strata.workers.messages import Update
+
+T = TypeVar("T")
+News = tuple[int, Update] | Literal["done", "gone", "ping"]  # an update comes with its choice
+
+_STREAM_HEADERS = [
+    (b"content-type", b"text/event-stream; charset=utf-8"),
+    (b"cache-control", b"no-cache"),
+    (b"x-accel-buffering", b"no"),  # or nginx would hold the events back
+]
+
+
+class Client:
+    """Every wait raises ClientDisconnect once the client is gone."""
+
+    def __init__(self, scope: Scope, receive: Receive, send: Send, settings: Settings) -> None:
+        self._request, self._send, self._settings = Request(scope, receive), send, settings
+        self._loop = asyncio.get_running_loop()
+        self._news: asyncio.Queue[News] = asyncio.Queue()
+        self._events: Events | None = None  # set once the stream has begun
+        self._to_cancel: list[Future[Any] | asyncio.Task[None]] = []
+        self.content_length = int(self._request.headers.get("content-length", 0))
+
+    async def chunks(self) -> AsyncIterator[bytes]:
+        """The body, which must arrive whole within `patience_s`."""
+        deadline, stream = self._loop.time() + self._settings.patience_s, self._request.stream()
+        while True:
+            try:
+                async with asyncio.timeout_at(deadline):
+                    chunk = await anext(stream, None)
+            except TimeoutError:
+                problem = f"the body did not arrive within {self._settings.patience_s:g} s"
+                raise Rejection(408, problem, "request_timeout") from None
+            if chunk is None:
+                return
+            yield chunk
+
+    def tell(self, news: News) -> None:
+        """Any thread may call this."""
+        with contextlib.suppress(RuntimeError):  # the loop has closed
+            self._loop.call_soon_threadsafe(self._news.put_nowait, news)
+
+    async def wait(self, future: Future[T], events: Events | None = None) -> T:
+        """The future's result. With `events`, the updates that come meanwhile are streamed."""
+        self._to_cancel += [future, asyncio.create_task(self._watch())]
+        future.add_done_callback(lambda _: self.tell("done"))
+        written: list[bytes] = []
+        while (news := await self._news.get()) != "done":
+            if news == "gone":
+                raise ClientDisconnect
+            assert events
+            if self._events is None:  # the engine has admitted the request, so the status is 200
+                await self._write({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+                self._events = events
+                self._to_cancel.append(asyncio.create_task(self._ping()))
+            written += events.ping() if news == "ping" else events.push(*news)
+            if written and self._news.empty():
+                await self.stream(written)
+                written = []
+        if written:
+            await self.stream(written)
+        return future.result()
+
+    async def stream(self, events: list[bytes], more: bool = True) -> None:
+        await self._write({"type": "http.response.body", "body": b"".join(events), "more_body": more})
+
+    async def reply(self, response: Response) -> None:
+        await response(self._request.scope, self._request.receive, self._write)
+
+    async def fail(self, error: StrataError) -> None:
+        if self._events:
+            await self.stream(self._events.fail(error), more=False)
+        else:
+            await self.reply(error_response(self._request.scope["path"], error))
+
+    def close(self) -> None:
+        """Cancels whatever the engine still does for this client."""
+        for each in self._to_cancel:
+            each.cancel()
+
+    async def _watch(self) -> None:
+        while (await self._request.receive())["type"] != "http.disconnect":
+            pass
+        self._news.put_nowait("gone")
+
+    async def _ping(self) -> None:
+        while True:
+            await asyncio.sleep(self._settings.ping_s)
+            self._news.put_nowait("ping")
+
+    async def _write(self, message: Message) -> None:
+        try:
+            async with asyncio.timeout(self._settings.patience_s):
+                await self._send(message)
+        except (TimeoutError, OSError):
+            raise ClientDisconnect from None
