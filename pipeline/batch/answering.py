@@ -11,7 +11,7 @@ from strata.pipeline.batch import result_rows
 from strata.pipeline.batch.result_rows import Outcome
 from strata.pipeline.batch.rows import Row
 from strata.pipeline.engine import Engine
-from strata.pipeline.protocols import openai
+from strata.pipeline.protocols import base, errors, routes
 from strata.pipeline.supervisor import RequestError
 from strata.shm.errors import InputError, StrataError
 
@@ -51,9 +51,8 @@ def _start(engine: Engine, row: Row, started: datetime, when_done: Callable[[_Fi
         if row.url is None:
             future = engine.submit(row.prompt, today=started.date(), **_seeded(engine, row, row.options))
         else:
-            request = openai.parse(row.url, row.options)
-            request.call.sampling.update(_seeded(engine, row, request.call.sampling))
-            future = request.call.submit(engine, today=started.date())
+            request = routes.read_batch_row(row.url, row.options)
+            future = request.submit(engine, today=started.date(), default_seed=_seed_of(row))
     except StrataError as refusal:
         future.set_exception(refusal)
 
@@ -63,12 +62,11 @@ def _start(engine: Engine, row: Row, started: datetime, when_done: Callable[[_Fi
         except (InputError, RequestError) as refusal:
             if row.url is None:
                 return result_rows.failed(row, refusal.code, str(refusal))
-            return result_rows.responded(row, *openai.error_reply(refusal))
+            return result_rows.responded(row, errors.status_of(refusal), errors.openai_error(refusal))
         if request is None:
             return result_rows.answered(row, result)
-        model = openai.model_name(engine.config)
-        body = request.reply(result, id=row.hash, created=int(started.timestamp()), model=model)
-        return result_rows.responded(row, 200, body, result)
+        stamp = base.Stamp(row.hash, int(started.timestamp()), base.model_name(engine.config))
+        return result_rows.responded(row, 200, request.reply(result, stamp), result)
 
     future.add_done_callback(lambda _: when_done(finish))
 
@@ -76,5 +74,9 @@ def _start(engine: Engine, row: Row, started: datetime, when_done: Callable[[_Fi
 def _seeded(engine: Engine, row: Row, options: dict[str, Any]) -> dict[str, Any]:
     """A row without a seed draws the same tokens whenever and wherever it runs. Its id sets it apart."""
     if options.get("seed") is None and engine.config.sampling.seed is None:
-        return {**options, "seed": int(row.hash, 16) >> 11}  # 53 bits, which any JSON reader keeps exact
+        return {**options, "seed": _seed_of(row)}
     return options
+
+
+def _seed_of(row: Row) -> int:
+    return int(row.hash, 16) >> 11  # 53 bits, which any JSON reader keeps exact

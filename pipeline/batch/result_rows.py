@@ -1,5 +1,6 @@
 """The lines of a job's output, in Strata's shape and in OpenAI's."""
 
+from collections.abc import Sequence
 from typing import Any, Self
 
 import msgspec
@@ -21,7 +22,7 @@ class Outcome(Struct, array_like=True):
     completion_tokens: int = 0
 
     @classmethod
-    def of(cls, row: Row, fields: dict[str, Any], result: Result | None) -> Self:
+    def of(cls, row: Row, fields: dict[str, Any], results: Sequence[Result]) -> Self:
         if row.url is None:
             fields = {"id": row.id, **fields, "row_hash": row.hash}
         else:
@@ -32,24 +33,22 @@ class Outcome(Struct, array_like=True):
                 "error": None,
             } | fields
         line = msgspec.json.encode(fields) + b"\n"
-        if result is None:
-            return cls(row.number, line, failed=True)
-        usage = result.usage
-        return cls(row.number, line, False, usage.prompt_tokens, usage.cached_tokens, usage.completion_tokens)
+        usages = ((u.prompt_tokens, u.cached_tokens, u.completion_tokens) for u in (r.usage for r in results))
+        return cls(row.number, line, not results, *map(sum, zip(*usages, strict=True)))
 
 
 def answered(row: Row, result: Result) -> Outcome:
     fields = {name: value for name in _FIELDS if (value := getattr(result, name)) is not None}
-    return Outcome.of(row, fields, result)
+    return Outcome.of(row, fields, [result])
 
 
 def failed(row: Row, code: str, message: str) -> Outcome:
-    return Outcome.of(row, {"error": {"code": code, "message": message, "line": row.line}}, None)
+    return Outcome.of(row, {"error": {"code": code, "message": message, "line": row.line}}, ())
 
 
-def responded(row: Row, status: int, body: dict[str, Any], result: Result | None = None) -> Outcome:
+def responded(row: Row, status: int, body: dict[str, Any], results: Sequence[Result] = ()) -> Outcome:
     response = {"status_code": status, "request_id": f"req_{row.hash}", "body": body}
-    return Outcome.of(row, {"response": response}, result)
+    return Outcome.of(row, {"response": response}, results)
 
 
 class _Response(Struct):

@@ -219,19 +219,12 @@ class ChatBody(OpenAIBody, kw_only=True):
             if len(messages) < 2 or messages[-1]["role"] != "assistant":
                 raise bad_parameter("messages", "continue_final_message needs a last assistant message")
             answer_start = messages.pop()["content"]
-        functions, choice, forced = [tool.function for tool in self.tools], self.tool_choice, None
-        if isinstance(choice, _Tool):
-            choice, forced = "required", choice.function.name
-        elif isinstance(choice, _AllowedChoice):
-            names = {tool.function.name for tool in choice.allowed_tools.tools}
-            functions, choice = [each for each in functions if each.name in names], choice.allowed_tools.mode
+        tools, choice, forced = self._choose_tools()
         schema, strict = self._schema()
         return Request(
             messages=messages,
             sampling=self.sampling(self._limit(), self.top_logprobs if self.logprobs else None),
-            tools=[
-                Tool(each.name, each.description, each.parameters, bool(each.strict)) for each in functions
-            ],
+            tools=tools,
             tool_choice=choice,
             forced_tool=forced,
             parallel_calls=self.parallel_tool_calls,
@@ -243,6 +236,17 @@ class ChatBody(OpenAIBody, kw_only=True):
             template_variables=self.chat_template_kwargs,
             answer_start=answer_start,
         )
+
+    def _choose_tools(self) -> tuple[list[Tool], Literal["auto", "none", "required"], str | None]:
+        """The tools, the choice, and the one tool that must be called."""
+        functions, choice = (tool.function for tool in self.tools), self.tool_choice
+        tools = [Tool(each.name, each.description, each.parameters, bool(each.strict)) for each in functions]
+        if isinstance(choice, _Tool):
+            return tools, "required", choice.function.name
+        if isinstance(choice, _AllowedChoice):
+            names = {tool.function.name for tool in choice.allowed_tools.tools}
+            return [tool for tool in tools if tool.name in names], choice.allowed_tools.mode, None
+        return tools, choice, None
 
     def _messages(self) -> list[Json]:
         history = History()

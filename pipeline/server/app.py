@@ -54,6 +54,10 @@ def create_app(engine: Engine, settings: Settings) -> ASGIApp:
             raise HTTPException(404, "no such response is stored")
         return Response(found[0], media_type="application/json")
 
+    async def show_tokenizer(_: Request) -> Response:
+        abilities = engine.abilities
+        return json_response({"bos_token": abilities.bos_token, "eos_token": abilities.eos_token})
+
     async def show_health(_: Request) -> Response:
         health = engine.health()
         return json_response({"ok": health.ok, "error": health.error}, 200 if health.ok else 503)
@@ -75,6 +79,7 @@ def create_app(engine: Engine, settings: Settings) -> ASGIApp:
         Route("/v1/responses/{id}", show_or_delete_response, methods=["GET", "DELETE"]),
         Route("/v1/models", list_models),
         Route("/v1/models/{id:path}", show_model),
+        Route("/tokenizer_info", show_tokenizer),
         Route("/health", show_health),
         Route("/metrics", show_metrics),
     ]

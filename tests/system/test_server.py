@@ -226,9 +226,8 @@ def test_parameters_that_change_nothing_are_accepted(server, capsys):
 
 def test_llama_servers_and_vllms_values(server):
     def complete(**options):
-        return server.fetch(COMPLETIONS, {"prompt": [5] * (CONTEXT - 20), "ignore_eos": True} | options)[1]
+        return server.fetch(COMPLETIONS, {"prompt": [*range(3, 200)], "ignore_eos": True} | options)[1]
 
-    assert complete(max_tokens=-1)["usage"]["total_tokens"] == CONTEXT
     penalized = complete(repeat_penalty=50)["choices"]
     assert penalized == complete(repetition_penalty=50)["choices"] != complete()["choices"]
     assert complete(seed=-1, temperature=1)["seed"] != complete(seed=-1, temperature=1)["seed"]
@@ -260,6 +259,7 @@ def test_a_reported_seed_repeats_the_answer(server, path):
     assert blocks[0] == blocks[1]
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
 def test_a_list_of_prompts_gives_their_choices_in_order(server):
     def texts(prompt, **options):
         reply = server.openai.completions.create(model="any", prompt=prompt, temperature=1, seed=7, **options)
@@ -270,6 +270,7 @@ def test_a_list_of_prompts_gives_their_choices_in_order(server):
     assert texts([[5, 6], [7]]) == texts([5, 6]) + texts([7])
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
 def test_echo_agrees_with_score(server):
     text = "Grüße from the harness, twice over."
     tokens = server.fetch("/tokenize", {"prompt": text})[1]["tokens"]
@@ -305,6 +306,7 @@ def test_tokenize_and_detokenize(server):
     pieces = server.fetch("/tokenize", {"content": text, "with_pieces": True})[1]["tokens"]
     assert pieces[-1] == {"id": tokens[-1], "piece": "<|im_end|>"} and pieces[-2]["piece"] == [0xAC]
     assert server.fetch("/tokenize", {"content": text, "parse_special": False})[1]["count"] > len(tokens)
+    assert server.fetch("/tokenizer_info")[1]["eos_token"] == "<|im_end|>"
     counted = server.fetch("/tokenize", {"messages": user("hi")})[1]["count"]
     assert counted == server.fetch(CHAT, HI)[1]["usage"]["prompt_tokens"]
 

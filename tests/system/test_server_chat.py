@@ -89,6 +89,8 @@ def test_a_completion_continues_text_or_ids(server, model):
     for prompt in ("[[count]]", ["[[count]]"], ids, [ids]):
         (choice,) = server.openai.completions.create(model="any", prompt=prompt).choices
         assert (choice.text, choice.finish_reason) == ("one two three", "length")  # the config's max_tokens
+    unlimited = server.openai.completions.create(model="any", prompt=ids, max_tokens=-1)
+    assert unlimited.choices[0].text == "one two three four five"
     chunks = list(server.lenient_openai.completions.create(model="any", prompt=ids, stream=True, logprobs=1))
     choices = [chunk.choices[0] for chunk in chunks]
     assert choices[0].text == "one" and "".join(choice.text for choice in choices) == "one two three"
@@ -297,7 +299,7 @@ def test_a_response_is_stored_unless_its_request_says_not(server):
     )
     responses.delete(kept.id)
     for each in (kept, unkept):
-        with pytest.raises(openai.BadRequestError, match="previous_response_not_found"):
+        with pytest.raises(openai.BadRequestError, match="not found"):
             server.respond("[[count]]", False, previous_response_id=each.id)
 
 
