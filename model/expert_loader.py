@@ -1,36 +1,68 @@
-"""Reads the experts from the model file into the arena, in the kernels' tiled layout."""
+"""Describes where a model's experts lie in its files, for the native reader."""
 
-import ctypes
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterator
+from pathlib import Path
 
-from strata.kernels import native
-from strata.kernels.graph.expert_layout import ExpertLayout
-from strata.model.weights import ExpertRange, Weights
-from strata.shm.segment import Bytes
+from strata.kernels import abi
+from strata.kernels.graph.expert_layout import ExpertLayout, ExpertShape
+from strata.kernels.offload.expert_files import ExpertFiles, OpenFile
+from strata.model.weights import ExpertRange, ExpertSource, Weights
+
+# An expert is read in parts of about this size. Then even a single miss keeps the drive's queue filled, and
+# several threads share its tiling.
+_PART_BYTES = 256 << 10
+_STRIP_ROWS = 32  # gate and up alternate in a blob by so many rows
 
 
-def load_experts(
-    weights: Weights, layout: ExpertLayout, arena: Bytes, threads: int, progress: Callable[[int], None]
-) -> None:
-    layers = layout.native_layers()
+def open_expert_files(
+    weights: Weights, layout: ExpertLayout, first_layer: int = 0, avoids_page_cache: bool = False
+) -> ExpertFiles:
+    """`layout` has the model's layers from `first_layer` on."""
+    paths: list[Path] = []
+    sources = weights.expert_sources[first_layer:]
+    parts = [
+        list(_parts(source, shape, paths)) for source, shape in zip(sources, layout.shapes, strict=False)
+    ]
+    files = [weights.file.files[path] for path in paths]
+    opened = [OpenFile(str(file.path), file.descriptor, file.status) for file in files]
+    return ExpertFiles(layout, opened, parts, avoids_page_cache)
 
-    def read(part: ExpertRange, expert: int) -> Bytes:
-        return weights.file.read(part.tensor, part.start + expert * part.stride, part.size)
 
-    def load(key: int) -> int:
-        index, expert = divmod(key, layout.experts)
-        layer, source = layers[index], weights.expert_sources[index]
-        blob = arena[layer.offset + expert * layer.blob_bytes :]
-        matrices = [read(part, expert) for part in source.matrices]
-        native.host().tile_expert(ctypes.byref(layer), *map(native.address, matrices), native.address(blob))
-        for part, offset in source.floats:
-            blob[offset : offset + part.size] = read(part, expert)
-        return int(layer.blob_bytes)
+def _parts(source: ExpertSource, shape: ExpertShape, paths: list[Path]) -> Iterator[abi.BlobPart]:
+    """Adds the files that it meets to `paths`."""
 
-    with ThreadPoolExecutor(threads) as pool:
-        done = 0
-        for key, size in enumerate(pool.map(load, range(layout.layers * layout.experts))):
-            done += size
-            if (key + 1) % layout.experts == 0:
-                progress(done)
+    def cut(
+        whole: ExpertRange, strips: int, offset: int, stride: int, **tiling: int
+    ) -> Iterator[abi.BlobPart]:
+        if whole.tensor.path not in paths:
+            paths.append(whole.tensor.path)
+        strip_bytes = whole.size // strips
+        count = min(strips, -(-whole.size // _PART_BYTES))
+        for index in range(count):
+            first, end = strips * index // count, strips * (index + 1) // count
+            yield abi.BlobPart(
+                file=paths.index(whole.tensor.path),
+                file_offset=whole.tensor.offset + whole.start + first * strip_bytes,
+                expert_stride=whole.stride,
+                blob_offset=offset + first * stride,
+                strip_stride=stride,
+                strip_bytes=strip_bytes,
+                strips=end - first,
+                **tiling,
+            )
+
+    def matrix(
+        whole: ExpertRange, rows: int, columns: int, offset: int, stride: int
+    ) -> Iterator[abi.BlobPart]:
+        tiling = {"type": whole.tensor.format.id, "rows": _STRIP_ROWS, "columns": columns}
+        return cut(whole, rows // _STRIP_ROWS, offset, stride, **tiling)
+
+    gate, up, down = source.matrices
+    gate_strip, up_strip = (each.size // shape.width * _STRIP_ROWS for each in (gate, up))
+    yield from matrix(gate, shape.width, shape.hidden, 0, gate_strip + up_strip)
+    yield from matrix(up, shape.width, shape.hidden, gate_strip, gate_strip + up_strip)
+    yield from matrix(
+        down, shape.hidden, shape.width, shape.down_offset, down.size // shape.hidden * _STRIP_ROWS
+    )
+    for whole, offset in source.floats:
+        yield from cut(whole, 1, offset, 0, type=abi.NOT_TILED)

@@ -13,6 +13,7 @@ struct alignas(64) Doorbell {
 #include <time.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <climits>
 
 inline long long now_ns() {
@@ -46,32 +47,38 @@ inline void nudge(Doorbell& bell) {
 }
 
 struct Patience {
-  long long spin_ns;   // poll this long before sleeping
-  long long nap_ns;    // the longest sleep: a GPU's store cannot wake a futex
-  long long limit_ns;  // then give up
+  long long spin_ns;                       // poll this long before sleeping
+  long long nap_ns;                        // the longest sleep: a GPU's store cannot wake a futex
+  long long limit_ns;                      // then give up
+  const unsigned* cores_wanted = nullptr;  // while this is not 0, sleep in place of polling
 };
 
-// Waits until ready(stamp). Returns false if the limit passes first.
+// Waits until ready(stamp). Returns false if the limit passes first. Time in which this process was paused
+// does not count, since whoever it waits for was probably paused too.
 template <class Ready>
 bool wait_until(Doorbell& bell, Patience patience, Ready ready) {
   if (ready(peek(bell))) return true;
-  const long long start = now_ns();
-  for (long long waited = 0; waited < patience.limit_ns; waited = now_ns() - start) {
-    if (waited < patience.spin_ns) {
+  constexpr long long slack_ns = 100'000'000;  // a longer delay is taken for a pause
+  const long long nap_ns = std::min(patience.nap_ns, std::max(patience.limit_ns / 8, slack_ns));
+  const timespec nap = {nap_ns / 1'000'000'000, nap_ns % 1'000'000'000};
+  for (long long waited = 0, before = now_ns(); waited < patience.limit_ns;) {
+    if (waited < patience.spin_ns &&
+        !(patience.cores_wanted && __atomic_load_n(patience.cores_wanted, __ATOMIC_RELAXED))) {
       for (int poll = 0; poll < 32; poll++) {
         if (ready(peek(bell))) return true;
         relax();
       }
-      continue;
+    } else {
+      __atomic_fetch_add(&bell.sleepers, 1, __ATOMIC_SEQ_CST);  // before the last look, or a nudge is lost
+      const unsigned seen = peek(bell);
+      const bool is_ready = ready(seen);
+      if (!is_ready) syscall(SYS_futex, &bell.stamp, FUTEX_WAIT, seen, &nap, nullptr, 0);
+      __atomic_fetch_sub(&bell.sleepers, 1, __ATOMIC_SEQ_CST);
+      if (is_ready) return true;
     }
-    const timespec nap = {patience.nap_ns / 1'000'000'000, patience.nap_ns % 1'000'000'000};
-    __atomic_fetch_add(&bell.sleepers, 1,
-                       __ATOMIC_SEQ_CST);  // before the last look, or a nudge could be lost
-    const unsigned seen = peek(bell);
-    const bool is_ready = ready(seen);
-    if (!is_ready) syscall(SYS_futex, &bell.stamp, FUTEX_WAIT, seen, &nap, nullptr, 0);
-    __atomic_fetch_sub(&bell.sleepers, 1, __ATOMIC_SEQ_CST);
-    if (is_ready) return true;
+    const long long now = now_ns();
+    waited += std::min(now - before, nap_ns + slack_ns);
+    before = now;
   }
   return ready(peek(bell));
 }

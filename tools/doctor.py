@@ -11,7 +11,8 @@ from strata.kernels import native
 from strata.pipeline import Config, InputError
 from strata.pipeline.launch import gpus, machine, speeds
 from strata.pipeline.launch.devices import choose_device
-from strata.pipeline.launch.machine import WSL_RAM_ADVICE, Machine
+from strata.pipeline.launch.machine import Machine
+from strata.shm import wsl
 from strata.shm.sizes import size
 from strata.tools.options import ConfigOption, ModelArgument, SetOption, load_config
 from strata.tools.verdicts import CHOOSE_ONE, verdicts
@@ -86,7 +87,7 @@ def _check_cpu_and_ram(found: Machine, findings: Findings) -> tuple[float, bool]
     findings.ok_unless("CPU", text, advice if isa == "portable" else None)
     speed, is_saturated = speeds.measure_ram(found.usable_cores, found.available_bytes)
     text = f"{size(found.available_bytes)} available, read at {_rate(speed)}"
-    findings.ok_unless("RAM", text, WSL_RAM_ADVICE if found.wsl else None)
+    findings.ok_unless("RAM", text, wsl.RAM_ADVICE if found.wsl else None)
     return speed, is_saturated
 
 
@@ -132,7 +133,7 @@ def _check_link(card: gpus.Gpu, found: Machine, findings: Findings, with_pinning
     text = f"RAM to GPU {card.index} at {_rate(link.speed)}{lanes}"
     findings.ok_unless("Link", text, advice if link.speed < _SLOW_LINK else None)
     if link.pin_refused:
-        remedy = f"the quota grows with WSL2's RAM. {WSL_RAM_ADVICE}" if found.wsl else "free some RAM"
+        remedy = f"the quota grows with WSL2's RAM. {wsl.RAM_ADVICE}" if found.wsl else "free some RAM"
         text = (
             f"only {size(link.pinned_bytes)} of RAM can be pinned, and other experts reach the GPU slowly; "
         )
@@ -170,7 +171,7 @@ def _check_disk(config: Config, findings: Findings) -> float | None:
     if speed < _SLOW_DISK or not is_direct:
         where = (
             "inside WSL2, not under /mnt"
-            if str(place).startswith("/mnt/") and machine.is_wsl()
+            if str(place).startswith("/mnt/") and wsl.is_wsl()
             else "on an NVMe drive"
         )
         advice = (

@@ -8,6 +8,7 @@ from strata.shm.sizes import size
 from strata.workers import messages
 from strata.workers.backends import BACKENDS
 from strata.workers.channel import Channel
+from strata.workers.expert_setup import open_files
 from strata.workers.memory_plan import ARENA, plan_memory, vram
 from strata.workers.specs import PLANNER, SUPERVISOR, DeviceSpec, WorkerSpec
 
@@ -17,26 +18,18 @@ def run(spec: WorkerSpec, channel: Channel) -> None:
     exchange, total = stage.open_exchange(spec), stage.program.experts.total_bytes
     device = next(each for each in spec.run.devices if each.name == spec.name)
     helper = BACKENDS[device.backend].open_helper(exchange, device, spec.run)
-
-    if not isinstance(channel.receive(None), messages.ArenaAllocated):
-        return
-    arena = stage.part_of(segment.attach(spec.segments[ARENA]))
-    if problem := helper.share(arena):
-        text = (
-            f"{spec.name} cannot pin {size(arena.nbytes)} of RAM ({problem}), so the helpers' caches stay as "
-            "they start; free some RAM"
-        )
-        channel.send(SUPERVISOR, messages.Notice(text))
-    if not isinstance(channel.receive(None), messages.ExpertsLoaded):
-        return
-    offered_bytes = vram.size_helper_cache(device, total, helper.room())
-    channel.send(PLANNER, messages.CacheOffer(spec.name, offered_bytes, can_fetch=problem is None))
+    offered_bytes = vram.size_helper_cache(device, total, helper.free_bytes())
+    channel.send(PLANNER, messages.CacheOffer(spec.name, offered_bytes))
 
     cache_bytes, is_direct = 0, False
     for _ in range(2 if device.role == "peer" else 1):  # they come in either order
         match channel.receive(None):
             case messages.Placement(offsets):
-                cache_bytes = helper.start(arena, np.array(offsets, np.int64))
+                arena = stage.part_of(segment.attach(spec.segments[ARENA]))
+                # A helper can copy from unpinned RAM too, so it pins only where the primary had no trouble.
+                if exchange.header.pinned_bytes == stage.arena.slot_bytes:
+                    helper.pinned.try_pin(arena)
+                cache_bytes = helper.start(arena, np.array(offsets, np.int64), open_files(stage))
             case messages.PeerAccess() as access:
                 assert stage.run.device
                 is_direct = _reach_primary(helper, device, stage.run.device, access, channel)

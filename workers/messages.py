@@ -179,14 +179,10 @@ class ArenaAllocated(Message):
     """Its pages are final, so a device can pin them while the experts are loaded."""
 
 
-class ExpertsLoaded(Message):
-    pass
-
-
 class CacheOffer(Message):
     worker: str
     cache_bytes: int
-    can_fetch: bool  # false if the experts' memory could not be pinned
+    pinned_bytes: int = 0  # of a primary or stage: it reaches the arena's first so many
 
 
 class Placement(Message):

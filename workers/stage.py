@@ -24,7 +24,7 @@ def run(spec: WorkerSpec, channel: Channel) -> None:
     runner = open_device(memory.stages[number], spec, channel, before)
     if runner is None:
         return
-    runner.backend.pin(own.memory)
+    runner.backend.pinned.try_pin(own.memory)
     runner.by_expert, own.cache_bytes[0] = own.by_expert, runner.cache_bytes
     channel.send(SUPERVISOR, messages.Ready(spec.name, runner.description))
 

@@ -12,6 +12,7 @@ from strata.kernels.graph.buffer import Region
 from strata.kernels.graph.op import OpType
 from strata.kernels.graph.program import Program
 from strata.kernels.offload.exchange import SPIN_NS, Exchange
+from strata.kernels.offload.pinning import PinnedMemory
 from strata.kernels.runtime.backend import Backend
 from strata.shm import segment
 from strata.shm.segment import Bytes
@@ -30,6 +31,7 @@ class CpuBackend(Backend):
         self.batch = Batch(program.limits.rows, program.vocabulary, segment.private)
         self._memory: list[Bytes] = []
         self._has_peers = False
+        self.pinned = PinnedMemory()
         self._library = native.cpu_kernels(isa)
         self._machine = self._library.machine_create(
             threads, SPIN_NS * spin, native.address(self.batch.memory)
@@ -39,12 +41,9 @@ class CpuBackend(Backend):
     def free_bytes(self) -> None:
         return None
 
-    def share(self, exchange: Exchange, arena: Bytes) -> None:
-        self._memory += [exchange.memory, arena]
+    def share(self, exchange: Exchange) -> None:
+        self._exchange = exchange  # the ops and the pool point into it
         self._has_peers = exchange.layout.peers > 0
-
-    def pin(self, memory: Bytes) -> None:
-        """All RAM is as near."""
 
     def export_workspace(self) -> bytes:
         return self._workspace_handle

@@ -1,5 +1,5 @@
 // A layer's experts on a CPU that is the primary.
-#include "kernels/cpu/machine.h"
+#include "kernels/cpu/cpu_tasks.h"
 #include "kernels/offload/grouping.h"
 #include "kernels/ops/dense.h"
 
@@ -21,28 +21,46 @@ class PrimaryLayer {
       blob_of_[expert] = offsets_[expert];
       misses += offsets_[expert] < 0;
     }
-    if (args_.alone) header_.counters.jobs_ns += now_ns() - start;
-
-    const bool has_plan = post(misses, start) && await(header_.planned, PLANNER_SILENT);
-    const Plan& plan = header_.plan;
-    if (has_plan) fetch(FETCHING, 0, plan.fetches);
-    const i64 experts_start = now_ns();
-    run_jobs();
-    machine_.experts_ns = now_ns() - experts_start;
-    record(COMPUTING, experts_start);
-    if (has_plan) fetch(FILLING, plan.fetches, plan.fetches + plan.prefetches);
-    if (has_plan && plan.cpu_groups) await(header_.computed, CPU_SILENT);
-    if (has_plan && plan.helpers) await_helpers(plan);
+    machine_.pool.give_way_to(&exchange_.hub->needed_jobs);
+    const bool needs_plan = post(misses, start);
+    if (exchange_.own_planner) {
+      compute_from_arena();
+    } else {
+      compute_with_tiers(needs_plan && await(header_.planned, PLANNER_SILENT));
+    }
     machine_.layer_end_ns = now_ns();
     machine_.each_row(rows_, [&](int row) { combine(row); });
     record(COMBINING, machine_.layer_end_ns);
   }
 
  private:
+  // Without a device, this process is the planner and the CPU tier too.
+  void compute_from_arena() {
+    if (exchange_.failed() || !exchange_.plan_layer(exchange_.own_planner, &exchange_, args_.layer)) return;
+    const i64 start = exchange_.span_clock();
+    run_cpu_tasks(machine_, exchange_, args_.shape, args_.arena, buffers());
+    record(COMPUTING, start);
+  }
+
+  void compute_with_tiers(bool has_plan) {
+    const Plan& plan = header_.plan;
+    if (has_plan) fetch(FETCHING, 0, plan.fetches);
+    const i64 start = now_ns();
+    run_jobs();
+    machine_.experts_ns = now_ns() - start;
+    record(COMPUTING, start);
+    if (!has_plan) return;
+    fetch(FILLING, plan.fetches, plan.fetches + plan.prefetches);
+    if (plan.cpu_groups) await(header_.computed, CPU_SILENT);
+    if (plan.helpers) await_helpers(plan);
+  }
+
   void record(Activity activity, i64 start_ns, i64 bytes = 0) const {
     exchange_.record(PRIMARY_LANE, {activity, short(args_.layer), machine_.batch->step, 0, start_ns,
                                     exchange_.span_clock(), bytes});
   }
+
+  ExpertBuffers buffers() const { return {args_.operand, args_.activated, args_.products, exchange_.top_k}; }
 
   void run_jobs() {
     for (int index = 0; index < groups_; index++) {
@@ -51,15 +69,15 @@ class PrimaryLayer {
       machine_.jobs.add({group.expert, args_.cache + blob_of_[group.expert],
                          machine_.entries.data() + group.first, group.count});
     }
-    const ExpertBuffers buffers = {args_.operand, args_.activated, args_.products, exchange_.top_k};
-    machine_.jobs.run(machine_.pool, args_.shape, buffers, args_.alone ? &header_.counters : nullptr);
+    machine_.jobs.run(machine_.pool, args_.shape, buffers(), nullptr);
   }
 
   // Returns whether a plan is needed.
   bool post(int misses, i64 start_ns) {
     Mailbox& mailbox = exchange_.mailbox(args_.layer);
-    mailbox.operand_bytes =
-        misses ? MatrixKernel(args_.shape.gate_up_type, args_.shape.hidden).operand_bytes : 0;
+    mailbox.operand_bytes = misses && !exchange_.own_planner
+                                ? MatrixKernel(args_.shape.gate_up_type, args_.shape.hidden).operand_bytes
+                                : 0;
     const i64 sent_bytes = i64(rows_) * mailbox.operand_bytes;
     std::memcpy(exchange_.operands, args_.operand, sent_bytes);
     mailbox.rows = rows_;
@@ -69,7 +87,7 @@ class PrimaryLayer {
     mailbox.waits = misses || lacks_prediction;
     mailbox.experts_ns = std::min(machine_.experts_ns, 1'000'000'000LL);
     mailbox.trunk_ns = std::min(now_ns() - machine_.layer_end_ns, 1'000'000'000LL);
-    mailbox.later_ns = 1'000'000'000;  // they are over
+    mailbox.prefetch_ns = 1'000'000'000;  // they are over
     std::memcpy(mailbox.ids, args_.ids, rows_ * exchange_.top_k * sizeof(short));
     mailbox.operand_at = args_.operand - args_.cache;
     mailbox.products_at = reinterpret_cast<u8*>(args_.products) - args_.cache;
@@ -104,7 +122,8 @@ class PrimaryLayer {
 
   void await_helpers(const Plan& plan) {
     for (int helper = 0; helper < exchange_.helpers; helper++) {
-      if (plan.helpers >> helper & 1) await(exchange_.helper_queues[helper].computed, Fault(HELPER_SILENT + helper));
+      if (plan.helpers >> helper & 1)
+        await(exchange_.helper_queues[helper].computed, Fault(HELPER_SILENT + helper));
     }
     for (int index = 0; index < groups_; index++) {
       const int expert = group_[index].expert;
@@ -114,21 +133,35 @@ class PrimaryLayer {
 
   void fetch(Activity activity, int begin, int end) {
     if (begin == end) return;
-    const Fetch* fetches = header_.plan.fetch + begin;
-    const i64 start = now_ns(), bytes_before = header_.counters.fetch_bytes;
-    machine_.pool.run(end - begin, [&](int index, int) {
-      std::memcpy(args_.cache + fetches[index].target, args_.arena + fetches[index].source,
-                  fetches[index].bytes);
-    });
-    for (int index = 0; index < end - begin; index++) {
+    const Fetch* fetches = header_.plan.fetch;
+    const i64 start = exchange_.span_clock(), bytes_before = header_.counters.fetch_bytes;
+    const auto copy_all = [&](int first, int last) {
+      const i64 copy_start = now_ns();
+      machine_.pool.run(last - first, [&](int index, int) { copy(fetches[first + index]); });
+      header_.counters.fetch_ns += now_ns() - copy_start;
+      if (const i64 number = fetches[last - 1].number) {
+        __atomic_store_n(&header_.fetches_done, number, __ATOMIC_RELEASE);
+      }
+    };
+    as_blobs_arrive(exchange_, begin, end, [&](int index) { return fetches[index].source; }, copy_all);
+    for (int index = begin; index < end; index++) {
       const Fetch& fetch = fetches[index];
       if (fetch.victim >= 0) args_.offsets[fetch.victim] = -1;
       if (fetch.stays) args_.offsets[fetch.key] = fetch.target;
-      if (begin + index < header_.plan.fetches) blob_of_[fetch.key % exchange_.experts] = fetch.target;
+      if (index < header_.plan.fetches) blob_of_[fetch.key % exchange_.experts] = fetch.target;
       header_.counters.fetch_bytes += fetch.bytes;
     }
-    header_.counters.fetch_ns += now_ns() - start;
     record(activity, start, header_.counters.fetch_bytes - bytes_before);
+  }
+
+  void copy(const Fetch& fetch) const {
+    u8 *target = args_.cache + fetch.target, *source = args_.arena + fetch.source.offset;
+    if (fetch.write_back == fetch.source.offset) {
+      std::swap_ranges(target, target + fetch.bytes, source);
+      return;
+    }
+    if (fetch.write_back >= 0) std::memcpy(args_.arena + fetch.write_back, target, fetch.bytes);
+    std::memcpy(target, source, fetch.bytes);
   }
 
   void combine(int row) const {
@@ -136,7 +169,7 @@ class PrimaryLayer {
     const float* products[MAX_TOP_K];
     for (int rank = 0; rank < top_k; rank++) {
       const i64 entry = row * top_k + rank;
-      const bool on_host = blob_of_[args_.ids[entry]] == ON_HOST;
+      const bool on_host = !exchange_.own_planner && blob_of_[args_.ids[entry]] == ON_HOST;
       products[rank] = (on_host ? exchange_.results : args_.products) + entry * hidden;
     }
     float* x = args_.x + i64(row) * hidden;

@@ -7,13 +7,15 @@ from strata.kernels import native
 from strata.kernels.cpu.backend import describe
 from strata.kernels.offload.exchange import Exchange
 from strata.kernels.offload.helper import Helper
+from strata.kernels.offload.pinning import PinnedMemory
 from strata.shm import segment
 from strata.shm.segment import Bytes
 
 
 class CpuHelper(Helper):
-    def __init__(self, exchange: Exchange, helper_queue: int, isa: str, threads: int) -> None:
-        super().__init__(exchange, helper_queue)
+    def __init__(self, exchange: Exchange, number: int, isa: str, threads: int) -> None:
+        super().__init__(exchange, number)
+        self.pinned = PinnedMemory()
         self.description = describe(isa, threads)
         self._kept: list[Bytes] = []
         self._activated = self._allocate(exchange.layout.activated_bytes)
@@ -21,10 +23,7 @@ class CpuHelper(Helper):
         self._machine = self._library.machine_create(threads, exchange.spin_ns, None)
         weakref.finalize(self, self._library.machine_destroy, self._machine)
 
-    def room(self) -> None:
-        return None
-
-    def share(self, arena: Bytes) -> None:
+    def free_bytes(self) -> None:
         return None
 
     def _allocate(self, size: int) -> int:

@@ -8,12 +8,11 @@ struct MissClient {
   const Exchange* exchange;
   const ExpertLayer* layers;
   const u8* arena;
-  u64 hint;  // the last that was followed
+  u32 hint;  // the number of the last one that was followed
 
   ExchangeHeader& header() const { return *exchange->header; }
-  bool has_misses() const { return peek(header().assigned) != peek(header().computed); }
-  u64 latest_hint() const { return __atomic_load_n(&header().hint, __ATOMIC_ACQUIRE); }
-  const u8* blob(const ExpertLayer& layer, int expert) const {
-    return arena + layer.offset + expert * layer.blob_bytes;
+  bool has_misses() const {
+    return peek(header().assigned) != peek(header().computed) && !exchange->failed();
   }
+  u32 latest_hint() const { return __atomic_load_n(&header().hint.number, __ATOMIC_ACQUIRE); }
 };

@@ -9,7 +9,7 @@ from strata.kernels.offload.exchange import Exchange
 from strata.shm import segment
 from strata.shm.segment import Bytes
 
-_IDLE_NS = _BUSY_NS = 100_000_000  # how long `serve` may keep its caller from the mail
+_IDLE_NS = _BUSY_NS = 100_000_000  # how long `serve` may keep its caller from reading messages
 
 
 class MissServer:
@@ -21,7 +21,7 @@ class MissServer:
         self._clients = (MissClient * len(stages))(
             *(
                 MissClient(
-                    ctypes.addressof(exchange.pointer.contents),
+                    ctypes.addressof(exchange.view),
                     ctypes.addressof(layers),
                     native.address(arena),
                 )

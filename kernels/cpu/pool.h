@@ -26,6 +26,9 @@ class Pool {
 
   int threads() const { return shares_.size(); }
 
+  // While this word is not 0, idle threads sleep in place of polling. It must outlive the pool.
+  void give_way_to(const u32* cores_wanted) { cores_wanted_.store(cores_wanted, std::memory_order_relaxed); }
+
   // Calls task(index, thread) for each index below count; the caller is thread 0. Each thread starts on its
   // own run of indices, so that it reads memory in one stream and finds what it has cached, and then helps
   // the others. A thread that the system has paused holds nobody up unless it is inside a task.
@@ -77,7 +80,7 @@ class Pool {
   void serve(int thread) {
     constexpr i64 second = 1'000'000'000;
     for (u32 seen = 0; !stopping_;) {
-      if (!wait_past(posted_, seen, {spin_ns_, 60 * second, 3600 * second})) continue;
+      if (!wait_past(posted_, seen, {spin_ns_, 60 * second, 3600 * second, cores_wanted_})) continue;
       seen = peek(posted_);
       work(thread);
     }
@@ -87,6 +90,7 @@ class Pool {
   std::vector<Share> shares_;
   std::vector<std::thread> threads_;
   std::atomic<bool> stopping_ = false;
+  std::atomic<const u32*> cores_wanted_ = nullptr;
   Doorbell posted_ = {};
   alignas(64) std::atomic<int> unfinished_ = 0;
   alignas(64) int count_ = 0;

@@ -1,39 +1,28 @@
 // The two ways in which a CPU computes experts for a primary: as the tier that takes misses, and as a helper.
-#include <bit>
-
-#include "kernels/cpu/machine.h"
+#include "kernels/cpu/cpu_tasks.h"
 #include "kernels/cpu/miss_client.h"
 #include "kernels/offload/helper_loop.h"
 
 namespace {
 
 void follow_hint(Machine& machine, MissClient& client, const std::function<bool()>& interrupted) {
-  const Hint hint = std::bit_cast<Hint>(client.hint = client.latest_hint());
-  const ExpertLayer& layer = client.layers[hint.layer];
+  client.hint = client.latest_hint();
+  const Hint hint = client.header().hint;
   std::vector<ExpertJob> jobs;
-  for (const int expert : hint.expert) {
-    if (expert >= 0) jobs.push_back({expert, client.blob(layer, expert), nullptr, 0});
-  }
-  warm_experts(machine.pool, layer, jobs, interrupted);
+  for (int i = 0; i < hint.count; i++)
+    jobs.push_back({hint.expert[i], client.arena + hint.offset[i], nullptr, 0});
+  warm_experts(machine.pool, client.layers[hint.layer], jobs, interrupted);
 }
 
 void compute_misses(Machine& machine, const MissClient& client, u8* activated) {
-  const i64 start = now_ns();
   const Exchange& exchange = *client.exchange;
+  const i64 start = exchange.span_clock();
   ExchangeHeader& header = client.header();
   const u32 stamp = peek(header.assigned);
-  const Plan& plan = header.plan;
-  const ExpertLayer& layer = client.layers[plan.layer];
-  for (int index = 0; index < plan.groups; index++) {
-    const Group& group = plan.group[index];
-    if (group.tier != CPU) continue;
-    machine.jobs.add(
-        {group.expert, client.blob(layer, group.expert), exchange.entries + group.first, group.count});
-  }
-  header.counters.jobs_ns += now_ns() - start;
-  machine.jobs.run(machine.pool, layer, {exchange.operands, activated, exchange.results, exchange.top_k},
-                   &header.counters);
-  exchange.record(CPU_LANE, {COMPUTING, short(plan.layer), peek(header.started), header.assigned_ns, start,
+  const int layer = header.plan.layer;
+  const ExpertBuffers buffers = {exchange.operands, activated, exchange.results, exchange.top_k};
+  if (!run_cpu_tasks(machine, exchange, client.layers[layer], client.arena, buffers)) return;
+  exchange.record(CPU_LANE, {COMPUTING, short(layer), peek(header.started), header.assigned_ns, start,
                              exchange.span_clock()});
   ring(header.computed, stamp);
 }
@@ -43,18 +32,17 @@ struct CpuHelper {
   const HelperMemory& memory;
   u8* activated;
 
-  bool compute(const Exchange& exchange, const HelperQueue& helper_queue) {
+  bool compute(const Exchange& exchange, const HelperQueue& queue) {
     const i64 start = exchange.span_clock();
-    for (int index = 0; index < helper_queue.tasks; index++) {
-      const Task& task = helper_queue.task[index];
+    for (int index = 0; index < queue.tasks; index++) {
+      const Task& task = queue.task[index];
       machine.jobs.add({task.expert, memory.cache + task.blob, exchange.entries + task.first, task.count});
     }
-    const ExpertBuffers buffers = {memory.operands_of(helper_queue), activated,
-                                   memory.results_of(helper_queue), exchange.top_k};
-    machine.jobs.run(machine.pool, memory.layers[helper_queue.layer], buffers, nullptr);
-    exchange.record(
-        HELPER_LANE + memory.helper_queue,
-        span_of(exchange, helper_queue, COMPUTING, helper_queue.assigned_ns, start, exchange.span_clock()));
+    const ExpertBuffers buffers = {memory.operands_of(queue), activated, memory.results_of(queue),
+                                   exchange.top_k};
+    machine.jobs.run(machine.pool, memory.layers[queue.layer], buffers, nullptr);
+    exchange.record(HELPER_LANE + memory.index,
+                    span_of(exchange, queue, COMPUTING, queue.assigned_ns, start, exchange.span_clock()));
     return true;
   }
 
@@ -68,11 +56,12 @@ struct CpuHelper {
 }  // namespace
 
 // The CPU tier: computes each plan's CPU groups, until none has come for idle_ns or limit_ns have passed.
-// Returns whether it was still busy. activated: [entries][widest operand of
-// down].
+// Returns whether it was still busy. activated: [entries][widest operand of down].
 EXPORT bool serve_misses(Machine* machine, MissClient* clients, int count, u8* activated, i64 spin_ns,
                          i64 idle_ns, i64 limit_ns) {
   MissClient *const first = clients, *const end = first + count;
+  const u32* needed_jobs = &first->exchange->hub->needed_jobs;
+  machine->pool.give_way_to(needed_jobs);
   const auto with_misses = [&] { return std::find_if(first, end, std::mem_fn(&MissClient::has_misses)); };
   const auto with_hint = [&] {  // warming is for threads that would spin anyway
     return std::find_if(first, end,
@@ -80,7 +69,8 @@ EXPORT bool serve_misses(Machine* machine, MissClient* clients, int count, u8* a
   };
   const auto has_news = [&](u32) { return with_misses() != end || with_hint() != end; };
   for (const i64 begin = now_ns(); now_ns() - begin < limit_ns; spin_ns = first->exchange->spin_ns) {
-    if (!wait_until(first->exchange->hub->cpu_news, {spin_ns, idle_ns, idle_ns}, has_news)) return false;
+    if (!wait_until(first->exchange->hub->cpu_news, {spin_ns, idle_ns, idle_ns, needed_jobs}, has_news))
+      return false;
     if (MissClient* client = with_misses(); client != end) {
       compute_misses(*machine, *client, activated);
     } else if (client = with_hint(); client != end) {
@@ -90,10 +80,9 @@ EXPORT bool serve_misses(Machine* machine, MissClient* clients, int count, u8* a
   return true;
 }
 
-// As serve_helper_queue.
+// As serve_queue.
 EXPORT bool serve_as_helper(Machine* machine, const Exchange* exchange, const HelperMemory* memory,
                             u8* activated, i64 spin_ns, i64 idle_ns) {
   CpuHelper helper = {*machine, *memory, activated};
-  return serve_helper_queue(helper, *exchange, exchange->helper_queues[memory->helper_queue], spin_ns,
-                            idle_ns);
+  return serve_helper_queue(helper, *exchange, exchange->helper_queues[memory->index], spin_ns, idle_ns);
 }

@@ -1,11 +1,14 @@
 """An NVIDIA GPU as a device: a step is one replay of a CUDA graph."""
 
+import threading
+import time
+import weakref
 from typing import Any
 
 from cupy.cuda import runtime
 from numpy.typing import NDArray
 
-from strata.kernels.abi import SHARED_TILES_BYTES
+from strata.kernels.abi import SHARED_TILES_BYTES, ExchangeHeader
 from strata.kernels.cuda.compiler import compile_all
 from strata.kernels.cuda.gpu import Gpu
 from strata.kernels.cuda.launcher import Launcher
@@ -17,7 +20,11 @@ from strata.kernels.graph.op import OpType
 from strata.kernels.graph.program import Program
 from strata.kernels.offload.exchange import Exchange
 from strata.kernels.runtime.backend import Backend
+from strata.shm import segment
 from strata.shm.segment import Bytes
+
+_TICK_NS = 100_000_000
+_OUT_OF_MEMORY = 2  # cudaErrorMemoryAllocation
 
 
 class CudaBackend(Backend):
@@ -26,7 +33,7 @@ class CudaBackend(Backend):
     def __init__(self, program: Program, index: int) -> None:
         super().__init__(program)
         self._gpu = gpu = Gpu(index)
-        self.description = gpu.name
+        self.description, self.pinned = gpu.name, gpu.pinned
         self._target = Target(program, gpu.architecture, gpu.processors)
         kernels = Kernels(compile_all(self._target.modules(), gpu.architecture))
         self._queues = [Queue(kernels, gpu.overlaps), Queue(kernels, overlaps=False, priority=-1)]
@@ -39,12 +46,10 @@ class CudaBackend(Backend):
     def free_bytes(self) -> int:
         return self._gpu.free_bytes()
 
-    def share(self, exchange: Exchange, arena: Bytes) -> str | None:
-        self._gpu.pin_or_fail(exchange.memory)
-        return self._gpu.pin(arena)
-
-    def pin(self, memory: Bytes) -> None:
-        self._gpu.pin(memory)
+    def share(self, exchange: Exchange) -> None:
+        self.pinned.require(exchange.memory)
+        arguments = (exchange.header, weakref.ref(self))
+        threading.Thread(target=_advance_clock, args=arguments, name="GPU clock", daemon=True).start()
 
     def export_workspace(self) -> bytes:
         return self._gpu.export(self._starts[Region.SCRATCH])
@@ -59,8 +64,9 @@ class CudaBackend(Backend):
         runtime.graphLaunch(self._graphs[self._recording], self._stream)
 
     def _allocate(self, size: int, region: Region | None = None) -> int:
-        if region in self.program.host_regions:
-            return self._mapped(self._reachable_memory(size))
+        # What belongs in RAM but cannot be pinned goes to the GPU, at the expense of the expert cache.
+        if region in self.program.host_regions and self.pinned.try_pin(memory := segment.private(size)):
+            return self._mapped(memory)
         return self._gpu.allocate(size, self._stream)
 
     def _reachable_memory(self, size: int) -> Bytes:
@@ -70,7 +76,25 @@ class CudaBackend(Backend):
         return self._gpu.mapped(memory)
 
     def _record(self, ops: list[tuple[OpType, Any]]) -> None:
+        try:
+            self._capture(ops)
+        except runtime.CUDARuntimeError as error:  # another program may have taken the free VRAM
+            if error.status != _OUT_OF_MEMORY or not self._graphs:
+                raise
+            while self._graphs:
+                runtime.graphExecDestroy(self._graphs.popitem()[1])
+            self._recorded = {self._recording}
+            self._capture(ops)
+
+    def _capture(self, ops: list[tuple[OpType, Any]]) -> None:
         can_miss, addresses = not self._workspace.complete, (self._device_batch, self._shared_tiles)
         launcher = Launcher(self._target, self._queues, self._capacity, can_miss, *addresses)
         host_batch = self._mapped(self.batch.memory)
         self._graphs[self._recording] = self._queues[0].capture(lambda: launcher.launch_pass(host_batch, ops))
+
+
+def _advance_clock(header: ExchangeHeader, backend: "weakref.ref[CudaBackend]") -> None:
+    """The GPU times its waits by this clock, so they do not run out while the processes are paused."""
+    while backend():
+        time.sleep(_TICK_NS / 1e9)
+        header.awake_ns += _TICK_NS

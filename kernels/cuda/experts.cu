@@ -1,7 +1,7 @@
 // A layer's experts on a CUDA primary, around the matmuls:
 //   post, fetch_experts, gate and up, activate, down, await_tiers, combine
-// The plan's later fetches run beside all that follows the first, up to the next layer's fetch_experts.
-// cpu/experts.cpp takes the same steps.
+// The plan's prefetches run in a second stream, from the end of fetch_experts to the next layer's
+// fetch_experts. cpu/experts.cpp takes the same steps.
 #include "kernels/cuda/rows.cuh"
 #include "kernels/cuda/work.cuh"
 
@@ -14,24 +14,41 @@ INLINE void record(const ExpertsArgs& args, u32 step, Activity activity, i64 rea
       {activity, short(args.layer), step, ready_ns, start_ns, end_ns, bytes});
 }
 
+template <class Word>
+INLINE Word read_volatile(const Word& word) {
+  return *static_cast<const volatile Word*>(&word);
+}
+
 // One thread spins. It gives up at the deadline or when anyone has set the fault, and so do all later waits.
-INLINE bool await(const ExpertsArgs& args, const Batch* batch, Doorbell& bell, Fault if_silent) {
-  const Exchange& exchange = args.exchange;
-  const u32 stamp = layer_stamp(batch->step, exchange.layers, args.layer);
-  volatile u32& fault = exchange.header->fault;
+// The deadline goes by the worker's clock, as the GPU's own runs on while every process is paused.
+template <class IsOver>
+INLINE bool spin_until(const ExpertsArgs& args, Fault if_silent, IsOver is_over) {
+  ExchangeHeader& header = *args.exchange.header;
   Work& work = work_of(args);
-  bool has_failed = work.has_failed;
-  const i64 start = clock_ns();
-  for (u32 polls = 1; !has_failed && *static_cast<volatile u32*>(&bell.stamp) != stamp; polls++) {
+  if (work.has_failed) return false;
+  i64 start_ns = -1;
+  for (u32 polls = 1; !is_over(); polls++) {
     if (polls % 256) continue;
-    if (fault == NO_FAULT && clock_ns() - start > exchange.patience_ns) fault = if_silent;
-    has_failed = fault != NO_FAULT;
+    const i64 awake_ns = read_volatile(header.awake_ns);
+    if (start_ns < 0) start_ns = awake_ns;
+    if (read_volatile(header.fault) == NO_FAULT) {
+      if (awake_ns - start_ns <= args.exchange.patience_ns) continue;
+      *static_cast<volatile u32*>(&header.fault) = if_silent;
+    }
+    work.has_failed = true;
+    return false;
   }
+  return true;
+}
+
+INLINE bool await(const ExpertsArgs& args, const Batch* batch, Doorbell& bell, Fault if_silent) {
+  const u32 stamp = layer_stamp(batch->step, args.exchange.layers, args.layer);
+  const i64 start = clock_ns();
+  const bool rang = spin_until(args, if_silent, [&] { return read_volatile(bell.stamp) == stamp; });
   const i64 end = clock_ns();
-  exchange.header->counters.wait_ns = work.wait_ns += end - start;
+  args.exchange.header->counters.wait_ns = work_of(args).wait_ns += end - start;
   record(args, batch->step, if_silent == PLANNER_SILENT ? AWAIT_PLAN : AWAIT_ROWS, 0, start, end);
-  work.has_failed = has_failed;
-  return !has_failed;
+  return rang;
 }
 
 INLINE void copy_operands(const ExpertsArgs& args, int rows, int operand_bytes, int first, int stride) {
@@ -62,11 +79,13 @@ INLINE void receive_plan(const ExpertsArgs& args, const Batch* batch, i64* blobs
   const Plan& plan = args.exchange.header->plan;
   const auto read_fetch = [&](int index) {
     union {
-      uint4 halves[2];
+      uint4 quarters[4];
       Fetch fetch;
     } copy;
-    for (int half = 0; half < 2; half++)
-      copy.halves[half] = __ldcv(reinterpret_cast<const uint4*>(plan.fetch + index) + half);
+    static_assert(sizeof(Fetch) == sizeof copy.quarters);
+#pragma unroll
+    for (int quarter = 0; quarter < 4; quarter++)
+      copy.quarters[quarter] = __ldcv(reinterpret_cast<const uint4*>(plan.fetch + index) + quarter);
     return copy.fetch;
   };
   // The first fetches are read before their number is known: one round trip, not two.
@@ -99,7 +118,8 @@ INLINE int elapsed_ns(i64 from, i64 to) { return max(min(to - from, 1'000'000'00
 KERNEL(1024)
 post(const ExpertsArgs args, const GateArgs gate, const Batch* batch, int operand_bytes, int item_rows) {
   await_previous_kernel();
-  __shared__ int counts[EXPERTS], predicted[EXPERTS], cursors[EXPERTS], placed, items, misses, predictions, waits;
+  __shared__ int counts[EXPERTS], predicted[EXPERTS], cursors[EXPERTS], placed, items, misses, predictions,
+      waits;
   __shared__ i64 blobs[EXPERTS];
   const int rows = batch->rows, entries = rows * args.exchange.top_k, expert = threadIdx.x;
   const i64* offsets = args.offsets + args.layer * EXPERTS;
@@ -111,7 +131,7 @@ post(const ExpertsArgs args, const GateArgs gate, const Batch* batch, int operan
   if (threadIdx.x == blockDim.x - 1) {
     mailbox.experts_ns = elapsed_ns(work.experts_start_ns, work.experts_end_ns);
     mailbox.trunk_ns = elapsed_ns(work.layer_end_ns, clock_ns());
-    mailbox.later_ns = elapsed_ns(work.experts_start_ns, clock_ns());
+    mailbox.prefetch_ns = elapsed_ns(work.experts_start_ns, clock_ns());
     work.copies[args.layer % 2].fetches = work.copies[args.layer % 2].prefetches = 0;
     work.cpu_groups = work.helpers = 0;
     if (args.exchange.peers) {
@@ -135,10 +155,12 @@ post(const ExpertsArgs args, const GateArgs gate, const Batch* batch, int operan
   }
   __syncthreads();
   // Atomics shuffle the order of groups and of their entries, which no result depends on.
-  const int count = expert < EXPERTS ? counts[expert] : 0, prediction = expert < EXPERTS ? predicted[expert] : 0;
+  const int count = expert < EXPERTS ? counts[expert] : 0,
+            prediction = expert < EXPERTS ? predicted[expert] : 0;
   const int first = count ? cursors[expert] = atomicAdd(&placed, count) : 0;
   if (count && offset < 0) atomicAdd(&misses, 1);
-  if (prediction) mailbox.prediction[atomicAdd(&predictions, 1)] = {u16(expert), u16(min(prediction, 0xFFFF))};
+  if (prediction)
+    mailbox.prediction[atomicAdd(&predictions, 1)] = {u16(expert), u16(min(prediction, 0xFFFF))};
   if ((count && offset < 0) || (prediction && next_offset < 0)) waits = 1;
   __syncthreads();
   if (threadIdx.x == 0) {
@@ -169,40 +191,87 @@ post(const ExpertsArgs args, const GateArgs gate, const Batch* batch, int operan
   if (threadIdx.x == 0 && args.exchange.recording) work.listed_ns = clock_ns();
 }
 
-// Copies experts over PCIe. A kernel can do so inside the graph, where a DMA would need a call from the host.
-KERNEL(128) fetch_experts(const ExpertsArgs args, int later) {
-  await_previous_kernel();
+// Every block calls it once it has done its part of the fetches up to `index`. The last one tells the store,
+// which may then reuse their slots of the arena. No block waits for another.
+INLINE void report_fetched(const ExpertsArgs& args, Copies& copies, int index) {
+  const i64 number = copies.fetch[index].number;
+  if (number == 0) return;
+  __syncthreads();
+  if (threadIdx.x > 0) return;
+  __threadfence_system();  // after the barrier, so it covers the whole block's writes
+  if (atomicInc(&copies.blocks_past[index], gridDim.x - 1) != gridDim.x - 1) return;
+  __threadfence_system();
+  *static_cast<volatile i64*>(&args.exchange.header->fetches_done) = number;
+}
+
+// The whole block waits until the blob has come from the disk, or into the bounce buffer.
+INLINE void await_blob(const ExpertsArgs& args, const Blob& blob) {
+  if (threadIdx.x == 0) {
+    const ArenaSlot& slot = args.exchange.arena_slots[blob.slot];
+    spin_until(args, DISK_SILENT, [&] { return has_reached(read_volatile(slot.written), blob.version); });
+    __threadfence_system();
+  }
+  __syncthreads();
+}
+
+// A thread has the same 16-byte pieces of every blob of one size. So a write-back may go to the source.
+INLINE void copy_blob(const ExpertsArgs& args, const Fetch& fetch) {
   constexpr int in_flight = 4;
+  const int threads = gridDim.x * blockDim.x, pieces = fetch.bytes / 16;
+  const uint4* source = reinterpret_cast<const uint4*>(args.arena + fetch.source.offset);
+  uint4* target = reinterpret_cast<uint4*>(args.cache + fetch.target);
+  uint4* write_back = reinterpret_cast<uint4*>(args.arena + fetch.write_back);
+  const bool writes_back = fetch.write_back >= 0;
+  for (int first = blockIdx.x * blockDim.x + threadIdx.x; first < pieces; first += in_flight * threads) {
+    uint4 values[in_flight], evicted[in_flight];
+#pragma unroll
+    for (int i = 0; i < in_flight; i++) {
+      const int piece = first + i * threads;
+      if (piece < pieces)
+        values[i] = __ldcv(source + piece);  // the arena changes, so no cache may serve this
+      if (piece < pieces && writes_back) evicted[i] = target[piece];
+    }
+#pragma unroll
+    for (int i = 0; i < in_flight; i++) {
+      if (first + i * threads < pieces) target[first + i * threads] = values[i];
+    }
+    if (!writes_back) continue;
+    asm volatile("" ::: "memory");  // the compiler does not know that __ldcv reads what is overwritten here
+#pragma unroll
+    for (int i = 0; i < in_flight; i++) {
+      if (first + i * threads < pieces) write_back[first + i * threads] = evicted[i];
+    }
+  }
+}
+
+// Copies experts over PCIe. A kernel can do so inside the graph, where a DMA would need a call from the host.
+KERNEL(128) fetch_experts(const ExpertsArgs args, int prefetches) {
+  await_previous_kernel();
   Work& work = work_of(args);
-  const Copies& copies = work.copies[args.layer % 2];
-  const int begin = later ? copies.fetches : 0, end = copies.fetches + (later ? copies.prefetches : 0);
-  const int threads = gridDim.x * blockDim.x, thread = blockIdx.x * blockDim.x + threadIdx.x;
+  Copies& copies = work.copies[args.layer % 2];
+  const int begin = prefetches ? copies.fetches : 0,
+            end = copies.fetches + (prefetches ? copies.prefetches : 0);
   const i64 start = clock_ns();
-  i64 bytes = 0;
+  i64 bytes = 0, waited_ns = 0;
   for (int index = begin; index < end; index++) {
     const Fetch fetch = copies.fetch[index];
-    const uint4* source = reinterpret_cast<const uint4*>(args.arena + fetch.source);
-    uint4* target = reinterpret_cast<uint4*>(args.cache + fetch.target);
-    const int pieces = fetch.bytes / 16;
-    for (int first = thread; first < pieces; first += in_flight * threads) {
-      uint4 values[in_flight];
-#pragma unroll
-      for (int i = 0; i < in_flight; i++) {
-        if (first + i * threads < pieces) values[i] = __ldcs(source + first + i * threads);
-      }
-#pragma unroll
-      for (int i = 0; i < in_flight; i++) {
-        if (first + i * threads < pieces) target[first + i * threads] = values[i];
-      }
+    if (fetch.source.slot >= 0) {
+      const i64 wait_start = clock_ns();
+      if (index > begin) report_fetched(args, copies, index - 1);  // the blob may be waiting for their slots
+      await_blob(args, fetch.source);
+      waited_ns += clock_ns() - wait_start;
     }
+    copy_blob(args, fetch);
     bytes += fetch.bytes;
   }
-  if (thread == 0 && !later) work.experts_start_ns = clock_ns();
-  if (thread == 0 && bytes) {
-    args.exchange.header->counters.fetch_ns = work.fetch_ns += clock_ns() - start;
-    args.exchange.header->counters.fetch_bytes = work.fetch_bytes += bytes;
-    record(args, work.step, later ? FILLING : FETCHING, later ? 0 : work.listed_ns, start, clock_ns(), bytes);
-  }
+  if (end > begin) report_fetched(args, copies, end - 1);
+  if (blockIdx.x > 0 || threadIdx.x > 0) return;
+  if (!prefetches) work.experts_start_ns = clock_ns();
+  if (bytes == 0) return;
+  args.exchange.header->counters.fetch_ns = work.fetch_ns += clock_ns() - start - waited_ns;
+  args.exchange.header->counters.fetch_bytes = work.fetch_bytes += bytes;
+  record(args, work.step, prefetches ? FILLING : FETCHING, prefetches ? 0 : work.listed_ns, start, clock_ns(),
+         bytes);
 }
 
 // SwiGLU, in the form that the down matrix takes. Grid: [items, strided].

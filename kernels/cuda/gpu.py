@@ -7,10 +7,9 @@ from cupy.cuda import runtime
 from numpy.typing import NDArray
 
 from strata.kernels import native
+from strata.kernels.offload.pinning import PinnedMemory
 from strata.shm import segment
-from strata.shm.errors import StrataError
 from strata.shm.segment import Bytes
-from strata.shm.sizes import size
 
 _OVERLAP_IN_GRAPHS = 12030  # the first driver that captures overlapping kernels
 _MAPPED = 2  # cudaHostRegisterMapped
@@ -25,9 +24,9 @@ class Gpu:
         self.architecture: int = 10 * properties["major"] + properties["minor"]
         self.overlaps: bool = properties["major"] >= 9 and runtime.driverGetVersion() >= _OVERLAP_IN_GRAPHS
         self._index = index
-        self._pinned: list[Bytes] = []
+        self.pinned = PinnedMemory(_register, lambda memory: runtime.hostUnregister(native.address(memory)))
         self._allocations: list[int] = []
-        weakref.finalize(self, _release, self._allocations, self._pinned).atexit = False
+        weakref.finalize(self, _release, self._allocations, self.pinned).atexit = False
 
     def free_bytes(self) -> int:
         return int(runtime.memGetInfo()[0])
@@ -41,30 +40,13 @@ class Gpu:
         return address
 
     def copy(self, target: int, source: int, size: int, stream: int) -> None:
-        runtime.setDevice(self._index)  # each thread has its own
+        runtime.setDevice(self._index)  # the current device is set per thread
         runtime.memcpyAsync(target, source, size, runtime.memcpyDefault, stream)
         runtime.streamSynchronize(stream)
 
     def pinned_memory(self, size: int) -> Bytes:
-        memory = segment.private(size)
-        self.pin_or_fail(memory)
+        self.pinned.require(memory := segment.private(size))
         return memory
-
-    def pin(self, memory: Bytes) -> str | None:
-        """Returns the reason if it cannot."""
-        try:
-            runtime.hostRegister(native.address(memory), memory.nbytes, _MAPPED)
-        except runtime.CUDARuntimeError as error:
-            return str(error)
-        self._pinned.append(memory)
-        return None
-
-    def pin_or_fail(self, memory: Bytes) -> None:
-        if problem := self.pin(memory):
-            raise StrataError(
-                f"cannot pin {size(memory.nbytes)} of RAM, without which the GPU cannot work ({problem}); "
-                "free some RAM, or use the CPU alone with --set device=[]"
-            )
 
     def mapped(self, memory: NDArray[Any]) -> int:
         """Where the GPU sees pinned memory."""
@@ -87,8 +69,15 @@ class Gpu:
             raise OSError(str(error)) from None
 
 
-def _release(allocations: list[int], pinned: list[Bytes]) -> None:
+def _register(memory: Bytes) -> str | None:
+    try:
+        runtime.hostRegister(native.address(memory), memory.nbytes, _MAPPED)
+    except runtime.CUDARuntimeError as error:
+        return str(error)
+    return None
+
+
+def _release(allocations: list[int], pinned: PinnedMemory) -> None:
     for address in allocations:
         runtime.free(address)
-    for memory in pinned:
-        runtime.hostUnregister(native.address(memory))
+    pinned.release()

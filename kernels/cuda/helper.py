@@ -17,6 +17,7 @@ from strata.kernels.cuda.modules import module
 from strata.kernels.cuda.queue import Kernels, Queue
 from strata.kernels.graph.expert_layout import ExpertLayout
 from strata.kernels.offload.exchange import Exchange
+from strata.kernels.offload.expert_files import ExpertFiles
 from strata.kernels.offload.helper import Helper
 from strata.shm.segment import Bytes
 
@@ -30,10 +31,11 @@ _DRIVER_CALLS = {
 
 
 class CudaHelper(Helper):
-    def __init__(self, exchange: Exchange, helper_queue: int, index: int) -> None:
-        super().__init__(exchange, helper_queue)
+    def __init__(self, exchange: Exchange, number: int, index: int) -> None:
+        super().__init__(exchange, number)
         self._gpu = gpu = Gpu(index)
-        self.description = gpu.name
+        self.description, self.pinned = gpu.name, gpu.pinned
+        self.pinned.require(exchange.memory)
         modules = [each for shape in self._layout.shapes for each in expert_modules(self._layout, shape)]
         kernels = Kernels(compile_all([*modules, _MODULE], gpu.architecture))
         self._fills = Queue(kernels, overlaps=False)
@@ -59,15 +61,11 @@ class CudaHelper(Helper):
             piece_rows=tuple(map(item_rows, sizes)),
         )
 
-    def room(self) -> int:
+    def free_bytes(self) -> int:
         return self._gpu.free_bytes()
 
-    def share(self, arena: Bytes) -> str | None:
-        self._gpu.pin_or_fail(self._exchange.memory)
-        return self._gpu.pin(arena)
-
-    def start(self, arena: Bytes, offsets: NDArray[np.int64]) -> int:
-        cache_bytes = super().start(arena, offsets)
+    def start(self, arena: Bytes, offsets: NDArray[np.int64], files: ExpertFiles) -> int:
+        cache_bytes = super().start(arena, offsets, files)
         graphs = {
             (lane, *what): lane.record(self._memory.cache, *what)
             for lane, *what in dict.fromkeys(self._recordings)

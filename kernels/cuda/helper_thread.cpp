@@ -1,4 +1,4 @@
-// The host thread of a CUDA helper. It cuts a helper_queue's tasks into rounds and launches a graph for each,
+// The host thread of a CUDA helper. It cuts a queue's tasks into rounds and launches a graph for each,
 // so no kernel of a helper ever spins. Two lanes take turns: one computes while the other's rows travel.
 #include <algorithm>
 
@@ -9,13 +9,13 @@ namespace {
 constexpr i64 GPU_NAP_NS = 50'000;
 constexpr int NOT_READY = 600;  // CUDA_ERROR_NOT_READY
 
-// Turns the rounds of one helper_queue into spans, on the host's clock.
+// Turns the rounds of one queue into spans, on the host's clock.
 struct RoundRecorder {
   const Exchange& exchange;
-  const HelperQueue& helper_queue;
+  const HelperQueue& queue;
   int helper;
   const ExpertLayer& layer;
-  i64 ready_ns = helper_queue.assigned_ns;  // only the first round can be late
+  i64 ready_ns = queue.assigned_ns;  // only the first round can be late
   i64 clock_offset_ns = LLONG_MAX;
 
   // The round has returned, which the host may have been slow to see: so the least offset is the best.
@@ -24,22 +24,21 @@ struct RoundRecorder {
     const RoundTimes& times = round.times;
     clock_offset_ns = std::min(clock_offset_ns, now_ns() - times.returned_ns);
     const auto add = [&](Activity activity, i64 start_ns, i64 end_ns, i64 entry_bytes) {
-      exchange.record(HELPER_LANE + helper, span_of(exchange, helper_queue, activity,
-                                                    std::exchange(ready_ns, 0), start_ns + clock_offset_ns,
-                                                    end_ns + clock_offset_ns, round.entries * entry_bytes));
+      exchange.record(HELPER_LANE + helper, span_of(exchange, queue, activity, std::exchange(ready_ns, 0),
+                                                    start_ns + clock_offset_ns, end_ns + clock_offset_ns,
+                                                    round.entries * entry_bytes));
     };
-    add(ROWS_IN, times.take_ns, times.taken_ns, exchange.mailbox(helper_queue.layer).operand_bytes);
+    add(ROWS_IN, times.take_ns, times.taken_ns, exchange.mailbox(queue.layer).operand_bytes);
     add(COMPUTING, times.taken_ns, times.return_ns, 0);
     add(ROWS_OUT, times.return_ns, times.returned_ns, layer.hidden * sizeof(float));
   }
 };
 
 struct CudaHelper : CudaHelperSetup {
-  bool compute(const Exchange& exchange, const HelperQueue& helper_queue) {
+  bool compute(const Exchange& exchange, const HelperQueue& queue) {
     int size = 0, lane = 0;
-    while (helper_queue.rows > most_rows[size]) size++;
-    RoundRecorder recorder = {exchange, helper_queue, memory->helper_queue,
-                              memory->layers[helper_queue.layer]};
+    while (queue.rows > most_rows[size]) size++;
+    RoundRecorder recorder = {exchange, queue, memory->index, memory->layers[queue.layer]};
     const auto finish = [&](int lane) {
       if (!await(lane, exchange)) return false;
       if (exchange.recording) recorder.record(*round[lane]);
@@ -48,19 +47,18 @@ struct CudaHelper : CudaHelperSetup {
     };
     const auto launch = [&] {
       round[lane]->number++;
-      check(launch_graph(graphs[(helper_queue.layer * GRAPH_SIZES + size) * HELPER_STREAMS + lane],
-                         stream[lane]));
+      check(launch_graph(graphs[(queue.layer * GRAPH_SIZES + size) * HELPER_STREAMS + lane], stream[lane]));
     };
-    begin(*round[lane], exchange, helper_queue);
-    for (int index = 0; index < helper_queue.tasks; index++) {
-      const Task& task = helper_queue.task[index];
+    begin(*round[lane], exchange, queue);
+    for (int index = 0; index < queue.tasks; index++) {
+      const Task& task = queue.task[index];
       for (int done = 0; done < task.count; done += piece_rows[size]) {
         const int count = std::min(piece_rows[size], task.count - done);
         if (round[lane]->entries + count > ROUND_ENTRIES) {
           launch();
           lane = (lane + 1) % HELPER_STREAMS;
           if (!finish(lane)) return false;
-          begin(*round[lane], exchange, helper_queue);
+          begin(*round[lane], exchange, queue);
         }
         Round& next = *round[lane];
         next.piece[next.pieces++] = {task.blob, next.entries, count};
@@ -80,9 +78,9 @@ struct CudaHelper : CudaHelperSetup {
 
   bool has_failed() const { return error; }
 
-  void begin(Round& next, const Exchange& exchange, const HelperQueue& helper_queue) const {
-    next.operands = memory->operands_of(helper_queue);
-    next.results = memory->results_of(helper_queue);
+  void begin(Round& next, const Exchange& exchange, const HelperQueue& queue) const {
+    next.operands = memory->operands_of(queue);
+    next.results = memory->results_of(queue);
     next.entries = next.pieces = 0;
     next.top_k = exchange.top_k;
   }
@@ -94,7 +92,7 @@ struct CudaHelper : CudaHelperSetup {
       if (wait_for(round[lane]->returned, round[lane]->number, {exchange.spin_ns, GPU_NAP_NS, check_ns}))
         return true;
       check(query_stream(stream[lane]));
-      if (waited > exchange.patience_ns) exchange.fail(Fault(HELPER_SILENT + memory->helper_queue));
+      if (waited > exchange.patience_ns) exchange.fail(Fault(HELPER_SILENT + memory->index));
     }
     return false;
   }
@@ -111,6 +109,5 @@ struct CudaHelper : CudaHelperSetup {
 EXPORT bool serve_as_cuda_helper(CudaHelperSetup* helper, const Exchange* exchange, i64 spin_ns,
                                  i64 idle_ns) {
   CudaHelper& self = *static_cast<CudaHelper*>(helper);
-  return serve_helper_queue(self, *exchange, exchange->helper_queues[self.memory->helper_queue], spin_ns,
-                            idle_ns);
+  return serve_helper_queue(self, *exchange, exchange->helper_queues[self.memory->index], spin_ns, idle_ns);
 }

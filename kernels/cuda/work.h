@@ -15,6 +15,7 @@ struct Copies {
   int fetches;
   int prefetches;
   Fetch fetch[2 * MAX_EXPERTS];
+  u32 blocks_past[2 * MAX_EXPERTS];  // of the copy kernel, for each fetch
 };
 
 // This outlives a layer.

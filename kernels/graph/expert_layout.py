@@ -1,4 +1,4 @@
-"""The shapes of a model's experts, and where each lies in the arena."""
+"""The shapes of a model's experts."""
 
 import ctypes
 from dataclasses import dataclass, field
@@ -38,7 +38,7 @@ class ExpertShape:
 
 @dataclass
 class ExpertLayout:
-    """An expert's key is layer * experts + expert, and the arena holds the blobs in that order."""
+    """An expert's key is layer * experts + expert."""
 
     experts: int  # in each layer
     top_k: int
@@ -62,11 +62,8 @@ class ExpertLayout:
         return self.top_k * self.largest_blob
 
     def native_layers(self) -> "ctypes.Array[ExpertLayer]":
-        layers: ctypes.Array[ExpertLayer] = (ExpertLayer * self.layers)()
-        offset = 0
-        for index, shape in enumerate(self.shapes):
-            layers[index] = ExpertLayer(
-                offset, shape.blob_bytes, shape.gate_up.id, shape.down.id, shape.hidden, shape.width
-            )
-            offset += self.experts * shape.blob_bytes
-        return layers
+        layers = [
+            ExpertLayer(shape.blob_bytes, shape.gate_up.id, shape.down.id, shape.hidden, shape.width)
+            for shape in self.shapes
+        ]
+        return (ExpertLayer * self.layers)(*layers)

@@ -18,7 +18,6 @@ class Runtime(Enum):
     EXPERT_CACHE = auto()
     EXPERT_OFFSETS = auto()
     EXPERT_LAYER = auto()  # the ExpertLayer of the op's own `layer`
-    ALONE = auto()  # whether there is no planner
     MAX_ENTRIES = auto()  # the batch's capacity times top_k
     ROUTE_PRIOR = auto()
     NGRAM_TILES = auto()

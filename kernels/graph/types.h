@@ -94,7 +94,6 @@ struct SampledToken {
 
 // One layer's experts. A blob is [gate and up, alternating every 32 rows][down], all in tiles.
 struct ExpertLayer {
-  i64 offset;  // of expert 0 in the arena
   i64 blob_bytes;
   int gate_up_type;
   int down_type;

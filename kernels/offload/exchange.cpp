@@ -3,13 +3,12 @@
 
 #include <cstring>
 
-EXPORT u32 exchange_fault(const Exchange* exchange) { return exchange->header->fault; }
-
-EXPORT void exchange_start_step(const Exchange* exchange, u32 step, int advance, i64 loan_bytes,
-                                int first_layer, int end_layer) {
+EXPORT void exchange_start_step(const Exchange* exchange, u32 step, int advance, i64 cache_begin,
+                                i64 cache_end, int first_layer, int end_layer) {
   exchange->header->first_layer = first_layer;
   exchange->header->end_layer = end_layer;
-  exchange->header->loan_bytes = loan_bytes;
+  exchange->header->cache_begin = cache_begin;
+  exchange->header->cache_end = cache_end;
   exchange->header->advance = advance;
   ring(exchange->header->started, step);
   nudge(exchange->hub->planner_news);
@@ -20,7 +19,7 @@ EXPORT bool exchange_drain(const Exchange* exchange, u32 step) {
   return exchange->await(exchange->header->drained, step, PLANNER_SILENT);
 }
 
-// What the host thread has just finished.
+// Records what the host thread has just finished.
 EXPORT void exchange_record(const Exchange* exchange, int activity, u32 step, int layer, i64 start_ns,
                             i64 amount) {
   exchange->record(STEP_LANE, {Activity(activity), short(layer), step, 0, start_ns, now_ns(), amount});
@@ -33,7 +32,7 @@ EXPORT void exchange_tally(const Exchange* exchange, int rows, i64* by_row, i64*
   std::memset(by_row, 0, rows * TIERS * sizeof(i64));
   const int first = exchange->header->first_layer;
   const int end = exchange->header->end_layer;
-  for (int layer = first; layer < end; layer++) {  // others have written all this, so every line is a miss
+  for (int layer = first; layer < end; layer++) {  // other cores wrote these lines
     __builtin_prefetch(exchange->mailbox(layer).ids);
     for (int expert = 0; expert < exchange->experts; expert += 64) {
       __builtin_prefetch(exchange->tiers + layer * exchange->experts + expert);

@@ -1,24 +1,31 @@
-// The shared memory through which the primary, the planner, the CPU experts and the helpers work on one
-// layer. With a layer split each stage has one, and is its primary. An entry is a (row, rank) pair with the
-// index row * top_k + rank. A group is one expert's entries.
+// The shared memory through which the primary, the planner, the CPU tier and the helpers work on one layer.
+// With a layer split, each stage has an exchange of its own and acts as its primary.
+//
+// An entry is a (row, rank) pair, with the index row * top_k + rank. A group is one expert's entries.
+// An expert's key is layer * experts + expert.
 // Python reads this header.
 #pragma once
 
+#include "kernels/offload/arena.h"
 #include "kernels/offload/helper_queue.h"
 #include "kernels/profiler/recording.h"
 
+// Who computes an expert. PCIE is the primary, after it has fetched the expert.
 enum Tier : int { PRIMARY, OTHER_GPU, PCIE, CPU, TIERS };
+
 enum Fault : u32 {
   NO_FAULT,
   PLANNER_SILENT,
   CPU_SILENT,
   PRIMARY_SILENT,
+  DISK_SILENT,
+  READ_FAILED,
   BAD_EXPERT_ID,
   CACHES_DIFFER,
   HELPER_SILENT,  // plus the helper's index
 };
 
-// Where the rows of an expert that the primary lacks arrive. These stand in place of its offset.
+// In place of the offset of an expert that the primary lacks: where its results arrive.
 constexpr i64 ON_HOST = -1, BY_PEER = -2;
 
 struct Group {
@@ -28,14 +35,21 @@ struct Group {
   int count;
 };
 
-// A copy from the arena to the primary. Keys are layer * experts + expert.
-struct alignas(32) Fetch {
-  i64 source;
-  i64 target;  // in the cache
+// A copy from the arena to the primary.
+struct alignas(64) Fetch {
+  Blob source;
+  i64 target;      // in the cache
+  i64 write_back;  // where in the arena to save what the target holds, or -1; it may be the source
+  i64 number;      // for ExchangeHeader::fetches_done, or 0 if nobody will wait for it
   int bytes;
   int key;
   int victim;  // the key to unmap, or -1
   int stays;   // 0 if the target is a staging slot, which is not mapped
+};
+
+struct CpuTask {
+  Blob blob;
+  int group;
 };
 
 struct Plan {
@@ -45,9 +59,11 @@ struct Plan {
   int helpers;  // a bit for each that has work
   int groups;
   int layer;
+  i64 earlier_cpu_tasks;  // of all plans before this one
   Fetch fetch[2 * MAX_EXPERTS];
   Group group[MAX_EXPERTS];       // in order of first occurrence
-  u32 by_peer[MAX_EXPERTS / 32];  // a bit for each expert whose rows are written into the primary's memory
+  CpuTask cpu_task[MAX_EXPERTS];  // [cpu_groups], in the order in which their blobs arrive
+  u32 by_peer[MAX_EXPERTS / 32];  // a bit for each expert whose results go to the primary's own memory
 };
 
 // An expert that the next layer's router would choose for this layer's rows.
@@ -56,16 +72,17 @@ struct Prediction {
   u16 rows;
 };
 
-// Each layer has its own, so the primary need not wait for the planner when it holds every expert.
+// What the primary tells the planner about a layer. Each layer has its own, so a primary that holds all of a
+// layer's experts can go on before the planner has read it.
 struct Mailbox {
   Doorbell posted;  // stamped with the step
   int rows;
   int misses;  // experts that the primary lacks; the planner checks it against its own table
   int predictions;
-  int waits;                    // for a plan, as it lacks an expert or a prediction
+  int waits;                    // for a plan, as it lacks a routed or a predicted expert
   int experts_ns;               // what the primary took for the last layer's experts, once it had them
-  int trunk_ns;                 // and from the end of that layer to this post
-  int later_ns;                 // from the start of the last layer's later fetches to this post
+  int trunk_ns;                 // from the end of the last layer to this post
+  int prefetch_ns;              // from the start of the last layer's prefetches to this post
   int operand_bytes;            // of a row, for helpers
   i64 posted_ns;                // by a CPU, if the run is recorded
   i64 operand_at, products_at;  // for peers: the primary's buffers, from the start of its cache
@@ -73,25 +90,42 @@ struct Mailbox {
   short ids[1];  // [rows * top_k]
 };
 
-// The first few predictions that are left to the CPU, which pulls them into its caches while it is idle.
-struct alignas(8) Hint {
+// Predicted experts that are left to the CPU tier, which pulls them into the processor's caches while it is
+// idle. It only issues prefetch instructions, so a stale or half-written hint does no harm.
+struct alignas(64) Hint {
   static constexpr int MOST = 3;
-  short layer;
-  short expert[MOST];  // -1 where there is none
+  u32 number;
+  int layer;
+  int count;
+  int expert[MOST];
+  i64 offset[MOST];  // in the arena
 };
 
-// Running totals, each with one writer.
+// Running totals. Each cache line has one writer.
 struct Counters {
+  // The planner's
   alignas(64) i64 plan_ns;
   i64 predictions_fetched, predictions_used;
+  i64 disk_lookups;        // whose expert was read from the disk for them
+  i64 bounced_bytes;       // fetched through the bounce buffer
+  i64 written_back_bytes;  // from the primary's cache to the arena
+  // The CPU tier's
   alignas(64) i64 quantize_ns;
   i64 jobs_ns;
-  i64 thin_ns, thin_bytes;                     // CPU jobs of about one row per expert
-  i64 thick_ns, thick_bytes, thick_row_bytes;  // the other CPU jobs; row bytes count a blob once per row
+  i64 thin_ns, thin_bytes;                     // jobs of about one row per expert
+  i64 thick_ns, thick_bytes, thick_row_bytes;  // the other jobs; row bytes count a blob once per row
+  // The primary's
   alignas(64) i64 fetch_ns;
   i64 fetch_bytes;
   i64 wait_ns;
+  // The reading threads'
+  alignas(64) i64 disk_bytes;  // read for steps, on demand or on a prediction
+  i64 background_bytes;        // read to fill the arena
+  i64 disk_wait_ns;            // while a planned layer lacked an expert
+  i64 disk_wait_bytes;         // that arrived in that time
 };
+
+enum ReadMode : int { BUFFERED_READS, DIRECT_READS, DROPPED_READS };  // see expert_files.py
 
 struct ExchangeHeader {
   Counters counters;
@@ -99,32 +133,52 @@ struct ExchangeHeader {
   int advance;            // positions by which the step moves its longest sequence
   int first_layer;        // of those that the step posts
   int end_layer;
-  i64 loan_bytes;               // the start of the cache, which the step uses for its buffers
-  alignas(64) i64 assigned_ns;  // if the run is recorded
-  alignas(64) u64 hint;         // a Hint, written in one piece
-  Doorbell started;             // primary to planner, with the step
-  Doorbell drained;             // planner to primary, with the step
-  Doorbell planned;             // planner to primary, with the layer's stamp
-  Doorbell assigned;            // planner to CPU experts, likewise
-  Doorbell computed;            // CPU experts to primary, likewise
-  Doorbell planner_news;        // these two sleep here, in the hub, whichever stage they wait for
+  i64 cache_begin, cache_end;  // the part of the cache that experts may use; buffers and KV have the rest
+  Hint hint;
+  alignas(64) i64 assigned_ns;     // if the run is recorded
+  alignas(64) i64 fetches_done;    // so that the store can reuse their slots
+  alignas(64) i64 cpu_tasks_done;  // likewise
+  alignas(64) u32 needed_jobs;     // in the hub: reads and copies that a plan waits for
+  alignas(64) i64 awake_ns;        // a clock for a GPU's waits, which stands still while its worker is paused
+  Doorbell started;                // primary to planner, with the step
+  Doorbell drained;                // planner to primary, with the step
+  Doorbell planned;                // planner to primary, with the layer's stamp
+  Doorbell assigned;               // planner to CPU tier, likewise
+  Doorbell computed;               // CPU tier to primary, likewise
+  Doorbell blob_arrived;           // nudged after each write to the arena
+  Doorbell planner_news;           // these two sleep here, in the hub, whichever stage they wait for
   Doorbell cpu_news;
   Plan plan;
+
+  // For statistics and messages.
+  i64 arena_bytes, pinned_bytes;
+  ReadMode read_mode;
+  int reads_in_flight;  // if a wait ends while there are some, the disk is to blame
+  bool has_read_error;
+  u8 read_error[READ_ERROR_BYTES];
 };
 
 INLINE u32 layer_stamp(u32 step, int layers, int layer) { return step * layers + layer; }
 
+class Planner;
+
 // Where the parts of the segment lie in one address space. exchange.py lays them out.
 struct Exchange {
   ExchangeHeader* header;
-  u8* mailboxes;   // [layers][mailbox_bytes]
-  u8* tiers;       // [layers][experts]: who computed each routed expert in the last step
-  int* entries;    // the plan's, group by group
-  u8* operands;    // [rows][operand bytes]: the experts' input
-  float* results;  // [entries][hidden], unweighted; only the CPU's and the helpers' entries are written
+  u8* mailboxes;               // [layers][mailbox_bytes]
+  u8* tiers;                   // [keys]: who computed each routed expert in the last step
+  u8* holders;                 // [keys] of Holder
+  i64* disk_lookups;           // [keys]
+  ArenaSlot* arena_slots;      // as many as the arena has
+  int* entries;                // the plan's, group by group
+  u8* operands;                // [rows][operand bytes]: the experts' input
+  float* results;              // [entries][hidden], unweighted; only the CPU tier and the helpers write them
   HelperQueue* helper_queues;  // [helpers]
   ExchangeHeader* hub;         // the last stage's header, in the host's address space
   Recording* recording;        // or null
+  // Without a device there is no planner process. The primary then has a planner of its own.
+  Planner* own_planner;
+  bool (*plan_layer)(Planner* planner, const Exchange* exchange, int layer);
   i64 mailbox_bytes;
   i64 spin_ns;
   i64 patience_ns;
@@ -140,11 +194,23 @@ struct Exchange {
 
 #ifndef __CUDACC__
   // Waits inside a step. On failure the header's fault says why.
-  bool await(Doorbell& bell, u32 stamp, Fault if_silent, i64 nap_ns = 20'000'000) const {
+  bool await(Doorbell& bell, u32 stamp, Fault if_silent) const {
     const auto over = [&](u32 seen) { return seen == stamp || failed(); };
-    if (!wait_until(bell, {spin_ns, nap_ns, patience_ns}, over)) fail(if_silent);
+    if (!wait_until(bell, patience(), over)) fail(if_silent);
     return !failed();
   }
+
+  bool has_arrived(const Blob& blob) const {
+    return blob.slot < 0 || is_written(arena_slots[blob.slot], blob.version);
+  }
+
+  bool await(const Blob& blob) const {
+    const auto over = [&](u32) { return has_arrived(blob) || failed(); };
+    if (!wait_until(header->blob_arrived, patience(), over)) fail(DISK_SILENT);
+    return !failed();
+  }
+
+  Patience patience() const { return {spin_ns, 20'000'000, patience_ns, &hub->needed_jobs}; }
 
   // Both cost next to nothing unless the run is recorded.
   i64 span_clock() const { return recording ? now_ns() : 0; }
@@ -152,7 +218,10 @@ struct Exchange {
     if (recording) (recording->lanes + lane)->add(span);
   }
 
-  bool failed() const { return __atomic_load_n(&header->fault, __ATOMIC_RELAXED) != NO_FAULT; }
-  void fail(Fault fault) const { __atomic_store_n(&header->fault, fault, __ATOMIC_RELAXED); }
+  bool failed() const { return __atomic_load_n(&header->fault, __ATOMIC_ACQUIRE) != NO_FAULT; }
+  void fail(Fault fault) const {  // the first fault stays
+    u32 none = NO_FAULT;
+    __atomic_compare_exchange_n(&header->fault, &none, fault, false, __ATOMIC_RELEASE, __ATOMIC_RELAXED);
+  }
 #endif
 };

@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import itertools
 import mmap
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -18,6 +19,8 @@ from strata.shm.errors import StrataError
 from strata.shm.segment import Bytes
 
 SPIN_NS = 20_000_000  # outlasts the gap between two steps, and no idle engine notices it
+WHOLE_CACHE = 1 << 62  # as the end of a cache
+_ARENA_SLOT = abi.dtype(abi.ArenaSlot)
 
 
 def _words(struct: Any, *names: str) -> list[int]:
@@ -31,6 +34,8 @@ PREDICTIONS_FETCHED, PREDICTIONS_USED = _words(abi.Counters, "predictions_fetche
 THIN_NS, THIN_BYTES = _words(abi.Counters, "thin_ns", "thin_bytes")
 THICK_NS, THICK_BYTES, THICK_ROW_BYTES = _words(abi.Counters, "thick_ns", "thick_bytes", "thick_row_bytes")
 FETCH_NS, FETCH_BYTES = _words(abi.Counters, "fetch_ns", "fetch_bytes")
+DISK_LOOKUPS, DISK_BYTES = _words(abi.Counters, "disk_lookups", "disk_bytes")
+DISK_WAIT_NS, DISK_WAIT_BYTES = _words(abi.Counters, "disk_wait_ns", "disk_wait_bytes")
 # Indices into `Exchange.helper_queue()`.
 DIRECT, LOOKUPS, BUSY_NS = _words(abi.HelperQueue, "direct", "lookups", "busy_ns")
 FILL_BYTES, CACHE_BYTES = _words(abi.HelperQueue, "fill_bytes", "cache_bytes")
@@ -39,6 +44,7 @@ _FAULTS = {
     abi.PLANNER_SILENT: "the planner worker did not answer within {patience:g} s",
     abi.CPU_SILENT: "the cpu worker did not answer within {patience:g} s",
     abi.PRIMARY_SILENT: "the {primary} worker did not go on with its step within {patience:g} s",
+    abi.DISK_SILENT: "an expert did not arrive from the model file within {patience:g} s",
     abi.BAD_EXPERT_ID: "the gate chose an expert that does not exist",
     abi.CACHES_DIFFER: "the planner and the {primary} worker disagree on what the expert cache holds",
 }
@@ -61,11 +67,15 @@ class ExchangeLayout:
     @property
     def parts(self) -> dict[str, int]:
         shapes, rows = self.experts.shapes, 0 if self.alone else self.max_rows
+        keys = self.experts.layers * self.experts.experts
         sizes = {
             "header": ctypes.sizeof(abi.ExchangeHeader),
             "mailboxes": self.experts.layers * self.mailbox_bytes,
-            "tiers": self.experts.layers * self.experts.experts,
-            "entries": 4 * rows * self.experts.top_k,
+            "tiers": keys,
+            "holders": keys,
+            "disk_lookups": 8 * keys,
+            "arena_slots": _ARENA_SLOT.itemsize * (keys + abi.MAX_BOUNCE_SLOTS),
+            "entries": 4 * self.max_rows * self.experts.top_k,
             "operands": rows * max(shape.operand_bytes for shape in shapes),
             "results": 4 * rows * self.experts.top_k * max(shape.hidden for shape in shapes),
             "recording": recording_bytes(len(self.helpers)) * self.recorded,
@@ -106,17 +116,23 @@ class Exchange:
         self.memory = memory
         self.spin_ns = SPIN_NS if spin else 0
         self.counters = memory[: 8 * COUNTER_WORDS].view(np.int64)
+        self.header = abi.ExchangeHeader.from_buffer(memory)
         self.layers = range(layout.experts.layers)  # of the last step
-        self.helper_queues = memory[layout.total_bytes - layout.parts["helper_queues"] :]
-        self.recording = memory[
-            layout.total_bytes - layout.parts["helper_queues"] - layout.parts["recording"] :
-        ]
-        if layout.recorded:
-            self.recording[:: mmap.PAGESIZE].sum()  # page faults would show in the timeline
+        bounds = itertools.pairwise(itertools.accumulate(layout.parts.values(), initial=0))
+        parts = {name: memory[start:end] for name, (start, end) in zip(layout.parts, bounds, strict=True)}
+        keys = layout.experts.layers * layout.experts.experts
+        self.helper_queues, self.recording = parts["helper_queues"], parts["recording"]
+        self.holders, self.disk_lookups = parts["holders"][:keys], parts["disk_lookups"].view(np.int64)[:keys]
+        slots = keys + abi.MAX_BOUNCE_SLOTS
+        self.arena_slots = parts["arena_slots"][: slots * _ARENA_SLOT.itemsize].view(_ARENA_SLOT)
+        self.recording[:: mmap.PAGESIZE].sum()  # page faults would show in the timeline
         self._hub = memory if hub is None else hub
+        self.mappings = (memory, self._hub)  # what the views point into
+        self.own_planner: Any = None  # the Planner of a primary without a device
         self._patience_s = patience_s
         self._host = native.host()
-        self.pointer = ctypes.pointer(self.view_at(native.address(memory)))
+        self.view = self.view_at(native.address(memory))
+        self.pointer = ctypes.pointer(self.view)
 
     def view_at(self, start: int) -> abi.Exchange:
         """The segment as an address space sees it that maps it at `start`."""
@@ -136,6 +152,9 @@ class Exchange:
             start += size
         if not self.layout.recorded:
             view.recording = None
+        if self.own_planner:
+            view.own_planner = self.own_planner.handle
+            view.plan_layer = ctypes.cast(self._host.planner_plan_layer, ctypes.c_void_p)
         return view
 
     def helper_queue(self, helper: int) -> NDArray[np.int64]:
@@ -143,10 +162,22 @@ class Exchange:
         start = helper * ctypes.sizeof(abi.HelperQueue)
         return self.helper_queues[start : start + abi.HelperQueue.news.offset].view(np.int64)
 
-    def start_step(self, step: int, advance: int, loan_bytes: int, layers: range | None = None) -> None:
-        """`layers` are those that the step posts, by default all. Each step needs a new number."""
+    def start_step(
+        self,
+        step: int,
+        advance: int,
+        cache_begin: int,
+        layers: range | None = None,
+        cache_end: int = WHOLE_CACHE,
+    ) -> None:
+        """Each step needs a new number. `layers` are those that it posts, by default all.
+
+        The planner empties the cache's slots that are not wholly between `cache_begin` and `cache_end`.
+        """
         self.layers = layers = range(self.layout.experts.layers) if layers is None else layers
-        self._host.exchange_start_step(self.pointer, step, advance, loan_bytes, layers.start, layers.stop)
+        self._host.exchange_start_step(
+            self.pointer, step, advance, cache_begin, cache_end, layers.start, layers.stop
+        )
 
     def finish_step(self, step: int) -> None:
         if self.layout.alone or not self._host.exchange_drain(self.pointer, step):
@@ -160,12 +191,22 @@ class Exchange:
             )
 
     def check(self) -> None:
-        fault = self._host.exchange_fault(self.pointer)
+        if not (fault := self.header.fault):
+            return
+        if fault == abi.READ_FAILED:
+            raise StrataError(bytes(self.header.read_error).rstrip(b"\0").decode(errors="replace"))
+        if fault in (abi.CPU_SILENT, abi.PRIMARY_SILENT) and self.header.reads_in_flight:
+            fault = abi.DISK_SILENT
         if fault >= abi.HELPER_SILENT:
             helper = self.layout.helpers[fault - abi.HELPER_SILENT]
             raise StrataError(f"the {helper} worker did not answer within {self._patience_s:g} s")
-        if fault:
-            raise StrataError(_FAULTS[fault].format(patience=self._patience_s, primary=self.layout.primary))
+        raise StrataError(_FAULTS[fault].format(patience=self._patience_s, primary=self.layout.primary))
+
+    def keys_in_ram(self) -> NDArray[np.int32]:
+        """The experts that have arrived in the arena."""
+        slots = self.arena_slots.copy()  # the store goes on meanwhile
+        keys: NDArray[np.int32] = slots["key"][(slots["key"] >= 0) & (slots["written"] == slots["requested"])]
+        return keys
 
     def prepare_tally(
         self, by_row: NDArray[np.int64], by_expert: NDArray[np.int64], trace: NDArray[np.int16] | None

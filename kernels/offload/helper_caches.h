@@ -1,5 +1,5 @@
-// The planner's side of the helpers: it hands them their experts' entries, and keeps their caches hot.
-// No expert is in two caches, the primary's included.
+// The planner's side of the helpers: it hands them their experts' entries, and keeps their caches filled with
+// the most used experts that the primary lacks. No expert is in two devices' caches.
 #pragma once
 
 #include <deque>
@@ -9,76 +9,69 @@
 class HelperCaches {
  public:
   explicit HelperCaches(const CacheTables& tables)
-      : tables_(tables), keys_(tables.layers * tables.experts), is_arriving_(keys_) {
+      : tables_(tables), store_(*tables.store), keys_(tables.layers * tables.experts), is_arriving_(keys_) {
     for (int index = 0; index < tables.helpers; index++) {
-      CacheTables own = tables;
-      own.offset = tables.helper_offset + i64(index) * keys_;
-      helpers_.emplace_back(own);
-      for (int key = 0; key < keys_; key++) {
-        if (own.offset[key] >= 0) tables.elsewhere[key] = index + 1;
-      }
+      helpers_.emplace_back(
+          ExpertCache(tables, tables.helper_offset + i64(index) * keys_, FIRST_HELPER_DEVICE + index));
     }
   }
 
-  // The cache of the helper that holds this expert. One must.
-  ExpertCache& holder(int key) { return helpers_[tables_.elsewhere[key] - 1].cache; }
+  // The cache that holds this expert. A helper must hold it.
+  ExpertCache& cache_of(int key) { return helpers_[helper_of(key)].cache; }
 
-  // Writes the plan's OTHER_GPU groups on their helper_queues, which are not rung yet.
+  // Writes the plan's OTHER_GPU groups to the helpers' queues, without ringing them.
   void assign(Plan& plan, const Mailbox& mailbox) {
     std::fill_n(plan.by_peer, (tables_.experts + 31) / 32, 0);
     for (int index = 0; index < plan.groups; index++) {
       const Group& group = plan.group[index];
       if (group.tier != OTHER_GPU) continue;
-      const int key = plan.layer * tables_.experts + group.expert, helper = tables_.elsewhere[key] - 1;
-      HelperQueue& helper_queue = tables_.helper_queues[helper];
+      const int key = plan.layer * tables_.experts + group.expert, helper = helper_of(key);
+      HelperQueue& queue = tables_.helper_queues[helper];
       if (!(plan.helpers >> helper & 1)) {
         plan.helpers |= 1 << helper;
-        helper_queue.layer = plan.layer;
-        helper_queue.rows = mailbox.rows;
-        helper_queue.tasks = helper_queue.entries = 0;
-        helper_queue.operand_at = mailbox.operand_at;
-        helper_queue.products_at = mailbox.products_at;
+        queue.layer = plan.layer;
+        queue.rows = mailbox.rows;
+        queue.tasks = queue.entries = 0;
+        queue.operand_at = mailbox.operand_at;
+        queue.products_at = mailbox.products_at;
       }
       const i64 blob = tables_.helper_offset[i64(helper) * keys_ + key];
-      helper_queue.task[helper_queue.tasks++] = {blob, group.expert, group.first, group.count};
-      helper_queue.entries += group.count;
-      if (helper_queue.direct) plan.by_peer[group.expert / 32] |= 1u << group.expert % 32;
+      queue.task[queue.tasks++] = {blob, group.expert, group.first, group.count};
+      queue.entries += group.count;
+      if (queue.direct) plan.by_peer[group.expert / 32] |= 1u << group.expert % 32;
     }
   }
 
-  // Has a helper take in an expert that no device holds, in place of the coldest that is colder than `limit`.
-  // in_use(key) says whether the step still needs an expert.
+  // Has a helper copy in an expert that no device holds. It replaces the helpers' least used expert, if that
+  // one's frequency is below `limit`. in_use(key) says whether the step still needs an expert.
   template <class InUse>
   void offer(int key, double limit, const InUse& in_use) {
-    if (is_arriving_[key]) return;
+    if (is_arriving_[key] || store_.presence(key) != ExpertStore::READY) return;
     const int layer = key / tables_.experts;
     int taker = -1, slot = -1;
     for (int index = 0; index < tables_.helpers; index++) {
       const Helper& helper = helpers_[index];
       if (helper.arriving.size() == HelperQueue::MOST_FILLS) continue;
-      int looks = 32;  // so that an offer takes constant time
-      for (const auto& [heat, candidate] : helper.cache.pool(layer)) {
-        if (heat >= limit || looks-- == 0) break;
+      int candidates_left = 32;  // so that an offer takes constant time
+      for (const auto& [frequency, candidate] : helper.cache.pool(layer)) {
+        if (frequency >= limit || candidates_left-- == 0) break;
         if (in_use(helper.cache.slot(candidate).key)) continue;
-        limit = heat, taker = index, slot = candidate;
+        limit = frequency, taker = index, slot = candidate;
         break;
       }
     }
     if (taker < 0) return;
 
     Helper& helper = helpers_[taker];
-    if (const int victim = helper.cache.slot(slot).key; victim >= 0) tables_.elsewhere[victim] = 0;
     helper.cache.withhold(slot);
-    const ExpertLayer& shape = tables_.layer[layer];
-    const i64 source = shape.offset + key % tables_.experts * shape.blob_bytes;
-    tables_.helper_queues[taker].fill[helper.offered() % HelperQueue::MOST_FILLS] = {source, helper.cache.slot(slot).offset,
-                                                                      shape.blob_bytes, UNSCHEDULED};
+    tables_.helper_queues[taker].fill[helper.offered() % HelperQueue::MOST_FILLS] = {
+        store_.offset(key), helper.cache.slot(slot).offset, tables_.layer[layer].blob_bytes, UNSCHEDULED};
     waiting_fills_++;
-    helper.arriving.push_back({key, slot});
+    helper.arriving.push_back({key, slot, store_.stamp(key)});
     is_arriving_[key] = true;
   }
 
-  // A fill waits from its offer until it is ordered.
+  // A fill waits from its offer until the helper is told to start it.
   bool has_waiting_fills() const { return waiting_fills_ > 0; }
 
   template <class Action>
@@ -87,39 +80,37 @@ class HelperCaches {
       action(tables_.helper_queues[helper].fill[number % HelperQueue::MOST_FILLS]);
   }
 
-  // Rings for the waiting fills that are due by this time, or by default for all. The layer is the latest
-  // planned.
+  // Starts the waiting fills that are due by this time, or by default all. `layer` was planned last.
   void order_fills(u32 step, int layer, i64 time_ns = UNSCHEDULED) {
     for (int index = 0; waiting_fills_ && index < tables_.helpers; index++) {
-      HelperQueue& helper_queue = tables_.helper_queues[index];
+      HelperQueue& queue = tables_.helper_queues[index];
       Helper& helper = helpers_[index];
       const u32 before = helper.ordered;
       for (; helper.ordered != helper.offered(); helper.ordered++) {
-        Fill& fill = helper_queue.fill[helper.ordered % HelperQueue::MOST_FILLS];
+        Fill& fill = queue.fill[helper.ordered % HelperQueue::MOST_FILLS];
         if (fill.due_ns > time_ns) break;
         fill.step = step;
         fill.layer = layer;
       }
       if (helper.ordered == before) continue;
       waiting_fills_ -= helper.ordered - before;
-      ring(helper_queue.ordered, helper.ordered);
-      nudge(helper_queue.news);
+      ring(queue.ordered, helper.ordered);
+      nudge(queue.news);
     }
   }
 
-  // Maps the experts whose copies are over. One that the primary has fetched meanwhile leaves its slot empty.
+  // Maps the experts whose copies have finished. The slot stays empty if the primary has fetched the expert
+  // meanwhile, or if the store has reused the RAM that the helper was copying from.
   void take_arrivals() {
     for (int index = 0; index < tables_.helpers; index++) {
       Helper& helper = helpers_[index];
       for (; !helper.arriving.empty() && helper.arrived != peek(tables_.helper_queues[index].filled);
            helper.arrived++) {
-        const auto [key, slot] = helper.arriving.front();
+        const auto [key, slot, stamp] = helper.arriving.front();
         helper.arriving.pop_front();
         is_arriving_[key] = false;
         helper.cache.restore(slot);
-        if (tables_.offset[key] >= 0) continue;
-        helper.cache.place(key, slot);
-        tables_.elsewhere[key] = index + 1;
+        if (store_.holder(key) == NO_DEVICE && store_.stamp(key) == stamp) helper.cache.place(key, slot);
       }
     }
   }
@@ -127,20 +118,28 @@ class HelperCaches {
  private:
   static constexpr i64 UNSCHEDULED = LLONG_MAX;
 
+  struct Arrival {
+    int key, slot;
+    i64 stamp;  // the store's
+  };
+
   struct Helper {
-    explicit Helper(const CacheTables& tables) : cache(tables) {}
+    explicit Helper(ExpertCache&& cache) : cache(std::move(cache)) {}
 
     u32 offered() const { return arrived + arriving.size(); }
 
     ExpertCache cache;
-    std::deque<std::pair<int, int>> arriving;  // (key, slot)
+    std::deque<Arrival> arriving;
     u32 arrived = 0;
     u32 ordered = 0;
   };
 
+  int helper_of(int key) const { return store_.holder(key) - FIRST_HELPER_DEVICE; }
+
   const CacheTables tables_;
+  const ExpertStore& store_;
   const int keys_;
-  std::deque<Helper> helpers_;     // a cache cannot move
+  std::deque<Helper> helpers_;     // a cache has iterators into itself, and must not be copied
   std::vector<bool> is_arriving_;  // [key]
   int waiting_fills_ = 0;
 };

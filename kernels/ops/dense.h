@@ -72,9 +72,9 @@ struct GateArgs {
 struct ExpertsArgs {
   Exchange exchange;
   ExpertLayer shape;
-  const u8* arena;  // every expert, in host memory
-  u8* cache;        // the primary's experts
-  i64* offsets;     // [layers * experts] in the cache, or -1
+  u8* arena;     // the experts in RAM
+  u8* cache;     // the primary's experts
+  i64* offsets;  // [layers * experts] in the cache, or -1
   const u8* operand;
   const short* ids;
   const float* weights;
@@ -87,7 +87,6 @@ struct ExpertsArgs {
   float* x;                  // [rows][hidden]
   int max_entries;
   int layer;
-  int alone;  // no planner: the cache is the arena
   float scale;
 };
 

@@ -74,7 +74,6 @@ def add_experts(
         x=x.values,
         max_entries=Runtime.MAX_ENTRIES,
         layer=layout.layers,
-        alone=Runtime.ALONE,
         scale=scale,
     )
     layout.shapes.append(shape)

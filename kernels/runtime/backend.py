@@ -16,6 +16,7 @@ from strata.kernels.graph.op import Op, OpType, Runtime
 from strata.kernels.graph.program import Pass, Program
 from strata.kernels.graph.workspace import Workspace
 from strata.kernels.offload.exchange import Exchange
+from strata.kernels.offload.pinning import PinnedMemory
 from strata.shm import segment
 from strata.shm.segment import Bytes
 
@@ -24,10 +25,11 @@ _ROUTE_PRIOR_ROWS = 512  # a longer chunk needs nearly every expert anyway
 
 
 class Backend(abc.ABC):
-    """Use it in this order: `load`, `share`, `start`, and then `prepare` and `run` for each step."""
+    """Use it in this order: `share`, `load`, `start`, and then `prepare` and `run` for each step."""
 
     description: str
     batch: Batch
+    pinned: PinnedMemory
     blocked_kv: bool  # see KvLayout
 
     def __init__(self, program: Program) -> None:
@@ -115,25 +117,25 @@ class Backend(abc.ABC):
         workspace: Workspace,
         offsets: NDArray[np.int64] | None,
         route_prior: float = 0.0,
+        reads_ahead: bool = False,
     ) -> None:
-        """Fills the expert cache. Without `offsets`, the arena is the cache."""
+        """Allocates the expert cache, which the caller then fills. Without `offsets` there is none.
+
+        With `reads_ahead`, experts are predicted even so, for the disk's sake.
+        """
         experts = self.program.experts
         self._workspace, self._route_prior, self._layers = workspace, route_prior, experts.native_layers()
-        sources = [
-            layer.offset + e * layer.blob_bytes for layer in self._layers for e in range(experts.experts)
-        ]
+        self._arena = arena  # the ops point into it
+        self._reads_ahead, keys = reads_ahead, experts.layers * experts.experts
         self._starts[Region.SCRATCH] = self._allocate(
             workspace.cache_start if offsets is None else workspace.total_bytes, Region.SCRATCH
         )
-        cache = (
-            native.address(arena) if offsets is None else self._starts[Region.SCRATCH] + workspace.cache_start
-        )
+        self.cache_address = self._starts[Region.SCRATCH] + workspace.cache_start
         self._supplied: dict[Runtime, Any] = {
             Runtime.EXCHANGE: exchange.view_at(self._mapped(exchange.memory)),
             Runtime.ARENA: self._mapped(arena),
-            Runtime.EXPERT_CACHE: cache,
-            Runtime.EXPERT_OFFSETS: self._allocate(8 * len(sources)),
-            Runtime.ALONE: offsets is None,
+            Runtime.EXPERT_CACHE: self.cache_address,
+            Runtime.EXPERT_OFFSETS: self._allocate(8 * keys),
             Runtime.SAMPLES: self._mapped(self.batch.samples),
             Runtime.LOGIT_BIAS: self._mapped(self.batch.bias),
             Runtime.SEEN_TOKENS: self._mapped(self.batch.seen),
@@ -141,15 +143,7 @@ class Backend(abc.ABC):
             Runtime.INDEX_STRIDE: self.program.strides[Region.INDEX],
             Runtime.STATE_STRIDE: self.program.state_bytes,
         }
-        self.write(
-            self._supplied[Runtime.EXPERT_OFFSETS],
-            np.array(sources, np.int64) if offsets is None else offsets,
-        )
-        for key, offset in enumerate([] if offsets is None else offsets.tolist()):
-            if offset >= 0:
-                self.write(
-                    cache + offset, arena[sources[key] :][: self._layers[key // experts.experts].blob_bytes]
-                )
+        self.write(self._supplied[Runtime.EXPERT_OFFSETS], np.full(keys, -1) if offsets is None else offsets)
         self.prepare(1)
 
     def prepare(self, rows: int, kind: Pass = Pass.STEP) -> None:
@@ -160,7 +154,7 @@ class Backend(abc.ABC):
         self._capacity, self._pass, self._recording = capacity, kind, recording
         if recording not in self._recorded:
             self._recorded.add(recording)
-            ops = self.program.pass_ops(kind, predicts=not self._workspace.complete)
+            ops = self.program.pass_ops(kind, predicts=self._reads_ahead or not self._workspace.complete)
             self._record([(op.type, self._bind(op)) for op in ops])
         lent_before, self.loan_bytes = self.loan_bytes, self._workspace.loan_bytes(capacity)
         if self.loan_bytes > lent_before:  # the planner empties the same slots
@@ -225,12 +219,8 @@ class Backend(abc.ABC):
         """What the program and the expert cache may take, if the device has memory of its own."""
 
     @abc.abstractmethod
-    def share(self, exchange: Exchange, arena: Bytes) -> str | None:
-        """Lets the device reach host memory. Returns the reason if it cannot reach the arena."""
-
-    @abc.abstractmethod
-    def pin(self, memory: Bytes) -> None:
-        """Makes copies to and from this RAM as fast as they can be."""
+    def share(self, exchange: Exchange) -> None:
+        """Lets the device reach the exchange."""
 
     @abc.abstractmethod
     def export_workspace(self) -> bytes:
@@ -245,7 +235,7 @@ class Backend(abc.ABC):
 
     def host_memory(self, size: int) -> Bytes:
         """RAM for copies of the device's memory, as fast to copy to as can be had."""
-        self.pin(memory := segment.private(size))
+        self.pinned.try_pin(memory := segment.private(size))
         return memory
 
     @abc.abstractmethod

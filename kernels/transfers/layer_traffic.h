@@ -71,7 +71,7 @@ class LayerTraffic {
       if (!tables_.helper_queues[helper].direct) urgent_.push_back(first_dispatch_[helper]);
     });
     for (int index = 0, last = -1; index < plan.fetches + plan.prefetches; index++) {
-      last = add(HOST, OWN_DEVICE, plan.fetch[index].source, plan.fetch[index].bytes, {last});
+      last = add(HOST, OWN_DEVICE, plan.fetch[index].source.offset, plan.fetch[index].bytes, {last});
       if (index == 0) follow_urgent(last);
       if (index == plan.fetches - 1) urgent_.assign(1, last);
     }
@@ -99,13 +99,13 @@ class LayerTraffic {
 
   // Returns the last dispatch. Fills need only follow that, as returns use the other side of the link.
   int add_rows(const Exchange& exchange, int helper) {
-    const HelperQueue& helper_queue = tables_.helper_queues[helper];
-    const int own = FIRST_HELPER + helper, other = helper_queue.direct ? OWN_DEVICE : HOST;
-    const i64 operand_bytes = exchange.mailbox(helper_queue.layer).operand_bytes;
-    const i64 result_bytes = tables_.layer[helper_queue.layer].hidden * sizeof(float);
+    const HelperQueue& queue = tables_.helper_queues[helper];
+    const int own = FIRST_HELPER + helper, other = queue.direct ? OWN_DEVICE : HOST;
+    const i64 operand_bytes = exchange.mailbox(queue.layer).operand_bytes;
+    const i64 result_bytes = tables_.layer[queue.layer].hidden * sizeof(float);
     int dispatch = -1, back = -1;
-    for (int done = 0; done < helper_queue.entries; done += ROUND_ENTRIES) {
-      const int count = std::min(ROUND_ENTRIES, helper_queue.entries - done);
+    for (int done = 0; done < queue.entries; done += ROUND_ENTRIES) {
+      const int count = std::min(ROUND_ENTRIES, queue.entries - done);
       dispatch = add(other, own, ROWS_ADDRESS + done * operand_bytes, count * operand_bytes, {dispatch});
       back = add(own, other, ROWS_ADDRESS + done * result_bytes, count * result_bytes, {dispatch, back});
     }

@@ -23,6 +23,7 @@ class ReadableFile(ABC):
     path: Path
     size: int
     descriptor = -1  # of a local file
+    status: os.stat_result  # likewise, from when it was opened
 
     def require(self, end: int, what: str) -> None:
         if end > self.size:
@@ -44,7 +45,7 @@ class WeightFile(ReadableFile):
         except OSError as error:
             raise bad_file(path, f"cannot be opened: {error.strerror}") from None
         weakref.finalize(self, os.close, self.descriptor)
-        status = os.fstat(self.descriptor)
+        self.status = status = os.fstat(self.descriptor)
         if not stat.S_ISREG(status.st_mode):
             raise bad_file(path, "is not a regular file")
         self.size = status.st_size

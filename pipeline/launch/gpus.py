@@ -10,8 +10,9 @@ import msgspec
 from msgspec import Struct
 
 from strata.pipeline.launch import gpu_probe
-from strata.pipeline.launch.machine import is_wsl, read_text
+from strata.pipeline.launch.machine import read_text
 from strata.shm.errors import InputError
+from strata.shm.wsl import is_wsl
 
 OLDEST_CAPABILITY = 75
 _CUDA_MAJORS = (12, 13)  # each has an extra of this package

@@ -8,10 +8,7 @@ from pathlib import Path
 
 from msgspec import Struct
 
-WSL_RAM_ADVICE = (
-    "WSL2 gets half of Windows' RAM by default: raise `memory` under [wsl2] in "
-    "%UserProfile%\\.wslconfig, and run `wsl --shutdown`"
-)
+from strata.shm.wsl import is_wsl
 
 
 class Machine(Struct, frozen=True, kw_only=True):
@@ -47,10 +44,6 @@ def probe(root: Path = Path("/"), cpus: set[int] | None = None) -> Machine:
         available_bytes=min([host_bytes, *_memory_headrooms(root)]),
         wsl=is_wsl(root),
     )
-
-
-def is_wsl(root: Path = Path("/")) -> bool:
-    return "microsoft" in read_text(root / "proc/sys/kernel/osrelease").lower()
 
 
 def _quotas(root: Path) -> Iterator[float]:

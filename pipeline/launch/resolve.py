@@ -10,7 +10,8 @@ from strata.model.sources import resolve as source
 from strata.pipeline import display
 from strata.pipeline.config import Config
 from strata.pipeline.launch.devices import choose_device
-from strata.pipeline.launch.machine import WSL_RAM_ADVICE, Machine
+from strata.pipeline.launch.machine import Machine
+from strata.shm import wsl
 from strata.shm.errors import InputError
 from strata.workers.memory_plan import MemoryPlan, plan_memory
 from strata.workers.memory_plan.fitting import AGENT_CONTEXT, Automatic, check_fit, fit, with_prefix_cache
@@ -78,7 +79,7 @@ def _plan_run(
     auto = Automatic(config.model.context == "auto", config.job.slots == "auto", roles=config.device is None)
     memory = fit(plan_memory(run, file), machine.available_bytes, auto)
     memory = with_prefix_cache(memory, machine.available_bytes, *config.prefill.parked_size())
-    check_fit(memory, machine.available_bytes, f". {WSL_RAM_ADVICE}" if machine.wsl else "")
+    check_fit(memory, machine.available_bytes, f". {wsl.RAM_ADVICE}" if machine.wsl else "")
     threads, spin = choose_threads(config, memory.run.device, machine)  # `fit` may have dropped helpers
     return memory.with_run(replace(memory.run, threads=threads, spin=spin))
 

@@ -9,6 +9,7 @@ from strata.kernels.graph.buffer import Buffer, Region
 from strata.kernels.graph.workspace import Workspace
 from strata.kernels.offload.exchange import Exchange, ExchangeLayout
 from strata.kernels.quant import reference
+from strata.model.expert_loader import open_expert_files
 from strata.shm import segment
 
 BACKENDS = [*native.supported_isas(), pytest.param("cuda", marks=pytest.mark.gpu)]
@@ -37,20 +38,36 @@ def open_backend(name, program):
     return CpuBackend(program, name, threads=2, spin=False)
 
 
-def started(name, program, arena):
+def started(name, program, blobs):
     """A back end that holds every expert, and so needs no planner."""
-    return started_with_exchange(name, program, arena)[0]
+    return started_with_exchange(name, program, blobs)[0]
 
 
-def started_with_exchange(name, program, arena):
+def started_with_exchange(name, program, blobs):
     backend = open_backend(name, program)
     layout = ExchangeLayout(program.experts, program.limits.rows, alone=False)
     exchange = Exchange(layout, segment.private(layout.total_bytes), spin=False, patience_s=5)
+    backend.share(exchange)
     backend.load()
-    backend.share(exchange, arena)
-    sizes = np.repeat([shape.blob_bytes for shape in program.experts.shapes], program.experts.experts)
-    backend.start(exchange, arena, Workspace(program, arena.nbytes), np.cumsum(sizes) - sizes)
+    backend.start(
+        exchange, segment.private(0), Workspace(program, blobs.nbytes), packed_offsets(program.experts)
+    )
+    backend.write(backend.cache_address, blobs)
     return backend, exchange
+
+
+def packed_offsets(layout):
+    sizes = np.repeat([shape.blob_bytes for shape in layout.shapes], layout.experts).astype(np.int64)
+    return np.cumsum(sizes) - sizes
+
+
+def read_blobs(weights, layout):
+    """Every expert of a model file, in the order of the keys."""
+    blobs = np.zeros(layout.total_bytes, np.uint8)
+    open_expert_files(weights, layout).read_all(
+        packed_offsets(layout), lambda at, blob: np.copyto(blobs[at:][: len(blob)], blob)
+    )
+    return blobs
 
 
 def run(backend, rows, outputs=0):

@@ -3,14 +3,12 @@
 from itertools import pairwise
 
 import numpy as np
-from backends import started_with_exchange
+from backends import read_blobs, started_with_exchange
 
 from strata.kernels import abi
 from strata.kernels.graph.program import Limits, Pass
 from strata.model.architectures import trace_model
-from strata.model.expert_loader import load_experts
 from strata.model.gguf.reader import GgufFile
-from strata.shm import segment
 from strata.workers.primary.state_hash import hash_state
 
 PAGES = [[3, 0, 6, 5], [1, 2, 4, 7]]  # by slot
@@ -22,10 +20,9 @@ class Bare:
     def __init__(self, name, path, **limits):
         limits = Limits(**{"rows": 128, "context": 256, "slots": 2, "pages": 8, "mtp": True} | limits)
         program, weights = trace_model(GgufFile(path), limits)
-        arena = segment.private(program.experts.total_bytes)
-        load_experts(weights, program.experts, arena, 1, lambda done: None)
+        blobs = read_blobs(weights, program.experts)
         self.backend, self._exchange = started_with_exchange(
-            "auto" if name == "cpu" else name, program, arena
+            "auto" if name == "cpu" else name, program, blobs
         )
         self.routed = [np.empty((0, program.experts.top_k), np.int16)] * program.experts.layers
         for slot, pages in enumerate(PAGES):

@@ -1,7 +1,6 @@
 """The expert cache adapts, keeps a profile, and copes with less than it wants."""
 
 import json
-import os
 
 import pytest
 from running import settings
@@ -84,33 +83,3 @@ def test_the_route_prior_trades_bits_for_hits_and_says_so(model, backend, capfd)
         assert ("route_prior is on" in capfd.readouterr().err) == (prior > 0)
     assert hit_rate(results[1]) > hit_rate(results[0]) + 0.1
     assert results[0].state_hash != results[1].state_hash
-
-
-REFUSE_TO_PIN = """
-import sys
-if sys.orig_argv[-1] == "primary":
-    from strata.kernels.cpu.backend import CpuBackend
-    CpuBackend.share = lambda *_: "cudaErrorMemoryAllocation"
-    if {cuda}:
-        from strata.kernels.cuda.backend import CudaBackend
-        def refuse_the_arena(self, exchange, arena):
-            self._card.pin_or_fail(exchange.memory)
-            return "cudaErrorMemoryAllocation"
-        CudaBackend.share = refuse_the_arena
-"""
-
-
-@pytest.mark.parametrize("backend", DEVICES)
-def test_without_pinned_memory_the_cpu_takes_every_miss(model, backend, tmp_path, monkeypatch, capfd):
-    overrides = half_cached(model, backend, planner__pcie_share=1.0, job__state_hash=True)
-    with Engine(overrides=overrides) as engine:
-        expected = engine.generate(random_ids(12, seed=0))
-    (tmp_path / "sitecustomize.py").write_text(REFUSE_TO_PIN.format(cuda=backend == "cuda"))
-    monkeypatch.setenv(
-        "PYTHONPATH", os.pathsep.join([str(tmp_path), *filter(None, [os.getenv("PYTHONPATH")])])
-    )
-    with Engine(overrides=overrides) as engine:
-        result = engine.generate(random_ids(12, seed=0))
-    assert (result.state_hash, result.lookups.pcie) == (expected.state_hash, 0)
-    (warning,) = [line for line in capfd.readouterr().err.splitlines() if "cannot pin" in line]
-    assert "5.3 MiB" in warning

@@ -5,19 +5,16 @@ import random
 
 import numpy as np
 import pytest
-from backends import open_backend, run
+from backends import read_blobs, run, started
 from running import CPU_ALONE, settings
 from topologies import DEVICES, mixed_model, on_device, outcome, random_ids
 
 from strata.kernels.abi import PAGE
 from strata.kernels.graph.program import Limits
 from strata.kernels.graph.workspace import Workspace
-from strata.kernels.offload.exchange import Exchange, ExchangeLayout
 from strata.model.architectures import trace_model
-from strata.model.expert_loader import load_experts
 from strata.model.gguf.reader import GgufFile
 from strata.pipeline import Engine
-from strata.shm import segment
 
 LENGTHS = (256, 512, 900, 2048, 4096)
 PROMPTS = [random_ids(length, seed=length + copy) for length in LENGTHS for copy in range(6)]
@@ -131,19 +128,13 @@ def test_a_cancelled_prompt_gives_its_loan_back(model, backend):
 @pytest.mark.parametrize("name", ["auto", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_a_step_writes_nothing_past_its_buffers(model, name):
     program, weights = trace_model(GgufFile(model), Limits(rows=300, context=320, slots=1, pages=5))
-    backend, experts = open_backend(name, program), program.experts
-    arena, layout = segment.private(experts.total_bytes), ExchangeLayout(experts, 300, alone=True)
-    load_experts(weights, experts, arena, 1, lambda done: None)
-    exchange = Exchange(layout, segment.private(layout.total_bytes), spin=False, patience_s=5)
-    backend.load()
-    backend.share(exchange, arena)
-    workspace, sizes = Workspace(program, arena.nbytes), np.repeat([s.blob_bytes for s in experts.shapes], 16)
-    backend.start(exchange, arena, workspace, np.cumsum(sizes) - sizes)
+    blobs = read_blobs(weights, program.experts)
+    backend, workspace = started(name, program, blobs), Workspace(program, blobs.nbytes)
     backend.write_page_table(0, list(range(5)))
     backend.batch.tokens[:], backend.batch.positions[:] = random_ids(300, seed=0), range(300)
     backend.batch.outputs["temperature"] = backend.batch.outputs["top_p"] = 1
 
-    lender = Workspace(program, arena.nbytes // 2)
+    lender = Workspace(program, blobs.nbytes // 2)
     for rows in (1, 8, 16, 64, 128, 256, 300):
         backend.prepare(rows)
         start = backend.address_of(program.logits()) - program.scratch(rows)[0][program.logits()]
@@ -153,8 +144,8 @@ def test_a_step_writes_nothing_past_its_buffers(model, name):
         run(backend, rows, min(rows, 64))
         assert backend.batch.samples["token"][: min(rows, 64)].min() >= 0
         assert (
-            backend.read(start + end, len(guard) + arena.nbytes).tobytes()
-            == guard.tobytes() + arena.tobytes()
+            backend.read(start + end, len(guard) + blobs.nbytes).tobytes()
+            == guard.tobytes() + blobs.tobytes()
         )
 
 

@@ -38,7 +38,7 @@ def baseline(request, model):
     [
         ("0%", 0.0, 1, {"cpu"}),
         ("0%", 0.5, 2, {"pcie", "cpu"}),
-        ("10%", 1.0, 1, {"primary", "pcie", "cpu"}),  # the staging slots run out in prompts
+        ("10%", 1.0, 1, {"primary", "pcie", "cpu"}),  # the staging slots run out in a prompt
         ("25%", 0.0, 3, {"primary", "cpu"}),
         ("50%", 0.4, 5, {"primary", "pcie", "cpu"}),
         ("75%", "auto", 2, None),
@@ -51,7 +51,8 @@ def test_cache_size_share_and_threads_change_no_bit(baseline, model, cache, shar
     for result in results:
         rows = result.usage.prompt_tokens - result.usage.cached_tokens + len(result.tokens) - 1
         assert result.lookups.total == rows * TOP_K * LAYERS
-    lookups = sum((result.lookups for result in results), Lookups())
+    # A fixed share governs only decode, and the first two prompts are too short to count as prefill.
+    lookups = sum((result.lookups for result in results[:2]), Lookups())
     used = {tier for tier in Lookups.__struct_fields__ if getattr(lookups, tier)}
     assert used == tiers if tiers else len(used) > 1
 

@@ -13,14 +13,14 @@ from strata.kernels.graph.program import Limits
 from strata.kernels.graph.workspace import Workspace
 from strata.kernels.offload.exchange import Exchange, ExchangeLayout, LookupCounts
 from strata.model.architectures import trace_model
-from strata.model.expert_loader import load_experts
+from strata.model.expert_loader import open_expert_files
 from strata.model.gguf.reader import GgufFile
 from strata.model.sources import resolve as source
 from strata.shm import segment
 from strata.shm.errors import InputError
 from strata.tools.bench.workload import source_ids
 from strata.tools.tables import percent, print_table
-from strata.workers.planner.placement import HALF_LIFE
+from strata.workers.planner.placement import HALF_LIFE, simulated_planner
 
 Routing = NDArray[np.int64]  # [tokens][layers][top_k] of keys: layer * experts + expert
 # The worth of keeping some experts after a use, from their worth before it, the time in tokens, and that of
@@ -30,14 +30,17 @@ Rule = Callable[[NDArray[np.float64], float, NDArray[np.float64]], NDArray[np.fl
 _SHARES = (0.125, 0.25, 0.5)
 
 
-def _heat(half_life: float) -> Rule:
+def _decayed_frequency(half_life: float) -> Rule:
     return lambda before, now, _: np.logaddexp2(before, now / half_life)
 
 
 RULES: dict[str, Rule] = {
     "least recently used": lambda before, now, next_use: now,
-    **{f"heat, half-life {life:g}": _heat(life) for life in (HALF_LIFE / 4, HALF_LIFE, 4 * HALF_LIFE)},
-    "least often used": _heat(np.inf),
+    **{
+        f"decayed frequency, half-life {life:g}": _decayed_frequency(life)
+        for life in (HALF_LIFE / 4, HALF_LIFE, 4 * HALF_LIFE)
+    },
+    "least often used": _decayed_frequency(np.inf),
     "optimal": lambda before, now, next_use: -next_use,
 }
 
@@ -60,11 +63,13 @@ def route(file: GgufFile, ids: list[int]) -> tuple[Routing, int]:
     pages, threads = -(-len(ids) // PAGE), len(os.sched_getaffinity(0))
     program, weights = trace_model(file, Limits(rows=len(ids), context=len(ids), slots=1, pages=pages))
     experts, backend = program.experts, CpuBackend(program, "auto", threads, spin=False)
-    arena, layout = segment.private(experts.total_bytes), ExchangeLayout(experts, len(ids), alone=True)
-    load_experts(weights, experts, arena, threads, lambda done: None)
+    layout = ExchangeLayout(experts, len(ids), alone=True)
     exchange = Exchange(layout, segment.private(layout.total_bytes), spin=False, patience_s=1)
     backend.load()
-    backend.start(exchange, arena, Workspace(program, arena.nbytes), None)
+    offsets = simulated_planner(experts, experts.total_bytes, None).offsets  # the cache holds every expert
+    backend.start(exchange, segment.private(0), Workspace(program, experts.total_bytes), offsets)
+    files = open_expert_files(weights, experts)
+    files.read_all(offsets, lambda offset, blob: backend.write(backend.cache_address + offset, blob))
     backend.write_page_table(0, list(range(pages)))
 
     batch = backend.batch
@@ -72,7 +77,7 @@ def route(file: GgufFile, ids: list[int]) -> tuple[Routing, int]:
     batch.earlier[1:, 0], batch.earlier[2:, 1] = ids[:-1], ids[:-2]
     batch.seal(len(ids), outputs=0, step=1, runs=1)
     backend.prepare(len(ids))
-    exchange.start_step(1, len(ids), loan_bytes=0)
+    exchange.start_step(1, len(ids), cache_begin=0)
     backend.run()
     tally = LookupCounts.empty(len(ids), experts.layers * experts.top_k)
     by_expert = np.zeros((experts.layers, experts.experts, TIERS), np.int64)

@@ -12,6 +12,7 @@ from strata.kernels.graph.expert_layout import ExpertLayout
 from strata.kernels.graph.program import Limits, Pass, Program
 from strata.kernels.graph.split import stage_program
 from strata.kernels.graph.workspace import Workspace
+from strata.kernels.offload.arena import READER_BYTES, ArenaLayout
 from strata.kernels.offload.exchange import Exchange, ExchangeLayout
 from strata.kernels.runtime.handoff import Handoff, HandoffLayout
 from strata.model.architectures import trace_model
@@ -47,7 +48,7 @@ class MemoryPlan:
         sizes |= {
             f"{HANDOFF}-{stage.exchange.primary}": stage.handoff.total_bytes for stage in self.stages[:-1]
         }
-        return sizes | {ARENA: self.program.experts.total_bytes} if self.run.device else sizes
+        return sizes | {ARENA: self.arena_bytes} if self.run.device else sizes
 
     def replan(self, run: RunSpec) -> "MemoryPlan":
         """The plan of another run of the same model."""
@@ -90,11 +91,13 @@ class MemoryPlan:
     @property
     def ram(self) -> dict[str, int]:
         needs = {
-            "experts": self.program.experts.total_bytes,
+            "experts": self.arena_bytes,
             "embedding": self.program.sizes[Region.HOST_WEIGHTS],
             "paged KV": self.program.sizes[Region.PAGES] * (Region.PAGES in self.program.host_regions),
             "prefix cache": self.run.offloaded_bytes,
-            "processes": len(self.run.workers) * _PROCESS_BYTES + self.exchange.total_bytes,
+            "processes": len(self.run.workers) * _PROCESS_BYTES
+            + self.exchange.total_bytes
+            + len(self.stages) * READER_BYTES,
         }
         if self.run.device:
             needs["processes"] += self.exchange.activated_bytes
@@ -128,11 +131,11 @@ class MemoryPlan:
             assert device.layers
             program = stage_program(self.program, range(first, first + device.layers))
             run, exchange = (
-                structs.replace(self.run, device=device),
+                structs.replace(self.run, device=device, expert_ram_bytes=self._ram_share(program)),
                 _lay_out_exchange(program, device, self.run.recorded),
             )
             stages.append(MemoryPlan(run, program, self.weights, exchange, first, arena_start))
-            first, arena_start = first + device.layers, arena_start + program.experts.total_bytes
+            first, arena_start = first + device.layers, arena_start + stages[-1].arena.total_bytes
         return stages
 
     @property
@@ -143,8 +146,22 @@ class MemoryPlan:
     def handoff(self) -> HandoffLayout:
         return HandoffLayout(self.program, self.layers)
 
+    @cached_property
+    def arena(self) -> ArenaLayout:
+        """Of one stage."""
+        experts, budget = self.program.experts, self.run.expert_ram_bytes
+        return ArenaLayout(experts, experts.total_bytes if budget is None else budget, bool(self.run.device))
+
+    @property
+    def arena_bytes(self) -> int:
+        return sum(stage.arena.total_bytes for stage in self.stages)
+
+    def _ram_share(self, stage: Program) -> int | None:
+        budget = self.run.expert_ram_bytes
+        return budget and budget * stage.experts.total_bytes // self.program.experts.total_bytes
+
     def part_of(self, arena: Bytes) -> Bytes:
-        return arena[self.arena_start :][: self.program.experts.total_bytes]
+        return arena[self.arena_start :][: self.arena.total_bytes]
 
     def open_exchange(self, spec: WorkerSpec) -> Exchange:
         if not spec.segments:  # nobody else reads it

@@ -1,4 +1,4 @@
-"""The planner's policy: what the cache starts with, and what the tiers are taken to cost."""
+"""The planner's policy: what the caches start with, and what the tiers are taken to cost."""
 
 import math
 from collections.abc import Sequence
@@ -9,30 +9,28 @@ from numpy.typing import NDArray
 from strata.kernels.abi import Policy
 from strata.kernels.graph.expert_layout import ExpertLayout
 from strata.kernels.offload import exchange
+from strata.kernels.offload.expert_store import ExpertStore
 from strata.kernels.offload.planner import Planner
-from strata.shm.segment import Bytes
 
 HALF_LIFE = 32.0  # positions
-_FILL_MARGIN = 1.0
+_FILL_MARGIN = 1.0  # recent uses
 _HELPER_MARGIN = 1.0  # half-lives
 _RARE = 2.0**-20  # the recent uses of an expert that has had none
 _MEMORY_BYTES = 2e9  # measured speeds follow about the last so many bytes
 
 
 def start_planner(
-    layout: ExpertLayout,
+    store: ExpertStore,
     cache_bytes: int,
     pcie_share: float | None,
     uses: NDArray[np.float64] | None = None,
-    staging_offset: int = 0,
+    staging_offset: int | None = None,
     helper_bytes: Sequence[int] = (),
-    helper_queues: Bytes | None = None,
 ) -> Planner:
-    """A planner whose caches are full, of the most used experts if `uses` says which those are."""
+    """A planner whose devices' caches are full, of the most used experts if `uses` says which those are."""
+    layout = store.layout.experts
     if uses is None:
         uses = np.zeros(layout.layers * layout.experts)
-    positions = max(uses.sum() / (layout.layers * layout.top_k), 1.0)
-    heat = np.log2(np.maximum(uses / positions * HALF_LIFE / math.log(2), _RARE))
     policy = Policy(
         pcie_share=-1 if pcie_share is None else pcie_share,
         link_ns_per_byte=1 / 25,
@@ -42,25 +40,42 @@ def start_planner(
         fill_margin=_FILL_MARGIN,
         helper_margin=_HELPER_MARGIN,
     )
-    keys = np.lexsort(
-        (np.arange(len(uses)) % layout.experts, -uses)
-    ).tolist()  # ties are spread over the layers
-    offsets = _fill(layout, cache_bytes, keys)
-    dealt = _deal(layout, helper_bytes, [key for key in keys if offsets[key] < 0])
-    return Planner(layout, max(cache_bytes, staging_offset), offsets, heat, policy, dealt, helper_queues)
+    # The most used first. Ties are spread over the layers.
+    keys = np.lexsort((np.arange(len(uses)) % layout.experts, -uses)).tolist()
+    offsets = _fill_primary(layout, cache_bytes, keys)
+    helper_offsets = _fill_helpers(layout, helper_bytes, [key for key in keys if offsets[key] < 0])
+    return Planner(store, policy, frequencies_from(layout, uses), offsets, staging_offset, helper_offsets)
 
 
-def _fill(layout: ExpertLayout, cache_bytes: int, keys: list[int]) -> NDArray[np.int64]:
+def simulated_planner(
+    layout: ExpertLayout, cache_bytes: int, pcie_share: float | None, helper_bytes: Sequence[int] = ()
+) -> Planner:
+    """For simulation.py."""
+    store = ExpertStore.simulated(layout, len(helper_bytes))
+    return start_planner(store, cache_bytes, pcie_share, None, cache_bytes, helper_bytes)
+
+
+def frequencies_from(layout: ExpertLayout, uses: NDArray[np.float64]) -> NDArray[np.float64]:
+    """The decayed frequencies that a long run with these uses would end with."""
+    positions = max(uses.sum() / (layout.layers * layout.top_k), 1.0)
+    return np.log2(np.maximum(uses / positions * HALF_LIFE / math.log(2), _RARE))
+
+
+def _fill_primary(layout: ExpertLayout, cache_bytes: int, keys: list[int]) -> NDArray[np.int64]:
     offsets, end = np.full(len(keys), -1, np.int64), 0
     sizes = [shape.blob_bytes for shape in layout.shapes]
     for key in keys:
         if end + (size := sizes[key // layout.experts]) <= cache_bytes:
             end += size
             offsets[key] = end
-    return np.where(offsets < 0, -1, end - offsets)  # the least used first, since those slots are lent
+    return np.where(
+        offsets < 0, -1, end - offsets
+    )  # the least used first, as large batches borrow those slots
 
 
-def _deal(layout: ExpertLayout, helper_bytes: Sequence[int], keys: list[int]) -> list[NDArray[np.int64]]:
+def _fill_helpers(
+    layout: ExpertLayout, helper_bytes: Sequence[int], keys: list[int]
+) -> list[NDArray[np.int64]]:
     """Spreads each layer's experts over the helpers by their sizes, so that all work on every layer."""
     offsets = [np.full(layout.layers * layout.experts, -1, np.int64) for _ in helper_bytes]
     sizes, ends = [shape.blob_bytes for shape in layout.shapes], [0] * len(helper_bytes)
@@ -80,7 +95,7 @@ def _deal(layout: ExpertLayout, helper_bytes: Sequence[int], keys: list[int]) ->
     return offsets
 
 
-class Speedometer:
+class CostTracker:
     """Keeps the policy's costs at what the tiers have lately measured."""
 
     def __init__(self, policy: Policy, counters: NDArray[np.int64]) -> None:

@@ -1,18 +1,18 @@
-"""The planner: it places experts in the devices' caches, and gives every layer's misses to a tier."""
-
-import math
+"""The planner worker: it decides which experts RAM and the devices hold, and where each miss is computed."""
 
 import numpy as np
 from numpy.typing import NDArray
 
 from strata.kernels.graph.workspace import Workspace
-from strata.kernels.offload.exchange import Exchange
+from strata.kernels.offload.expert_store import ExpertStore
 from strata.kernels.offload.planner import Planner, PlanServer
+from strata.shm import segment
 from strata.workers import messages
 from strata.workers.channel import Channel
-from strata.workers.memory_plan import MemoryPlan, plan_memory
-from strata.workers.planner.placement import Speedometer, start_planner
-from strata.workers.planner.profile import read_profile, write_profile
+from strata.workers.expert_setup import earlier_uses, open_store
+from strata.workers.memory_plan import ARENA, MemoryPlan, plan_memory
+from strata.workers.planner.placement import CostTracker, start_planner
+from strata.workers.planner.profile import write_profile
 from strata.workers.specs import PLANNER, SUPERVISOR, WorkerSpec
 
 _IDLE_NS = 100_000_000
@@ -20,59 +20,71 @@ _IDLE_NS = 100_000_000
 
 def run(spec: WorkerSpec, channel: Channel) -> None:
     memory = plan_memory(spec.run)
-    layout, profile = memory.program.experts, spec.run.profile
-    uses = read_profile(profile, memory.trunk_experts) if profile else None
-    if uses is None:
-        uses = np.zeros(layout.layers * layout.experts)
-    uses = np.pad(uses, (0, layout.layers * layout.experts - len(uses)), "mean")  # for an MTP layer
-
-    offers: dict[str, messages.CacheOffer] = {}
-    while len(offers) < len(spec.run.devices):
-        if not isinstance(offer := channel.receive(None), messages.CacheOffer):
-            return
-        offers[offer.worker] = offer
-    stages = []
-    for stage in memory.stages:
-        exchange = stage.open_exchange(spec)
-        own_uses = uses[stage.layers.start * layout.experts : stage.layers.stop * layout.experts]
-        stages.append((_place(stage, exchange, offers, own_uses, channel), exchange))
+    uses = earlier_uses(memory)
+    if (planners := _start_planners(memory, uses, spec, channel)) is None:
+        return
     channel.send(SUPERVISOR, messages.Ready(PLANNER))
 
-    server = PlanServer(stages)
-    speedometers = [Speedometer(planner.policy, exchange.counters) for planner, exchange in stages]
-    busy, spin_ns = False, stages[0][1].spin_ns
+    server = PlanServer(planners)
+    trackers = [CostTracker(planner.policy, planner.store.exchange.counters) for planner in planners]
+    busy, spin_ns = False, planners[0].store.exchange.spin_ns
     while busy or not isinstance(channel.receive(0), messages.Stop):
         busy = server.serve(spin_ns * busy, _IDLE_NS)
-        for speedometer in speedometers:
-            speedometer.update()
-    if profile:
-        write_profile(
-            profile, memory.trunk_experts, uses + np.concatenate([planner.uses for planner, _ in stages])
-        )
+        for tracker in trackers:
+            tracker.update()
+    if spec.run.profile:
+        new_uses = np.concatenate([planner.uses for planner in planners])
+        write_profile(spec.run.profile, memory.trunk_experts, uses + new_uses)
+
+
+def _start_planners(
+    memory: MemoryPlan, uses: NDArray[np.float64], spec: WorkerSpec, channel: Channel
+) -> list[Planner] | None:
+    """One for each stage, or None if the run is stopped first."""
+    by_layer = uses.reshape(memory.program.experts.layers, -1)
+    stages = [(stage, by_layer[stage.layers].ravel()) for stage in memory.stages]
+    stores: list[ExpertStore] = []
+    offers: dict[str, messages.CacheOffer] = {}
+    while not stores or len(offers) < len(spec.run.devices):
+        match channel.receive(None):
+            case messages.ArenaAllocated():
+                arena = segment.attach(spec.segments[ARENA])
+                stores = [
+                    open_store(stage, stage.open_exchange(spec), stage.part_of(arena), own_uses)
+                    for stage, own_uses in stages
+                ]
+                if all(store.layout.complete for store in stores):  # else what the devices hold is left out
+                    for store in stores:
+                        store.load_in_background()
+            case messages.CacheOffer() as offer:
+                offers[offer.worker] = offer
+            case _:
+                return None
+    return [
+        _place(stage, store, offers, own_uses, channel)
+        for (stage, own_uses), store in zip(stages, stores, strict=True)
+    ]
 
 
 def _place(
     stage: MemoryPlan,
-    exchange: Exchange,
+    store: ExpertStore,
     offers: dict[str, messages.CacheOffer],
     uses: NDArray[np.float64],
     channel: Channel,
 ) -> Planner:
     """Tells a stage and its helpers what their caches start with."""
-    own, helpers = offers[exchange.layout.primary], [offers[name] for name in exchange.layout.helpers]
+    own, helpers = offers[stage.exchange.primary], [offers[name] for name in stage.exchange.helpers]
+    store.set_pinned_bytes(own.pinned_bytes)
     planner = start_planner(
-        stage.program.experts,
+        store,
         own.cache_bytes,
         stage.run.pcie_share,
         uses,
         Workspace(stage.program, own.cache_bytes).staging_offset,
         [offer.cache_bytes for offer in helpers],
-        exchange.helper_queues,
     )
-    if not own.can_fetch:
-        planner.policy.pcie_share, planner.policy.fill_margin = 0, math.inf
-    if not all(offer.can_fetch for offer in helpers):
-        planner.policy.helper_margin = math.inf
     for offer, offsets in zip([own, *helpers], [planner.offsets, *planner.helper_offsets], strict=True):
         channel.send(offer.worker, messages.Placement(offsets.tolist()))
+    store.load_in_background()
     return planner

@@ -9,8 +9,9 @@ from numpy.typing import NDArray
 
 from strata.kernels.abi import PRIMARY
 from strata.kernels.offload import exchange
+from strata.kernels.offload.simulation import replay
 from strata.workers import messages
-from strata.workers.planner.placement import start_planner
+from strata.workers.planner.placement import simulated_planner
 from strata.workers.primary.scheduler import Load
 from strata.workers.primary.sequence import ScheduledBatch
 from strata.workers.runner import Runner
@@ -127,8 +128,8 @@ class Stats:
         """The hit rate that the recent routing would have had with a cache of another size."""
         cache_bytes = int(fraction * self._layout.total_bytes)
         ids, rows, advances = zip(*self._trace, strict=True)
-        planner = start_planner(self._layout, cache_bytes, self._pcie_share)
-        lookups = planner.replay(np.concatenate(ids), list(rows), list(advances)).lookups
+        planner = simulated_planner(self._layout, cache_bytes, self._pcie_share)
+        lookups = replay(planner, np.concatenate(ids), list(rows), list(advances)).lookups
         return messages.CacheSize(
             fraction=fraction, bytes=cache_bytes, hit_rate=lookups[PRIMARY] / sum(lookups)
         )

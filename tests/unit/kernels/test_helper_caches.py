@@ -8,8 +8,9 @@ import pytest
 
 from strata.kernels.abi import OTHER_GPU, PRIMARY, HelperQueue
 from strata.kernels.graph.expert_layout import ExpertLayout, ExpertShape
+from strata.kernels.offload.simulation import plan_layer, replay
 from strata.kernels.quant.formats import Q4_K, Q6_K
-from strata.workers.planner.placement import start_planner
+from strata.workers.planner.placement import simulated_planner
 
 SMALL, LARGE = ExpertShape(Q4_K, Q4_K, 256, 256), ExpertShape(Q4_K, Q6_K, 256, 256)
 LAYOUT = ExpertLayout(32, 4, [SMALL, LARGE, SMALL, SMALL])
@@ -18,13 +19,15 @@ ORDERED, FILLED = HelperQueue.ordered.offset // 4, HelperQueue.filled.offset // 
 
 def start(primary, helpers, share):
     total = LAYOUT.total_bytes
-    return start_planner(
+    return simulated_planner(
         LAYOUT, int(primary * total), share, helper_bytes=[int(part * total) for part in helpers]
     )
 
 
 def report_some_fills(planner, chance):
-    for helper_queue in planner.helper_queues.view(np.uint32).reshape(-1, ctypes.sizeof(HelperQueue) // 4):
+    size = len(planner.helper_offsets) * ctypes.sizeof(HelperQueue)
+    queues = planner.store.exchange.helper_queues[:size].view(np.uint32)
+    for helper_queue in queues.reshape(len(planner.helper_offsets), -1):
         helper_queue[FILLED] = chance.randint(helper_queue[FILLED], helper_queue[ORDERED])
 
 
@@ -37,15 +40,24 @@ def test_caches_stay_disjoint_and_no_held_expert_is_fetched(helpers, share):
         report_some_fills(planner, chance)
         layer = batch % LAYOUT.layers
         ids = np.array([chance.sample(range(32), 4) for _ in range(chance.choice([1, 1, 5]))], np.int16)
-        guesses = dict.fromkeys(chance.sample(range(32), 4), 1) if layer < 3 else {}
+        predictions = dict.fromkeys(chance.sample(range(32), 4), 1) if layer < 3 else {}
         held = (planner.helper_offsets >= 0).any(axis=0)
-        plan, _ = planner.plan(layer, ids, guesses, 50_000, chance.choice([0] * 9 + [3 * SMALL.blob_bytes]))
+        plan, _ = plan_layer(
+            planner,
+            layer,
+            ids,
+            predictions,
+            50_000,
+            range(chance.choice([0] * 9 + [3 * SMALL.blob_bytes]), 1 << 40),
+        )
 
         assert not any(held[fetch.key] for fetch in plan.fetch[: plan.fetches + plan.prefetches])
         for group in plan.group[: plan.groups]:
             key = layer * 32 + group.expert
             assert (group.tier == OTHER_GPU) == held[key]
-            assert not held[key] or planner.elsewhere[key]  # it is not evicted while it is computed
+            assert (
+                not held[key] or planner.store.exchange.holders[key]
+            )  # it is not evicted while it is computed
         assert (np.vstack([planner.offsets, planner.helper_offsets]) >= 0).sum(axis=0).max() == 1
         for offsets, slots in zip(planner.helper_offsets, first, strict=True):
             used = offsets[offsets >= 0].tolist()
@@ -64,7 +76,7 @@ def test_helpers_follow_a_change_of_subject(share):
 
     def hit_rate(favourites, steps):
         ids = np.array([chance.sample(favourites, 4) for _ in range(steps * LAYOUT.layers)], np.int16)
-        lookups = planner.replay(ids.ravel(), [1] * steps, [1] * steps).lookups
+        lookups = replay(planner, ids.ravel(), [1] * steps, [1] * steps).lookups
         return (lookups[PRIMARY] + lookups[OTHER_GPU]) / sum(lookups)
 
     for favourites in (range(18, 32), range(14)):  # three times what the primary holds
@@ -80,4 +92,4 @@ def test_a_prompt_evicts_nothing_that_its_later_layers_would_hit():
     )
     held = planner.helper_offsets[0].reshape(LAYOUT.layers, 32) >= 0
     hits = sum(held[layer][ids[layer]].sum() for layer in range(LAYOUT.layers))
-    assert planner.replay(ids.ravel(), [rows], [rows]).lookups[OTHER_GPU] == hits
+    assert replay(planner, ids.ravel(), [rows], [rows]).lookups[OTHER_GPU] == hits

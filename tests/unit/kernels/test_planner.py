@@ -6,9 +6,11 @@ import random
 import numpy as np
 import pytest
 
-from strata.kernels.abi import CPU, OTHER_GPU, PCIE, PRIMARY, Policy
+from strata.kernels.abi import CPU, FIRST_HELPER_DEVICE, OTHER_GPU, PCIE, PRIMARY, Policy
 from strata.kernels.graph.expert_layout import ExpertLayout, ExpertShape
+from strata.kernels.offload.expert_store import ExpertStore
 from strata.kernels.offload.planner import Planner
+from strata.kernels.offload.simulation import plan_layer
 from strata.kernels.quant.formats import Q4_K, Q6_K
 
 SMALL, LARGE = ExpertShape(Q4_K, Q4_K, 256, 256), ExpertShape(Q4_K, Q6_K, 256, 256)
@@ -16,7 +18,7 @@ STAGING = 1 << 40
 
 
 class Oracle:
-    """Plans from the planner's own tables by scanning lists. It takes over the heat, and tracks all else."""
+    """Plans by scanning lists. It takes the frequencies from the planner, and tracks all else itself."""
 
     def __init__(self, planner, layout):
         self.planner, self.layout, self.policy = planner, layout, planner.policy
@@ -27,29 +29,30 @@ class Oracle:
     def blob(self, key):
         return self.layout.shapes[key // self.layout.experts].blob_bytes
 
-    def plan(self, layer, ids, guesses, trunk_ns, loan):
-        base, policy, heat = layer * self.layout.experts, self.policy, self.planner.heat
+    def on_helper(self, key):
+        return self.planner.store.exchange.holders[key] >= FIRST_HELPER_DEVICE
+
+    def plan(self, layer, ids, predictions, trunk_ns, usable):
+        base, policy, frequency = layer * self.layout.experts, self.policy, self.planner.frequencies
         self.now += 1 / policy.half_life
-        self.slots = {offset: None if offset < loan else key for offset, key in self.slots.items()}
+        open_slots = [at for at in self.slots if usable.start <= at <= usable.stop - self.slot_bytes[at]]
+        self.slots = {offset: key if offset in open_slots else None for offset, key in self.slots.items()}
         held = list(self.slots.values())
         flat = ids.ravel().tolist()
         distinct = [expert for index, expert in enumerate(flat) if expert not in flat[:index]]
         entries = [index for expert in distinct for index, other in enumerate(flat) if other == expert]
         routed = {base + expert: flat.count(expert) for expert in distinct}
-        guessed = {base + self.layout.experts + expert: rows for expert, rows in guesses.items()}
-        tiers = {
-            key: PRIMARY if key in held else OTHER_GPU if self.planner.elsewhere[key] else CPU
-            for key in routed
-        }
+        predicted = {base + self.layout.experts + expert: rows for expert, rows in predictions.items()}
+        tiers = {key: PRIMARY if key in held else OTHER_GPU if self.on_helper(key) else CPU for key in routed}
         fetches = []
 
         def ranked(rows):
             def level(key):
-                by_heat = int(min(max(3 * (heat[key] - self.now) + 12, 0), 23))
-                return 24 + min(rows[key] - 2, 23) if rows[key] > 1 else by_heat
+                by_frequency = int(min(max(3 * (frequency[key] - self.now) + 12, 0), 23))
+                return 24 + min(rows[key] - 2, 23) if rows[key] > 1 else by_frequency
 
             return sorted(
-                (key for key in rows if key not in held and not self.planner.elsewhere[key]),
+                (key for key in rows if key not in held and not self.on_helper(key)),
                 key=level,
                 reverse=True,
             )
@@ -63,21 +66,23 @@ class Oracle:
         def balanced(keys, rows, link_ns, chance):
             for count, key in enumerate(keys):
                 link_ns += self.blob(key) * policy.link_ns_per_byte
-                if link_ns > 0 and link_ns >= chance * cpu_ns(keys[count:], rows):
+                results_ns = rows[key] * 4 * SMALL.hidden * policy.link_ns_per_byte
+                if link_ns > 0 and link_ns >= chance * (cpu_ns(keys[count:], rows) + results_ns):
                     return count
             return len(keys)
 
         def victim_slot(key):
             free = [
-                (-math.inf if other is None else heat[other], offset)
+                (-math.inf if other is None else frequency[other], offset)
                 for offset, other in self.slots.items()
-                if offset >= loan and self.slot_bytes[offset] == self.blob(key)
-                if other not in routed and other not in guessed and offset not in [f[1] for f in fetches]
+                if offset in open_slots and self.slot_bytes[offset] == self.blob(key)
+                if other not in routed and other not in predicted and offset not in [f[1] for f in fetches]
             ]
             return min(free)[1] if free else None
 
         def fetch(key, target):
-            source = sum(self.blob(other) for other in range(key))
+            slots = self.planner.store.exchange.arena_slots
+            (source,) = slots["offset"][slots["key"] == key]
             victim = self.slots.get(target)
             fetches.append(
                 (source, target, self.blob(key), key, -1 if victim is None else victim, target < STAGING)
@@ -100,13 +105,13 @@ class Oracle:
 
         link_ns = now * self.blob(base) * policy.link_ns_per_byte
         head_start = max(link_ns, cpu_ns(misses[now:], routed)) + (trunk_ns if layer else 0) - link_ns
-        ahead = ranked(guessed)
-        for key in ahead[: balanced(ahead, guessed, -head_start, 0.7) if policy.pcie_share < 0 else 0]:
+        ahead = ranked(predicted)
+        for key in ahead[: balanced(ahead, predicted, -head_start, 0.7) if policy.pcie_share < 0 else 0]:
             if (target := victim_slot(key)) is not None:
                 fetch(key, target)
         if misses and not fetches and (target := victim_slot(misses[0])) is not None:
-            victim_uses = 0 if self.slots[target] is None else 2 ** (heat[self.slots[target]] - self.now)
-            if 2 ** (heat[misses[0]] - self.now) > victim_uses + policy.fill_margin:
+            victim_uses = 0 if self.slots[target] is None else 2 ** (frequency[self.slots[target]] - self.now)
+            if 2 ** (frequency[misses[0]] - self.now) > victim_uses + policy.fill_margin:
                 fetch(misses[0], target)
 
         self.slots |= {target: key for _, target, _, key, _, stays in fetches if stays}
@@ -124,20 +129,21 @@ def start(experts=16, top_k=4, resident=(), elsewhere=(), share=-1.0, shapes=(SM
         end = 0
         for key in keys:
             table[key], end = end, end + shapes[key // experts].blob_bytes
-    heat = np.random.default_rng(seed).uniform(-6, 4, offsets.shape[1])
+    frequency = np.random.default_rng(seed).uniform(-6, 4, offsets.shape[1])
     policy = Policy(share, 1 / 23, 1 / 41, 1 / 173, 32, 1.0, 1.0)
-    planner = Planner(layout, STAGING, offsets[0], heat, policy, offsets[1:] if elsewhere else ())
+    store = ExpertStore.simulated(layout, helpers=1)
+    planner = Planner(store, policy, frequency, offsets[0], STAGING, offsets[1:] if elsewhere else ())
     return planner, Oracle(planner, layout)
 
 
-def check(planner, oracle, layer, ids, guesses=None, trunk_ns=0, loan=0):
+def check(planner, oracle, layer, ids, predictions=None, trunk_ns=0, usable=range(STAGING)):
     """Returns the tiers by expert, and the fetches."""
     ids = np.array(ids, np.int16)
-    expected = oracle.plan(layer, ids, guesses or {}, trunk_ns, loan)
-    plan, entries = planner.plan(layer, ids, guesses, trunk_ns, loan)
+    expected = oracle.plan(layer, ids, predictions or {}, trunk_ns, usable)
+    plan, entries = plan_layer(planner, layer, ids, predictions, trunk_ns, usable)
     groups = [(g.expert, g.tier, g.first, g.count) for g in plan.group[: plan.groups]]
     fetches = [
-        (f.source, f.target, f.bytes, f.key, f.victim, f.stays)
+        (f.source.offset, f.target, f.bytes, f.key, f.victim, f.stays)
         for f in plan.fetch[: plan.fetches + plan.prefetches]
     ]
     assert (
@@ -176,7 +182,7 @@ def test_an_expert_on_another_gpu_is_no_miss_and_takes_no_share():
     assert (tiers[0], tiers[1], sorted([tiers[2], tiers[3]])) == (OTHER_GPU, OTHER_GPU, [PCIE, CPU])
 
 
-def test_a_routed_or_guessed_expert_is_no_victim():
+def test_a_routed_or_predicted_expert_is_no_victim():
     shapes = (SMALL, SMALL)
     _, fetches = check(*start(resident=[0, 16, 17], share=1.0, shapes=shapes), 0, [[0, 1, 2, 3]], {0: 1})
     assert [victim for *_, victim, _ in fetches] == [17, -1, -1]
@@ -187,16 +193,16 @@ def test_a_victim_has_the_size_of_what_replaces_it():
     assert sorted(victim for *_, victim, _ in fetches) == [-1, -1, 16, 17]
 
 
-def test_guesses_fill_the_time_that_the_link_would_idle():
+def test_predictions_fill_the_time_that_the_link_would_idle():
     batch = (1, [[0, 1, 2, 3]], dict.fromkeys(range(6), 1))
     copy_ns = SMALL.blob_bytes / 23
     fetched = [len(check(*start(resident=range(20)), *batch, int(n * copy_ns))[1]) for n in (0, 3, 9)]
     assert fetched == [1, 4, 6]
 
 
-def test_a_loan_empties_slots_and_they_are_the_first_to_be_filled_after_it():
+def test_borrowed_slots_are_emptied_and_are_the_first_to_be_filled_afterwards():
     planner, oracle = start(resident=range(8), share=1.0)
-    tiers, fetches = check(planner, oracle, 0, [[0, 1, 2, 3]], loan=SMALL.blob_bytes + 1)
+    tiers, fetches = check(planner, oracle, 0, [[0, 1, 2, 3]], usable=range(SMALL.blob_bytes + 1, STAGING))
     assert tiers == {0: PCIE, 1: PCIE, 2: PRIMARY, 3: PRIMARY}
     assert all(target >= 2 * SMALL.blob_bytes for _, target, *_ in fetches)
     _, fetches = check(planner, oracle, 0, [[12, 13, 2, 3]])
@@ -206,7 +212,7 @@ def test_a_loan_empties_slots_and_they_are_the_first_to_be_filled_after_it():
 @pytest.mark.parametrize("stray", [-1, 16, 32767])
 def test_an_id_out_of_range_is_refused_and_spoils_no_later_plan(stray):
     planner, oracle = start(resident=range(4))
-    assert planner.plan(0, np.array([[1, 2, stray, 1]], np.int16)) is None
+    assert plan_layer(planner, 0, np.array([[1, 2, stray, 1]], np.int16)) is None
     oracle.now += 1 / 32
     check(planner, oracle, 0, [[1, 2, 9, 3]])
 
@@ -214,7 +220,7 @@ def test_an_id_out_of_range_is_refused_and_spoils_no_later_plan(stray):
 def test_no_entry_is_dropped_from_a_huge_batch():
     planner, _ = start(experts=1024, top_k=16, share=0.5)
     ids = np.random.default_rng(0).integers(0, 1024, (8192, 16)).astype(np.int16)
-    plan, entries = planner.plan(0, ids)
+    plan, entries = plan_layer(planner, 0, ids)
     assert sorted(entries) == list(range(ids.size))
     assert all(
         set(ids.ravel()[entries[g.first : g.first + g.count]]) == {g.expert}
@@ -235,7 +241,8 @@ def test_random_batches(seed):
     for _ in range(100):
         layer, favourites = chance.randrange(3), range(chance.randint(top_k, experts))
         ids = [chance.sample(favourites, top_k) for _ in range(chance.choice([1, 1, 3, 12]))]
-        guessed = chance.sample(range(experts), chance.randrange(10)) if layer < 2 else []
-        guesses = {expert: chance.choice([1, 1, 2, 40]) for expert in guessed}
-        loan = chance.choice([0, 0, 0, chance.randrange(10 * SMALL.blob_bytes)])
-        check(planner, oracle, layer, ids, guesses, chance.randrange(20_000), loan)
+        predicted = chance.sample(range(experts), chance.randrange(10)) if layer < 2 else []
+        predictions = {expert: chance.choice([1, 1, 2, 40]) for expert in predicted}
+        begin = chance.choice([0, 0, 0, chance.randrange(10 * SMALL.blob_bytes)])
+        end = chance.choice([STAGING, STAGING, chance.randrange(1 + len(resident) * LARGE.blob_bytes)])
+        check(planner, oracle, layer, ids, predictions, chance.randrange(20_000), range(begin, end))

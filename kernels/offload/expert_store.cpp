@@ -1,0 +1,413 @@
+#include "kernels/offload/expert_store.h"
+
+#include <algorithm>
+#include <cmath>
+#include <cstring>
+#include <map>
+#include <utility>
+
+namespace {
+
+constexpr int STREAMING_SHARE = 4;  // a step's reads displace at most a quarter of a pool
+constexpr int PREFILL_PIECES_AHEAD = 28, DECODE_PIECES_AHEAD = 8;
+constexpr int REFILL_INTERVAL = 16;        // decode steps
+constexpr i64 IDLE_COPY_BYTES = 32 << 10;  // a few microseconds, by which a plan may start late
+
+}  // namespace
+
+ExpertStore::ExpertStore(const StoreSetup& setup)
+    : setup_(setup),
+      exchange_(*setup.exchange),
+      header_(*exchange_.header),
+      shared_(exchange_.arena_slots),
+      keys_(exchange_.layers * exchange_.experts),
+      is_complete_(setup.slots - setup.bounce_slots == keys_),
+      slots_(setup.slots),
+      slot_of_(keys_, -1),
+      frequency_(keys_),
+      is_transient_(keys_) {
+  std::map<i64, Pool*> pool_of_size;
+  for (int layer = 0; layer < exchange_.layers; layer++) {
+    Pool*& pool = pool_of_size[setup.layers[layer].blob_bytes];
+    if (!pool) pool = &pools_.emplace_back();
+    pool_of_layer_.push_back(pool);
+  }
+  for (int slot = setup.bounce_slots; slot < setup.slots; slot++) {
+    const int key = std::exchange(shared_[slot].key, -1);
+    slots_[slot].bytes = blob_bytes(key);
+    slots_[slot].pool = &pool_of(key);
+    slots_[slot].pool->size++;
+    if (setup.files) {
+      make_idle(slot);
+    } else {
+      assign(slot, key);
+    }
+  }
+  if (setup.files) io_.emplace(exchange_, setup.files->buffer_bytes, setup.cores);
+}
+
+void ExpertStore::set_pinned_bytes(i64 bytes) {
+  pinned_bytes_ = bytes;
+  is_all_pinned_ = is_slot_pinned(setup_.slots - 1);
+}
+
+// Steps and layers
+
+void ExpertStore::begin_step(bool is_prefill) {
+  is_prefill_ = is_prefill;
+  if (io_ && !is_loaded()) io_->limit_predictions(is_prefill ? PREFILL_PIECES_AHEAD : DECODE_PIECES_AHEAD);
+}
+
+// Empty slots are left alone here. Wrong predictions leave those behind, and the next ones reuse them.
+void ExpertStore::end_step() {
+  if (!is_complete_ && !is_prefill_ && ++decode_steps_ % REFILL_INTERVAL == 0) refill(ALSO_ON_DEVICE);
+}
+
+void ExpertStore::load_in_background() {
+  begin_layer();
+  refill(EMPTY);
+  refill(ALSO_ON_DEVICE);
+}
+
+void ExpertStore::begin_layer() {
+  if (is_complete_) return;
+  const auto release = [&](int slot) {
+    if (has_pending_use(slot)) return false;
+    make_idle(slot);
+    return true;
+  };
+  for (Pool& pool : pools_) {
+    std::erase_if(pool.busy, release);
+    std::erase_if(pool.streaming, release);
+  }
+}
+
+void ExpertStore::keep(int key) {
+  if (!is_complete_ && slot_of_[key] >= 0) make_busy(slot_of_[key]);
+}
+
+Blob ExpertStore::use_on_cpu(int key, int rows) {
+  cpu_tasks_++;
+  if (is_loaded()) return {offset(key), -1, 0};
+  const int slot = claim(key, rows);
+  if (slots_[slot].written_back_by > fetches_done()) {
+    // The CPU tier waits only for writes. An empty one makes it wait for the primary's.
+    add_write(slot, {.run = [](int, u8*) { return 0; }}, Urgency::NEEDED);
+  }
+  slots_[slot].last_cpu_task = cpu_tasks_;
+  return blob_in(slot);
+}
+
+void ExpertStore::use_in_fetch(Fetch& fetch, int rows) {
+  fetch.write_back = -1;
+  fetch.number = 0;
+  if (is_loaded() && is_all_pinned_) {
+    fetch.source = {offset(fetch.key), -1, 0};
+    return;
+  }
+  const int slot = claim(fetch.key, rows);
+  const int bounce = is_slot_pinned(slot) ? -1 : copy_to_bounce_slot(fetch.key, slot);
+  const int source = bounce < 0 ? slot : bounce;
+  fetch.source = blob_in(source);
+  fetch.number = slots_[slot].last_fetch = slots_[source].last_fetch = ++fetches_;
+  if (fetch.victim >= 0 && slot_of_[fetch.victim] < 0 && !is_transient_[fetch.victim]) {
+    write_back(fetch, slot, bounce);
+  }
+}
+
+void ExpertStore::cancel_wrong_predictions() {
+  for (const int key : predicted_) {
+    const int slot = slot_of_[key];
+    if (slot < 0 || !slots_[slot].is_unused || !has_pending_write(slot)) continue;
+    io_->cancel(slots_[slot].job);
+    assign(slot, -1);
+  }
+  predicted_.clear();
+}
+
+void ExpertStore::read_ahead(int key) {
+  if (const int slot = slot_of_[key]; slot >= 0) {
+    if (has_pending_write(slot)) io_->hurry(slots_[slot].job, Urgency::PREDICTED);
+  } else if (const int free = take_slot(pool_of(key), false); free >= 0) {
+    add_read(free, key, Urgency::PREDICTED);
+    predicted_.push_back(key);
+  }
+}
+
+void ExpertStore::start_io() {
+  if (io_) io_->wake();
+}
+
+// The state of experts and slots
+
+ExpertStore::Presence ExpertStore::presence(int key) const {
+  const int slot = slot_of_[key];
+  if (slot < 0) return ON_DISK;
+  if (is_loaded()) return READY;
+  return has_pending_write(slot) || slots_[slot].written_back_by > fetches_done() ? ARRIVING : READY;
+}
+
+bool ExpertStore::is_pinned(int key) const {
+  return is_all_pinned_ || (slot_of_[key] >= 0 && is_slot_pinned(slot_of_[key]));
+}
+
+bool ExpertStore::has_pending_use(int slot) const {
+  return slots_[slot].last_cpu_task > cpu_tasks_done() || slots_[slot].last_fetch > fetches_done();
+}
+
+Blob ExpertStore::blob_in(int slot) const {
+  return {shared_[slot].offset, has_pending_write(slot) ? slot : -1, shared_[slot].requested};
+}
+
+// The eviction policy
+
+void ExpertStore::set_frequency(int key, double frequency) {
+  if (is_loaded()) return;
+  frequency_[key] = frequency;
+  update_rank(key);
+}
+
+void ExpertStore::set_holder(int key, int holder) {
+  exchange_.holders[key] = holder;
+  update_rank(key);
+}
+
+void ExpertStore::note_use(int key) {
+  if (!is_complete_ && !is_prefill_ && std::exchange(is_transient_[key], false)) update_rank(key);
+}
+
+ExpertStore::Rank ExpertStore::rank_of(int slot) const {
+  const int key = shared_[slot].key;
+  if (key < 0) return {EMPTY, 0, slot};
+  // A device keeps its most used experts longest, so their second copies are the least likely to be missed.
+  if (holder(key) != NO_DEVICE) return {ALSO_ON_DEVICE, -frequency_[key], slot};
+  return {is_transient_[key] ? TRANSIENT : CACHED, frequency_[key], slot};
+}
+
+void ExpertStore::make_idle(int slot) {
+  slots_[slot].pool->idle.insert(slots_[slot].rank.emplace(rank_of(slot)));
+}
+
+void ExpertStore::make_busy(int index) {
+  Slot& slot = slots_[index];
+  if (!slot.rank) return;
+  slot.pool->idle.erase(*std::exchange(slot.rank, std::nullopt));
+  (slot.is_unused ? slot.pool->streaming : slot.pool->busy).push_back(index);
+}
+
+void ExpertStore::update_rank(int key) {
+  if (is_complete_ || slot_of_[key] < 0) return;
+  Slot& slot = slots_[slot_of_[key]];
+  if (!slot.rank) return;
+  auto node = slot.pool->idle.extract(*slot.rank);
+  slot.rank = node.value() = rank_of(slot_of_[key]);
+  slot.pool->idle.insert(std::move(node));
+}
+
+// Changes the tables alone. `key` may be -1.
+void ExpertStore::assign(int index, int key) {
+  Slot& slot = slots_[index];
+  if (shared_[index].key >= 0) slot_of_[shared_[index].key] = -1;
+  if (key >= 0) slot_of_[key] = index;
+  shared_[index].key = key;
+  slot.stamp = ++stamps_;
+  slot.is_unused = false;
+  if (!slot.rank) return;
+  slot.pool->idle.erase(*slot.rank);
+  make_idle(index);
+}
+
+// A slot for a step's read, or -1. With `may_wait` there always is one, but it may still be in use.
+int ExpertStore::take_slot(Pool& pool, bool may_wait) {
+  const bool may_evict = int(pool.streaming.size()) <= pool.size / STREAMING_SHARE;
+  int slot;
+  if (!pool.idle.empty() && (may_evict || std::get<Worth>(*pool.idle.begin()) < CACHED)) {
+    slot = std::get<int>(pool.idle.extract(pool.idle.begin()).value());
+    slots_[slot].rank.reset();
+  } else if (may_wait) {
+    std::deque<int>& in_use = pool.streaming.empty() ? pool.busy : pool.streaming;
+    slot = in_use.front();
+    in_use.pop_front();
+  } else {
+    return -1;
+  }
+  pool.streaming.push_back(slot);
+  return slot;
+}
+
+// Reads missing experts into the idle slots of this worth.
+void ExpertStore::refill(Worth worth) {
+  const auto first_slot = [&](const Pool& pool) {
+    const auto found = pool.idle.lower_bound({worth, -INFINITY, 0});
+    return found != pool.idle.end() && std::get<Worth>(*found) == worth ? std::get<int>(*found) : -1;
+  };
+  if (std::ranges::all_of(pools_, [&](const Pool& pool) { return first_slot(pool) < 0; })) return;
+  std::vector<int> missing;
+  for (int key = 0; key < keys_; key++) {
+    if (slot_of_[key] < 0 && (is_complete_ || holder(key) == NO_DEVICE)) missing.push_back(key);
+  }
+  // Ties are spread over the layers.
+  std::ranges::sort(missing, {},
+                    [&](int key) { return std::tuple(-frequency_[key], key % exchange_.experts, key); });
+  for (const int key : missing) {
+    if (const int slot = first_slot(pool_of(key)); slot >= 0) add_read(slot, key, Urgency::BACKGROUND);
+  }
+  start_io();
+}
+
+// Uses
+
+// The expert's slot, which has been or will be filled before the use that the caller books.
+int ExpertStore::claim(int key, int rows) {
+  int slot = slot_of_[key];
+  bool is_from_disk = true;
+  if (slot < 0) {
+    add_read(slot = take_slot(pool_of(key), true), key, Urgency::NEEDED);
+  } else if (has_pending_write(slot)) {
+    io_->hurry(slots_[slot].job, Urgency::NEEDED);
+    is_from_disk = slots_[slot].job->reads_disk;
+  } else {
+    is_from_disk = slots_[slot].is_unused;
+  }
+  keep(key);
+  slots_[slot].is_unused = false;
+  if (is_from_disk) {
+    header_.counters.disk_lookups += rows;
+    exchange_.disk_lookups[key] += rows;
+  }
+  return slot;
+}
+
+int ExpertStore::next_bounce_slot() {
+  drop_idle_copy();
+  return bounces_++ % setup_.bounce_slots;
+}
+
+int ExpertStore::copy_to_bounce_slot(int key, int slot) {
+  header_.counters.bounced_bytes += blob_bytes(key);
+  if (finished_idle_copy() == key) {
+    drop_idle_copy();
+    return idle_copy_.bounce;
+  }
+  const int bounce = next_bounce_slot();
+  add_copy(bounce, slot, blob_bytes(key), [this, blob = blob_in(slot), fetch = slots_[slot].written_back_by] {
+    return exchange_.has_arrived(blob) && fetch <= fetches_done();
+  });
+  return bounce;
+}
+
+// A slot that holds nothing of value is best. Next is the fetch's own source, whose expert is about to be on
+// the device. Last comes a slot whose expert is used less than the victim.
+int ExpertStore::choose_write_back_slot(int victim, int source_slot, bool is_bounced) {
+  const std::set<Rank>& idle = pool_of(victim).idle;
+  const int first = idle.empty() ? -1 : std::get<int>(*idle.begin());
+  const bool can_write = first >= 0 && (is_bounced || (is_slot_pinned(first) && !has_pending_write(first)));
+  if (can_write && std::get<Worth>(*idle.begin()) <= ALSO_ON_DEVICE) return first;
+  if (slots_[source_slot].last_cpu_task <= cpu_tasks_done()) return source_slot;
+  return can_write && *idle.begin() < Rank{CACHED, frequency_[victim], 0} ? first : -1;
+}
+
+// Has the primary save the expert that the fetch evicts, of which RAM has no copy.
+void ExpertStore::write_back(Fetch& fetch, int source_slot, int bounce) {
+  const int slot = choose_write_back_slot(fetch.victim, source_slot, bounce >= 0);
+  if (slot < 0) return;
+  assign(slot, fetch.victim);
+  make_busy(slot);
+  header_.counters.written_back_bytes += fetch.bytes;
+  fetch.write_back = shared_[bounce < 0 ? slot : bounce].offset;
+  slots_[slot].last_fetch = fetch.number;
+  if (bounce < 0) {
+    slots_[slot].written_back_by = fetch.number;
+  } else {
+    add_copy(slot, bounce, fetch.bytes, nullptr);
+    slots_[bounce].drain = blob_in(slot);
+  }
+}
+
+// The idle copy
+
+void ExpertStore::start_idle_copy(int key) {
+  if ((idle_copy_.key >= 0 && stamp(idle_copy_.key) == idle_copy_.stamp) || presence(key) != READY) return;
+  const int bounce = next_bounce_slot();
+  if (has_pending_use(bounce) || !exchange_.has_arrived(slots_[bounce].drain)) return;
+  idle_copy_ = {key, bounce, stamp(key), 0};
+}
+
+bool ExpertStore::continue_idle_copy() {
+  auto& [key, bounce, first_stamp, done_bytes] = idle_copy_;
+  if (key < 0 || stamp(key) != first_stamp || done_bytes == blob_bytes(key)) return false;
+  const i64 bytes = std::min(IDLE_COPY_BYTES, blob_bytes(key) - done_bytes);
+  std::memcpy(setup_.arena + shared_[bounce].offset + done_bytes, setup_.arena + offset(key) + done_bytes,
+              bytes);
+  done_bytes += bytes;
+  return true;
+}
+
+int ExpertStore::finished_idle_copy() const {
+  const auto& [key, bounce, first_stamp, done_bytes] = idle_copy_;
+  return key >= 0 && stamp(key) == first_stamp && done_bytes == blob_bytes(key) ? key : -1;
+}
+
+// Writes
+
+// The job starts after the slot's earlier writes and uses, and once its own can_start allows it.
+void ExpertStore::add_write(int index, IoJob job, Urgency urgency) {
+  Slot& slot = slots_[index];
+  if (has_pending_write(index)) {  // unless a use is booked, nobody wants what that write brings
+    io_->cancel(slot.job);
+    io_->hurry(slot.job, Urgency::NEEDED);
+  }
+  job.can_start = [this, has_source = std::move(job.can_start), earlier = blob_in(index), drain = slot.drain,
+                   cpu_task = slot.last_cpu_task, fetch = slot.last_fetch] {
+    return exchange_.has_arrived(earlier) && exchange_.has_arrived(drain) && cpu_task <= cpu_tasks_done() &&
+           fetch <= fetches_done() && (!has_source || has_source());
+  };
+  job.finish = [this, index, version = ++shared_[index].requested] {
+    __atomic_store_n(&shared_[index].written, version, __ATOMIC_SEQ_CST);
+    unfinished_jobs_--;
+    nudge(header_.blob_arrived);
+  };
+  unfinished_jobs_++;
+  slot.job = io_->add(std::move(job), urgency);
+}
+
+void ExpertStore::add_read(int slot, int key, Urgency urgency) {
+  is_transient_[key] = urgency != Urgency::BACKGROUND;
+  assign(slot, key);
+  slots_[slot].is_unused = is_transient_[key];
+  const ExpertFiles& files = *setup_.files;
+  const int* first_part = files.first_part + key / exchange_.experts;
+  const auto read = [this, &files, parts = files.parts + *first_part, expert = key % exchange_.experts,
+                     blob = setup_.arena + shared_[slot].offset](int piece, u8* buffer) {
+    const std::string error = read_part(files, parts[piece], expert, buffer, blob);
+    if (!error.empty() && !__atomic_exchange_n(&header_.has_read_error, true, __ATOMIC_RELAXED)) {
+      error.copy(reinterpret_cast<char*>(header_.read_error), READ_ERROR_BYTES - 1);
+      exchange_.fail(READ_FAILED);
+    }
+    while (!error.empty() && !exchange_.failed()) relax();  // another thread is writing its message
+    return parts[piece].strips * parts[piece].strip_bytes;
+  };
+  add_write(slot, {.pieces = first_part[1] - first_part[0], .reads_disk = true, .run = read}, urgency);
+}
+
+void ExpertStore::add_copy(int slot, int source_slot, i64 bytes, std::function<bool()> has_source) {
+  const auto copy = [target = setup_.arena + shared_[slot].offset,
+                     source = setup_.arena + shared_[source_slot].offset, bytes](int, u8*) {
+    std::memcpy(target, source, bytes);
+    return 0;
+  };
+  add_write(slot, {.can_start = std::move(has_source), .run = copy}, Urgency::NEEDED);
+}
+
+EXPORT ExpertStore* store_create(const StoreSetup* setup) { return new ExpertStore(*setup); }
+
+EXPORT void store_destroy(ExpertStore* store) { delete store; }
+
+EXPORT void store_set_pinned_bytes(ExpertStore* store, i64 bytes) { store->set_pinned_bytes(bytes); }
+
+// frequencies: [keys]
+EXPORT void store_set_frequencies(ExpertStore* store, const double* frequencies, int keys) {
+  for (int key = 0; key < keys; key++) store->set_frequency(key, frequencies[key]);
+}
+
+EXPORT void store_load_in_background(ExpertStore* store) { store->load_in_background(); }

@@ -1,0 +1,52 @@
+#include "kernels/offload/simulation.h"
+
+#include <memory>
+
+#include "kernels/offload/planner.h"
+
+// Plans and settles one layer, as a step of its own and with the link idle.
+EXPORT int simulate_layer(Planner* planner, int layer, const short* ids, const Mailbox* mailbox, int advance,
+                          i64 cache_begin, i64 cache_end, Plan* plan, int* entries) {
+  planner->begin_step(mailbox->rows, advance, cache_begin, cache_end);
+  const int lacking =
+      planner->plan(layer, ids, mailbox->rows * planner->tables().top_k, *mailbox, *plan, entries);
+  if (lacking < 0) return lacking;
+  planner->look_ahead(*mailbox, *plan);
+  u8 tiers[MAX_EXPERTS];
+  Counters counters = {};
+  planner->settle(*plan, entries, tiers, counters);
+  planner->helpers().order_fills(0, layer);
+  return lacking;
+}
+
+// ids: [step][layer][rows[step] * top_k]. There are no predictions, and the helpers' fills take no time.
+EXPORT void simulate_steps(Planner* planner, const short* ids, const int* rows, const int* advance, int steps,
+                           int layers, Replay* totals) {
+  const CacheTables& tables = planner->tables();
+  const auto plan = std::make_unique<Plan>();
+  const auto mailbox = std::make_unique<Mailbox>();
+  Counters counters = {};
+  std::vector<int> entries;
+  for (int step = 0; step < steps; step++) {
+    const int count = rows[step] * tables.top_k;
+    entries.resize(count);
+    planner->begin_step(rows[step], advance[step], 0, LLONG_MAX);
+    for (int layer = 0; layer < layers; layer++, ids += count) {
+      planner->forget_prefetches();
+      const i64 start = now_ns();
+      if (planner->plan(layer, ids, count, *mailbox, *plan, entries.data()) < 0) continue;
+      planner->look_ahead(*mailbox, *plan);
+      const i64 planned = now_ns();
+      planner->settle(*plan, entries.data(), nullptr, counters);
+      planner->helpers().order_fills(step, layer);
+      for (int helper = 0; helper < tables.helpers; helper++)
+        ring(tables.helper_queues[helper].filled, peek(tables.helper_queues[helper].ordered));
+      totals->plan_ns += planned - start;
+      totals->settle_ns += now_ns() - planned;
+      totals->fetches += plan->fetches + plan->prefetches;
+      for (int index = 0; index < plan->groups; index++) {
+        totals->lookups[plan->group[index].tier] += plan->group[index].count;
+      }
+    }
+  }
+}

@@ -1,0 +1,112 @@
+"""How a worker comes by its experts at the start: the model's files, the arena and the device's cache."""
+
+import itertools
+
+import numpy as np
+from numpy.typing import NDArray
+
+from strata.kernels import abi
+from strata.kernels.graph.workspace import Workspace
+from strata.kernels.offload import pinning
+from strata.kernels.offload.exchange import Exchange
+from strata.kernels.offload.expert_files import ExpertFiles
+from strata.kernels.offload.expert_store import ExpertStore
+from strata.kernels.runtime.backend import Backend
+from strata.model.expert_loader import open_expert_files
+from strata.shm import segment
+from strata.shm.segment import Bytes
+from strata.shm.sizes import size
+from strata.workers import messages
+from strata.workers.channel import Channel
+from strata.workers.memory_plan import ARENA, MemoryPlan, vram
+from strata.workers.planner.placement import frequencies_from, start_planner
+from strata.workers.planner.profile import read_profile
+from strata.workers.specs import PLANNER, PRIMARY, SUPERVISOR, WorkerSpec
+
+_PROGRESS_EXPERTS = 256  # between two messages
+
+
+def open_files(memory: MemoryPlan) -> ExpertFiles:
+    """While RAM holds every expert, reads go through the page cache, which makes the next start faster."""
+    return open_expert_files(
+        memory.weights, memory.program.experts, memory.first_layer, not memory.arena.complete
+    )
+
+
+def earlier_uses(memory: MemoryPlan) -> NDArray[np.float64]:
+    """By key, from the profile if there is one."""
+    layout, profile = memory.program.experts, memory.run.profile
+    uses = read_profile(profile, memory.trunk_experts) if profile else None
+    if uses is None:
+        return np.zeros(layout.layers * layout.experts)
+    return np.pad(uses, (0, layout.layers * layout.experts - len(uses)), "mean")  # for an MTP layer
+
+
+def open_store(
+    memory: MemoryPlan, exchange: Exchange, arena: Bytes, uses: NDArray[np.float64]
+) -> ExpertStore:
+    store = ExpertStore(memory.arena, exchange, arena, open_files(memory), memory.run.threads + 1)
+    store.set_frequencies(frequencies_from(memory.program.experts, uses))
+    return store
+
+
+def start_alone(backend: Backend, exchange: Exchange, memory: MemoryPlan, channel: Channel) -> Workspace:
+    """Starts a primary without a device. It has its own planner, and computes straight from the arena."""
+    arena, uses = segment.private(memory.arena.total_bytes), earlier_uses(memory)
+    store = open_store(memory, exchange, arena, uses)
+    exchange.own_planner = start_planner(store, 0, 0.0, uses)
+    backend.share(exchange)
+    backend.load()
+    store.load_in_background()
+    workspace = Workspace(memory.program, memory.program.experts.total_bytes)  # so it lends no slots
+    backend.start(exchange, arena, workspace, None, reads_ahead=not memory.arena.complete)
+    _finish_loading(memory, open_files(memory), channel)
+    return workspace
+
+
+def start_device(
+    backend: Backend, exchange: Exchange, memory: MemoryPlan, spec: WorkerSpec, channel: Channel
+) -> Workspace | None:
+    """Starts a primary or stage with its trunk and its expert cache. None if the run is stopped first."""
+    if (quota := spec.run.pinned_bytes) is not None:
+        backend.pinned.quota = quota // len(spec.run.stages)
+    backend.share(exchange)
+    with backend.pinned.reserving(memory.arena.bounce_bytes):
+        backend.load()
+    if not isinstance(channel.receive(None), messages.ArenaAllocated):
+        return None
+    arena = memory.part_of(segment.attach(spec.segments[ARENA]))
+    pinned_bytes = backend.pinned.pin_start(arena, memory.arena.bounce_bytes)
+    if pinned_bytes < arena.nbytes and (refusal := backend.pinned.refusal):
+        text = (
+            f"only {size(pinned_bytes)} of the experts' {size(arena.nbytes)} of RAM could be pinned "
+            f"({refusal}), so the rest reach the GPU through a buffer, which is slower; {pinning.advice()}"
+        )
+        channel.send(SUPERVISOR, messages.Notice(text))
+
+    workspace = Workspace(memory.program, vram.size_cache(memory, backend.free_bytes()))
+    channel.send(PLANNER, messages.CacheOffer(spec.name, workspace.cache_bytes, pinned_bytes))
+    if not isinstance(placement := channel.receive(None), messages.Placement):
+        return None
+    offsets, files = np.array(placement.offsets, np.int64), open_files(memory)
+    backend.start(exchange, arena, workspace, offsets, spec.run.route_prior)
+    experts, counter = int((offsets >= 0).sum()), itertools.count(1)
+
+    def deliver(offset: int, blob: Bytes) -> None:
+        backend.write(backend.cache_address + offset, blob)
+        if spec.name == PRIMARY and ((done := next(counter)) % _PROGRESS_EXPERTS == 0 or done == experts):
+            total = workspace.cache_bytes
+            channel.send(SUPERVISOR, messages.Progress("Loading experts", total * done // experts, total))
+
+    files.read_all(offsets, deliver)
+    _finish_loading(memory, files, channel)
+    return workspace
+
+
+def _finish_loading(memory: MemoryPlan, files: ExpertFiles, channel: Channel) -> None:
+    if memory.arena.complete:
+        return
+    files.drop_cached_pages()  # of the trunk
+    if files.mode == abi.DROPPED_READS and memory.exchange.primary == PRIMARY:
+        text = "the model's file system has no direct reads, so experts are read through the page cache"
+        channel.send(SUPERVISOR, messages.Notice(text))
