@@ -20,6 +20,20 @@ from strata.shm.errors import InputError
 from strata.shm.segment import Bytes
 
 _MOST_MTP_LAYERS = 16
+# Keys that change a model's maths, with the values that do not. If the graph never reads one, and it has
+# another value, the file is refused.
+_NEUTRAL_SETTINGS: dict[str, tuple[object, ...]] = {
+    **dict.fromkeys(("embedding_scale", "residual_scale", "logit_scale", "attention.value_scale"), (0, 1)),
+    **dict.fromkeys(
+        ("rope.scale_linear", "rope.scaling.attn_factor", "rope.scaling.yarn_ext_factor"), (0, 1)
+    ),
+    **dict.fromkeys(("attention.causal", "ssm.v_head_reordered", "norm_top_k_prob"), (True,)),
+    **dict.fromkeys(("swiglu_clamp_exp", "swiglu_clamp_shexp", "leading_dense_block_count"), (0,)),
+    **dict.fromkeys(("attn_logit_softcapping", "router_logit_softcapping", "attention.clamp_kqv"), (0,)),
+    **dict.fromkeys(("attention.sliding_window", "attention.shared_kv_layers"), (0,)),
+    **dict.fromkeys(("attention.max_alibi_bias", "attention.temperature_scale"), (0,)),
+    **dict.fromkeys(("rope.scaling.yarn_log_multiplier", "rope.scaling.alpha"), (0,)),
+}
 
 
 @dataclass(frozen=True)
@@ -30,13 +44,23 @@ class Stored:
     tensor: Tensor
     rows: NDArray[np.int64]  # ascending
     columns: range
+    scale: Tensor | None = None  # one factor for the whole matrix, as NVFP4 has
+    bias: Tensor | None = None
 
     def with_rows(self, which: slice | NDArray[np.bool_]) -> "Stored":
         return dataclasses.replace(self, rows=self.rows[which])
 
     def matrix(self, region: Region = Region.WEIGHTS) -> Matrix:
         kind, shape = self.tensor.format, (len(self.rows), len(self.columns))
-        return Matrix(Buffer(region, kind.tiled_bytes(*shape), self._tiled), kind, *shape)
+        tiles = Buffer(region, kind.tiled_bytes(*shape), self._tiled)
+        return Matrix(
+            tiles, kind, *shape, self._floats(self.scale, np.arange(1)), self._floats(self.bias, self.rows)
+        )
+
+    def _floats(self, tensor: Tensor | None, which: NDArray[np.int64]) -> Buffer | None:
+        if tensor is None:
+            return None
+        return Buffer(Region.WEIGHTS, 4 * len(which), lambda: self.weights.widened(tensor)[which])
 
     def _tiled(self) -> Bytes:
         kind, first, end = self.tensor.format, int(self.rows[0]), int(self.rows[-1]) + 1
@@ -89,10 +113,14 @@ class Weights:
         self._source, self._architecture = source, architecture
         self._metadata, self._tensors = metadata, tensors
         self._used: set[str] = set()
+        self._read_settings: set[str] = set()
         self.expert_sources: list[ExpertSource] = []  # one for each layer of experts
 
-    def count(self, key: str, default: int | None = None) -> int:
+    def count(self, key: str, default: int | None = None, layer: int | None = None) -> int:
+        """With `layer`, the file may list a value for each layer."""
         value = self.setting(key, default)
+        if isinstance(value, list) and layer is not None:
+            value = self.integers(key, layer + 1)[layer]
         if not isinstance(value, int) or value < 1:
             raise self.refusal(
                 f"{key} is {'missing' if value is None else value}, not a positive whole number"
@@ -105,6 +133,14 @@ class Weights:
             raise self.refusal(f"{key} is {'missing' if value is None else value}, not a positive number")
         return value
 
+    def optional_count(self, key: str) -> int:
+        """0 if the key is missing."""
+        return self.count(key) if self.setting(key) else 0
+
+    def optional_number(self, key: str) -> float:
+        """0 if the key is missing."""
+        return self.number(key) if self.setting(key) else 0.0
+
     def integers(self, key: str, least_count: int) -> list[int]:
         values = self.setting(key, [])
         if (
@@ -116,12 +152,13 @@ class Weights:
         return values
 
     def setting(self, key: str, default: object = None) -> object:
+        self._read_settings.add(key)
         return self._metadata.get(f"{self._architecture}.{key}", default)
 
     def blocks(self) -> tuple[int, range]:
         """The number of ordinary layers, and the blocks of MTP layers that follow them."""
         blocks = self.count("block_count")
-        mtp = self.count("nextn_predict_layers") if self.setting("nextn_predict_layers") else 0
+        mtp = self.optional_count("nextn_predict_layers")
         if not 0 <= mtp < min(blocks, _MOST_MTP_LAYERS):
             raise self.refusal(f"nextn_predict_layers is {mtp}, and block_count is {blocks}")
         if not self.has_block(blocks - mtp - 1):
@@ -145,20 +182,25 @@ class Weights:
         types = {t.type_name for name, t in self._tensors.items() if name.endswith(f".{part}.weight")}
         return types == {type_name}
 
-    def floats(self, name: str, *shape: int, transposed: bool = False) -> Buffer:
-        """A norm's gain, a router or a convolution, widened to float32."""
-        tensor = self.tensor(name, shape)
-        if tensor.format.quantized:
-            raise self.refusal(f"{tensor.name} is {tensor.type_name}, but must be F32, F16 or BF16")
+    def floats(self, name: str, *shape: int, transposed: bool = False, factor: float = 1.0) -> Buffer:
+        """A norm's weights, a bias, a router or a convolution, widened to float32."""
+        tensor = self._float_tensor(name, shape)
 
         def content() -> NDArray[np.float32]:
-            values = self._widened(tensor)
+            values = self.widened(tensor) * np.float32(factor)
             return values.reshape(shape).T.copy() if transposed else values
 
         return Buffer(Region.WEIGHTS, 4 * math.prod(shape), content)
 
-    def matrix(self, name: str, rows: int, columns: int, region: Region = Region.WEIGHTS) -> Matrix:
-        return self._stored(name, rows, columns).matrix(region)
+    def optional_floats(self, name: str, *shape: int) -> Buffer | None:
+        return self.floats(name, *shape) if self.has(name) else None
+
+    def matrix(self, name: str, rows: int, columns: int) -> Matrix:
+        """With the bias and the scale that the file has for it."""
+        return self._stored(name, rows, columns).matrix()
+
+    def plain_matrix(self, name: str, rows: int, columns: int, region: Region = Region.WEIGHTS) -> Matrix:
+        return self._plain(name, rows, columns).matrix(region)
 
     def stacked(self, prefix: str, merged: str, columns: int, **rows: int) -> list[Stored]:
         """Matrices with one input, which a file holds under their own names or as the rows of `merged`."""
@@ -175,39 +217,57 @@ class Weights:
         whole = self._stored(name, rows, 2 * columns)
         if columns % whole.tensor.format.block_weights:
             raise self.refusal(f"a block of {whole.tensor.name} straddles its two inputs")
-        return [dataclasses.replace(whole, columns=range(i, i + columns)).matrix() for i in (0, columns)]
+        left = dataclasses.replace(whole, columns=range(columns))
+        return [
+            left.matrix(),
+            dataclasses.replace(whole, columns=range(columns, 2 * columns), bias=None).matrix(),
+        ]
 
-    def experts(self, block: str, experts: int, hidden: int) -> ExpertShape:
-        """The next layer of experts."""
+    def experts(self, block: str, experts: int, hidden: int, activation: int, limit: float) -> ExpertShape:
+        """The next layer of experts, with the biases and scales that the file has for them."""
         width = self.size(f"{block}.ffn_down_exps", -1)
+        # Each tensor's rows and columns for one expert, and how many of gate, up and down it holds.
+        stored = {"gate": (width, hidden, 1), "up": (width, hidden, 1)}
         if self.has(f"{block}.ffn_gate_up_exps"):
-            inputs = [self.tensor(f"{block}.ffn_gate_up_exps", (experts, 2 * width, hidden))]
-        else:
-            inputs = [
-                self.tensor(f"{block}.ffn_{part}_exps", (experts, width, hidden)) for part in ("gate", "up")
-            ]
-        gate, up = inputs[0], inputs[-1]
-        down = self.tensor(f"{block}.ffn_down_exps", (experts, hidden, width))
+            stored = {"gate_up": (2 * width, hidden, 2)}
+        matrices: list[ExpertRange] = []
+        scales: list[ExpertRange | None] = []
+        biases: list[ExpertRange | None] = []
+        for part, (rows, columns, count) in (stored | {"down": (hidden, width, 1)}).items():
+            name = f"{block}.ffn_{part}_exps"
+            matrices += _ranges(self.tensor(name, (experts, rows, columns)), experts, count)
+            scale, bias = self._extras(name, (experts,), (experts, rows), "F32")
+            scales += (_ranges(scale, experts) if scale else [None]) * count
+            biases += _ranges(bias, experts, count) if bias else [None] * count
+        gate, up, down = (part.tensor for part in matrices)
         if width % 32:
             raise self.refusal(f"the expert width is {width}, not a multiple of 32")
-        if gate.format != up.format:
-            raise self.refusal(
-                f"{gate.name} is {gate.type_name} and {up.name} is {up.type_name}, not one type"
-            )
-        matrices = [*(part for tensor in inputs for part in _ranges(tensor, experts, 3 - len(inputs)))]
-        self.expert_sources.append(ExpertSource([*matrices, *_ranges(down, experts)], []))
-        return ExpertShape(gate.format, down.format, hidden, width)
+        if gate.format.quantized != up.format.quantized:
+            raise self.refusal(f"of {gate.name} and {up.name}, only one is quantized")
+        scaled, biased = (tuple(part is not None for part in parts) for parts in (scales, biases))
+        shape = ExpertShape(
+            gate.format, down.format, hidden, width, up.format, activation, limit, scaled, biased
+        )
+        places = zip([*scales, *biases], [*shape.scale_offsets, *shape.bias_offsets], strict=True)
+        self.expert_sources.append(ExpertSource(matrices, [(part, at) for part, at in places if part]))
+        return shape
 
-    def skip(self, prefix: str) -> None:
+    def skip(self, *prefixes: str) -> None:
         """These tensors are left out on purpose."""
-        self._used.update(name for name in self._tensors if name.startswith(prefix))
+        self._used.update(name for name in self._tensors if name.startswith(prefixes))
 
     def check_all_used(self) -> None:
-        """A bias or a shared expert that was left out would give wrong answers silently."""
+        """A tensor or a setting that was left out would give wrong answers silently."""
         if unused := [name for name in self._tensors if name not in self._used]:
             raise self.refusal(
                 f"it has {len(unused)} tensors that the architecture lacks, such as {unused[0]}"
             )
+        for key in sorted(_NEUTRAL_SETTINGS.keys() - self._read_settings):
+            value = self.setting(key, [])
+            if not all(
+                each in _NEUTRAL_SETTINGS[key] for each in (value if isinstance(value, list) else [value])
+            ):
+                raise self.refusal(f"it sets {key}, which {self._architecture} does not support")
 
     def descriptor(self, tensor: Tensor) -> int:
         """Of the open file that holds the tensor."""
@@ -232,12 +292,33 @@ class Weights:
     def _find(self, name: str) -> Tensor | None:
         return self._tensors.get(f"{name}.weight") or self._tensors.get(name)
 
-    def _stored(self, name: str, rows: int, columns: int) -> Stored:
+    def _float_tensor(self, name: str, shape: tuple[int, ...], *types: str) -> Tensor:
+        tensor, types = self.tensor(name, shape), types or ("F32", "F16", "BF16")
+        if tensor.type_name not in types:
+            raise self.refusal(f"{tensor.name} is {tensor.type_name}, but must be {' or '.join(types)}")
+        return tensor
+
+    def _extras(
+        self, name: str, scale_shape: tuple[int, ...], bias_shape: tuple[int, ...], *types: str
+    ) -> tuple[Tensor | None, Tensor | None]:
+        """A matrix's scale and bias, if it has them."""
+        self._used.add(f"{name}.input_scale")  # for hardware that rounds the inputs to FP4 as well
+        scale, bias = (
+            self._float_tensor(each, shape, *types) if self.has(each) else None
+            for each, shape in ((f"{name}.scale", scale_shape), (f"{name}.bias", bias_shape))
+        )
+        return scale, bias
+
+    def _plain(self, name: str, rows: int, columns: int) -> Stored:
         if columns % 32:
             raise self.refusal(f"{name}.weight has {columns} columns, not a multiple of 32")
         return Stored(self, self.tensor(name, (rows, columns)), np.arange(rows), range(columns))
 
-    def _widened(self, tensor: Tensor) -> NDArray[np.float32]:
+    def _stored(self, name: str, rows: int, columns: int) -> Stored:
+        plain, (scale, bias) = self._plain(name, rows, columns), self._extras(name, (1,), (rows,))
+        return dataclasses.replace(plain, scale=scale, bias=bias)
+
+    def widened(self, tensor: Tensor) -> NDArray[np.float32]:
         data = self.file.read(tensor)
         if tensor.format == BF16:
             return (data.view(np.uint16).astype(np.uint32) << 16).view(np.float32)

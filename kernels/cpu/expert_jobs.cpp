@@ -7,14 +7,19 @@ namespace {
 struct LayerKernels {
   const ExpertLayer& layer;
   const ExpertBuffers& buffers;
-  MatrixKernel gate_up{layer.gate_up_type, layer.hidden};
+  MatrixKernel gate{layer.gate_type, layer.hidden};
+  MatrixKernel up{layer.up_type, layer.hidden};
   MatrixKernel down{layer.down_type, layer.width};
 
-  const u8* down_tile(const ExpertJob& job, int tile) const {
-    return job.blob + 2 * layer.width / TILE_ROWS * gate_up.tile_bytes + tile * down.tile_bytes;
+  // A strip is 32 rows of gate and 32 of up, which make one activation block for each entry.
+  const u8* strip_start(const ExpertJob& job, int strip) const {
+    return job.blob + 2 * strip * (gate.tile_bytes + up.tile_bytes);
   }
 
-  // A strip is 32 rows of gate and 32 of up, which make one activation block for each entry.
+  const u8* down_tile(const ExpertJob& job, int tile) const {
+    return strip_start(job, layer.width / 32) + tile * down.tile_bytes;
+  }
+
   // Adds the time spent on activating and quantizing to *quantize_ns, if that is given.
   void activate_strips(const ExpertJob& job, int first_strip, int end_strip, i64* quantize_ns) const {
     for (int first = 0; first < job.count; first += BATCH_ROWS) {
@@ -22,20 +27,25 @@ struct LayerKernels {
       const int* entries = job.entries + first;
       const u8* inputs[BATCH_ROWS];
       for (int i = 0; i < rows; i++)
-        inputs[i] = buffers.operands + i64(entries[i] / buffers.top_k) * gate_up.operand_bytes;
+        inputs[i] = buffers.operands + i64(entries[i] / buffers.top_k) * gate.operand_bytes;
       for (int strip = first_strip; strip < end_strip; strip++) {
         float products[4][BATCH_ROWS][TILE_ROWS];  // two tiles of gate, two of up
+        const u8* weights = strip_start(job, strip);
         for (int tile = 0; tile < 4; tile++) {
-          gate_up.product(job.blob + (4 * strip + tile) * gate_up.tile_bytes, layer.hidden, inputs, rows,
-                          products[tile]);
+          const MatrixKernel& kernel = tile < 2 ? gate : up;
+          kernel.product(weights, layer.hidden, inputs, rows, products[tile]);
+          weights += kernel.tile_bytes;
+          const Epilogue epilogue = expert_epilogue(layer, job.blob, tile < 2 ? GATE_MATRIX : UP_MATRIX);
+          for (int i = 0; i < rows; i++)
+            finish_tile(epilogue, 32 * strip + tile % 2 * TILE_ROWS, products[tile][i]);
         }
         const i64 start = quantize_ns ? now_ns() : 0;
         for (int i = 0; i < rows; i++) {
           float values[32];
           for (int column = 0; column < 32; column += LANES) {
             const int tile = column / TILE_ROWS, lane = column % TILE_ROWS;
-            store(values + column,
-                  swiglu(load<Floats>(products[tile][i] + lane), load<Floats>(products[2 + tile][i] + lane)));
+            store(values + column, activate_gated(layer, load<Floats>(products[tile][i] + lane),
+                                                  load<Floats>(products[2 + tile][i] + lane)));
           }
           u8* target = buffers.activated + i64(entries[i]) * down.operand_bytes;
           if (down.quantized) {
@@ -50,6 +60,7 @@ struct LayerKernels {
   }
 
   void project_tiles(const ExpertJob& job, int first_tile, int end_tile) const {
+    const Epilogue epilogue = expert_epilogue(layer, job.blob, DOWN_MATRIX);
     for (int first = 0; first < job.count; first += BATCH_ROWS) {
       const int rows = std::min(BATCH_ROWS, job.count - first);
       const int* entries = job.entries + first;
@@ -59,6 +70,7 @@ struct LayerKernels {
         float products[BATCH_ROWS][TILE_ROWS];
         down.product(down_tile(job, tile), layer.width, inputs, rows, products);
         for (int i = 0; i < rows; i++) {
+          finish_tile(epilogue, tile * TILE_ROWS, products[i]);
           std::memcpy(buffers.products + i64(entries[i]) * layer.hidden + tile * TILE_ROWS, products[i],
                       sizeof products[i]);
         }
@@ -95,7 +107,7 @@ void warm_experts(Pool& pool, const ExpertLayer& layer, const std::vector<Expert
     }
   };
   each_piece(pool, jobs, layer.width / 32, [&](const ExpertJob& job, int first, int end, int) {
-    pull(job.blob + 4 * first * kernels.gate_up.tile_bytes, job.blob + 4 * end * kernels.gate_up.tile_bytes);
+    pull(kernels.strip_start(job, first), kernels.strip_start(job, end));
   });
   if (interrupted()) return;
   each_piece(pool, jobs, layer.hidden / TILE_ROWS, [&](const ExpertJob& job, int first, int end, int) {

@@ -76,7 +76,7 @@ class PrimaryLayer {
   bool post(int misses, i64 start_ns) {
     Mailbox& mailbox = exchange_.mailbox(args_.layer);
     mailbox.operand_bytes = misses && !exchange_.own_planner
-                                ? MatrixKernel(args_.shape.gate_up_type, args_.shape.hidden).operand_bytes
+                                ? MatrixKernel(args_.shape.gate_type, args_.shape.hidden).operand_bytes
                                 : 0;
     const i64 sent_bytes = i64(rows_) * mailbox.operand_bytes;
     std::memcpy(exchange_.operands, args_.operand, sent_bytes);
@@ -178,7 +178,7 @@ class PrimaryLayer {
       for (int rank = 0; rank < top_k; rank++) {
         sum = fused(splat<Floats>(args_.weights[row * top_k + rank]), load<Floats>(products[rank] + i), sum);
       }
-      store(x + i, fused(sum, splat<Floats>(args_.scale), load<Floats>(x + i)));
+      store(x + i, fused(sum, splat<Floats>(args_.scale), args_.replaces ? Floats{} : load<Floats>(x + i)));
     }
   }
 

@@ -37,9 +37,13 @@ struct Machine {
   i64 experts_ns = 0, layer_end_ns = 0;  // of the last layer, for the planner
 };
 
+INLINE float rms_factor(const float* x, int width, float epsilon) {
+  return 1.0f / __builtin_sqrtf(dot_product(x, x, width) / float(width) + epsilon);
+}
+
 // out = x / rms(x) * gain. The two may be the same.
 INLINE void rms_normalize(const float* x, const float* gain, int width, float epsilon, float* out) {
-  const float factor = 1.0f / __builtin_sqrtf(dot_product(x, x, width) / float(width) + epsilon);
+  const float factor = rms_factor(x, width, epsilon);
   for (int i = 0; i < width; i += LANES)
     store(out + i, load<Floats>(x + i) * factor * load<Floats>(gain + i));
 }

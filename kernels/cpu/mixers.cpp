@@ -31,7 +31,10 @@ void activate_strip(const ActivateArgs& args, i64 row, int first, int count) {
     }
     for (int i = 0; i < count; i += LANES) {
       Floats term = y ? load<Floats>(y + i) * factor : splat<Floats>(factor);
-      if (args.x) term *= activation(load<Floats>(args.x + start + i) * args.x_scale, args.silu);
+      if (args.x) {
+        const Floats x = load<Floats>(args.x + start + i) * args.x_scale;
+        term *= args.gelu ? x * activation(gelu_logit(x), false) : activation(x, args.silu);
+      }
       store(out + i, stream ? load<Floats>(out + i) + term : term);
     }
   }

@@ -9,7 +9,7 @@ EXPORT void probe_experts(Machine* machine, const ExpertLayer* layer, const u8* 
   std::vector<float> products(top_k * layer->hidden);
   quantize(row, layer->hidden, blocks.data());
   const void* operand = row;
-  if (MatrixKernel(layer->gate_up_type, layer->hidden).quantized) operand = blocks.data();
+  if (MatrixKernel(layer->gate_type, layer->hidden).quantized) operand = blocks.data();
   const ExpertBuffers buffers = {static_cast<const u8*>(operand), reinterpret_cast<u8*>(activated.data()),
                                  products.data(), top_k};
   for (int expert = 0; expert < experts; expert++) {

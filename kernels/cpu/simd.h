@@ -41,8 +41,7 @@ template <int Count, class Action>
 INLINE void unrolled(Action action) {
   [&]<int... Index>(std::integer_sequence<int, Index...>) __attribute__((always_inline)) {
     (action(std::integral_constant<int, Index>{}), ...);
-  }
-  (std::make_integer_sequence<int, Count>{});
+  }(std::make_integer_sequence<int, Count>{});
 }
 
 INLINE Words bits_of(Floats value) { return (Words)value; }
@@ -108,7 +107,7 @@ INLINE Ints dot(const Words (&codes)[N], const ActivationBlock& block, int half)
 #pragma GCC unroll 8
   for (int word = 0; word < N; word++) {
     // The intrinsic would broadcast the activations with an instruction of its own.
-    const auto& activations = *reinterpret_cast<const signed char(*)[4]>(block.codes + 16 * half + 4 * word);
+    const auto& activations = *reinterpret_cast<const signed char (*)[4]>(block.codes + 16 * half + 4 * word);
     __m512i& chain = word < 4 ? sum : second;
     asm("vpdpbusd %2%{1to16%}, %1, %0" : "+v"(chain) : "v"(codes[word]), "m"(activations));
   }
@@ -210,6 +209,18 @@ INLINE Ints dot(const Words (&codes)[N], const ActivationBlock& block, int half)
 #endif
 
 #include "kernels/ops/elementary.h"
+#include "kernels/ops/epilogue.h"
+
+// Applies the epilogue to the products of one tile, whose first weight row is `row`.
+INLINE void finish_tile(const Epilogue& epilogue, int row, float* products) {
+  if (!epilogue.scale && !epilogue.bias && epilogue.cap == 0) return;
+  for (int lane = 0; lane < TILE_ROWS; lane += LANES) {
+    store(products + lane,
+          apply_epilogue(
+              epilogue, row + lane, load<Floats>(products + lane),
+              [](const float* at) { return load<Floats>(at); }, [](const float* at) { return *at; }));
+  }
+}
 
 // A sum over 16 logical lanes and one tree, so that its bits do not depend on LANES.
 // term(i, sum) adds the terms i .. i + LANES - 1 to sum. count is a multiple of 16.

@@ -3,6 +3,7 @@
 
 #include "kernels/cpu/machine.h"
 #include "kernels/ops/dense.h"
+#include "kernels/ops/routing.h"
 #include "kernels/ops/sampling.h"
 
 namespace {
@@ -14,11 +15,20 @@ void embed(Machine& machine, const EmbedArgs& args) {
   });
 }
 
+void add_norm(const NormArgs& args, const float* x, float* values) {
+  const float factor = rms_factor(x, args.width, args.epsilon), scale = args.scale ? *args.scale : 1.0f;
+  for (int i = 0; i < args.width; i += LANES) {
+    const Floats normed = load<Floats>(x + i) * factor * load<Floats>(args.gain + i);
+    store(values + i, (load<Floats>(values + i) + normed) * scale);
+  }
+}
+
 void norm(Machine& machine, const NormArgs& args) {
   const Batch& batch = *machine.batch;
   machine.each_row(args.outputs_only ? batch.outputs : batch.rows, [&](int row) {
     const i64 source = args.outputs_only ? batch.output[row].row : row;
     float* values = args.values + i64(row) * args.width;
+    if (args.accumulate) return add_norm(args, args.x + source * args.width, values);
     rms_normalize(args.x + source * args.width, args.gain, args.width, args.epsilon, values);
     quantize(values, args.width, args.blocks + row * (args.width / 32));
   });
@@ -34,6 +44,7 @@ void multiply_tiles(const MatmulArgs& args, const Matrix& matrix, int first_tile
     kernel.product(matrix.tiles + tile * kernel.tile_bytes, args.columns, inputs, rows, products);
     const int present = std::min(TILE_ROWS, matrix.rows - tile * TILE_ROWS);
     for (int i = 0; i < rows; i++) {
+      finish_tile(matrix.epilogue, tile * TILE_ROWS, products[i]);
       float* __restrict out = matrix.out + i64(first_row + i) * matrix.rows + tile * TILE_ROWS;
       for (int lane = 0; lane < present; lane++) {
         out[lane] = fused(products[i][lane], args.scale, args.accumulate ? out[lane] : 0.0f);
@@ -61,18 +72,39 @@ void matmul(Machine& machine, const MatmulArgs& args) {
   });
 }
 
+// One thread does all of a row's routing; see routing.h.
+struct RoutingThread {
+  int experts;
+
+  template <class Action>
+  INLINE void each(Action action) const {
+    for (int expert = 0; expert < experts; expert++) action(expert, expert);
+  }
+
+  template <class Score>
+  INLINE u32 best_groups(int count, int keep, Score score_of) const {
+    float scores[MAX_EXPERT_GROUPS];
+    for (int group = 0; group < count; group++) scores[group] = score_of(group);
+    u32 kept = 0;
+    for (int group = 0; group < count; group++) {
+      int better = 0;
+      for (int other = 0; other < count; other++)
+        better += outranks(scores[other], other, scores[group], group);
+      kept |= u32(better < keep) << group;
+    }
+    return kept;
+  }
+};
+
 void choose_experts(const GateArgs& args, bool prediction, int row) {
-  const float* logits = args.router[prediction].logits + row * args.experts;
+  const RowRouting routing(args, args.router[prediction], prediction, row);
   short* ids = args.router[prediction].ids + row * args.top_k;
-  const auto score = [&](int expert) {
-    const bool favoured =
-        args.route_prior != 0 && !prediction && args.offsets[args.layer * args.experts + expert] >= 0;
-    return logits[expert] + (favoured ? args.route_prior : 0);
-  };
+  float scores[MAX_EXPERTS];
+  routing.fill_scores(RoutingThread{args.experts}, scores);
   // An insertion sort. It gives distinct valid ids even among NaNs, which then spoil the weights.
   for (int expert = 0, kept = 0; expert < args.experts; expert++) {
     int rank = kept;
-    for (; rank > 0 && !(score(expert) <= score(ids[rank - 1])); rank--) {
+    for (; rank > 0 && !(scores[expert] <= scores[ids[rank - 1]]); rank--) {
       if (rank < args.top_k) ids[rank] = ids[rank - 1];
     }
     if (rank < args.top_k) ids[rank] = expert;
@@ -82,17 +114,16 @@ void choose_experts(const GateArgs& args, bool prediction, int row) {
   float* weights = args.weights + row * args.top_k;
   float total = 0;
   for (int rank = 0; rank < args.top_k; rank++) {
-    total += weights[rank] = exponential(logits[ids[rank]] - logits[ids[0]]);
+    total += weights[rank] = routing.weight(ids[rank], ids[0]);
   }
-  for (int rank = 0; rank < args.top_k; rank++) weights[rank] /= total;
+  for (int rank = 0; rank < args.top_k; rank++) weights[rank] = routing.normalized(weights[rank], total);
 }
 
 // The logits of one row, for the experts from `first` up to `end`.
 void router_logits(const GateArgs& args, const Router& router, i64 row, int first, int end) {
   const int width = args.width;
   const float* x = router.x + row * width;
-  const float factor =
-      router.gain ? 1.0f / sqrtf(dot_product(x, x, width) / float(width) + args.epsilon) : 1.0f;
+  const float factor = router.gain ? rms_factor(x, width, args.epsilon) : 1.0f;
   for (int expert = first; expert < end; expert++) {
     const float* weights = router.matrix + expert * width;
     const auto with_gain = [&](int i, Floats sum) {

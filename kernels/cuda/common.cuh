@@ -18,6 +18,13 @@ INLINE float to_float(u32 value) { return float(value); }
 INLINE float minus_infinity() { return from_bits(0xFF800000u); }
 
 #include "kernels/ops/elementary.h"
+#include "kernels/ops/epilogue.h"
+
+// An expert's scales and biases are read past L1, like its weights: a copy may just have brought them.
+INLINE float finish_product(const Epilogue& epilogue, int row, float product) {
+  const auto load = [](const float* at) { return __ldcg(at); };
+  return apply_epilogue(epilogue, row, product, load, load);
+}
 
 INLINE int lane_index() { return threadIdx.x % 32; }
 INLINE int warp_index() { return threadIdx.x / 32; }

@@ -1,6 +1,10 @@
 // Activations, and copies of rows.
 #include "kernels/cuda/mixers.cuh"
 
+INLINE float4 gelu(float4 x) {
+  return x * activation(float4{gelu_logit(x.x), gelu_logit(x.y), gelu_logit(x.z), gelu_logit(x.w)}, false);
+}
+
 // Grid: [rows or outputs][columns, four a thread].
 KERNEL(128) activate_rows(const ActivateArgs args, const Batch* batch) {
   const int column = 4 * (blockIdx.y * blockDim.x + threadIdx.x);
@@ -19,7 +23,8 @@ KERNEL(128) activate_rows(const ActivateArgs args, const Batch* batch) {
     float4 y = args.y ? load4(args.y + index) : ones;
     if (args.gain)
       y = y * rsqrtf(__fdividef(head_squares(y, args.head_dim), args.head_dim) + args.epsilon) * gain;
-    sum = fused(args.x ? activation(x * args.x_scale, args.silu) : ones, y, sum);
+    const float4 scaled = x * args.x_scale;
+    sum = fused(!args.x ? ones : args.gelu ? gelu(scaled) : activation(scaled, args.silu), y, sum);
   }
   const float factor = __fdividef(args.row_gate ? activation(row_gate, false) : 1.0f, args.streams);
   if (row < rows) store_both(sum * factor, row * args.width + column, args.values, args.blocks);

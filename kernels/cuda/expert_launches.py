@@ -20,7 +20,10 @@ _GEMV_ITEM_BLOCKS = 64  # blocks that find no item still cost time
 
 
 def expert_modules(layout: ExpertLayout, shape: ExpertShape) -> list[Module]:
-    return [_common_module(layout), _matmul_module(shape.gate_up, shape), _matmul_module(shape.down, shape)]
+    return [
+        _common_module(layout),
+        *(_matmul_module(kind, shape) for kind in (shape.gate, shape.up, shape.down)),
+    ]
 
 
 def launch_experts(
@@ -63,18 +66,29 @@ def launch_items(queue: "Queue", args: abi.ExpertsArgs, layout: ExpertLayout, ba
     items = min(entries, layout.experts + entries // batch)
     quantizes = shape.down.quantized
 
-    def launch(kernel: str, down: bool, block: Block, blocks: int, last: int) -> None:
-        kind, rows = (shape.down, shape.hidden) if down else (shape.gate_up, 2 * shape.width)
+    def launch(kernel: str, kind: Format, rows: int, block: Block, blocks: int, last: int) -> None:
         sizes, arguments = ((block.parts(rows), blocks), block.threads), (args, shape.down_offset, last)
         queue.launch(_matmul_module(kind, shape), kernel, *sizes, *arguments, shared_bytes=block.shared_bytes)
 
-    if batch > 1:
-        launch("experts_gemm", False, GEMM_BLOCK, items, False)
+    # The gemv kernels take the items of one entry, and the gemm kernels the others.
+    apart, gemv_blocks = shape.gate != shape.up, min(items, _GEMV_ITEM_BLOCKS)
+    if apart:
+        for is_up, kind in enumerate((shape.gate, shape.up)):
+            if batch > 1:
+                launch("half_gemm", kind, shape.width, GEMM_BLOCK, items, is_up)
+            launch("half_gemv", kind, shape.width, gemv_block(shape.hidden, tiles=2), gemv_blocks, is_up)
+    elif batch > 1:
+        launch("experts_gemm", shape.gate, 2 * shape.width, GEMM_BLOCK, items, False)
+    if apart or batch > 1:
         queue.launch(_common_module(layout), "activate", items, 256, args, quantizes)
-        launch("experts_gemm", True, GEMM_BLOCK, items, True)
-    blocks, down = min(items, _GEMV_ITEM_BLOCKS), gemv_block(shape.width)
-    launch("gate_up_gemv", False, gate_up_block(shape.hidden), blocks, quantizes)
-    launch("down_gemv", True, down, blocks, down.tiles)
+    if batch > 1:
+        launch("experts_gemm", shape.down, shape.hidden, GEMM_BLOCK, items, True)
+    if not apart:
+        launch(
+            "gate_up_gemv", shape.gate, 2 * shape.width, gate_up_block(shape.hidden), gemv_blocks, quantizes
+        )
+    down = gemv_block(shape.width)
+    launch("down_gemv", shape.down, shape.hidden, down, gemv_blocks, down.tiles)
 
 
 def _common_module(layout: ExpertLayout) -> Module:
@@ -83,4 +97,11 @@ def _common_module(layout: ExpertLayout) -> Module:
 
 def _matmul_module(kind: Format, shape: ExpertShape) -> Module:
     threads = gate_up_block(shape.hidden).threads
-    return module("expert_matmul", (kind,), FORMAT=kind.name, GATE_UP_THREADS=threads)
+    return module(
+        "expert_matmul",
+        (kind,),
+        FORMAT=kind.name,
+        GATE_UP_THREADS=threads,
+        EPILOGUE=int(shape.has_epilogue),
+        APART=int(shape.gate != shape.up),
+    )

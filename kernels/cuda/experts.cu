@@ -274,19 +274,27 @@ KERNEL(128) fetch_experts(const ExpertsArgs args, int prefetches) {
          bytes);
 }
 
-// SwiGLU, in the form that the down matrix takes. Grid: [items, strided].
+// The activation, in the form that the down matrix takes. Grid: [items, strided].
 KERNEL(256) activate(const ExpertsArgs args, int quantized) {
   await_previous_kernel();
   const int width = args.shape.width, items = work_of(args).items;
+  const bool apart = args.shape.gate_type != args.shape.up_type;  // see ExpertsArgs::gate_up
   for (int index = blockIdx.x; index < items; index += gridDim.x) {
     const Item item = items_of(args)[index];
+    const Epilogue gate_epilogue = expert_epilogue(args.shape, args.cache + item.blob, GATE_MATRIX);
+    const Epilogue up_epilogue = expert_epilogue(args.shape, args.cache + item.blob, UP_MATRIX);
+    const auto activated = [&](int row, float gate, float up) {
+      return activate_gated(args.shape, finish_product(gate_epilogue, row, gate),
+                            finish_product(up_epilogue, row, up));
+    };
     for (int i = 4 * threadIdx.x; i < item.count * width; i += 4 * blockDim.x) {
       const i64 entry = order_of(args)[item.first + i / width];
       const int column = i % width;
-      const float* source = args.gate_up + 2 * entry * width + column / 32 * 64 + column % 32;
-      const float4 gate = load4(source), up = load4(source + 32);
-      const float4 out = {swiglu(gate.x, up.x), swiglu(gate.y, up.y), swiglu(gate.z, up.z),
-                          swiglu(gate.w, up.w)};
+      const float* source = args.gate_up + (apart ? entry * width + column
+                                                  : 2 * entry * width + column / 32 * 64 + column % 32);
+      const float4 gate = load4(source), up = load4(source + (apart ? i64(args.max_entries) * width : 32));
+      const float4 out = {activated(column, gate.x, up.x), activated(column + 1, gate.y, up.y),
+                          activated(column + 2, gate.z, up.z), activated(column + 3, gate.w, up.w)};
       if (quantized) {
         quantize_quarters(out,
                           reinterpret_cast<ActivationBlock*>(args.activated) + (entry * width + column) / 32);
@@ -354,7 +362,7 @@ KERNEL(ROW_THREADS) combine(const ExpertsArgs args, const NormArgs norm, const B
       if (rank < top_k) sum = fused(values[rank], weights[rank], sum);
     }
     float* x = args.x + row * hidden + i;
-    store4(x, fused(sum, args.scale, load4(x)));
+    store4(x, fused(sum, args.scale, args.replaces ? float4{} : load4(x)));
   }
   if (records) record_layer_end(args, entered_ns);
   if (norm.x) normalize_row(norm, row, row);  // each thread reads back only what it wrote

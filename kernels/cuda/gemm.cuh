@@ -63,14 +63,15 @@ INLINE void stage_bfloats(const u8* const* sources, int column, int width) {
   }
 }
 
+// `gap` is the bytes of another matrix that lie after every two tiles.
 template <class Format>
-INLINE void gemm(const Job& job, int strip) {
+INLINE void gemm(const Job& job, int strip, int gap = 0) {
   __shared__ const u8* sources[GEMM_ROWS];
   if (threadIdx.x < GEMM_ROWS) sources[threadIdx.x] = job.input<Format>(min(int(threadIdx.x), job.count - 1));
   __syncthreads();
   const int tile = strip * GEMM_TILES + warp_index();
   const bool has_tile = tile * TILE_ROWS < job.matrix.rows;
-  const u8* weights = job.matrix.tiles + tile * tile_bytes<Format>(job.columns);
+  const u8* weights = job.matrix.tiles + tile * tile_bytes<Format>(job.columns) + tile / 2 * gap;
   // Quantized rows have two buffers, one in use and one on its way.
   const auto staged = [](int column, int i) {
     const int offset =

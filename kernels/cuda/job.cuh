@@ -1,4 +1,5 @@
 // Some input rows times one matrix, in the trunk or in an expert.
+// EPILOGUE is set at compile time: whether any matrix has one. Without, no registers are spent on it.
 #pragma once
 
 #include "kernels/cuda/mma_tile.cuh"
@@ -23,10 +24,14 @@ struct Job {
     return matrix.out + i64(entries ? entries[first + i] : first + i) * matrix.rows;
   }
 
+  INLINE float finished(int weight_row, float product) const {
+    return EPILOGUE ? finish_product(matrix.epilogue, weight_row, product) : product;
+  }
+
   INLINE void write(int i, int weight_row, float product) const {
     if (i >= count || weight_row >= matrix.rows) return;
     float& target = out(i)[weight_row];
-    target = fused(product, scale, accumulate ? target : 0.0f);
+    target = fused(finished(weight_row, product), scale, accumulate ? target : 0.0f);
   }
 
   // A warp keeps the sums of one span in span_sums, [spans][count][16].
@@ -58,7 +63,8 @@ struct Job {
     } else if (i < count && weight_row < matrix.rows) {
       float2& target = *reinterpret_cast<float2*>(out(i) + weight_row);
       const float2 old = accumulate ? target : float2{};
-      target = {fused(upper, scale, old.x), fused(lower, scale, old.y)};
+      target = {fused(finished(weight_row, upper), scale, old.x),
+                fused(finished(weight_row + 1, lower), scale, old.y)};
     }
   }
 };

@@ -20,7 +20,7 @@ def matmul_modules(args: MatmulArgs, target: Target) -> list[Module]:
     return [
         *(_gemv(target, rows) for rows in GEMV_ROW_COUNTS[::-1]),  # the slowest to compile starts first
         *(_gemv(target, 0) if kind == BF16.id else _gemm_small(target) for kind in types),
-        *map(_gemm, types),
+        *(_gemm(target, kind) for kind in types),
     ]
 
 
@@ -41,7 +41,7 @@ def launch_matmul(cuda: Launcher, args: MatmulArgs) -> None:
             if 3 * grid[0] * grid[1] < cuda.target.processors:
                 _launch_small(cuda, _with_only(args, alike), rows)
             else:
-                _launch(cuda, _gemm(kind), _with_only(args, alike), grid, GEMM_BLOCK)
+                _launch(cuda, _gemm(cuda.target, kind), _with_only(args, alike), grid, GEMM_BLOCK)
 
 
 def _launch_small(cuda: Launcher, args: MatmulArgs, rows: int) -> None:
@@ -65,15 +65,25 @@ def _launch(cuda: Launcher, kernels: Module, args: MatmulArgs, grid: Grid, block
 
 def _gemv(target: Target, rows: int) -> Module:
     """With 0 rows it is the kernel for BF16 alone, which takes any number."""
-    return module("trunk_matmul", _trunk_formats(target) if rows else (BF16,), KIND="GEMV", ROWS=rows)
+    return _module(target, _trunk_formats(target) if rows else (BF16,), KIND="GEMV", ROWS=rows)
 
 
 def _gemm_small(target: Target) -> Module:
-    return module("trunk_matmul", tuple(f for f in _trunk_formats(target) if f != BF16), KIND="GEMM_SMALL")
+    return _module(target, tuple(f for f in _trunk_formats(target) if f != BF16), KIND="GEMM_SMALL")
 
 
-def _gemm(kind: int) -> Module:
-    return module("trunk_matmul", (FORMATS_BY_ID[kind],), KIND="GEMM")
+def _gemm(target: Target, kind: int) -> Module:
+    return _module(target, (FORMATS_BY_ID[kind],), KIND="GEMM")
+
+
+def _module(target: Target, formats: tuple[Format, ...], **defines: str | int) -> Module:
+    return module("trunk_matmul", formats, EPILOGUE=int(_has_epilogues(target)), **defines)
+
+
+@functools.lru_cache(1)
+def _has_epilogues(target: Target) -> bool:
+    ops = (op for op in target.program.ops if op.type.args is MatmulArgs)
+    return any(any(matrix["epilogue"].values()) for op in ops for matrix in op.values["matrix"])
 
 
 @functools.lru_cache(1)

@@ -18,6 +18,14 @@ INLINE void normalize_row(const NormArgs& args, i64 source, i64 row) {
     const float4 in = load4(x + i), gain = i == first ? first_gain : load4(args.gain + i);
     const float4 out = {in.x * factor * gain.x, in.y * factor * gain.y, in.z * factor * gain.z,
                         in.w * factor * gain.w};
-    store_both(out, row * args.width + i, args.values, args.blocks);
+    if (args.accumulate) {
+      float* values = args.values + row * args.width + i;
+      const float4 old = load4(values);
+      const float scale = args.scale ? *args.scale : 1.0f;
+      store4(values, {(old.x + out.x) * scale, (old.y + out.y) * scale, (old.z + out.z) * scale,
+                      (old.w + out.w) * scale});
+    } else {
+      store_both(out, row * args.width + i, args.values, args.blocks);
+    }
   }
 }

@@ -2,21 +2,39 @@
 #pragma once
 
 #include "kernels/cuda/norm.cuh"
+#include "kernels/ops/routing.h"
 
-// One warp chooses a row's experts. EXPERTS is set at compile time.
+// A warp does a row's routing; see routing.h. EXPERTS is set at compile time.
+struct RoutingWarp {
+  static constexpr int per_lane = (EXPERTS + 31) / 32;
+
+  // Lanes past the last expert repeat it.
+  template <class Action>
+  INLINE void each(Action action) const {
+#pragma unroll
+    for (int slot = 0; slot < per_lane; slot++) action(slot, min(32 * slot + lane_index(), EXPERTS - 1));
+  }
+
+  template <class Score>
+  INLINE u32 best_groups(int count, int keep, Score score_of) const {
+    const float own = score_of(min(lane_index(), count - 1));
+    int better = 0;
+    for (int other = 0; other < count; other++)
+      better += outranks(__shfl_sync(WHOLE_WARP, own, other), other, own, lane_index());
+    return __ballot_sync(WHOLE_WARP, lane_index() < count && better < keep);
+  }
+};
+
+// One warp chooses a row's experts.
 INLINE void choose_experts(const GateArgs& args, bool prediction, i64 row) {
   const Router router = prediction ? args.router[1] : args.router[0];
-  constexpr int per_lane = (EXPERTS + 31) / 32;
-  const float* logits = router.logits + row * EXPERTS;
+  const RowRouting routing(args, router, prediction, row);
+  constexpr int per_lane = RoutingWarp::per_lane;
+  float scores[per_lane];
+  routing.fill_scores(RoutingWarp{}, scores);
   u32 keys[per_lane];
 #pragma unroll
-  for (int i = 0; i < per_lane; i++) {
-    const int expert = min(32 * i + lane_index(), EXPERTS - 1);
-    const bool favoured =
-        args.route_prior != 0 && !prediction && args.offsets[args.layer * EXPERTS + expert] >= 0;
-    keys[i] =
-        32 * i + lane_index() < EXPERTS ? ordered_key(logits[expert] + (favoured ? args.route_prior : 0)) : 0;
-  }
+  for (int i = 0; i < per_lane; i++) keys[i] = 32 * i + lane_index() < EXPERTS ? ordered_key(scores[i]) : 0;
   int chosen = 0;  // lane r keeps rank r
   for (int rank = 0; rank < args.top_k; rank++) {
     u32 best = 0;
@@ -32,11 +50,10 @@ INLINE void choose_experts(const GateArgs& args, bool prediction, i64 row) {
     for (int i = 0; i < per_lane; i++) keys[i] = 32 * i + lane_index() == expert ? 0 : keys[i];
     chosen = lane_index() == rank ? expert : chosen;
   }
-  const float logit = logits[chosen];
-  const float relative = exponential(logit - __shfl_sync(WHOLE_WARP, logit, 0));
-  const float total = warp_sum(lane_index() < args.top_k ? relative : 0.0f);
+  const float weight = routing.weight(chosen, __shfl_sync(WHOLE_WARP, chosen, 0));
+  const float total = warp_sum(lane_index() < args.top_k ? weight : 0.0f);
   if (lane_index() < args.top_k) {
     router.ids[row * args.top_k + lane_index()] = chosen;
-    if (!prediction) args.weights[row * args.top_k + lane_index()] = relative / total;
+    if (!prediction) args.weights[row * args.top_k + lane_index()] = routing.normalized(weight, total);
   }
 }

@@ -1,10 +1,14 @@
 """The shapes of a model's experts."""
 
 import ctypes
+import functools
+import itertools
 from dataclasses import dataclass, field
 
-from strata.kernels.abi import ACTIVATION_BLOCK_BYTES, ExpertLayer
+from strata.kernels.abi import ACTIVATION_BLOCK_BYTES, SWIGLU, ExpertLayer
 from strata.kernels.quant.formats import Format
+
+_FLOATS_ALIGNMENT = 256  # so that the next blob's tiles stay aligned to cache lines
 
 
 def operand_bytes(kind: Format, columns: int) -> int:
@@ -14,22 +18,70 @@ def operand_bytes(kind: Format, columns: int) -> int:
 
 @dataclass(frozen=True)
 class ExpertShape:
-    gate_up: Format
+    """See ExpertLayer in types.h."""
+
+    gate: Format
     down: Format
     hidden: int
     width: int
+    other_up: Format | None = None  # by default the up matrix has the gate's type
+    activation: int = SWIGLU
+    limit: float = 0.0
+    # Which of gate, up and down have a scale for each expert, and which have a bias.
+    scaled: tuple[bool, ...] = (False, False, False)
+    biased: tuple[bool, ...] = (False, False, False)
+
+    @property
+    def up(self) -> Format:
+        return self.other_up or self.gate
+
+    @property
+    def has_epilogue(self) -> bool:
+        return any(self.scaled + self.biased)
 
     @property
     def down_offset(self) -> int:
-        return self.gate_up.tiled_bytes(2 * self.width, self.hidden)
+        return self.gate.tiled_bytes(self.width, self.hidden) + self.up.tiled_bytes(self.width, self.hidden)
 
     @property
+    def bias_offsets(self) -> tuple[int, ...]:
+        """In the blob; 0 for a matrix without."""
+        return tuple(offset * there for offset, there in zip(self._offsets[:3], self.biased, strict=True))
+
+    @property
+    def scale_offsets(self) -> tuple[int, ...]:
+        return tuple(offset * there for offset, there in zip(self._offsets[3:6], self.scaled, strict=True))
+
+    @functools.cached_property
     def blob_bytes(self) -> int:
-        return self.down_offset + self.down.tiled_bytes(self.hidden, self.width)
+        tiles_end, end = self._offsets[0], self._offsets[-1]
+        return end + (tiles_end - end) % _FLOATS_ALIGNMENT
+
+    def native(self) -> ExpertLayer:
+        return ExpertLayer(
+            blob_bytes=self.blob_bytes,
+            gate_type=self.gate.id,
+            up_type=self.up.id,
+            down_type=self.down.id,
+            hidden=self.hidden,
+            width=self.width,
+            activation=self.activation,
+            limit=self.limit,
+            scale_offsets=self.scale_offsets,
+            bias_offsets=self.bias_offsets,
+        )
+
+    @property
+    def _offsets(self) -> list[int]:
+        """Of the three biases and the three scales, which follow the tiles, and of their end."""
+        counts = (self.width, self.width, self.hidden, 1, 1, 1)
+        sizes = (4 * count * there for count, there in zip(counts, self.biased + self.scaled, strict=True))
+        tiles_end = self.down_offset + self.down.tiled_bytes(self.hidden, self.width)
+        return list(itertools.accumulate(sizes, initial=tiles_end))
 
     @property
     def operand_bytes(self) -> int:
-        return operand_bytes(self.gate_up, self.hidden)
+        return operand_bytes(self.gate, self.hidden)
 
     @property
     def activated_bytes(self) -> int:
@@ -62,8 +114,4 @@ class ExpertLayout:
         return self.top_k * self.largest_blob
 
     def native_layers(self) -> "ctypes.Array[ExpertLayer]":
-        layers = [
-            ExpertLayer(shape.blob_bytes, shape.gate_up.id, shape.down.id, shape.hidden, shape.width)
-            for shape in self.shapes
-        ]
-        return (ExpertLayer * self.layers)(*layers)
+        return (ExpertLayer * self.layers)(*(shape.native() for shape in self.shapes))

@@ -19,6 +19,10 @@ class Matrix:
     format: Format
     rows: int
     columns: int
+    # What is applied to its products; see Epilogue in types.h.
+    scale: Buffer | None = None
+    bias: Buffer | None = None
+    cap: float = 0.0
 
 
 @dataclass(frozen=True)

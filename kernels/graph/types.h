@@ -27,6 +27,7 @@ constexpr int MAX_ALTERNATIVES = 20;
 constexpr int MAX_VOCABULARY = 1 << 20;  // exclusive
 constexpr int MAX_EXPERTS = 1024;
 constexpr int MAX_TOP_K = 16;
+constexpr int MAX_EXPERT_GROUPS = 32;
 constexpr int MAX_HEAD_DIM = 256;
 constexpr int MAX_HEAD_GROUP = 16;  // query heads per KV head
 
@@ -92,11 +93,32 @@ struct SampledToken {
   Alternative alternatives[MAX_ALTERNATIVES];
 };
 
-// One layer's experts. A blob is [gate and up, alternating every 32 rows][down], all in tiles.
+// What becomes of a matrix's products before they are stored, in this order. Zeros leave a step out.
+struct Epilogue {
+  const float* scale;  // one factor for the whole matrix
+  const float* bias;   // [rows]
+  float cap;           // cap * tanh(product / cap)
+};
+
+enum Activation {
+  SWIGLU,          // silu(gate) * up
+  GEGLU,           // gelu(gate) * up, with GELU's tanh form
+  SHIFTED_SWIGLU,  // gate * sigmoid(1.702 * gate) * (up + 1)
+};
+
+enum ExpertMatrix { GATE_MATRIX, UP_MATRIX, DOWN_MATRIX };
+
+// One layer's experts. A blob is [gate and up, alternating every 32 rows][down], all in tiles, and then the
+// expert's biases and scales, if it has any.
 struct ExpertLayer {
   i64 blob_bytes;
-  int gate_up_type;
+  int gate_type;
+  int up_type;  // quantized if the gate's type is, so that the two take the same input
   int down_type;
   int hidden;
   int width;
+  int activation;
+  float limit;           // if not 0, the gate is clamped to at most this, and up to within plus or minus this
+  int scale_offsets[3];  // in the blob, by ExpertMatrix; 0 if absent
+  int bias_offsets[3];
 };

@@ -29,6 +29,11 @@ def swiglu(ops: Trace, gate: Rows, up: Rows, row_gate: Rows | None = None) -> Op
     return _activate(ops, gate, x=gate.values, y=up.values, silu=True, row_gate=row_gate and row_gate.values)
 
 
+def geglu(ops: Trace, gate: Rows, up: Rows, row_gate: Rows | None = None) -> Operand:
+    """Like `swiglu`, with GELU's tanh form."""
+    return _activate(ops, gate, x=gate.values, y=up.values, gelu=True, row_gate=row_gate and row_gate.values)
+
+
 def sigmoid_gate(ops: Trace, gate: Rows, x: Rows) -> Operand:
     """sigmoid(gate) * x"""
     return _activate(ops, x, x=gate.values, y=x.values)

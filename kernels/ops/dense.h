@@ -14,13 +14,17 @@ struct EmbedArgs {
   float scale;
 };
 
+// values = the RMS norm of x. With `accumulate`, values = (values + that norm) * scale, and there are no
+// blocks.
 struct NormArgs {
   const float* x;           // [rows][width]
   const float* gain;        // [width]
   float* values;            // [rows or outputs][width]
   ActivationBlock* blocks;  // the same, quantized
+  const float* scale;       // one number, optional
   int width;
   int outputs_only;
+  int accumulate;
   float epsilon;
 };
 
@@ -30,6 +34,7 @@ struct Matrix {
   float* out;         // [input rows][rows]
   int type;
   int rows;
+  Epilogue epilogue;
 };
 
 // Up to six matrices with one input. out = scale * product, plus the old out if `accumulate`.
@@ -45,15 +50,21 @@ struct MatmulArgs {
 };
 
 struct Router {
-  const float* x;       // [rows][width]
-  const float* gain;    // [width], optional: x is then RMS-normed first
-  const float* matrix;  // [experts][width]; absent if a matmul has made the logits
-  const float* bias;    // [experts], optional; only with a matrix
-  float* logits;        // [rows][experts]
-  short* ids;           // [rows][top_k]
+  const float* x;               // [rows][width]
+  const float* gain;            // [width], optional: x is then RMS-normed first
+  const float* matrix;          // [experts][width]; absent if a matmul has made the logits
+  const float* bias;            // [experts], optional; only with a matrix
+  const float* selection_bias;  // [experts], optional: added to sigmoid scores, for the choice alone
+  float* logits;                // [rows][experts]
+  short* ids;                   // [rows][top_k]
 };
 
-// The top k logits, ties to the lower id, and the softmax over them.
+enum Scoring {
+  SOFTMAX_SCORING,  // the top k logits, weighted by the softmax over those
+  SIGMOID_SCORING,  // the top k of sigmoid(logit) + selection bias, weighted by that sigmoid
+};
+
+// Chooses each row's experts and their weights; see routing.h. Ties go to the lower id.
 // A second router is the next layer's, on this layer's residual: a prediction that steers only copies.
 struct GateArgs {
   Router router[2];
@@ -64,6 +75,10 @@ struct GateArgs {
   int width;
   int experts;
   int top_k;
+  int scoring;
+  int normalizes;  // a row's weights add up to 1
+  int groups;  // with sigmoid scores: the experts form so many groups, and only the best `kept_groups` count
+  int kept_groups;
   float route_prior;  // added to the logits of cached experts, for the choice alone
   float epsilon;
 };
@@ -81,12 +96,13 @@ struct ExpertsArgs {
   const short* predictions;  // like ids, optional
   u8* work;                  // CUDA only: see cuda/work.cuh
   u8* lists;                 // likewise
-  float* gate_up;            // CUDA only: [entries][2 * width]
+  float* gate_up;            // CUDA only: [entries][2 * width], or [2][max_entries][width] for unlike types
   u8* activated;             // [entries][operand bytes of down]
   float* products;           // [entries][hidden]
   float* x;                  // [rows][hidden]
   int max_entries;
   int layer;
+  int replaces;  // x starts from zero
   float scale;
 };
 

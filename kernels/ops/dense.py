@@ -46,6 +46,12 @@ def norm(ops: Trace, x: Rows, gain: Buffer, outputs_only: bool = False) -> Opera
     return out
 
 
+def add_norm(ops: Trace, x: Rows, added: Rows, gain: Buffer, scale: Buffer | None = None) -> None:
+    """x = (x + the RMS norm of `added`) * scale. An Operand's quantized form is not updated."""
+    buffers = {"x": added.values, "gain": gain, "values": x.values, "scale": scale}
+    ops.add(NORM, **buffers, width=x.width, accumulate=True, epsilon=ops.epsilon)
+
+
 def matmul(ops: Trace, operand: Operand, *matrices: Matrix, scale: float = 1.0) -> list[Rows]:
     """The products with up to MAX_MATRICES matrices. Narrower ones take each stream as a row of its own."""
     streams = operand.width // matrices[0].columns
@@ -69,6 +75,7 @@ def _multiply(
             "out": out.values,
             "type": matrix.format.id,
             "rows": matrix.rows,
+            "epilogue": {"scale": matrix.scale, "bias": matrix.bias, "cap": matrix.cap},
         }
         for matrix, out in products
     ]

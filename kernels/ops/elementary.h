@@ -45,8 +45,3 @@ INLINE F logarithm(F x) {
   series = fused(series, square, splat<F>(2.0f));
   return fused(whole, splat<F>(0.693147182f), series * ratio);
 }
-
-template <class F>
-INLINE F swiglu(F gate, F up) {
-  return gate / (exponential(-gate) + 1.0f) * up;
-}

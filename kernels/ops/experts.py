@@ -1,6 +1,6 @@
 """A mixture of experts: the gate that routes each row, and the experts that it chooses."""
 
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Any
 
 from strata.kernels import abi
@@ -24,17 +24,33 @@ class Routing:
     weights: Buffer  # float32 [rows][top_k]
 
 
-def gate(ops: Trace, operand: Operand, matrix: Buffer | Matrix, bias: Buffer | None = None) -> Routing:
-    """The top k of the router's logits, and the softmax over those. Only a float32 router has a bias."""
+@dataclass(frozen=True)
+class RoutingRule:
+    """See GateArgs."""
+
+    scoring: int = abi.SOFTMAX_SCORING
+    normalizes: bool = True
+    groups: int = 1
+    kept_groups: int = 1
+
+
+def gate(
+    ops: Trace,
+    operand: Operand,
+    matrix: Buffer | Matrix,
+    bias: Buffer | None = None,
+    selection_bias: Buffer | None = None,
+    rule: RoutingRule | None = None,
+) -> Routing:
+    """Chooses each row's experts. By default those are the top k logits, with the softmax over them."""
     layout = ops.experts
     routing = Routing(ops.scratch(2 * layout.top_k), ops.scratch(4 * layout.top_k))
-    router: dict[str, Any] = {"ids": routing.ids}
+    router: dict[str, Any] = {"ids": routing.ids, "bias": bias, "selection_bias": selection_bias}
     if isinstance(matrix, Matrix):
         assert bias is None
         router["logits"] = matmul(ops, operand, matrix)[0].values
     else:
-        logits = ops.scratch(4 * layout.experts)
-        router |= {"x": operand.values, "matrix": matrix, "bias": bias, "logits": logits}
+        router |= {"x": operand.values, "matrix": matrix, "logits": ops.scratch(4 * layout.experts)}
     ops.add(
         GATE,
         router=[router],
@@ -46,15 +62,25 @@ def gate(ops: Trace, operand: Operand, matrix: Buffer | Matrix, bias: Buffer | N
         experts=layout.experts,
         top_k=layout.top_k,
         route_prior=Runtime.ROUTE_PRIOR,
+        **asdict(rule or RoutingRule()),
         epsilon=ops.epsilon,
     )
     return routing
 
 
 def add_experts(
-    ops: Trace, x: Rows, operand: Operand, routing: Routing, shape: ExpertShape, scale: float = 1.0
+    ops: Trace,
+    x: Rows,
+    operand: Operand,
+    routing: Routing,
+    shape: ExpertShape,
+    scale: float = 1.0,
+    replaces: bool = False,
 ) -> None:
-    """Adds the chosen experts' weighted rows to x. The ops since the gate may run beside the experts."""
+    """Adds the chosen experts' weighted rows to x, or with `replaces` stores their sum there.
+
+    The ops since the gate may run beside the experts.
+    """
     layout, top_k = ops.experts, ops.experts.top_k
     ops.add(
         EXPERTS,
@@ -63,7 +89,7 @@ def add_experts(
         arena=Runtime.ARENA,
         cache=Runtime.EXPERT_CACHE,
         offsets=Runtime.EXPERT_OFFSETS,
-        operand=operand.for_format(shape.gate_up),
+        operand=operand.for_format(shape.gate),
         ids=routing.ids,
         weights=routing.weights,
         work=ops.shared(EXPERTS, lambda: Buffer(Region.TABLES, abi.WORK_BYTES)),
@@ -75,6 +101,7 @@ def add_experts(
         max_entries=Runtime.MAX_ENTRIES,
         layer=layout.layers,
         scale=scale,
+        replaces=replaces,
     )
     layout.shapes.append(shape)
 

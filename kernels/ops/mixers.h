@@ -4,8 +4,8 @@
 
 #include "kernels/graph/types.h"
 
-// out = sigmoid(row_gate) * the mean over streams of f(x * x_scale) * y, where f is SiLU or the sigmoid.
-// With a gain, each head of y is first RMS-normed. Whatever is absent counts as 1.
+// out = sigmoid(row_gate) * the mean over streams of f(x * x_scale) * y, where f is the sigmoid, SiLU or
+// GELU. With a gain, each head of y is first RMS-normed. Whatever is absent counts as 1.
 struct ActivateArgs {
   const float* x;           // [rows][streams][width], optional
   const float* y;           // likewise
@@ -17,6 +17,7 @@ struct ActivateArgs {
   int streams;
   int head_dim;
   int silu;
+  int gelu;
   int outputs_only;
   float x_scale;
   float epsilon;

@@ -51,6 +51,17 @@ def gate(logits: Array, top_k: int) -> tuple[Array, Array]:
     return ids, softmax(np.take_along_axis(logits, ids, axis=-1))
 
 
+def sigmoid_gate(
+    logits: Array, top_k: int, selection_bias: Array, groups: int = 1, kept_groups: int = 1
+) -> tuple[Array, Array]:
+    """The chosen experts, and their weights before they are normalized."""
+    scores = (sigmoid(logits) + selection_bias).reshape(len(logits), groups, -1)
+    group_order = np.argsort(-np.sort(scores)[..., -2:].sum(axis=-1), kind="stable")
+    np.put_along_axis(scores, group_order[:, kept_groups:, None], -np.inf, axis=1)
+    ids, _ = gate(scores.reshape(logits.shape), top_k)
+    return ids, np.take_along_axis(sigmoid(logits), ids, axis=-1)
+
+
 def rope_angles(positions: Array, frequencies: Array) -> Array:
     """[rows][cos, sin][pairs]"""
     angles = np.outer(positions, frequencies)

@@ -1,4 +1,4 @@
-"""The tables of the IQ and MXFP4 formats, taken from the gguf package and packed for formats_codebook.h."""
+"""The tables of the IQ and FP4 formats, taken from the gguf package and packed for formats_codebook.h."""
 
 import functools
 from dataclasses import dataclass
@@ -33,7 +33,7 @@ def grid(kind: Format) -> NDArray[np.int64]:
 def codebooks() -> dict[Format, Codebook]:
     books = {
         kind: Codebook(levels(kind).astype(np.int8), np.empty(0, np.uint32))
-        for kind in (formats.MXFP4, formats.IQ4_NL, formats.IQ4_XS)
+        for kind in (formats.MXFP4, formats.NVFP4, formats.IQ4_NL, formats.IQ4_XS)
     }
     for kind in (formats.IQ3_S, formats.IQ3_XXS, formats.IQ2_S, formats.IQ2_XS, formats.IQ2_XXS):
         values = np.unique(grid(kind))

@@ -44,6 +44,7 @@ Q4_K = Format("Q4_K", 12, 256, 144)
 Q3_K = Format("Q3_K", 11, 256, 110)
 Q2_K = Format("Q2_K", 10, 256, 84)
 MXFP4 = Format("MXFP4", 39, 32, 17)
+NVFP4 = Format("NVFP4", 40, 64, 36)
 IQ4_NL = Format("IQ4_NL", 20, 32, 18)
 IQ4_XS = Format("IQ4_XS", 23, 256, 136)
 IQ3_S = Format("IQ3_S", 21, 256, 110)
@@ -59,7 +60,7 @@ FORMATS = {
     for family in (
         (F32, F16, BF16, Q8_0, Q5_1, Q5_0, Q4_1, Q4_0, Q2_0),
         (Q6_K, Q5_K, Q4_K, Q3_K, Q2_K),
-        (MXFP4, IQ4_NL, IQ4_XS, IQ3_S, IQ3_XXS, IQ2_S, IQ2_XS, IQ2_XXS, IQ1_M, IQ1_S),
+        (MXFP4, NVFP4, IQ4_NL, IQ4_XS, IQ3_S, IQ3_XXS, IQ2_S, IQ2_XS, IQ2_XXS, IQ1_M, IQ1_S),
     )
     for kind in family
 }
@@ -76,7 +77,6 @@ _UNSUPPORTED = (
     Format("F64", 28, 1, 8),
     Format("TQ1_0", 34, 256, 54),
     Format("TQ2_0", 35, 256, 66),
-    Format("NVFP4", 40, 64, 36),
     Format("Q1_0", 41, 128, 18),
     Format("F8_E4M3", 43, 1, 1),
 )

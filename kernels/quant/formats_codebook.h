@@ -49,6 +49,23 @@ struct MXFP4 : QuantizedFormat {
   }
 };
 
+// Four scales in unsigned E4M3, then 8 bytes of nibbles for each. The levels are MXFP4's doubled ones.
+struct NVFP4 : QuantizedFormat {
+  static constexpr int id = 40, block_bytes = 36, code_bits = 5, bias = 16, levels = 16;
+  static constexpr int block_weights = 64, group_weights = 16, leading_halves = 0, trailing_halves = 0;
+
+  template <class B>
+  static INLINE auto codes(const B& block, int run, int word) {
+    return B::level(NVFP4{}, (block.word(4 + 8 * run + 4 * (word & 1)) >> (4 * (word >> 1))) & 0x0F0F0F0Fu);
+  }
+  // The seven bits go to the low end of a float's exponent. The factor moves the exponent's bias from 127 to
+  // 7, and halves.
+  template <class B>
+  static INLINE auto scale(const B& block, int group) {
+    return from_bits(((block.word(0) >> (8 * group)) & 0x7Fu) << 20) * 0x1p119f;
+  }
+};
+
 // An fp16 factor comes first. Four entries in a row are a quad. Their indexes' low bytes are the word
 // Format::low_bytes(block, quad), and tiling has put the rest of each in the same byte of high_bits(block,
 // quad). Both those and Format::signs(block, slice, entry) come with stray bits around them.

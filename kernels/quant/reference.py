@@ -1,8 +1,11 @@
 """The arithmetic contract for experts, written slowly. Every back end gives these bits."""
 
+from dataclasses import dataclass
+
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from strata.kernels import abi
 from strata.kernels.abi import SPAN
 from strata.kernels.quant.formats import BF16, F16, F32, Format
 from strata.kernels.quant.reference_formats import unpack
@@ -52,9 +55,32 @@ def matmul(kind: Format, data: Bytes, rows: Floats) -> Floats:
     return total
 
 
-def expert(gate_up: Format, gate: Bytes, up: Bytes, down_kind: Format, down: Bytes, rows: Floats) -> Floats:
-    gates = matmul(gate_up, gate, rows)
-    return matmul(down_kind, down, gates / (exponential(-gates) + _f32(1)) * matmul(gate_up, up, rows))
+@dataclass(frozen=True)
+class Weights:
+    """One of an expert's matrices."""
+
+    format: Format
+    data: Bytes
+    scale: float = 1.0
+    bias: Floats | None = None
+
+    def apply(self, rows: Floats) -> Floats:
+        products = matmul(self.format, self.data, rows) * _f32(self.scale)
+        return products if self.bias is None else products + self.bias
+
+
+def expert(
+    gate: Weights, up: Weights, down: Weights, rows: Floats, activation: int = abi.SWIGLU, limit: float = 0
+) -> Floats:
+    gates, ups = gate.apply(rows), up.apply(rows)
+    if limit:
+        gates, ups = np.minimum(gates, _f32(limit)), np.clip(ups, _f32(-limit), _f32(limit))
+    logits = gates
+    if activation == abi.GEGLU:
+        logits = gates * fma(gates * gates, 0.0713548163, 1.59576912)
+    elif activation == abi.SHIFTED_SWIGLU:
+        logits, ups = gates * _f32(1.702), ups + _f32(1)
+    return down.apply(gates / (exponential(-logits) + _f32(1)) * ups)
 
 
 def _quantized_span(kind: Format, data: Bytes, rows: Floats) -> Floats:

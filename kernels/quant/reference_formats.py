@@ -113,6 +113,13 @@ def _mxfp4(blocks: Bytes, numbers: _Ints) -> _Parts:
     return levels(formats.MXFP4)[_fields(numbers[:, 1:], 16, 4)], scales, None
 
 
+def _nvfp4(blocks: Bytes, numbers: _Ints) -> _Parts:
+    exponents, fractions = numbers[:, :4] >> 3 & 15, numbers[:, :4] & 7
+    scales = np.ldexp((fractions + 8 * (exponents > 0)).astype(_f32), np.maximum(exponents, 1) - 11)
+    scales[numbers[:, :4] == 0x7F] = 0  # NaN in E4M3
+    return levels(formats.NVFP4)[_fields(numbers[:, 4:], 8, 4)], scales, None
+
+
 def _iq4_nl(blocks: Bytes, numbers: _Ints) -> _Parts:
     return levels(formats.IQ4_NL)[_fields(numbers[:, 2:], 16, 4)], _half(blocks, 0), None
 
@@ -204,6 +211,7 @@ _UNPACKERS = {
     formats.Q3_K: _q3_k,
     formats.Q2_K: _q2_k,
     formats.MXFP4: _mxfp4,
+    formats.NVFP4: _nvfp4,
     formats.IQ4_NL: _iq4_nl,
     formats.IQ4_XS: _iq4_xs,
     formats.IQ3_S: _iq3_s,

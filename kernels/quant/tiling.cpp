@@ -48,6 +48,14 @@ u32 nibbles_of_threes(u32 bits) {
   return interleaved_nibbles(nibbles);
 }
 
+// NVFP4's scale 0x7F is NaN, which ggml reads as 0.
+u32 without_nan_scales(u32 scales) {
+  for (int shift = 0; shift < 32; shift += 8) {
+    if ((scales >> shift & 255) == 0x7F) scales ^= 0x7Fu << shift;
+  }
+  return scales;
+}
+
 // Changes a word of all 16 rows of a tiled block, for the offsets from `begin` to `end`.
 template <u32 (*Change)(u32)>
 void change_words(u8* block, int begin, int end, int stride = 4) {
@@ -63,6 +71,7 @@ void reorder(Format, u8*) {}
 void reorder(Q2_0, u8* block) { change_words<transposed_pairs>(block, 2, 18); }
 void reorder(Q5_0, u8* block) { change_words<plane>(block, 2, 6); }
 void reorder(Q5_1, u8* block) { change_words<plane>(block, 4, 8); }
+void reorder(NVFP4, u8* block) { change_words<without_nan_scales>(block, 0, 4); }
 void reorder(IQ2_XXS, u8* block) { change_words<plane_of_sevens>(block, 6, 66, 8); }
 void reorder(IQ3_XXS, u8* block) { change_words<plane_of_sevens>(block, 66, 98); }
 void reorder(IQ3_S, u8* block) { change_words<plane>(block, 66, 106); }
@@ -158,13 +167,14 @@ EXPORT void tile_matrix(int type, const u8* source, int rows, int columns, u8* t
 }
 
 EXPORT void tile_expert(const ExpertLayer* layer, const u8* gate, const u8* up, const u8* down, u8* target) {
-  with_format(layer->gate_up_type, [&](auto format) {
-    using Format = decltype(format);
-    const i64 row_bytes = tile_bytes<Format>(layer->hidden) / TILE_ROWS;
-    for (int first = 0; first < layer->width; first += 32) {
-      target = write_tiles<Format>(gate + first * row_bytes, 32, layer->hidden, target);
-      target = write_tiles<Format>(up + first * row_bytes, 32, layer->hidden, target);
+  for (int first = 0; first < layer->width; first += 32) {
+    for (const bool is_up : {false, true}) {
+      with_format(is_up ? layer->up_type : layer->gate_type, [&](auto format) {
+        using Format = decltype(format);
+        const u8* rows = (is_up ? up : gate) + first / TILE_ROWS * tile_bytes<Format>(layer->hidden);
+        target = write_tiles<Format>(rows, 32, layer->hidden, target);
+      });
     }
-  });
+  }
   tile_matrix(layer->down_type, down, layer->hidden, layer->width, target);
 }

@@ -6,6 +6,7 @@ from strata.kernels.graph.program import Limits, Program
 from strata.kernels.ops.attention import Attention
 from strata.model.architectures import layers
 from strata.model.architectures.architecture import Architecture
+from strata.model.architectures.settings import attention_shape
 from strata.model.convert.checkpoint import Checkpoint, Names, Reader, Wanted
 from strata.model.convert.config import Config
 from strata.model.weights import Weights
@@ -13,7 +14,12 @@ from strata.model.weights import Weights
 
 def build(weights: Weights, limits: Limits) -> Program:
     model = layers.Model(weights, limits)
-    shape = layers.attention_shape(model, adjacent_pairs=True, scale=weights.number("attention.scale"))
+    weights.number("attention.scale")
+    if (
+        weights.setting("rope.scaling.finetuned") is False
+    ):  # which llama.cpp reads as "no RoPE" in this family
+        raise weights.refusal("its attention has no RoPE")
+    shape = attention_shape(weights, adjacent_pairs=True)
     attention = Attention(model.ops, shape, model.layers)
     residual_scale = weights.number("residual_scale")
     x = layers.embed(model, weights.number("embedding_scale"))

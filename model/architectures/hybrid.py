@@ -6,10 +6,11 @@ from strata.kernels.abi import TAPS
 from strata.kernels.graph.buffer import Buffer
 from strata.kernels.graph.trace import Matrix, Operand
 from strata.kernels.ops import activations
-from strata.kernels.ops.attention import Attention
+from strata.kernels.ops.attention import Attention, AttentionShape
 from strata.kernels.ops.dense import matmul
 from strata.kernels.ops.recurrent import DeltaNet, delta_rule
-from strata.model.architectures.layers import Model
+from strata.model.architectures.layers import Model, head_gains
+from strata.model.architectures.settings import attention_shape
 
 _DELTA_DIMS = (32, 64, 128)
 
@@ -23,6 +24,11 @@ def recurrent_layers(model: Model) -> list[bool]:
         interval = weights.count("full_attention_interval", 4)
         flags = [(layer + 1) % interval != 0 for layer in range(model.layers)]
     return flags[: model.layers] + [False] * model.has_mtp
+
+
+def attention_shape_of(model: Model, recurrent: list[bool]) -> AttentionShape:
+    """Ollama's files list the KV heads by layer, with 0 for DeltaNet."""
+    return attention_shape(model.weights, recurrent.index(False) if False in recurrent else 0)
 
 
 def delta_net(model: Model, x: Operand, block: str, silu_gate: bool) -> tuple[Operand, Matrix]:
@@ -40,7 +46,8 @@ def delta_net(model: Model, x: Operand, block: str, silu_gate: bool) -> tuple[Op
     ]
     inputs, gates, strengths, decays = matmul(ops, x, *(part.matrix() for part in parts))
     taps = convolution_taps(model, f"{block}.ssm_conv1d", shape.channels)
-    rates, biases = (weights.floats(f"{block}.{name}", shape.heads) for name in ("ssm_a", "ssm_dt.bias"))
+    bias_name = "ssm_dt" if weights.has(f"{block}.ssm_dt") else "ssm_dt.bias"  # the first is Ollama's
+    rates, biases = (weights.floats(f"{block}.{name}", shape.heads) for name in ("ssm_a", bias_name))
     recalled = delta_rule(ops, shape, inputs, decays, strengths, taps, rates, biases)
     gain = weights.floats(f"{block}.ssm_norm", shape.dim)
     mixed = activations.gated_head_norm(ops, gates, recalled, gain, shape.dim, silu=silu_gate)
@@ -61,8 +68,10 @@ def gated_attention(model: Model, x: Operand, block: str, attention: Attention) 
         matrices.append(weights.matrix(f"{block}.indexer.q_proj", heads * dim, x.width))
         matrices.append(weights.matrix(f"{block}.indexer.k_proj", dim, x.width))
     queries, gates, keys, values, *index = matmul(ops, x, *matrices)
-    chosen = attention.choose(index[0], index[1], *_gains(model, f"{block}.indexer.", dim)) if index else None
-    gains = _gains(model, f"{block}.attn_", shape.head_dim)
+    chosen = (
+        attention.choose(index[0], index[1], *head_gains(model, f"{block}.indexer.", dim)) if index else None
+    )
+    gains = head_gains(model, f"{block}.attn_", shape.head_dim)
     mixed = activations.sigmoid_gate(
         ops, gates, attention.attend(queries, keys, values, *gains, chosen=chosen)
     )
@@ -71,7 +80,3 @@ def gated_attention(model: Model, x: Operand, block: str, attention: Attention) 
 
 def convolution_taps(model: Model, name: str, channels: int) -> Buffer:
     return model.weights.floats(name, channels, TAPS, transposed=True)
-
-
-def _gains(model: Model, prefix: str, dim: int) -> tuple[Buffer, Buffer]:
-    return model.weights.floats(f"{prefix}q_norm", dim), model.weights.floats(f"{prefix}k_norm", dim)

@@ -1,24 +1,35 @@
 """The blocks that model families share. Each function records its ops in the model's trace."""
 
-import math
+import dataclasses
 from collections.abc import Callable
 from functools import cached_property
 
-from strata.kernels.abi import MAX_EXPERTS, MAX_HEAD_DIM, MAX_HEAD_GROUP, MAX_TOP_K, MAX_VOCABULARY
-from strata.kernels.graph.buffer import Region
+from strata.kernels import abi
+from strata.kernels.abi import MAX_EXPERTS, MAX_TOP_K, MAX_VOCABULARY
+from strata.kernels.graph.buffer import Buffer, Region
 from strata.kernels.graph.program import Limits, Program
 from strata.kernels.graph.trace import Matrix, Operand, Rows, Trace
 from strata.kernels.ops import activations, dense, experts, sampling
 from strata.kernels.ops.attention import Attention, AttentionShape
 from strata.kernels.ops.dense import add_matmul, matmul
+from strata.model.architectures.settings import routing_rule
 from strata.model.weights import Weights
 
 
 class Model:
     """What every block needs: the weights, the trace, and the sizes that all layers share."""
 
-    def __init__(self, weights: Weights, limits: Limits) -> None:
+    def __init__(
+        self,
+        weights: Weights,
+        limits: Limits,
+        *,
+        sigmoid_routing: bool = False,
+        activation: int = abi.SWIGLU,
+        activation_limit: float = 0.0,
+    ) -> None:
         self.weights = weights
+        self.activation, self.activation_limit = activation, activation_limit
         self.hidden = weights.count("embedding_length")
         self.experts = weights.count("expert_count")
         top_k = weights.count("expert_used_count")
@@ -29,6 +40,7 @@ class Model:
                 f"it routes to {top_k} of {self.experts} experts; the limit is {MAX_TOP_K} of {MAX_EXPERTS}"
             )
         self.ops = Trace(limits, self.experts, top_k, weights.number("attention.layer_norm_rms_epsilon"))
+        self.routing_rule = routing_rule(weights, sigmoid_routing)
 
         self.layers, mtp_blocks = weights.blocks()  # the MTP layer is block number `layers`
         # A model with pruned experts may keep all of them in its MTP layer, which then cannot be loaded.
@@ -36,17 +48,19 @@ class Model:
         self.has_mtp = limits.mtp and bool(mtp_blocks) and weights.size(router, 0) == self.experts
         for layer in mtp_blocks:
             weights.skip(f"blk.{layer}.")
+        weights.skip("v.", "a.", "mm.")  # Ollama's files hold the vision and audio encoders too
 
         self.vocabulary = weights.size("token_embd", 0)
         if self.vocabulary >= MAX_VOCABULARY:
             raise weights.refusal(f"it has {self.vocabulary} tokens; the limit is {MAX_VOCABULARY - 1}")
         self._tied = not weights.has("output")
         region = Region.WEIGHTS if self._tied else Region.HOST_WEIGHTS
-        self.embedding = weights.matrix("token_embd", self.vocabulary, self.hidden, region)
+        self.embedding = weights.plain_matrix("token_embd", self.vocabulary, self.hidden, region)
 
     @cached_property
     def output(self) -> Matrix:
-        return self.embedding if self._tied else self.weights.matrix("output", self.vocabulary, self.hidden)
+        matrix = self.embedding if self._tied else self.weights.matrix("output", self.vocabulary, self.hidden)
+        return dataclasses.replace(matrix, cap=self.weights.optional_number("final_logit_softcapping"))
 
 
 def embed(model: Model, scale: float = 1.0) -> Rows:
@@ -57,44 +71,54 @@ def norm(model: Model, x: Rows, name: str, outputs_only: bool = False) -> Operan
     return dense.norm(model.ops, x, model.weights.floats(name, x.width), outputs_only)
 
 
-def attention_shape(model: Model, adjacent_pairs: bool = False, scale: float | None = None) -> AttentionShape:
-    weights = model.weights
-    heads = weights.count("attention.head_count")
-    kv_heads = weights.count("attention.head_count_kv", heads)
-    head_dim = weights.count("attention.key_length", model.hidden // heads)
-    if head_dim % 32 or head_dim > MAX_HEAD_DIM:
-        raise weights.refusal(f"the head dimension is {head_dim}, not a multiple of 32 up to {MAX_HEAD_DIM}")
-    if heads % kv_heads or heads > MAX_HEAD_GROUP * kv_heads:
-        raise weights.refusal(
-            f"{heads} heads do not share {kv_heads} KV heads in equal groups of up to {MAX_HEAD_GROUP}"
-        )
-    if (rotated := weights.count("rope.dimension_count", head_dim)) % 2 or rotated > head_dim:
-        raise weights.refusal(f"it rotates {rotated} of a head's {head_dim} dimensions")
-    if (scaling := weights.setting("rope.scaling.type", "none")) != "none":
-        raise weights.refusal(f"it has RoPE scaling ({scaling})")
-    return AttentionShape(
-        heads=heads,
-        kv_heads=kv_heads,
-        head_dim=head_dim,
-        scale=scale or 1 / math.sqrt(head_dim),
-        rope_base=weights.number("rope.freq_base", 10000.0),
-        rope_dims=rotated,
-        adjacent_pairs=adjacent_pairs,
-    )
+def linear(model: Model, x: Operand, name: str, add_to: Rows | None = None, scale: float = 1.0) -> Rows:
+    """Projects x to the hidden size. Without `add_to`, the result is new rows."""
+    matrix = model.weights.matrix(name, model.hidden, x.width)
+    if add_to is None:
+        return matmul(model.ops, x, matrix, scale=scale)[0]
+    add_matmul(model.ops, add_to, x, matrix, scale)
+    return add_to
+
+
+def attention_by_layer(model: Model, shapes: list[AttentionShape]) -> list[Attention]:
+    """Layers of one shape share an Attention."""
+    shared = {shape: Attention(model.ops, shape, shapes.count(shape)) for shape in dict.fromkeys(shapes)}
+    return [shared[shape] for shape in shapes]
+
+
+def project_qkv(
+    model: Model, x: Rows, block: str, attention: Attention, own_values: bool = True
+) -> tuple[Rows, Rows, Rows]:
+    """The queries, keys and values of attn_norm(x). Without `own_values`, the keys serve as values too."""
+    shape, normed = attention.shape, norm(model, x, f"{block}.attn_norm")
+    rows = {"attn_q": shape.heads * shape.head_dim, "attn_k": shape.kv_heads * shape.head_dim}
+    if own_values:
+        rows["attn_v"] = rows["attn_k"]
+    parts = model.weights.stacked(f"{block}.", "attn_qkv", x.width, **rows)
+    products = matmul(model.ops, normed, *(part.matrix() for part in parts))
+    return products[0], products[1], products[-1]
+
+
+def head_gains(model: Model, prefix: str, dim: int) -> tuple[Buffer, Buffer]:
+    """The weights of the norms on each query head and each key head."""
+    return model.weights.floats(f"{prefix}q_norm", dim), model.weights.floats(f"{prefix}k_norm", dim)
 
 
 def add_attention(
     model: Model, x: Rows, block: str, attention: Attention, head_norms: bool = False, scale: float = 1.0
 ) -> None:
     """x += scale * attention(attn_norm(x))"""
-    ops, weights, shape = model.ops, model.weights, attention.shape
-    normed = norm(model, x, f"{block}.attn_norm")
-    rows, kv_rows = shape.heads * shape.head_dim, shape.kv_heads * shape.head_dim
-    parts = weights.stacked(f"{block}.", "attn_qkv", x.width, attn_q=rows, attn_k=kv_rows, attn_v=kv_rows)
-    gains = [weights.floats(f"{block}.attn_{part}_norm", shape.head_dim) for part in "qk" if head_norms]
-    queries, keys, values = matmul(ops, normed, *(part.matrix() for part in parts))
-    mixed = attention.attend(queries, keys, values, *gains)
-    add_matmul(ops, x, mixed, weights.matrix(f"{block}.attn_output", x.width, mixed.width), scale)
+    projected = project_qkv(model, x, block, attention)
+    gains = head_gains(model, f"{block}.attn_", attention.shape.head_dim) if head_norms else (None, None)
+    linear(model, attention.attend(*projected, *gains), f"{block}.attn_output", x, scale)
+
+
+def leading_dense_layers(model: Model) -> int:
+    """How many layers at the start have a plain MLP in place of experts."""
+    count = model.weights.optional_count("leading_dense_block_count")
+    if count >= model.layers:
+        raise model.weights.refusal("none of its layers has experts")
+    return count
 
 
 def moe(
@@ -107,13 +131,37 @@ def moe(
     scale: float = 1.0,
 ) -> Rows:
     """The routed experts and, with `shared`, the shared one. Without `add_to`, the result is new rows."""
-    ops, weights = model.ops, model.weights
+    routing = route(model, x, block)
+    if shared:  # recorded between the gate and the experts, so it runs while the CPU computes the misses
+        add_to = dense_ffn(model, x, block, "_shexp", add_to)
+    return routed_experts(model, x, routing, block, add_to, scale)
+
+
+def route(model: Model, x: Operand, block: str) -> experts.Routing:
+    weights, name = model.weights, f"{block}.ffn_gate_inp"
     # BF16 routers stay BF16, for the tensor cores, unless a prediction has to apply another layer's norm.
-    load = weights.matrix if weights.all_of_type("ffn_gate_inp", "BF16") and not x.normed else weights.floats
-    routing = experts.gate(ops, x, load(f"{block}.ffn_gate_inp", model.experts, x.width))
-    out = dense_ffn(model, x, block, "_shexp", add_to) if shared else add_to
-    assert out
-    experts.add_experts(ops, out, x, routing, weights.experts(block, model.experts, x.width), scale)
+    bias = weights.optional_floats(f"{name}.bias", model.experts)
+    stays = weights.all_of_type("ffn_gate_inp", "BF16") and not x.normed and not bias
+    matrix = (weights.plain_matrix if stays else weights.floats)(name, model.experts, x.width)
+    is_sigmoid = model.routing_rule.scoring == abi.SIGMOID_SCORING
+    selection_bias = (
+        weights.optional_floats(f"{block}.exp_probs_b.bias", model.experts) if is_sigmoid else None
+    )
+    return experts.gate(model.ops, x, matrix, bias, selection_bias, model.routing_rule)
+
+
+def routed_experts(
+    model: Model,
+    x: Operand,
+    routing: experts.Routing,
+    block: str,
+    add_to: Rows | None = None,
+    scale: float = 1.0,
+) -> Rows:
+    shape = model.weights.experts(block, model.experts, x.width, model.activation, model.activation_limit)
+    scale *= model.weights.optional_number("expert_weights_scale") or 1.0
+    out = add_to or model.ops.rows(x.width)
+    experts.add_experts(model.ops, out, x, routing, shape, scale, replaces=add_to is None)
     return out
 
 
@@ -124,16 +172,11 @@ def dense_ffn(model: Model, x: Operand, block: str, suffix: str = "", add_to: Ro
     rows = {"gate": width, "up": width}
     if suffix and weights.has(f"{block}.ffn_gate_inp{suffix}"):
         rows["gate_inp"] = 1
-    gate, up, *share = matmul(
-        ops,
-        x,
-        *(weights.matrix(f"{block}.ffn_{name}{suffix}", count, x.width) for name, count in rows.items()),
-    )
-    activated = activations.swiglu(ops, gate, up, row_gate=share[0] if share else None)
-    down = weights.matrix(f"{block}.ffn_down{suffix}", x.width, width)
-    if add_to:
-        add_matmul(ops, add_to, activated, down)
-    return add_to or matmul(ops, activated, down)[0]
+    matrices = [weights.matrix(f"{block}.ffn_{name}{suffix}", count, x.width) for name, count in rows.items()]
+    gate, up, *share = matmul(ops, x, *matrices)
+    assert model.activation in (abi.SWIGLU, abi.GEGLU) and not model.activation_limit
+    activate = activations.geglu if model.activation == abi.GEGLU else activations.swiglu
+    return linear(model, activate(ops, gate, up, *share), f"{block}.ffn_down{suffix}", add_to)
 
 
 def sample(model: Model, normed: Operand, scale: float = 1.0) -> None:

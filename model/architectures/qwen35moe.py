@@ -18,8 +18,9 @@ from strata.model.weights import Weights
 
 def build(weights: Weights, limits: Limits) -> Program:
     model = layers.Model(weights, limits)
+    weights.skip("mtp.")  # Ollama's files hold the MTP layer unconverted, under the checkpoint's names
     recurrent = hybrid.recurrent_layers(model)
-    attention = Attention(model.ops, layers.attention_shape(model), recurrent.count(False))
+    attention = Attention(model.ops, hybrid.attention_shape_of(model, recurrent), recurrent.count(False))
 
     def add_layer(x: Rows, layer: int) -> None:
         block = f"blk.{layer}"
@@ -44,9 +45,9 @@ _BY_VALUE_HEAD = ("attn_qkv", "ssm_conv1d", "attn_gate", "ssm_alpha", "ssm_beta"
 class Qwen35Config(Qwen3Config, kw_only=True):
     architecture = "qwen35moe"
     model_types = ("qwen3_5_moe",)
-    aliases: ClassVar[dict[str, str]] = Qwen3Config.aliases | {
-        "intermediate_size": "shared_expert_intermediate_size",
-        "mtp_layers": "mtp_num_hidden_layers",
+    aliases: ClassVar[dict[str, tuple[str, ...]]] = Qwen3Config.aliases | {
+        "intermediate_size": ("shared_expert_intermediate_size",),
+        "mtp_layers": ("mtp_num_hidden_layers",),
     }
     names: ClassVar[Names] = {
         "ssm_dt.bias": ("linear_attn.dt_bias",),

@@ -6,13 +6,14 @@ from strata.kernels.graph.program import Limits, Program
 from strata.kernels.ops.attention import Attention
 from strata.model.architectures import layers
 from strata.model.architectures.architecture import Architecture
+from strata.model.architectures.settings import attention_shape
 from strata.model.convert.config import Config
 from strata.model.weights import Weights
 
 
 def build(weights: Weights, limits: Limits) -> Program:
     model = layers.Model(weights, limits)
-    attention = Attention(model.ops, layers.attention_shape(model), model.layers)
+    attention = Attention(model.ops, attention_shape(weights), model.layers)
     x = layers.embed(model)
     for layer in range(model.layers):
         block = f"blk.{layer}"

@@ -30,7 +30,7 @@ def build(weights: Weights, limits: Limits) -> Program:
     model = Model(weights, limits)
     ops, count = model.ops, weights.count("hyper_connection.count")
     recurrent = hybrid.recurrent_layers(model)
-    shape = dataclasses.replace(layers.attention_shape(model), budget=_sparse_budget(model))
+    shape = dataclasses.replace(hybrid.attention_shape_of(model, recurrent), budget=_sparse_budget(model))
     attention = Attention(ops, shape, recurrent.count(False))
 
     def add_layer(streams: Streams, layer: int) -> None:

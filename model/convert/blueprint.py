@@ -30,9 +30,10 @@ def read_config(path: Path, source: str) -> Config:
             f"{source} has the architecture {model_type!r}; supported are {', '.join(classes)}",
             code="unsupported_architecture",
         )
-    aliases = {name: fields[alias] for name, alias in classes[model_type].aliases.items() if alias in fields}
+    aliases = classes[model_type].aliases.items()
+    renamed = {name: fields[other] for name, others in aliases for other in others if other in fields}
     try:
-        config = msgspec.convert(aliases | fields | _rope_fields(fields), classes[model_type])
+        config = msgspec.convert(renamed | fields | _rope_fields(fields), classes[model_type])
     except msgspec.ValidationError as error:
         raise InputError(f"{source} has a bad config.json: {error}", code="bad_model_file") from None
     if feature := config.unsupported_feature():
@@ -71,7 +72,7 @@ class _Blueprint(Weights):
         self.planned: dict[str, PlannedTensor] = {}
 
     def has(self, name: str) -> bool:
-        return _part(name) in self._optional
+        return name in self._optional or _part(name) in self._optional
 
     def size(self, name: str, axis: int) -> int:
         return self._sizes[_part(name)]
@@ -81,10 +82,10 @@ class _Blueprint(Weights):
 
     def tensor(self, name: str, shape: tuple[int, ...]) -> Tensor:
         name, shape = full_name(name), shape[1:] if len(shape) == 2 and shape[0] == 1 else shape
-        self.planned[name] = PlannedTensor(shape, is_matrix=len(shape) > 1)
+        self.planned[name] = PlannedTensor(shape, is_matrix=len(shape) > 1 and name.endswith(".weight"))
         return Tensor(name, shape, F32.name, Path(), 0, F32.nbytes(shape))
 
-    def floats(self, name: str, *shape: int, transposed: bool = False) -> Buffer:
+    def floats(self, name: str, *shape: int, transposed: bool = False, factor: float = 1.0) -> Buffer:
         buffer = super().floats(name, *shape)
         self.planned[full_name(name)] = PlannedTensor(shape, is_matrix=False)
         return buffer

@@ -5,11 +5,12 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from strata.model.convert.safetensors_folder import StoredTensor, stored_tensors
+from strata.model.convert.safetensors_folder import FP8, StoredTensor, stored_tensors
 from strata.shm.errors import InputError
 
 Floats = NDArray[np.float32]
@@ -24,7 +25,7 @@ class Reader:
     """A tensor that is read only when it is written, in pieces of whole rows."""
 
     shape: tuple[int, ...]
-    pieces: Callable[[], Iterator[Floats]]
+    pieces: Callable[[], Iterator[NDArray[Any]]]  # floats, or the bytes of the config's `stored_type`
 
     @classmethod
     def computed(cls, shape: tuple[int, ...], compute: Callable[[], Floats]) -> "Reader":
@@ -81,8 +82,11 @@ class Wanted:
 
 
 class Checkpoint:
-    def __init__(self, folder: Path, only: tuple[str, ...] | None = None) -> None:
+    def __init__(
+        self, folder: Path, fp8_block: tuple[int, int] | None, only: tuple[str, ...] | None = None
+    ) -> None:
         """With `only`, just the MTP layer is read, whose names start with those prefixes."""
+        self._fp8_block = fp8_block
         self._source, self.only_mtp = folder, only is not None
         stored = stored_tensors(
             folder, None if only is None else lambda name: text_name(name).startswith(only)
@@ -107,7 +111,14 @@ class Checkpoint:
             problem = f"{name} has the shape {tensor.shape}, but config.json implies {shape}"
             raise InputError(f"{self._source}: {problem}", code="bad_model_file")
         self._unused.discard(name)
-        return dataclasses.replace(tensor, shape=shape)
+        if tensor.dtype != FP8:
+            return dataclasses.replace(tensor, shape=shape)
+        if not self._fp8_block or len(shape) != 2:
+            problem = f"{name} is FP8, but is not a matrix with a scale for each block"
+            raise InputError(f"{self._source}: {problem}", code="unsupported_model")
+        blocks = tuple(-(-length // size) for length, size in zip(shape, self._fp8_block, strict=True))
+        scales = self.take(f"{name}_scale_inv", blocks)
+        return dataclasses.replace(tensor, shape=shape, scales=scales, block=self._fp8_block)
 
     def matrix(self, names: str | Sequence[str], shape: tuple[int, ...]) -> Reader:
         return Reader.streamed(shape, [_all_rows(self.take(names, shape))])
@@ -125,6 +136,23 @@ class Checkpoint:
         names = dataclasses.replace(wanted, part="ffn_gate_up_exps").names(own)
         merged, half = self.take(names, (experts, 2 * rows, columns)), wanted.part == "ffn_up_exps"
         return Reader.streamed(wanted.shape, [(merged, (2 * n + half) * rows, rows) for n in range(experts)])
+
+    def mxfp4(self, stem: str, shape: tuple[int, int, int], own_rows: slice) -> Reader:
+        """Repacks experts that are MXFP4 already. Of each expert's rows it keeps `own_rows`."""
+        experts, rows, columns = shape
+        codes = self.take(f"{stem}_blocks", (experts, rows, columns // 32, 16))
+        scales = self.take(f"{stem}_scales", (experts, rows, columns // 32))
+        blocks = rows * columns // 32
+
+        def pieces() -> Iterator[NDArray[np.uint8]]:
+            for expert in range(experts):
+                pairs = codes.row_bytes(expert * blocks, blocks).reshape(rows, -1, 16)[own_rows]
+                # In a checkpoint a byte holds weights 2i and 2i + 1 of its block; in GGUF, i and i + 16.
+                nibbles = np.stack([pairs & 15, pairs >> 4], axis=-1).reshape(*pairs.shape[:2], 32)
+                exponents = scales.row_bytes(expert * rows, rows)[own_rows, :, None]
+                yield np.concatenate([exponents, nibbles[..., :16] | nibbles[..., 16:] << 4], axis=-1)
+
+        return Reader((experts, len(range(rows)[own_rows]), columns), pieces)
 
     def sharded(self, stem: str, shape: tuple[int, ...]) -> Reader:
         """A table that is one tensor, or is cut by rows into shard_0, shard_1 and so on."""

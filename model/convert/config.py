@@ -10,15 +10,21 @@ Size = Annotated[int, msgspec.Meta(gt=0, lt=2**31)]
 Count = Annotated[int, msgspec.Meta(ge=0, lt=2**31)]
 
 
+class Quantization(msgspec.Struct):
+    quant_method: str = "unknown"
+    weight_block_size: tuple[Size, Size] | None = None  # the rows and columns that share an FP8 scale
+
+
 class Config(msgspec.Struct, kw_only=True):
     """The fields have transformers' names and defaults. Those of `rope_parameters` are fields here too."""
 
     architecture: ClassVar[str]  # GGUF's name for the family
     model_types: ClassVar[tuple[str, ...]]  # and transformers'
-    # Another name for a field, which counts if the config lacks the field itself.
-    aliases: ClassVar[dict[str, str]] = {
-        "num_local_experts": "num_experts",
-        "num_key_value_heads": "num_attention_heads",
+    activation_name: ClassVar[str] = "silu"
+    # Other names for a field, which count if the config lacks the field itself.
+    aliases: ClassVar[dict[str, tuple[str, ...]]] = {
+        "num_local_experts": ("num_experts",),
+        "num_key_value_heads": ("num_attention_heads",),
     }
     # Checkpoint names that the gguf package does not know, by GGUF's name without the block. In a block
     # they follow the layer's prefix, unless they start with a slash.
@@ -42,8 +48,20 @@ class Config(msgspec.Struct, kw_only=True):
     partial_rotary_factor: float = 1.0
     tie_word_embeddings: bool = False
     attention_bias: bool = False
-    hidden_act: str = "silu"
-    quantization_config: dict[str, Any] | None = None
+    hidden_act: str | None = None
+    quantization_config: Quantization | None = None
+    # YaRN's parameters
+    factor: float | None = None
+    original_max_position_embeddings: Size | None = None
+    beta_fast: float = 32.0
+    beta_slow: float = 1.0
+    truncate: bool = True
+    attention_factor: float | None = None
+    mscale_all_dim: float = 0.0
+
+    @property
+    def quantization(self) -> str | None:
+        return self.quantization_config.quant_method if self.quantization_config else None
 
     @property
     def head_size(self) -> int:
@@ -59,14 +77,20 @@ class Config(msgspec.Struct, kw_only=True):
 
     def unsupported_feature(self) -> str | None:
         """Something in this config that the conversion would get wrong."""
-        if self.quantization_config:
-            return "quantized weights already; use the original checkpoint, or a GGUF"
-        if self.rope_type != "default":
-            return f"rope scaling ({self.rope_type})"
+        if quantization := self.quantization_config:
+            is_readable = quantization.quant_method == "fp8" and quantization.weight_block_size
+            if not is_readable and not self.stored_type("ffn_down_exps"):
+                return (
+                    f"quantized weights already ({self.quantization}); use the original checkpoint, or a GGUF"
+                )
+        if self.rope_type != "default" and (
+            self.rope_type != "yarn" or not self.factor or self.mscale_all_dim
+        ):
+            return f"rope scaling ({self.rope_type}) that is not plain YaRN"
         if self.attention_bias and "attn_q.bias" not in self.optional_tensors():
             return "attention biases"
-        if self.hidden_act != "silu":
-            return f"the activation {self.hidden_act!r}, not 'silu'"
+        if self.hidden_act not in (None, self.activation_name):
+            return f"the activation {self.hidden_act!r}, not {self.activation_name!r}"
         return None
 
     def completed(self, checkpoint: Checkpoint) -> Self:
@@ -107,7 +131,28 @@ class Config(msgspec.Struct, kw_only=True):
             "expert_count": self.num_local_experts,
             "expert_used_count": self.num_experts_per_tok,
         }
-        return values | ({"nextn_predict_layers": 1} if self.has_mtp else {})
+        return values | self._yarn_settings() | ({"nextn_predict_layers": 1} if self.has_mtp else {})
+
+    def _yarn_settings(self) -> dict[str, Any]:
+        if self.rope_type != "yarn" or not self.factor:
+            return {}
+        original = self.original_max_position_embeddings or self.max_position_embeddings
+        values = {
+            "context_length": max(self.max_position_embeddings, min(int(original * self.factor), 2**31)),
+            "rope.scaling.type": "yarn",
+            "rope.scaling.factor": self.factor,
+            "rope.scaling.original_context_length": original,
+            "rope.scaling.yarn_beta_fast": self.beta_fast,
+            "rope.scaling.yarn_beta_slow": self.beta_slow,
+            "rope.scaling.yarn_truncate": self.truncate,
+        }
+        return values | (
+            {"rope.scaling.yarn_attn_factor": self.attention_factor} if self.attention_factor else {}
+        )
+
+    def stored_type(self, part: str) -> str | None:
+        """The ggml type of a tensor that the checkpoint holds quantized, and that is copied as it is."""
+        return None
 
     def tensor_sizes(self) -> dict[str, int]:
         """The answers to the graph's `weights.size`, which in a GGUF file come from the tensors."""
@@ -119,7 +164,7 @@ class Config(msgspec.Struct, kw_only=True):
         }
 
     def optional_tensors(self) -> set[str]:
-        """The tensors for which the graph's `weights.has` is true."""
+        """The tensors for which the graph's `weights.has` is true: in every block, or in the one named."""
         return set() if self.tie_word_embeddings else {"output"}
 
     def mtp_prefixes(self) -> tuple[str, ...]:

@@ -28,7 +28,7 @@ FILE_TYPES = {"F32": 0, "F16": 1, "BF16": 32, "Q8_0": 7, "Q4_0": 2}  # quant -> 
 
 def convert(folder: Path, target: Path, quant: str = DEFAULT_QUANT, progress: Progress | None = None) -> None:
     config, quant = read_config(folder / "config.json", str(folder)), checked_quant(quant)
-    checkpoint = Checkpoint(folder)
+    checkpoint = _open(folder, config)
     config = config.completed(checkpoint)
     tensors = _pending(config, checkpoint, planned_tensors(config), quant)
     metadata = _metadata(config, target, quant)
@@ -43,7 +43,7 @@ def convert_mtp(
 ) -> None:
     """Writes the MTP layer alone, as a sidecar. The folder needs only config.json and its tensors."""
     config, quant = read_config(folder / "config.json", str(folder)), checked_quant(quant)
-    checkpoint = Checkpoint(folder, only=config.mtp_prefixes())
+    checkpoint = _open(folder, config, only=config.mtp_prefixes())
     config = config.completed(checkpoint)
     if not config.has_mtp:
         problem = f"{folder} has no tensors of an MTP layer for a model of {config.num_local_experts} experts"
@@ -59,7 +59,9 @@ def convert_mtp(
 def converted_sizes(config: Config, quant: str) -> dict[str, int]:
     """The bytes of each tensor that `convert` would write."""
     planned = planned_tensors(config).items()
-    return {name: FORMATS[_type_of(tensor, quant)].nbytes(tensor.shape) for name, tensor in planned}
+    return {
+        name: FORMATS[_type_of(config, name, tensor, quant)].nbytes(tensor.shape) for name, tensor in planned
+    }
 
 
 def checked_quant(quant: str) -> str:
@@ -70,6 +72,11 @@ def checked_quant(quant: str) -> str:
             code="unsupported_type",
         )
     return quant.upper()
+
+
+def _open(folder: Path, config: Config, only: tuple[str, ...] | None = None) -> Checkpoint:
+    quantization = config.quantization_config
+    return Checkpoint(folder, quantization.weight_block_size if quantization else None, only)
 
 
 def _metadata(config: Config, target: Path, quant: str) -> dict[str, Any]:
@@ -87,17 +94,18 @@ def _pending(
 ) -> list[PendingTensor]:
     tensors = []
     for name, tensor in planned.items():
-        reader, type_name = (
-            config.read(checkpoint, config.wanted(name, tensor.shape)),
-            _type_of(tensor, quant),
-        )
-        tensors.append(PendingTensor(name, tensor.shape, type_name, partial(_pieces, reader, type_name)))
+        wanted, type_name = config.wanted(name, tensor.shape), _type_of(config, name, tensor, quant)
+        reader = config.read(checkpoint, wanted)
+        pieces = reader.pieces if config.stored_type(wanted.part) else partial(_pieces, reader, type_name)
+        tensors.append(PendingTensor(name, tensor.shape, type_name, pieces))
     checkpoint.refuse_leftovers(config.architecture)
     return tensors
 
 
-def _type_of(tensor: PlannedTensor, quant: str) -> str:
-    return quant if tensor.is_matrix else "F32"
+def _type_of(config: Config, name: str, tensor: PlannedTensor, quant: str) -> str:
+    return config.stored_type(config.wanted(name, tensor.shape).part) or (
+        quant if tensor.is_matrix else "F32"
+    )
 
 
 def _pieces(reader: Reader, type_name: str) -> Iterator[NDArray[Any]]:

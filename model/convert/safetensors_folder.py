@@ -1,5 +1,6 @@
 """Reads a Hugging Face checkpoint folder without PyTorch. The safetensors package needs it for BF16."""
 
+import functools
 import json
 import math
 from collections.abc import Callable
@@ -15,8 +16,9 @@ from strata.model.gguf.weight_file import ReadableFile, WeightFile, bad_file
 from strata.shm.errors import InputError
 
 INDEX_FILE, SINGLE_FILE = "model.safetensors.index.json", "model.safetensors"
-_ITEM_BYTES = {"F32": 4, "F16": 2, "BF16": 2}
-_INTEGER_TYPE, _INTEGER_BYTES = "I64", 8  # of the n-gram hash's constants
+FP8 = "F8_E4M3"
+_INTEGER_TYPE = "I64"  # of the n-gram hash's constants
+_ITEM_BYTES = {"F32": 4, "F16": 2, "BF16": 2, FP8: 1, "U8": 1, _INTEGER_TYPE: 8}
 _COPY_BYTES = 32 << 20
 _MOST_HEADER_BYTES = 100_000_000  # the format's own limit
 
@@ -34,13 +36,22 @@ class StoredTensor:
     shape: tuple[int, ...]
     offset: int
     nbytes: int
+    scales: "StoredTensor | None" = None  # of an FP8 matrix: one for each block of rows and columns
+    block: tuple[int, int] = (1, 1)
+
+    def row_bytes(self, first: int, count: int) -> NDArray[np.uint8]:
+        """Rows run along the last axis, and are numbered through all the others."""
+        size = self.shape[-1] * _ITEM_BYTES[self.dtype]
+        return self.file.read(self.offset + first * size, count * size).reshape(count, size)
 
     def rows(self, first: int, count: int) -> NDArray[np.float32]:
-        """Rows run along the last axis, and are numbered through all the others."""
-        if self.dtype == _INTEGER_TYPE:
+        if self.dtype in (_INTEGER_TYPE, "U8"):
             raise bad_file(self.file.path, f"holds weights of the shape {self.shape} as integers")
-        row_bytes = self.shape[-1] * _ITEM_BYTES[self.dtype]
-        data = self.file.read(self.offset + first * row_bytes, count * row_bytes).reshape(count, row_bytes)
+        data = self.row_bytes(first, count)
+        if self.dtype == FP8:
+            assert self.scales
+            scales = self.scales.whole()[np.arange(first, first + count) // self.block[0]]
+            return _fp8_values()[data] * scales.repeat(self.block[1], axis=1)[:, : self.shape[-1]]
         if self.dtype == "BF16":
             return np.left_shift(data.view(np.uint16), 16, dtype=np.uint32).view(np.float32)
         return data.view(np.float16).astype(np.float32) if self.dtype == "F16" else data.view(np.float32)
@@ -53,6 +64,15 @@ class StoredTensor:
             raise bad_file(self.file.path, f"holds the n-gram hash as {self.dtype}, which has rounded it")
         data = self.file.read(self.offset, self.nbytes)
         return [int(value) for value in data.view(np.uint64)]
+
+
+@functools.cache
+def _fp8_values() -> NDArray[np.float32]:
+    """By byte: a sign, four bits of exponent and three of fraction."""
+    exponents, fractions = np.divmod(np.arange(128), 8)
+    sizes = np.ldexp(fractions + 8.0 * (exponents > 0), np.maximum(exponents, 1) - 10)
+    sizes[127] = np.nan
+    return np.concatenate([sizes, -sizes]).astype(np.float32)
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -128,11 +148,11 @@ def tensors_in(file: ReadableFile) -> dict[str, StoredTensor]:
 
     data_offset = 8 + header_bytes
     for name, entry in entries.items():
-        item_bytes = _INTEGER_BYTES if entry.dtype == _INTEGER_TYPE else _ITEM_BYTES.get(entry.dtype)
+        item_bytes = _ITEM_BYTES.get(entry.dtype)
         if item_bytes is None:
             raise InputError(
                 f"{file.path} holds {name} as {entry.dtype}; "
-                f"only unquantized checkpoints ({', '.join(_ITEM_BYTES)}) can be converted",
+                "only checkpoints in F32, F16, BF16, FP8 or MXFP4 can be converted",
                 code="unsupported_model",
             )
         start, end = entry.data_offsets

@@ -1,5 +1,6 @@
 """Tiny random models for tests. Only `tiny_checkpoint` needs torch and transformers."""
 
+import copy
 import math
 import re
 from pathlib import Path
@@ -15,6 +16,7 @@ from strata.tools.bench.scratch_gguf import write_scratch_gguf
 
 ARCHITECTURES = ("granitemoe", "qwen3moe")
 HYBRIDS = ("qwen35moe", "qwen4exp")  # with DeltaNet layers, and an MTP layer unless mtp=False
+NEWER = ("glm4moe", "minimax-m2")  # GLM has an MTP layer unless mtp=False
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 
 FEW_EXPERTS = {"num_experts": 4, "moe_intermediate_size": 32}  # qwen3moe in 3 MB, for tests that copy it
@@ -98,6 +100,50 @@ _FLASH_NEXT = {
     "ngram_vocab_size_base": 101,
     "split_ngram_parts": 16,  # past ten, the order of names is not that of numbers
 }
+_GLM = {
+    "head_dim": 64,
+    "intermediate_size": 160,
+    "moe_intermediate_size": 96,
+    "n_routed_experts": 16,
+    "n_group": 4,
+    "topk_group": 2,
+    "routed_scaling_factor": 2.5,
+    "attention_bias": True,
+    "use_qk_norm": True,
+    "rope_parameters": {"rope_type": "default", "rope_theta": 50000.0, "partial_rotary_factor": 0.5},
+}
+_MINIMAX = {"head_dim": 64, "rotary_dim": 32, "intermediate_size": 96, "num_local_experts": 16}
+WINDOW = 24
+_GPT_OSS = {
+    "num_hidden_layers": 4,
+    "intermediate_size": 96,
+    "num_local_experts": 16,
+    "sliding_window": WINDOW,
+    "max_position_embeddings": 8192,
+    "rope_parameters": {
+        "rope_type": "yarn",
+        "rope_theta": 15000.0,
+        "factor": 32.0,
+        "truncate": False,
+        "original_max_position_embeddings": 256,
+    },
+}
+_GEMMA = {
+    "layer_types": ["sliding_attention", "sliding_attention", "full_attention"],
+    "head_dim": 64,
+    "global_head_dim": 512,
+    "num_global_key_value_heads": 1,
+    "attention_k_eq_v": True,
+    "sliding_window": WINDOW,
+    "intermediate_size": 160,
+    "enable_moe_block": True,
+    "moe_intermediate_size": 96,
+    "num_experts": 16,
+    "top_k_experts": 4,
+    "hidden_size_per_layer_input": 0,
+    "final_logit_softcapping": 4.0,
+}
+_GLM_MTP_NAMES = {"mtp_block.": "", "post_norm.": "shared_head.norm."}
 _MTP_NAMES = {  # transformers' module -> the checkpoint's
     "mtp_block": "layers.0",
     "enorm": "pre_fc_norm_embedding",
@@ -117,12 +163,16 @@ def tiny_checkpoint(folder, architecture, seed=0, mtp=True, **config_overrides):
     from safetensors.torch import load_file, save_file
 
     config_class, defaults = {
-        "granitemoe": (transformers.GraniteMoeConfig, _GRANITE),
-        "qwen3moe": (transformers.Qwen3MoeConfig, _QWEN),
-        "qwen35moe": (transformers.Qwen3_5MoeTextConfig, _HYBRID),
-        "qwen4exp": (transformers.Qwen4ExpTextConfig, _HYBRID | _FLASH_NEXT),
+        "granitemoe": ("GraniteMoeConfig", _GRANITE),
+        "qwen3moe": ("Qwen3MoeConfig", _QWEN),
+        "qwen35moe": ("Qwen3_5MoeTextConfig", _HYBRID),
+        "qwen4exp": ("Qwen4ExpTextConfig", _HYBRID | _FLASH_NEXT),
+        "glm4moe": ("Glm4MoeConfig", _GLM),
+        "minimax-m2": ("MiniMaxM2Config", _MINIMAX),
+        "gpt-oss": ("GptOssConfig", _GPT_OSS),
+        "gemma4": ("Gemma4TextConfig", _GEMMA),
     }[architecture]
-    config = config_class(**{**_COMMON, **defaults, **config_overrides})
+    config = getattr(transformers, config_class)(**copy.deepcopy({**_COMMON, **defaults, **config_overrides}))
     model = transformers.AutoModelForCausalLM.from_config(config, experts_implementation="eager")
     generator = torch.Generator().manual_seed(seed)
     _randomize(model.requires_grad_(False), config, generator)
@@ -131,11 +181,13 @@ def tiny_checkpoint(folder, architecture, seed=0, mtp=True, **config_overrides):
     elif mtp:
         config.mtp_num_hidden_layers = 1
     model.save_pretrained(folder)
-    if architecture in HYBRIDS and mtp:
+    if architecture in (*HYBRIDS, "glm4moe") and mtp:
         layer = _mtp_model(model).layers[0].requires_grad_(False)
         _randomize(layer, config, generator)
         path = Path(folder) / "model.safetensors"
-        tensors = load_file(path) | {_mtp_name(name): tensor for name, tensor in layer.state_dict().items()}
+        tensors = load_file(path) | {
+            _mtp_name(name, config): tensor for name, tensor in layer.state_dict().items()
+        }
         save_file({name: tensor.clone() for name, tensor in tensors.items()}, path, {"format": "pt"})
     _tokenizer(architecture).save_pretrained(folder)
     return Path(folder)
@@ -143,11 +195,25 @@ def tiny_checkpoint(folder, architecture, seed=0, mtp=True, **config_overrides):
 
 def _randomize(module, config, generator):
     adds_one = hasattr(config, "linear_num_key_heads")  # to every norm's weight but DeltaNet's
-    for name, parameter in module.named_parameters():
+    buffers = [
+        each for each in module.named_buffers() if each[0].endswith(("correction_bias", "layer_scalar"))
+    ]
+    for name, parameter in [*module.named_parameters(), *buffers]:
         if name.endswith("A_log"):
             parameter.uniform_(-5, 0, generator=generator)  # some heads remember a hundred tokens
         elif name.endswith("dt_bias"):
             parameter.uniform_(-1, 1, generator=generator)
+        elif name.endswith(("bias", "sinks")):
+            spread = 0.1 if "correction" in name else 2.0 if "sinks" in name else 0.5
+            parameter.normal_(0, spread, generator=generator)
+        elif config.model_type == "gpt_oss" and ".experts." in name:  # transposed, and large enough to clamp
+            parameter.normal_(
+                0, (4 if "gate_up" in name else 0.1) / parameter.shape[1] ** 0.5, generator=generator
+            )
+        elif config.model_type == "gemma4_text" and name.endswith(
+            "q_norm.weight"
+        ):  # its scores have no scale
+            parameter.uniform_(0.6, 1.4, generator=generator).div_(len(parameter) ** 0.5)
         elif parameter.ndim == 1:
             parameter.uniform_(0.6, 1.4, generator=generator)
             parameter -= float(adds_one and "linear_attn" not in name)
@@ -159,11 +225,16 @@ def _mtp_model(model):
     from transformers.modeling_layers import MtpModel
 
     model.config.num_mtp_layers = 1
-    model.config.mtp_layer_types = model.config.layer_types[-1:]
+    if hasattr(model.config, "layer_types"):
+        model.config.mtp_layer_types = model.config.layer_types[-1:]
     return MtpModel(model, 1).eval()
 
 
-def _mtp_name(name):
+def _mtp_name(name, config):
+    if config.model_type == "glm4_moe":
+        for module, stored in _GLM_MTP_NAMES.items():
+            name = name.replace(module, stored)
+        return f"model.layers.{config.num_hidden_layers}.{name}"
     module, rest = name.split(".", 1)
     return f"mtp.{_MTP_NAMES[module]}.{rest}"
 
@@ -239,9 +310,9 @@ def reference_mtp_logits(folder, ids, drafts, routed):
     model = reference_model(folder)
     mtp = _mtp_model(model)
     layer, stored = mtp.layers[0], load_file(Path(folder) / "model.safetensors")
-    layer.load_state_dict({name: stored[_mtp_name(name)] for name in layer.state_dict()})
+    layer.load_state_dict({name: stored[_mtp_name(name, model.config)] for name in layer.state_dict()})
     streams = hasattr(layer, "hyper_connection_mixer")
-    states = []
+    states, is_glm = [], model.config.model_type == "glm4_moe"
     for module in (model.model.layers[-1], layer.mtp_block) if streams else (model.model.norm, layer):
         module.register_forward_hook(lambda module, inputs, output: states.append(output))
     with torch.no_grad(), following([*routed, *routed[-1:] * len(drafts)]):
@@ -249,7 +320,7 @@ def reference_mtp_logits(folder, ids, drafts, routed):
         hidden = states[-1]
         for count in range(len(drafts) + 1):
             tokens = torch.tensor([[*ids[1:], *drafts[:count]]])
-            positions = torch.arange(tokens.shape[1]).expand(4, 1, -1)
+            positions = torch.arange(tokens.shape[1]).expand((1, -1) if is_glm else (4, 1, -1))
             outputs = mtp.forward_layer(0, hidden, positions, None, input_ids=tokens)
             hidden = torch.cat([hidden, states[-1][:, -1:]], dim=1)
         return model.lm_head(outputs)[0].numpy()
@@ -259,6 +330,8 @@ def _gain(name, config):
     """The spread of a matrix's outputs, for inputs of unit size."""
     if "ngram_embedding" in name or "input_mix_weight_down" in name or "block_inject" in name:
         return 4.0
+    if "router.proj" in name:
+        return 30.0  # Gemma's router divides by the root of the hidden size
     if "embed_tokens" in name:
         return 1.5 if config.tie_word_embeddings else 8.0
     if "lm_head" in name and hasattr(config, "hc_count"):

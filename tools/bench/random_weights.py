@@ -22,6 +22,7 @@ _FACTORS: dict[str, tuple[int, list[float], float]] = {
     "Q3_K": (108, [1], 43),
     "Q2_K": (80, [1, 1.5], 14),
     "MXFP4": (0, [1], 5.9),
+    "NVFP4": (0, [1], 5.9),
     "IQ4_NL": (0, [1], 67),
     "IQ4_XS": (0, [1], 1240),
     "IQ3_S": (0, [1], 141),
@@ -54,6 +55,10 @@ def random_weights(
     halves = factors.astype(np.float16)
     if type_name == "MXFP4":  # a power of two
         blocks[:, :1] = np.rint(np.log2(factors)) + 128
+    elif type_name == "NVFP4":  # four of them in E4M3, which has 8 steps for each power of two
+        blocks[:, :4] = np.rint(8 * np.log2(2 * factors) + 56).clip(2, 125) + generator.integers(
+            -1, 2, (count, 4)
+        )
     elif type_name == "IQ1_M":  # in the top nibbles of four bytes
         nibbles = halves.view(np.uint16) >> np.arange(0, 16, 4) & 15
         blocks[:, start::2] = blocks[:, start::2] & 15 | nibbles << 4

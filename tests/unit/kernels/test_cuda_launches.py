@@ -8,6 +8,7 @@ import pytest
 pytest.importorskip("cupy_backends.cuda.libs.nvrtc", reason="needs the cuda12 or cuda13 extra")
 
 from cuda_plans import planned_launches
+from tiny_models import retype
 
 from strata.kernels.cuda.compiler import compile_all, compile_module
 from strata.kernels.cuda.expert_launches import expert_modules
@@ -89,6 +90,11 @@ def test_every_format_compiles():
     for kind in FORMATS.values():
         shape = ExpertShape(kind, kind, 2560, 768)
         assert "down_gemv" in kernels_of(expert_modules(ExpertLayout(8, 2, [shape]), shape)[-1])
+
+
+def test_launches_for_gate_and_up_of_two_types_fit_their_kernels(tiny_gguf, tmp_path):
+    path = retype(tiny_gguf("qwen3moe", "Q8_0"), tmp_path / "mixed.gguf", {"up_exps": "Q4_0"})
+    check_launches(trace_model(GgufFile(path), LIMITS)[0], against_kernels=True)
 
 
 def test_a_card_that_is_newer_than_nvrtc_gets_ptx_and_an_older_one_a_reason():

@@ -50,6 +50,29 @@ def test_gate(name, count, top_k):
     assert_close(weights.view(np.float32), expected[1])
 
 
+@pytest.mark.parametrize(("count", "groups", "kept", "normalizes"), [(48, 1, 1, False), (160, 8, 3, True)])
+def test_sigmoid_gate(name, count, groups, kept, normalizes):
+    x, matrix, bias = normal(ROWS, 96), normal(count, 96) / 10, normal(count) / 10
+    op, rule = (
+        SingleOp(expert_count=count, top_k=8),
+        experts.RoutingRule(abi.SIGMOID_SCORING, normalizes, groups, kept),
+    )
+    routing = experts.gate(op.ops, op.input([x]), floats(matrix), selection_bias=floats(bias), rule=rule)
+    op.add_zero_experts(routing)
+    ids, weights = outputs(op.start(name, routing.ids, routing.weights), np.uint8)
+    expected_ids, expected = reference.sigmoid_gate(x @ matrix.T, 8, bias, groups, kept)
+    np.testing.assert_array_equal(ids.view(np.int16), expected_ids)
+    assert_close(weights.view(np.float32), expected / expected.sum(axis=1, keepdims=True) ** normalizes)
+
+
+def test_add_norm(name):
+    x, added, gain, op = normal(ROWS, 2880), 9 * normal(ROWS, 2880, seed=1), normal(2880), SingleOp()
+    rows = op.input([x])
+    dense.add_norm(op.ops, rows, op.input([added]), floats(gain), floats([0.7]))
+    out = activations.quantize(op.ops, rows)
+    assert_close(*outputs(op.start(name, out.values)), (x + reference.norm(added, gain, EPSILON)) * 0.7)
+
+
 def test_a_prediction_is_the_next_router_with_its_own_norm_and_bias(name, monkeypatch):
     """The rows differ in size, so the ranking is wrong unless the norm's factor is applied."""
     pass_ops = Program.pass_ops  # a back end that holds every expert would leave predictions out
@@ -80,6 +103,10 @@ def test_activations(name):
         (
             activations.swiglu(ops, gate, up, op.input([share])),
             activate(flat_x, flat_y, silu=True) * reference.sigmoid(share),
+        ),
+        (
+            activations.geglu(ops, gate, up),
+            x / 2 * (1 + np.tanh((2 / np.pi) ** 0.5 * (x + 0.044715 * x**3))) * y,
         ),
         (activations.sigmoid_gate(ops, gate, up), activate(flat_x, flat_y)),
         (activations.gated_mean(ops, gate, up, 4), activate(x, y)),

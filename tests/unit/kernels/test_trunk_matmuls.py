@@ -21,15 +21,16 @@ ROWS = 100
 
 
 @pytest.mark.parametrize(
-    ("columns", "shapes"),
+    ("columns", "shapes", "cap"),
     [
-        (4608, {"BF16": 36}),  # long enough for blocks to share a tile
-        (4352, {"Q4_K": 40, "BF16": 1}),
-        (320, {"BF16": 2000, "Q2_0": 2051, "F16": 20}),  # high enough for the wide kernel
+        (4608, {"BF16": 36}, 0),  # long enough for blocks to share a tile
+        (4352, {"Q4_K": 40, "BF16": 1}, 0),
+        (320, {"BF16": 2000, "Q2_0": 2051, "F16": 20}, 0),  # high enough for the gemm kernel
+        (320, {"BF16": 2000, "Q8_0": 2051, "NVFP4": 20}, 2.0),  # with a scale and a bias too
     ],
 )
 @pytest.mark.parametrize("name", DEVICES)
-def test_a_row_has_the_same_bits_in_any_batch(name, columns, shapes):
+def test_a_row_has_the_same_bits_in_any_batch(name, columns, shapes, cap):
     generator = np.random.default_rng(columns)
     inputs = generator.standard_normal((ROWS, columns), np.float32)
     matrices, expected = [], []
@@ -37,8 +38,11 @@ def test_a_row_has_the_same_bits_in_any_batch(name, columns, shapes):
         kind, data = FORMATS[type_name], random_weights(type_name, (rows, columns), 0.05, generator)
         tiles = np.empty(kind.tiled_bytes(rows, columns), np.uint8)
         native.host().tile_matrix(kind.id, native.address(data), rows, columns, native.address(tiles))
-        matrices.append(Matrix(constant(tiles), kind, rows, columns))
-        expected.append(reference.matmul(kind, data.reshape(rows, -1), inputs[:1]))
+        scale, bias = np.float32([1.5]), generator.standard_normal(rows, np.float32)
+        epilogue = (constant(scale), constant(bias), cap) if cap else ()
+        matrices.append(Matrix(constant(tiles), kind, rows, columns, *epilogue))
+        product = reference.matmul(kind, data.reshape(rows, -1), inputs[:1])
+        expected.append(cap * np.tanh((product * scale + bias) / cap) if cap else product)
 
     trace = Trace(Limits(ROWS, 64, 1, 1), experts=1, top_k=1, epsilon=0)
     zeros = Operand(constant(np.zeros((ROWS, 32), np.float32)), 32, None)
@@ -63,4 +67,6 @@ def test_a_row_has_the_same_bits_in_any_batch(name, columns, shapes):
             assert found.tobytes() == wide[: len(found)].tobytes(), f"{rows} rows"
     for matrix, found, (exact,) in zip(matrices, whole, expected, strict=True):
         rounds_inputs = name == "cuda" and matrix.format.name == "BF16"
-        np.testing.assert_allclose(found[: matrix.rows], exact, rtol=0, atol=0.03 * rounds_inputs)
+        np.testing.assert_allclose(
+            found[: matrix.rows], exact, rtol=0, atol=0.03 * rounds_inputs + 1e-6 * cap
+        )

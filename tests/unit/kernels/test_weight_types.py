@@ -24,6 +24,8 @@ def table(type_name, rows):
     data = random_weights(type_name, (rows, WIDTH), 0.08, np.random.default_rng(2))
     if type_name == "MXFP4":
         data[:5, 0] = [0, 1, 2, 3, 251]  # subnormal scales, and a huge one
+    if type_name == "NVFP4":
+        data[:5, 0] = [0, 1, 7, 126, 127]  # likewise, and NaN, which counts as 0
     return data
 
 

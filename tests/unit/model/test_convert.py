@@ -106,11 +106,11 @@ def test_progress_ends_at_the_total(folder, target):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"model_type": "llama"}, "architecture 'llama'; supported are granitemoe, qwen3_moe"),
-        ({"rope_scaling": {"type": "yarn", "factor": 4}}, "rope scaling"),
+        ({"model_type": "llama"}, "architecture 'llama'; supported are .*granitemoe"),
+        ({"rope_scaling": {"type": "yarn"}}, "rope scaling"),
         ({"rope_parameters": {"rope_type": "linear", "factor": 2}}, "rope scaling"),
         ({"attention_bias": True}, "attention biases"),
-        ({"quantization_config": {"quant_method": "fp8"}}, "quantized weights already"),
+        ({"quantization_config": {"quant_method": "awq"}}, "quantized weights already"),
         ({"norm_topk_prob": False}, "norm_topk_prob"),
         ({"mlp_only_layers": [0]}, "layers without experts"),
         ({"hidden_size": "wide"}, "bad config.json.*hidden_size"),
@@ -136,7 +136,7 @@ def test_what_would_convert_wrongly_is_refused_before_writing(folder, target, ch
         (
             "model.safetensors",
             lambda path: path.write_bytes(path.read_bytes().replace(b'"F32"', b'"I32"', 1)),
-            "as I32; only unquantized",
+            "as I32; only checkpoints in",
         ),
         ("config.json", lambda path: path.write_text("{oops"), "not valid JSON"),
         ("tokenizer.json", lambda path: path.unlink(), "tokenizer.json does not exist"),

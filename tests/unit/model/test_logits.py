@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from bare import Bare
 from oracle import row_errors
-from tiny_models import ARCHITECTURES, HYBRIDS, assert_rows_agree, reference_logits, retype, rewrite
+from tiny_models import ARCHITECTURES, HYBRIDS, NEWER, assert_rows_agree, reference_logits, retype, rewrite
 from topologies import DEVICES, random_ids
 
 from strata.model.gguf.writer import PendingTensor
@@ -21,6 +21,7 @@ ODD_SHAPES = {  # nothing is a multiple of a span, of a tile or of a warp that n
     "num_experts": 37,
     "num_experts_per_tok": 10,
 }
+PLAIN_GLM = {"use_qk_norm": False, "n_group": 1, "topk_group": 1, "norm_topk_prob": False, "mtp": False}
 
 
 def errors_of(backend, path, folder, **limits):
@@ -31,7 +32,11 @@ def errors_of(backend, path, folder, **limits):
 
 @pytest.mark.parametrize(
     ("architecture", "shapes"),
-    [*((name, {}) for name in (*ARCHITECTURES, *HYBRIDS)), ("qwen3moe", ODD_SHAPES)],
+    [
+        *((name, {}) for name in (*ARCHITECTURES, *HYBRIDS, *NEWER)),
+        ("glm4moe", PLAIN_GLM),
+        ("qwen3moe", ODD_SHAPES),
+    ],
 )
 @pytest.mark.parametrize("backend", DEVICES)
 def test_every_row_agrees_with_transformers(backend, architecture, shapes, checkpoint, tiny_gguf):
