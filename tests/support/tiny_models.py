@@ -299,7 +299,7 @@ def reference_logits(folder, ids, routed=()):
         return model(torch.tensor([list(ids)])).logits[0].numpy()
 
 
-def reference_mtp_logits(folder, ids, drafts, routed):
+def reference_mtp_logits(folder, ids, drafts=(), routed=()):
     """The MTP layer's logits. Row t joins the trunk's state after ids[t] to the token ids[t + 1].
 
     After those len(ids) - 1 rows comes one for each draft, which starts from the state of the row before.
