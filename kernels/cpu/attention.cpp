@@ -19,14 +19,18 @@ PageCache cache_at(const AttentionArgs& args, u8* start) {
   return {{start, args.head_dim}, {start + HeadCache::bytes(args.head_dim, args.int8), args.head_dim}};
 }
 
-PageCache page_at(const AttentionArgs& args, i64 place, int kv_head) {
-  return cache_at(
-      args, args.cache + place * args.page_stride + kv_head * 2 * HeadCache::bytes(args.head_dim, args.int8));
+PageCache head_in(const AttentionArgs& args, u8* page, int kv_head) {
+  return cache_at(args, page + kv_head * 2 * HeadCache::bytes(args.head_dim, args.int8));
 }
 
-PageCache page_of(const AttentionArgs& args, const Row& row, int page, int kv_head) {
-  return page_at(args, args.page_table[row.slot * args.slot_pages + page], kv_head);
+PageCache page_of(const AttentionArgs& args, const Batch& batch, int index, int page, int kv_head) {
+  return head_in(args, find_page(args, batch, index, batch.row[index], page), kv_head);
 }
+
+// The cells of a page that a row sees.
+struct Visible {
+  int first, end;
+};
 
 // Copies a block's cells in each of some lines of PAGE numbers.
 template <class Number>
@@ -39,7 +43,8 @@ INLINE void copy_columns(const Number* source, Number* target, int lines) {
 void assemble_page(const AttentionArgs& args, const int* blocks, int visible, int kv_head, PageCache page) {
   const int dim = args.head_dim;
   for (int to = 0; to < visible; to += BLOCK) {
-    const PageCache source = page_at(args, blocks[to / BLOCK] / PAGE_BLOCKS, kv_head);
+    const PageCache source =
+        head_in(args, args.cache + blocks[to / BLOCK] / PAGE_BLOCKS * args.page_stride, kv_head);
     const int from = blocks[to / BLOCK] % PAGE_BLOCKS * BLOCK;
     if (args.int8) {
       copy_columns(source.keys.codes() + from, page.keys.codes() + to, dim);
@@ -51,6 +56,10 @@ void assemble_page(const AttentionArgs& args, const int* blocks, int visible, in
       std::copy_n(source.values.halves() + from * dim, BLOCK * dim, page.values.halves() + to * dim);
     }
   }
+}
+
+int first_page(const AttentionArgs& args, const Row& row) {
+  return first_cell(row.position, args.window.size) / PAGE;
 }
 
 int last_page(const AttentionArgs& args, const Row& row) {
@@ -69,20 +78,28 @@ void write_cell(HeadCache cache, bool int8, int cell, int first, int stride, con
   for (int i = 0; i < cache.head_dim; i += 32) cache.scales(i)[cell] = to_half(blocks[i / 32].scale);
 }
 
-void prepare(const AttentionArgs& args, const Row& row, i64 index, int kv_head) {
+void prepare(const AttentionArgs& args, const Batch& batch, i64 index, int kv_head) {
+  const Row& row = batch.row[index];
   const int dim = args.head_dim, group = args.heads / args.kv_heads;
   for (int head = kv_head * group; head < (kv_head + 1) * group; head++) {
     float* query = args.queries + (index * args.heads + head) * dim;
-    norm_and_rotate(args.rope, query, dim, args.query_gain, args.epsilon, row.position);
+    norm_and_rotate(args.rope, query, dim, args.query_gain, args.epsilon, index);
   }
   const i64 source = (index * args.kv_heads + kv_head) * dim;
   float key[MAX_HEAD_DIM];
   std::copy_n(args.keys + source, dim, key);
-  norm_and_rotate(args.rope, key, dim, args.key_gain, args.epsilon, row.position);
-  const PageCache page = page_of(args, row, row.position / PAGE, kv_head);
+  norm_and_rotate(args.rope, key, dim, args.key_gain, args.epsilon, index);
+  const float* values = args.new_values + source;
+  float normed[MAX_HEAD_DIM];
+  if (args.norm_values) {
+    const float factor = 1.0f / sqrtf(dot_product(values, values, dim) / float(dim) + args.epsilon);
+    for (int i = 0; i < dim; i += LANES) store(normed + i, load<Floats>(values + i) * factor);
+    values = normed;
+  }
+  const PageCache page = page_of(args, batch, index, row.position / PAGE, kv_head);
   const int cell = row.position % PAGE;
   write_cell(page.keys, args.int8, cell, cell, PAGE, key);
-  write_cell(page.values, args.int8, cell, cell * dim, 1, args.new_values + source);
+  write_cell(page.values, args.int8, cell, cell * dim, 1, values);
 }
 
 struct Strided {
@@ -116,11 +133,13 @@ INLINE void combine_rows(Strided factors, Rows row, int count, Strided out, cons
 }
 
 // Turns scores into weights, and writes the largest score and the sum.
-void weigh(float* scores, int visible, float scale, float* statistics) {
+void weigh(float* scores, Visible visible, float scale, float* statistics) {
   Floats largest = splat<Floats>(-INFINITY);
   for (int cell = 0; cell < PAGE; cell += LANES) {
-    const Floats score =
-        lane_numbers() + cell < visible ? load<Floats>(scores + cell) * scale : splat<Floats>(-INFINITY);
+    const Ints cells = lane_numbers() + cell;
+    const Floats score = (cells >= visible.first) & (cells < visible.end)
+                             ? load<Floats>(scores + cell) * scale
+                             : splat<Floats>(-INFINITY);
     largest = score > largest ? score : largest;
     store(scores + cell, score);
   }
@@ -136,7 +155,7 @@ void weigh(float* scores, int visible, float scale, float* statistics) {
 // Takes `count` query heads, as many at a time as the registers hold.
 template <int Queries, bool Int8>
 void attend_page(const AttentionArgs& args, float* queries, int count, PageCache page, PageCache next,
-                 int visible, Strided out) {
+                 Visible visible, Strided out) {
   const int dim = args.head_dim;
   float value_scales[MAX_HEAD_DIM / 32 * PAGE];
   for (int i = 0; Int8 && count >= Queries && i < dim / 32 * PAGE; i += LANES) {
@@ -150,42 +169,47 @@ void attend_page(const AttentionArgs& args, float* queries, int count, PageCache
         if (!Int8) return load_halves(page.keys.halves() + i * PAGE + cell);
         return load_codes(page.keys.codes() + i * PAGE + cell) * load_halves(page.keys.scales(i) + cell);
       };
-      combine_rows<Queries>({queries, dim}, keys, first < visible ? dim : 0, {scores[0] + first, PAGE},
-                            next.keys.start + 2 * first * dim);
+      combine_rows<Queries>({queries, dim}, keys, first < visible.end && first + 32 > visible.first ? dim : 0,
+                            {scores[0] + first, PAGE}, next.keys.start + 2 * first * dim);
     }
     for (int query = 0; query < Queries; query++) {
       weigh(scores[query], visible, args.scale, out.start + query * out.stride + dim);
     }
     for (int first = 0; first < dim; first += 32) {
-      const auto values = [&](int cell, int column) {
+      const auto values = [&](int i, int column) {
+        const int cell = visible.first + i;
         if (!Int8) return load_halves(page.values.halves() + cell * dim + first + column);
         return load_codes(page.values.codes() + cell * dim + first + column) *
                value_scales[first / 32 * PAGE + cell];
       };
-      combine_rows<Queries>({scores[0], PAGE}, values, visible, {out.start + first, out.stride},
-                            next.values.start + 2 * first * PAGE);
+      combine_rows<Queries>({scores[0] + visible.first, PAGE}, values, visible.end - visible.first,
+                            {out.start + first, out.stride}, next.values.start + 2 * first * PAGE);
     }
   }
   if constexpr (Queries > 1) attend_page<Queries / 2, Int8>(args, queries, count, page, next, visible, out);
 }
 
-void attend_page(const AttentionArgs& args, const Row& row, i64 index, int kv_head, int page, Strided out) {
+void attend_page(const AttentionArgs& args, const Batch& batch, i64 index, int kv_head, int page,
+                 Strided out) {
+  const Row& row = batch.row[index];
   const int group = args.heads / args.kv_heads;
   float* queries = args.queries + (index * args.heads + kv_head * group) * args.head_dim;
-  const int visible = std::min(PAGE, last_cell(row.position, args.budget) + 1 - page * PAGE);
+  const Visible visible = {std::max(0, first_cell(row.position, args.window.size) - page * PAGE),
+                           std::min(PAGE, last_cell(row.position, args.budget) + 1 - page * PAGE)};
   constexpr int most = LANES == 16 ? 8 : 2;
   const auto attend = args.int8 ? attend_page<most, true> : attend_page<most, false>;
   if (last_cell(row.position, args.budget) < row.position) {
     alignas(64) u8 bytes[4 * PAGE * MAX_HEAD_DIM];
     const PageCache cells = cache_at(args, bytes);
-    assemble_page(args, args.chosen + index * list_length(args.budget) + page * PAGE_BLOCKS, visible, kv_head,
-                  cells);
+    assemble_page(args, args.chosen + index * list_length(args.budget) + page * PAGE_BLOCKS, visible.end,
+                  kv_head, cells);
     return attend(args, queries, group, cells, cells, visible, out);
   }
   // What this thread most likely reads next.
   const bool is_last = page == row.position / PAGE;
-  const PageCache next = page_of(args, row, is_last ? 0 : page + 1, kv_head + is_last);
-  attend(args, queries, group, page_of(args, row, page, kv_head), next, visible, out);
+  const PageCache next =
+      page_of(args, batch, index, is_last ? first_page(args, row) : page + 1, kv_head + is_last);
+  attend(args, queries, group, page_of(args, batch, index, page, kv_head), next, visible, out);
 }
 
 void fold(float* total, const float* partial, int dim) {
@@ -199,46 +223,70 @@ void fold(float* total, const float* partial, int dim) {
   total[dim + 1] = fused(partial[dim + 1], add, total[dim + 1] * keep);
 }
 
-void finish(const AttentionArgs& args, const float* total, i64 index, int head) {
+void finish(const AttentionArgs& args, float* total, i64 index, int head) {
   const int dim = args.head_dim;
+  if (args.sinks) {
+    float sink[MAX_PARTIAL];
+    std::fill_n(sink, dim, 0.0f);
+    sink[dim] = args.sinks[head];
+    sink[dim + 1] = 1;
+    fold(total, sink, dim);
+  }
   const i64 start = (index * args.heads + head) * dim;
   for (int i = 0; i < dim; i += LANES)
     store(args.values + start + i, load<Floats>(total + i) / total[dim + 1]);
   quantize(args.values + start, dim, args.blocks + start / 32);
 }
 
-void attend_whole_row(const AttentionArgs& args, const Row& row, int index, int kv_head) {
-  const int group = args.heads / args.kv_heads;
-  float totals[MAX_HEAD_GROUP][MAX_PARTIAL], partials[MAX_HEAD_GROUP][MAX_PARTIAL];
-  attend_page(args, row, index, kv_head, 0, {totals[0], MAX_PARTIAL});
-  for (int page = 1; page <= last_page(args, row); page++) {
-    attend_page(args, row, index, kv_head, page, {partials[0], MAX_PARTIAL});
-    for (int head = 0; head < group; head++) fold(totals[head], partials[head], args.head_dim);
+void attend_whole_row(const AttentionArgs& args, const Batch& batch, int index, int kv_head) {
+  const int group = args.heads / args.kv_heads, size = args.head_dim + PARTIAL_TAIL;
+  const int first = first_page(args, batch.row[index]);
+  float totals[MAX_HEAD_GROUP * MAX_PARTIAL], partials[MAX_HEAD_GROUP * MAX_PARTIAL];
+  attend_page(args, batch, index, kv_head, first, {totals, size});
+  for (int page = first + 1; page <= last_page(args, batch.row[index]); page++) {
+    attend_page(args, batch, index, kv_head, page, {partials, size});
+    for (int head = 0; head < group; head++)
+      fold(totals + head * size, partials + head * size, args.head_dim);
   }
-  for (int head = 0; head < group; head++) finish(args, totals[head], index, kv_head * group + head);
+  for (int head = 0; head < group; head++) finish(args, totals + head * size, index, kv_head * group + head);
 }
 
 // For batches with fewer (row, KV head) pairs than threads.
 void attend_by_pages(Machine& machine, const AttentionArgs& args) {
   const Batch& batch = *machine.batch;
-  const int group = args.heads / args.kv_heads, size = args.head_dim + PARTIAL_TAIL,
-            head_stride = args.row_pages * size;
+  const int group = args.heads / args.kv_heads, size = args.head_dim + PARTIAL_TAIL;
+  const i64 page_floats = batch.rows * args.heads * size;
+  const auto pages_of = [&](int index) {
+    return last_page(args, batch.row[index]) + 1 - first_page(args, batch.row[index]);
+  };
   int pages = 0;
-  for (int index = 0; index < batch.rows; index++)
-    pages = std::max(pages, last_page(args, batch.row[index]) + 1);
+  for (int index = 0; index < batch.rows; index++) pages = std::max(pages, pages_of(index));
   machine.pool.run(batch.rows * args.kv_heads * pages, [&](int task, int) {
     const int page = task % pages, kv_head = task / pages % args.kv_heads,
               index = task / pages / args.kv_heads;
-    if (page > last_page(args, batch.row[index])) return;
-    float* partials = args.partials + i64(index * args.heads + kv_head * group) * head_stride + page * size;
-    attend_page(args, batch.row[index], index, kv_head, page, {partials, head_stride});
+    if (page >= pages_of(index)) return;
+    float* partials = args.partials + page * page_floats + (index * args.heads + kv_head * group) * size;
+    attend_page(args, batch, index, kv_head, first_page(args, batch.row[index]) + page, {partials, size});
   });
   machine.each_row(batch.rows * args.heads, [&](int task) {
-    float* total = args.partials + i64(task) * head_stride;
-    const int index = task / args.heads;
-    for (int page = 1; page <= last_page(args, batch.row[index]); page++)
-      fold(total, total + page * size, args.head_dim);
+    float* total = args.partials + task * size;
+    const int index = task / args.heads, count = pages_of(index);
+    for (int page = 1; page < count; page++) {
+      for (int i = 0; i < size; i += 16) __builtin_prefetch(total + (page + 2) * page_floats + i);
+      fold(total, total + page * page_floats, args.head_dim);
+    }
     finish(args, total, index, task % args.heads);
+  });
+}
+
+void save_overflow(Machine& machine, const AttentionArgs& args) {
+  const Batch& batch = *machine.batch;
+  machine.pool.run(divide_up(batch.rows, PAGE), [&](int task, int) {
+    for (int index = task * PAGE; index < std::min(batch.rows, (task + 1) * PAGE); index++) {
+      const Row& row = batch.row[index];
+      if (const u8* page = page_to_save(args, batch, index))
+        std::memcpy(ring_page(args, row.slot, row.position / PAGE), page, args.window.page_bytes);
+    }
   });
 }
 
@@ -249,7 +297,7 @@ void attention(Machine& machine, const AttentionArgs& args) {
     machine.pool.run(batches * args.kv_heads, [&](int task, int) {
       const int first = (batches - 1 - task % batches) * task_rows;  // the longest rows first
       for (int index = first; index < std::min(batch.rows, first + task_rows); index++) {
-        action(args, batch.row[index], index, task / batches);
+        action(args, batch, index, task / batches);
       }
     });
   };
@@ -259,6 +307,7 @@ void attention(Machine& machine, const AttentionArgs& args) {
   } else {
     in_batches(batch.rows <= PAGE ? 1 : 8, attend_whole_row);
   }
+  if (args.window.size && batch.rows > PAGE) save_overflow(machine, args);
 }
 
 }  // namespace

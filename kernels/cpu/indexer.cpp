@@ -15,12 +15,12 @@ int complete_blocks(const Row& row) { return (row.position + 1) / BLOCK; }
 void prepare(const IndexArgs& args, const Row& row, i64 index) {
   for (int head = 0; head < args.heads; head++) {
     float* query = args.queries + (index * args.heads + head) * args.dim;
-    norm_and_rotate(args.rope, query, args.dim, args.query_gain, args.epsilon, row.position);
+    norm_and_rotate(args.rope, query, args.dim, args.query_gain, args.epsilon, index);
   }
   if (row.position % BLOCK != BLOCK - 1) return;
   float key[MAX_HEAD_DIM];
   std::copy_n(args.pooled + index * args.dim, args.dim, key);
-  norm_and_rotate(args.rope, key, args.dim, args.key_gain, args.epsilon, row.position + 1 - BLOCK);
+  norm_and_rotate(args.key_rope, key, args.dim, args.key_gain, args.epsilon, index);
   u16* keys = keys_of(args, row, row.position / PAGE) + row.position % PAGE / BLOCK;
   for (int i = 0; i < args.dim; i++) keys[i * PAGE_BLOCKS] = to_half(key[i]);
 }

@@ -5,10 +5,10 @@
 #include "kernels/cpu/machine.h"
 
 INLINE void norm_and_rotate(const Rope& rope, float* head, int dim, const float* gain, float epsilon,
-                            int position) {
+                            i64 row) {
   if (gain) rms_normalize(head, gain, dim, epsilon, head);
   const int pairs = rope.dims / 2;
-  const float* cosines = rope.table + i64(position) * rope.dims;
+  const float* cosines = rope.angles + row * rope.dims;
   const float* sines = cosines + pairs;
   const auto rotate = [&](int pair, float& first, float& second) {
     const float x = first, y = second;

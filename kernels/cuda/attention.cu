@@ -1,8 +1,10 @@
-// Attention over paged K and V, on the tensor cores. HEAD_DIM and GROUP (query heads per KV head) are
-// set at compile time. Each page gives a partial result, and those are folded in ascending order: in
-// registers for prompts, through memory for decode, with the same bits.
+// Attention over paged K and V, on the tensor cores. HEAD_DIM, GROUP (query heads per KV head) and VALUE_DIMS
+// (the part of a head's values that a warp has registers for) are set at compile time. Each page gives a
+// partial result, and those are folded in ascending order: in registers for prompts, through memory for
+// decode, with the same bits.
 #include "kernels/cuda/attention_rows.cuh"
 #include "kernels/cuda/kv_resident.cuh"
+#include "kernels/cuda/kv_window.cuh"
 
 constexpr int PARTIAL = HEAD_DIM + PARTIAL_TAIL;
 
@@ -25,8 +27,18 @@ KERNEL(128) attention_prepare(const AttentionArgs args, const Batch* batch) {
   for (int step = 0; step < steps; step++)
     values[step] = is_query ? 0.0f : args.new_values[start + 32 * step + lane_index()];
   if (index >= batch->rows) return;
-  u8* block = block_on_device(args, own_block(args, row));
-  head.rotate(args.rope, row.position, args.epsilon, shared[warp_index()]);
+  u8* block = RESIDENT ? block_on_device(args, own_block(args, row))
+                       : find_page(args, *batch, index, row, row.position / PAGE) +
+                             row.position % PAGE / BLOCK * BLOCK_BYTES;
+  head.rotate(args.rope, index, args.epsilon, shared[warp_index()]);
+  if (args.norm_values) {
+    float squares = 0;
+#pragma unroll
+    for (int step = 0; step < steps; step++) squares = fused(values[step], values[step], squares);
+    const float factor = rsqrtf(warp_sum(squares) * (1.0f / HEAD_DIM) + args.epsilon);
+#pragma unroll
+    for (int step = 0; step < steps; step++) values[step] *= factor;
+  }
 
   // V stays finite, since hidden cells are multiplied by 0. A bad value spoils its key instead.
   bool spoiled = false;
@@ -45,33 +57,39 @@ KERNEL(128) attention_prepare(const AttentionArgs args, const Batch* batch) {
       write_number(values_in(block, kv_head), cell, i, i * BLOCK + cell, spoiled ? 0.0f : values[step]);
     }
   }
+  if (!is_query) clear_later_values(args, *batch, index, row, kv_head);
 }
 
-// Decode, for up to SMALL_BATCH_ROWS rows from first_row on. Grid: [pages, strided][kv_heads][rows], a warp each.
+// Decode, for up to SMALL_BATCH_ROWS rows from first_row on. Grid: [pages, strided][kv_heads][rows], a warp
+// each.
 KERNEL(32) attention_pages(const AttentionArgs args, const Batch* batch, int first_row) {
   __shared__ Queries::Fragments shared;
   await_previous_kernel();
   const int index = first_row + blockIdx.z;
   const Row row = batch->row[index];
-  const int last = last_cell(row.position, BUDGET);
-  if ((index >= batch->rows) | (blockIdx.x > last / PAGE)) return;
+  const int last = last_cell(row.position, BUDGET), first_page = first_cell(last, args.window.size) / PAGE;
+  if ((index >= batch->rows) | (first_page + blockIdx.x > last / PAGE)) return;
   const Queries queries(args, index, index + 1, blockIdx.y, shared);
-  for (int number = blockIdx.x; number <= last / PAGE; number += gridDim.x) {
-    const PageCache page = page_of(args, index, row.slot, number, blockIdx.y);
+  for (int number = first_page + blockIdx.x; number <= last / PAGE; number += gridDim.x) {
+    const PageCache page = page_of(args, *batch, index, row, number, blockIdx.y);
     page.ask_for_all();
-    const int visible[2] = {last + 1 - number * PAGE, last + 1 - number * PAGE};
+    const Visible cells = Visible::of(last, args.window.size, number), visible[2] = {cells, cells};
     const PageWeights weights(queries, page, visible, args.scale);
-    float4 out[HEAD_DIM / 16][2];
+    const i64 first_query = (i64(number - first_page) * gridDim.z - first_row) * args.heads;
+#pragma unroll 1
+    for (int first_dim = 0; first_dim < HEAD_DIM; first_dim += VALUE_DIMS) {
+      float4 out[VALUE_DIMS / 16][2];
 #pragma unroll
-    for (int i = 0; i < HEAD_DIM / 16; i++) weights.apply(page, i, out[i]);
+      for (int i = 0; i < VALUE_DIMS / 16; i++) weights.apply(page, first_dim / 16 + i, out[i]);
 #pragma unroll
-    for (int side = 0; side < 2; side++) {
-      if (queries.index[side] < 0) continue;
-      const i64 query = queries.index[side] - first_row * args.heads;
-      float* partial = args.partials + (query * args.row_pages + number) * PARTIAL;
+      for (int side = 0; side < 2; side++) {
+        if (queries.index[side] < 0) continue;
+        float* partial = args.partials + (first_query + queries.index[side]) * PARTIAL;
 #pragma unroll
-      for (int i = 0; i < HEAD_DIM / 16; i++) store4(partial + 16 * i + 4 * (lane_index() % 4), out[i][side]);
-      *reinterpret_cast<float2*>(partial + HEAD_DIM) = {weights.peak[side], weights.sum[side]};
+        for (int i = 0; i < VALUE_DIMS / 16; i++)
+          store4(partial + first_dim + 16 * i + 4 * (lane_index() % 4), out[i][side]);
+        *reinterpret_cast<float2*>(partial + HEAD_DIM) = {weights.peak[side], weights.sum[side]};
+      }
     }
   }
 }
@@ -84,18 +102,20 @@ KERNEL(FOLD_PAGES) attention_fold(const AttentionArgs args, const Batch* batch, 
   __shared__ float4 values[FOLD_PAGES][8], factors[FOLD_PAGES];  // keep, add, the page's sum
   __shared__ float warp_peaks[FOLD_PAGES / 32];
   await_previous_kernel();
-  const int row = first_row + blockIdx.y, pages = last_cell(batch->row[row].position, BUDGET) / PAGE + 1;
+  const int row = first_row + blockIdx.y, last = last_cell(batch->row[row].position, BUDGET);
+  const int pages = last / PAGE + 1 - first_cell(last, args.window.size) / PAGE;
   if (row >= batch->rows) return;
   const i64 index = row * args.heads + blockIdx.x;
-  const float* partials = args.partials + (index - first_row * args.heads) * args.row_pages * PARTIAL;
+  const float* partials = args.partials + (index - first_row * args.heads) * PARTIAL;
+  const int page_floats = gridDim.y * args.heads * PARTIAL;
   Fold fold;
   float total = 0;
-  for (int first = 0; first < pages; first += FOLD_PAGES, partials += FOLD_PAGES * PARTIAL) {
+  for (int first = 0; first < pages; first += FOLD_PAGES, partials += i64(FOLD_PAGES) * page_floats) {
     const int count = min(FOLD_PAGES, pages - first);
-    const float2 tail =
-        *reinterpret_cast<const float2*>(partials + min(int(threadIdx.x), count - 1) * PARTIAL + HEAD_DIM);
+    const float2 tail = *reinterpret_cast<const float2*>(
+        partials + min(int(threadIdx.x), count - 1) * page_floats + HEAD_DIM);
     for (int piece = threadIdx.x; piece < 8 * count; piece += FOLD_PAGES) {
-      const float* source = partials + piece / 8 * PARTIAL + 32 * blockIdx.z + 4 * (piece % 8);
+      const float* source = partials + piece / 8 * page_floats + 32 * blockIdx.z + 4 * (piece % 8);
       start_copy(reinterpret_cast<u8*>(values[piece / 8] + piece % 8), reinterpret_cast<const u8*>(source));
     }
     float peak = tail.x;
@@ -125,6 +145,10 @@ KERNEL(FOLD_PAGES) attention_fold(const AttentionArgs args, const Batch* batch, 
     __syncthreads();
   }
   if (warp_index() > 0) return;
+  if (args.sinks) {
+    fold.next(args.sinks[blockIdx.x], 1.0f);
+    total = fold.merge(total, 0.0f);
+  }
   total /= fold.sum;
   const auto neighbour = [&](int i) { return __shfl_sync(WHOLE_WARP, total, 4 * (lane_index() % 8) + i); };
   const float4 quarter = {neighbour(0), neighbour(1), neighbour(2), neighbour(3)};

@@ -21,15 +21,13 @@ struct Head {
   }
 
   // `shared` is the warp's own: [Dim].
-  INLINE void rotate(const Rope& rope, int position, float epsilon, float* shared) {
+  INLINE void rotate(const Rope& rope, i64 row, float epsilon, float* shared) {
     const int pairs = rope.dims / 2;
-    const float* angles = rope.table + i64(position) * rope.dims;
+    const float* angles = rope.angles + row * rope.dims;
     float cosines[steps], sines[steps], squares = 0;
 #pragma unroll
     for (int step = 0; step < steps; step++) {
-      const int i = 32 * step + lane_index(), pair = rope.adjacent_pairs ? i / 2
-                                                     : i < pairs             ? i
-                                                                             : i - pairs;
+      const int i = 32 * step + lane_index(), pair = rope.adjacent_pairs ? i / 2 : i < pairs ? i : i - pairs;
       cosines[step] = i < rope.dims ? angles[pair] : 1.0f;
       sines[step] = i < rope.dims ? angles[pairs + pair] : 0.0f;
       squares = fused(numbers[step], numbers[step], squares);

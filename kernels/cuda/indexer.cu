@@ -27,7 +27,9 @@ KERNEL(32) index_prepare(const IndexArgs args, const Batch* batch) {
   Head<DIM> head(is_query ? query : args.pooled + index * DIM, is_query ? args.query_gain : args.key_gain);
   if (index >= batch->rows || !(is_query || row.position % BLOCK == BLOCK - 1)) return;
   u16* key = keys_of(args, row, row.position / PAGE) + row.position % PAGE / BLOCK * DIM;
-  head.rotate(args.rope, is_query ? row.position : row.position + 1 - BLOCK, args.epsilon, shared);
+  const Rope rope = {is_query ? args.rope.angles : args.key_rope.angles, args.rope.dims,
+                     args.rope.adjacent_pairs};
+  head.rotate(rope, index, args.epsilon, shared);
 #pragma unroll
   for (int step = 0; step < DIM / 32; step++) {
     if (is_query) {

@@ -62,13 +62,10 @@ struct PageCache {
   }
 };
 
-INLINE u8* dense_page(const AttentionArgs& args, int slot, int page) {
-  return args.cache + args.page_table[slot * args.slot_pages + page] * args.page_stride;
-}
-
-INLINE PageCache page_of(const AttentionArgs& args, int row, int slot, int page, int kv_head) {
-  const int* list = args.chosen + i64(row) * list_length(BUDGET) + page * PAGE_BLOCKS;
-  u8* dense = BUDGET ? nullptr : dense_page(args, slot, page);
+INLINE PageCache page_of(const AttentionArgs& args, const Batch& batch, int index, const Row& row, int page,
+                         int kv_head) {
+  const int* list = args.chosen + i64(index) * list_length(BUDGET) + page * PAGE_BLOCKS;
+  u8* dense = BUDGET ? nullptr : find_page(args, batch, index, row, page);
   const auto block = [&](int i) { return BUDGET ? block_on_device(args, list[i]) : dense + i * BLOCK_BYTES; };
   return {[&](int i) { return keys_in(block(i), kv_head); },
           [&](int i) { return values_in(block(i), kv_head); }};

@@ -1,4 +1,4 @@
-// Keeps the device's cache of blocks in step with pages that lie in RAM; see Resident in attention_args.h.
+// Keeps the device's cache of blocks in step with pages that lie in RAM; see Resident in ops/attention.h.
 #pragma once
 
 #include "kernels/cuda/kv_cache.cuh"

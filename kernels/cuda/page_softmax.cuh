@@ -30,13 +30,27 @@ struct Queries {
   }
 };
 
-// The softmax weights of one page. visible[side] of its cells count; with none, the weights are 0.
+// The cells that a query sees, counted from the start of a page. They may reach beyond it on either side.
+struct Visible {
+  int first, count;
+
+  // `last` is the query's last cell, or -1 if it is to see none.
+  static INLINE Visible of(int last, int window, int page) {
+    const int first = first_cell(last, window);
+    return {first - page * PAGE, last + 1 - first};
+  }
+  INLINE bool has(int cell) const { return u32(cell - first) < u32(count); }
+  INLINE bool any() const { return first < PAGE && first + count > 0; }
+};
+
+// The softmax weights of one page. If a side sees none of its cells, that side's weights are 0.
 struct PageWeights {
   u32 fragments[2][2][4];
   float peak[2];
   float sum[2];
 
-  INLINE PageWeights(const Queries& queries, const PageCache& page, const int (&visible)[2], float scale) {
+  INLINE PageWeights(const Queries& queries, const PageCache& page, const Visible (&visible)[2],
+                     float scale) {
     // Keys are dealt to the eight products so that a lane ends up with eight adjacent cells, as V's loads
     // have.
     const auto cell_of = [](int product, int column) {
@@ -58,12 +72,12 @@ struct PageWeights {
     }
 #pragma unroll
     for (int side = 0; side < 2; side++) {
-      float largest = visible[side] > 0 ? minus_infinity() : 0.0f, total = 0;
+      float largest = visible[side].any() ? minus_infinity() : 0.0f, total = 0;
 #pragma unroll
       for (int i = 0; i < 16; i++) {
         float& score = scores[i / 2][2 * side + i % 2];
-        score =
-            cell_of(i / 2, 2 * (lane_index() % 4) + i % 2) < visible[side] ? score * scale : minus_infinity();
+        score = visible[side].has(cell_of(i / 2, 2 * (lane_index() % 4) + i % 2)) ? score * scale
+                                                                                  : minus_infinity();
         largest = fmaxf(largest, score);
       }
       for (int distance = 1; distance < 4; distance *= 2)

@@ -5,16 +5,13 @@ from dataclasses import dataclass
 from strata.kernels.abi import (
     ACTIVATION_BLOCK_BYTES,
     BFLOAT_STRIDE,
-    BLOCK,
     GATED_TILES,
     GEMM_ROWS,
     GEMM_TILES,
     GEMV_THREADS,
     INPUT_STRIDE,
-    PAGE,
     SPAN,
 )
-from strata.kernels.graph.kv_layout import KvLayout
 from strata.kernels.quant.formats import TILE_ROWS, Format
 
 Grid = int | tuple[int, ...]
@@ -65,15 +62,6 @@ def gemm_small_block(formats: list[Format], columns: int, batch: int) -> Block:
 
 def bfloat_block(columns: int, batch: int, most_warps: int) -> Block:
     return _spans_by_warp(columns, batch, batch * BFLOAT_STRIDE, most_warps)
-
-
-def prompt_attention_bytes(head_dim: int, int8: bool, sparse: bool, architecture: int) -> tuple[int, bool]:
-    """Its shared memory, and whether pages pass through that."""
-    queries = 4 * 16 * 2 * head_dim
-    staged = queries + KvLayout(1, head_dim, int8).page_bytes + 2 * PAGE // BLOCK * 16
-    most = (99 if architecture >= 80 else 64) * 1024
-    misaligned = int8 and head_dim % 64  # the copies need a block's keys to be whole pieces of 16 bytes
-    return (queries, False) if sparse or misaligned or staged > most else (staged, True)
 
 
 def _spans_by_warp(columns: int, batch: int, warp_bytes: int, most_warps: int) -> Block:

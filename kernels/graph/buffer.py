@@ -7,7 +7,7 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from strata.kernels.graph.kv_layout import IndexLayout, KvLayout
+from strata.kernels.graph.kv_layout import IndexLayout, KvLayout, RingLayout
 
 _ALIGNMENT = 256
 
@@ -19,7 +19,7 @@ class Region(Enum):
     TABLES = auto()
     PAGES = auto()  # state that can be cut back to any position; an offset counts from the start of a page
     INDEX = auto()  # likewise, but on the device even when the KV is not
-    STATES = auto()  # recurrent state, which needs snapshots; an offset counts from the start of a slot
+    STATES = auto()  # recurrent state and windows' KV, which need snapshots; offsets count within a slot
     RESIDENT = auto()  # the KV that a GPU keeps when the pages lie in RAM
 
 
@@ -31,7 +31,7 @@ class Buffer:
     most_rows: int | None = None  # in scratch: it never holds more of a batch's rows
     offset: int = 0  # in its region, unless that is scratch
     part: str | None = None  # the part of the state hash that it goes into; a drafter's state goes into none
-    layout: KvLayout | IndexLayout | None = None  # of a buffer that holds KV
+    layout: KvLayout | RingLayout | IndexLayout | None = None  # of a buffer that holds KV
 
     def bytes_for(self, rows: int) -> int:
         return aligned(self.size * min(rows, self.most_rows or rows))

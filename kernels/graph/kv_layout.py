@@ -1,13 +1,14 @@
-"""What one layer keeps in a page. The back ends' kv_cache headers read the same."""
+"""How one layer's KV lies in memory. A cell is the K and V of one position.
+
+The state hash takes `valid_bytes`, since the rest depends on what the memory held before.
+"""
 
 from dataclasses import dataclass
 
 import numpy as np
 
-from strata.kernels.abi import BLOCK, PAGE
+from strata.kernels.abi import BLOCK, PAGE, PAGE_BLOCKS, RING_SLACK
 from strata.shm.segment import Bytes
-
-_PAGE_BLOCKS = PAGE // BLOCK
 
 
 @dataclass(frozen=True)
@@ -28,11 +29,11 @@ class KvLayout:
         cell_bytes = self.head_dim + self.head_dim // 16 if self.int8 else 2 * self.head_dim
         return self.kv_heads * 2 * PAGE * cell_bytes
 
-    def first_cells(self, page: Bytes, cells: int, blocked: bool) -> bytes:
-        """All that the page holds for its first cells."""
-        if cells >= PAGE:
+    def valid_bytes(self, page: Bytes, cells: int, blocked: bool, first: int = 0) -> bytes:
+        """All that the page holds for the cells from `first` up to `cells`."""
+        if cells >= PAGE and not first:
             return page.tobytes()
-        blocks = _PAGE_BLOCKS if blocked else 1
+        blocks = PAGE_BLOCKS if blocked else 1
         length, dim = PAGE // blocks, self.head_dim
         heads, found = page.reshape(blocks, self.kv_heads, 2, -1), []
         for part in range(2):  # K, then V
@@ -46,7 +47,28 @@ class KvLayout:
                     heads[:, :, part, length * dim :].view(np.uint16).reshape(blocks, -1, dim // 32, length)
                 )
         by_cell = (each.transpose(0, 3, 1, 2).reshape(PAGE, -1) for each in found)
-        return b"".join(each[:cells].tobytes() for each in by_cell)
+        return b"".join(each[first:cells].tobytes() for each in by_cell)
+
+
+@dataclass(frozen=True)
+class RingLayout:
+    """One slot's KV in a layer with a sliding window; see Window in ops/attention.h."""
+
+    page: KvLayout
+    window: int
+    context: int
+
+    @property
+    def pages(self) -> int:
+        return -(-min(self.window + int(RING_SLACK), self.context) // PAGE)
+
+    def valid_bytes(self, ring: Bytes, positions: int, blocked: bool) -> bytes:
+        """The cells that the next position will see."""
+        first, pages = max(positions + 1 - self.window, 0), ring.reshape(self.pages, -1)
+        return b"".join(
+            self.page.valid_bytes(pages[at // PAGE % self.pages], positions - at, blocked, max(first - at, 0))
+            for at in range(first - first % PAGE, positions, PAGE)
+        )
 
 
 @dataclass(frozen=True)
@@ -57,9 +79,9 @@ class IndexLayout:
 
     @property
     def page_bytes(self) -> int:
-        return 2 * _PAGE_BLOCKS * self.dim
+        return 2 * PAGE_BLOCKS * self.dim
 
-    def first_cells(self, page: Bytes, cells: int, blocked: bool) -> bytes:
+    def valid_bytes(self, page: Bytes, cells: int, blocked: bool) -> bytes:
         keys = page.view(np.uint16)
         by_block = keys.reshape(-1, self.dim) if blocked else keys.reshape(self.dim, -1).T
         return by_block[: cells // BLOCK].tobytes()

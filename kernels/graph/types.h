@@ -28,7 +28,7 @@ constexpr int MAX_VOCABULARY = 1 << 20;  // exclusive
 constexpr int MAX_EXPERTS = 1024;
 constexpr int MAX_TOP_K = 16;
 constexpr int MAX_EXPERT_GROUPS = 32;
-constexpr int MAX_HEAD_DIM = 256;
+constexpr int MAX_HEAD_DIM = 512;
 constexpr int MAX_HEAD_GROUP = 16;  // query heads per KV head
 
 // 32 quantized activations: x = scale * code.

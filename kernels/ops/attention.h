@@ -2,7 +2,7 @@
 // Python reads this header.
 #pragma once
 
-#include "kernels/graph/types.h"
+#include "kernels/ops/rope.h"
 
 // One page's partial result is [head_dim] unnormalised values, the largest score, the weights' sum, padding.
 constexpr int PARTIAL_TAIL = 4;
@@ -24,16 +24,9 @@ struct HeadCells {
   }
 };
 
-// RoPE on the first `dims` dimensions of a head.
-struct Rope {
-  const float* table;  // [context][cos, sin][dims / 2]
-  int dims;
-  int adjacent_pairs;  // rotate (2i, 2i + 1) rather than (i, i + dims / 2)
-};
-
 // Sparse attention reads the best `budget` complete blocks in ascending order, and then the unfinished one.
 // A list of them is cut into pages like a sequence, so that it equals dense attention while all fit.
-// A block's number is place * PAGE_BLOCKS + its index in the page.
+// A block's number is its physical page * PAGE_BLOCKS + its index in the page.
 INLINE int list_length(int budget) { return (budget / PAGE_BLOCKS + 1) * PAGE_BLOCKS; }
 
 // Where a row's last visible cell stands in its list. A budget of 0 is dense.
@@ -52,21 +45,42 @@ struct Resident {
   int unused;
 };
 
+// A layer with a sliding window keeps its KV in a ring of pages for each slot, as recurrent state: page n of
+// a sequence is page n % ring_pages of the ring. A long chunk would overwrite cells that its own first rows
+// still need. So in a batch of more than PAGE rows, a page that starts OVERFLOW_ROWS or more into a chunk
+// lies in scratch, and the last of those are copied into the ring when attention is done.
+constexpr int OVERFLOW_ROWS = 32;
+constexpr int RING_SLACK = OVERFLOW_ROWS + PAGE - 2;  // cells that a ring needs besides the window
+static_assert(RING_SLACK >= PAGE + MAX_DRAFTS, "a sequence must be able to go back over its drafts");
+struct Window {
+  u8* overflow;  // [rows / OVERFLOW_ROWS] pages
+  int size;      // a row sees so many positions, its own included; 0 for all
+  int ring_pages;
+  int page_bytes;
+};
+
+// The first cell that a row sees.
+INLINE int first_cell(int position, int window) {
+  return window && position >= window ? position + 1 - window : 0;
+}
+
 struct AttentionArgs {
   Rope rope;
+  Window window;
   Resident resident;
   float* queries;           // [rows][heads][head_dim], normed and rotated in place
   const float* keys;        // [rows][kv_heads][head_dim]
   const float* new_values;  // likewise
   const float* query_gain;  // [head_dim], optional
   const float* key_gain;    // likewise
+  const float* sinks;       // [heads], optional: a logit that joins the softmax, and has no value
   const int* page_table;    // [slots][slot_pages]
   const int* chosen;        // [rows][list_length], if there is a budget
-  u8* cache;                // this layer's part of page 0
-  float* partials;          // [SMALL_BATCH_ROWS][heads][row_pages][head_dim + PARTIAL_TAIL]
+  u8* cache;                // this layer's part of page 0, or with a window its ring in slot 0
+  float* partials;          // [row_pages][rows, up to SMALL_BATCH_ROWS][heads][head_dim + PARTIAL_TAIL]
   float* values;            // [rows][heads * head_dim]
   ActivationBlock* blocks;  // the same, quantized
-  i64 page_stride;          // A page holds every layer, so that it moves in one copy.
+  i64 page_stride;          // from page to page, or with a window from slot to slot; each holds every layer
   int heads;
   int kv_heads;
   int head_dim;
@@ -74,9 +88,39 @@ struct AttentionArgs {
   int row_pages;  // the most that a row reads
   int budget;
   int int8;
+  int norm_values;  // RMS-norm each head of the values, without a gain
   float epsilon;
   float scale;
 };
+
+INLINE u8* ring_page(const AttentionArgs& args, int slot, int page) {
+  return args.cache + slot * args.page_stride + i64(page % args.window.ring_pages) * args.window.page_bytes;
+}
+
+// Null unless it lies in scratch. `row` is row `index` of the batch, and `page` is its own or an earlier one.
+INLINE u8* overflow_page(const AttentionArgs& args, const Batch& batch, int index, const Row& row, int page) {
+  const int earlier = index - (row.position - page * PAGE) - OVERFLOW_ROWS;
+  if (!args.window.size || earlier < 0 || batch.rows <= PAGE || batch.row[earlier].slot != row.slot)
+    return nullptr;
+  return args.window.overflow + i64(earlier / OVERFLOW_ROWS) * args.window.page_bytes;
+}
+
+// Where this layer's part of a page of a row's sequence lies.
+INLINE u8* find_page(const AttentionArgs& args, const Batch& batch, int index, const Row& row, int page) {
+  if (!args.window.size)
+    return args.cache + args.page_table[row.slot * args.slot_pages + page] * args.page_stride;
+  u8* overflow = overflow_page(args, batch, index, row, page);
+  return overflow ? overflow : ring_page(args, row.slot, page);
+}
+
+// The overflow page that starts at this row of the batch, if no later one takes its place in the ring.
+INLINE u8* page_to_save(const AttentionArgs& args, const Batch& batch, int index) {
+  const Row row = batch.row[index];
+  const int successor = index + args.window.ring_pages * PAGE;
+  if (row.position % PAGE || (successor < batch.rows && batch.row[successor].slot == row.slot))
+    return nullptr;
+  return overflow_page(args, batch, index, row, row.position / PAGE);
+}
 
 constexpr int MAX_INDEX_HEADS = 16;
 constexpr int INDEX_ROWS = 256;  // are scored at a time
@@ -84,6 +128,7 @@ constexpr int INDEX_ROWS = 256;  // are scored at a time
 // Chooses each row's blocks by the sum over heads of relu(query . the block's key). Ties go to the earlier.
 struct IndexArgs {
   Rope rope;
+  Rope key_rope;            // at the position of the block's first row
   float* queries;           // [rows][heads][dim], normed and rotated in place
   const float* pooled;      // [rows][dim]: the mean of the last BLOCK raw keys
   const float* query_gain;  // [dim]

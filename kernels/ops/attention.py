@@ -1,17 +1,17 @@
-"""Attention over paged K and V, dense or over the blocks that an indexer chooses."""
+"""Attention over paged K and V: dense, in a sliding window, or over the blocks that an indexer chooses."""
 
 import functools
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-from strata.kernels import abi, native
+from strata.kernels import abi
 from strata.kernels.abi import (
     BLOCK,
     INDEX_ROWS,
     PAGE,
+    PAGE_BLOCKS,
     PARTIAL_TAIL,
     SMALL_BATCH_ROWS,
     AttentionArgs,
@@ -19,16 +19,17 @@ from strata.kernels.abi import (
 )
 from strata.kernels.cuda.launcher import Launcher
 from strata.kernels.cuda.modules import Module, Target, module
-from strata.kernels.cuda.sizing import ceil, prompt_attention_bytes
+from strata.kernels.cuda.sizing import ceil
 from strata.kernels.graph.buffer import Buffer, Region
-from strata.kernels.graph.kv_layout import IndexLayout, KvLayout
+from strata.kernels.graph.kv_layout import IndexLayout, KvLayout, RingLayout
 from strata.kernels.graph.op import OpType, Runtime
 from strata.kernels.graph.trace import Operand, Rows, Trace
 from strata.kernels.ops import reference
 from strata.kernels.ops.recurrent import convolve
+from strata.kernels.ops.rope import Rope, Yarn, rotation
 
-_PAGE_BLOCKS = PAGE // BLOCK
 _PAGED_ROWS = 64  # fewer rows cannot fill the GPU unless a long context is split too
+_MOST_VALUE_DIMS = 256  # whose sums fit in a warp's registers
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,40 +41,47 @@ class AttentionShape:
     rope_base: float
     rope_dims: int
     adjacent_pairs: bool  # rotates (2i, 2i + 1) rather than (i, i + rope_dims / 2)
+    yarn: Yarn | None = None
+    rope_divisors: Buffer | None = None
+    window: int = 0  # a row sees so many positions, its own included; 0 for all
     budget: int = 0  # the complete blocks that a row reads; 0 for all
+    norm_values: bool = False  # RMS-norms each head of the values, without a gain
+
+    @property
+    def rope(self) -> Rope:
+        return Rope(self.rope_base, self.rope_dims, self.adjacent_pairs, self.yarn, self.rope_divisors)
 
 
 class Attention:
-    """All of a model's attention layers."""
+    """A model's attention layers of one shape."""
 
     def __init__(self, ops: Trace, shape: AttentionShape, layers: int) -> None:
+        assert not (shape.window and shape.budget)
         self.shape = shape
         self._ops = ops
-        self._cells = KvLayout(shape.kv_heads, shape.head_dim, ops.limits.int8_kv)
-        self._list_pages = shape.budget // _PAGE_BLOCKS + 1
-        context = ops.limits.context
-        table = Buffer(
-            Region.TABLES, 4 * context * shape.rope_dims, functools.partial(_rope_tables, shape, context)
-        )
-        self._rope = {"table": table, "dims": shape.rope_dims, "adjacent_pairs": shape.adjacent_pairs}
+        self._page = KvLayout(shape.kv_heads, shape.head_dim, ops.limits.int8_kv)
+        self._list_pages = shape.budget // PAGE_BLOCKS + 1
         self._residents = iter(self._plan_residents(layers))
 
     def choose(self, queries: Rows, keys: Rows, query_gain: Buffer, key_gain: Buffer) -> Buffer:
         """Pools this layer's raw index keys by block, and lists the blocks that each row is to read."""
         ops, dim = self._ops, keys.width
         mean = Buffer(Region.WEIGHTS, 4 * BLOCK * dim, lambda: np.full(BLOCK * dim, 1 / BLOCK, np.float32))
-        pooled, cells = convolve(ops, keys, mean, "indexer", silu=False), IndexLayout(dim)
-        chosen = ops.scratch(4 * self._list_pages * _PAGE_BLOCKS)
+        pooled, layout = convolve(ops, keys, mean, "indexer", silu=False), IndexLayout(dim)
+        chosen = ops.scratch(4 * self._list_pages * PAGE_BLOCKS)
         ops.add(
             INDEX,
-            rope=self._rope,
+            rope=rotation(ops, self.shape.rope),
+            key_rope=rotation(ops, self.shape.rope, shift=1 - BLOCK),
             queries=queries.values,
             pooled=pooled.values,
             query_gain=query_gain,
             key_gain=key_gain,
             page_table=ops.page_table,
-            keys=Buffer(Region.INDEX, cells.page_bytes, part=None if ops.drafts else "indexer", layout=cells),
-            scores=ops.scratch(4 * ops.slot_pages * _PAGE_BLOCKS, INDEX_ROWS),
+            keys=Buffer(
+                Region.INDEX, layout.page_bytes, part=None if ops.drafts else "indexer", layout=layout
+            ),
+            scores=ops.scratch(4 * ops.slot_pages * PAGE_BLOCKS, INDEX_ROWS),
             chosen=chosen,
             index_stride=Runtime.INDEX_STRIDE,
             heads=queries.width // dim,
@@ -92,52 +100,75 @@ class Attention:
         query_gain: Buffer | None = None,
         key_gain: Buffer | None = None,
         *,
+        sinks: Buffer | None = None,
         chosen: Buffer | None = None,
     ) -> Operand:
-        """Norms each head if it has a gain, rotates, appends to this layer's KV, and attends causally."""
-        ops, shape, cells = self._ops, self.shape, self._cells
-        row_pages = min(ops.slot_pages, self._list_pages) if shape.budget else ops.slot_pages
-        out = ops.operand(queries.width)
+        """Norms each head if it has a gain, rotates, appends to this layer's KV, and attends causally.
+
+        `keys` is left as it is, so it may serve as `values` too.
+        """
+        ops, shape, row_pages = self._ops, self.shape, self._row_pages()
+        out, partial_bytes = ops.operand(queries.width), 4 * (shape.head_dim + PARTIAL_TAIL)
         ops.add(
             ATTENTION,
-            rope=self._rope,
-            resident=next(self._residents),
+            rope=rotation(ops, shape.rope),
+            resident=next(self._residents, None),
             queries=queries.values,
             keys=keys.values,
             new_values=values.values,
             query_gain=query_gain,
             key_gain=key_gain,
-            page_table=ops.page_table,
+            sinks=sinks,
             chosen=chosen,
-            cache=Buffer(Region.PAGES, cells.page_bytes, part=None if ops.drafts else "kv", layout=cells),
-            partials=ops.scratch(
-                4 * shape.heads * row_pages * (shape.head_dim + PARTIAL_TAIL), SMALL_BATCH_ROWS
-            ),
+            partials=ops.scratch(shape.heads * row_pages * partial_bytes, SMALL_BATCH_ROWS),
             values=out.values,
             blocks=out.blocks,
-            page_stride=Runtime.PAGE_STRIDE,
             heads=shape.heads,
             kv_heads=shape.kv_heads,
             head_dim=shape.head_dim,
             slot_pages=ops.slot_pages,
             row_pages=row_pages,
             budget=shape.budget,
-            int8=cells.int8,
+            int8=self._page.int8,
+            norm_values=shape.norm_values,
             epsilon=ops.epsilon,
             scale=shape.scale,
+            **self._new_cache(),
         )
         return out
 
+    def _row_pages(self) -> int:
+        """The most pages that one row reads."""
+        if self.shape.window:
+            return min(self._ops.slot_pages, ceil(self.shape.window - 1, PAGE) + 1)
+        return min(self._ops.slot_pages, self._list_pages) if self.shape.budget else self._ops.slot_pages
+
+    def _new_cache(self) -> dict[str, Any]:
+        """The fields that say where one more layer's KV lies."""
+        ops, page, part = self._ops, self._page, None if self._ops.drafts else "kv"
+        if not self.shape.window:
+            cache = Buffer(Region.PAGES, page.page_bytes, part=part, layout=page)
+            return {"cache": cache, "page_stride": Runtime.PAGE_STRIDE, "page_table": ops.page_table}
+        ring = RingLayout(page, self.shape.window, ops.limits.context)
+        window = {
+            "overflow": ops.scratch(page.page_bytes // abi.OVERFLOW_ROWS),
+            "size": ring.window,
+            "ring_pages": ring.pages,
+            "page_bytes": page.page_bytes,
+        }
+        cache = Buffer(Region.STATES, ring.pages * page.page_bytes, part=part, layout=ring)
+        return {"cache": cache, "page_stride": Runtime.STATE_STRIDE, "window": window}
+
     def _plan_residents(self, layers: int) -> list[dict[str, Any]]:
-        """See Resident in attention_args.h."""
+        """See Resident in attention.h."""
         limits = self._ops.limits
         if not self.shape.budget or limits.resident_pages is None or limits.resident_pages >= limits.pages:
-            return [{}] * layers
+            return []
         pages = max(limits.resident_pages * layers, limits.pages)
-        places = pages * _PAGE_BLOCKS
+        places = pages * PAGE_BLOCKS
         self._ops.resident_tags = Buffer(Region.RESIDENT, 4 * places)
         cache = {
-            "blocks": Buffer(Region.RESIDENT, pages * self._cells.page_bytes),
+            "blocks": Buffer(Region.RESIDENT, pages * self._page.page_bytes),
             "tags": self._ops.resident_tags,
         }
         return [
@@ -145,24 +176,32 @@ class Attention:
             | {
                 "places": places,
                 "shift": i * places // layers,
-                "first_tag": 1 + i * limits.pages * _PAGE_BLOCKS,
+                "first_tag": 1 + i * limits.pages * PAGE_BLOCKS,
             }
             for i in range(layers)
         ]
 
 
-def _rope_tables(shape: AttentionShape, positions: int) -> NDArray[np.float32]:
-    table = np.empty((positions, shape.rope_dims), np.float32)
-    native.host().fill_rope(shape.rope_base, positions, shape.rope_dims, native.address(table))
-    return table
+def _prompt_memory(args: AttentionArgs, architecture: int) -> tuple[int, bool]:
+    """The shared memory of attention_rows (see PromptMemory), and whether pages pass through it."""
+    queries: int = abi.PROMPT_WARPS * 16 * 2 * args.head_dim
+    staged = queries + KvLayout(1, args.head_dim, args.int8).page_bytes + 2 * PAGE_BLOCKS * 16
+    most = (99 if architecture >= 80 else 64) * 1024
+    misaligned = args.int8 and args.head_dim % 64  # a block's keys must be whole pieces of 16 bytes
+    return (queries, False) if args.budget or misaligned or staged > most else (staged, True)
+
+
+def _value_dims(head_dim: int) -> int:
+    return max(dims for dims in range(32, _MOST_VALUE_DIMS + 1, 32) if head_dim % dims == 0)
 
 
 def _attention_module(args: AttentionArgs, target: Target) -> Module:
-    _, staged = prompt_attention_bytes(args.head_dim, args.int8, args.budget, target.architecture)
+    _, staged = _prompt_memory(args, target.architecture)
     return module(
         "attention",
         STAGED=staged,
         HEAD_DIM=args.head_dim,
+        VALUE_DIMS=_value_dims(args.head_dim),
         GROUP=args.heads // args.kv_heads,
         KV_HEADS=args.kv_heads,
         INT8=args.int8,
@@ -186,8 +225,11 @@ def _launch_attention(cuda: Launcher, args: AttentionArgs) -> None:
             launch("attention_fold", (args.heads, count, args.head_dim // 32), 256, args, first)
     else:
         tiles = rows if args.budget else ceil(rows, 16 // (args.heads // args.kv_heads))
-        shared, _ = prompt_attention_bytes(args.head_dim, args.int8, args.budget, cuda.target.architecture)
-        launch("attention_rows", (ceil(tiles, 4), args.kv_heads), 128, args, shared_bytes=shared)
+        shared, _ = _prompt_memory(args, cuda.target.architecture)
+        grid = (ceil(tiles, abi.PROMPT_WARPS), args.kv_heads, args.head_dim // _value_dims(args.head_dim))
+        launch("attention_rows", grid, 32 * abi.PROMPT_WARPS, args, shared_bytes=shared)
+    if args.window.size and rows > PAGE:
+        launch("save_overflow", ((rows - 1) // abi.OVERFLOW_ROWS, PAGE_BLOCKS), 128, args)
 
 
 def _index_module(args: IndexArgs) -> Module:

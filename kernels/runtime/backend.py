@@ -102,12 +102,12 @@ class Backend(abc.ABC):
                 for buffer, digest in digests.items():
                     if buffer.region is region and buffer.layout:
                         own = page[buffer.offset :][: buffer.size]
-                        digest.update(buffer.layout.first_cells(own, positions - start, self.blocked_kv))
+                        digest.update(buffer.layout.valid_bytes(own, positions - start, self.blocked_kv))
         for buffer, digest in digests.items():
             if buffer.region is Region.STATES and positions:
-                digest.update(
-                    self.read(self._address_in(Region.STATES, slot) + buffer.offset, buffer.size).data
-                )
+                state = self.read(self._address_in(Region.STATES, slot) + buffer.offset, buffer.size)
+                layout = buffer.layout
+                digest.update(layout.valid_bytes(state, positions, self.blocked_kv) if layout else state.data)
         return [(buffer.part or "", digest.digest()) for buffer, digest in digests.items()]
 
     def start(
