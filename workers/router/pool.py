@@ -5,34 +5,26 @@ point, and run out of memory or stack alone. A child is a fork of the router, so
 """
 
 import contextlib
-import ctypes
-import gc
 import mmap
 import os
-import resource
 import signal
 import time
 from collections import deque
 from collections.abc import Callable
 from multiprocessing.connection import Connection, Pipe
-from pathlib import Path
 from typing import NoReturn, get_args
 
 import msgspec
 
+from strata.shm import limits
 from strata.workers import messages
 from strata.workers.router.preparer import Prepared, Preparer, Step
 
 Job = messages.Generate | messages.Tokenize
 Reply = Prepared | messages.Tokenized | messages.Refused
 
-# A step's CPU time. Unlike the clock, it stands still while the machine is busy or the process is paused.
-STEP_SECONDS, SECONDS_PER_MEGABYTE = 5.0, 2.0
-MEMORY_BYTES = 1 << 30  # beyond what the router had at the fork
-
 _QUICK_S = 0.25  # after this, a job is slow, and the next one gets another child
 _MAX_SLOW_JOBS = 4  # a further one is stopped, and starts over when one of these has ended
-_PR_SET_PDEATHSIG = 1
 _STEPS: tuple[Step, ...] = get_args(Step)
 _FAILURES = {
     "request": ("request_too_large", "reading the request"),
@@ -157,9 +149,8 @@ class _Child:
         try:
             reply: Reply = _REPLIES.decode(self.pipe.recv_bytes())
         except (EOFError, OSError):
-            ran_out_of_time = self.kill() == -signal.SIGPROF
+            limit = limits.exceeded(self.kill())
             code, work = _FAILURES[_STEPS[self._step[0]]]
-            limit = f"{STEP_SECONDS:g} s of CPU time" if ran_out_of_time else "the memory that it may use"
             return messages.Refused(self.job.request, code, f"{work} took more than {limit}", bad_input=True)
         return reply
 
@@ -171,7 +162,7 @@ class _Child:
 
     def _serve(self, preparer: Preparer, pipe: Connection) -> NoReturn:
         try:
-            _confine(pipe.fileno())
+            limits.confine(pipe.fileno())
             while True:
                 job = _JOBS.decode(pipe.recv_bytes())
                 reply = msgspec.msgpack.encode(self._run(preparer, job))
@@ -191,24 +182,8 @@ class _Child:
 
     def _begin(self, step: Step, characters: int) -> None:
         self._step[0] = _STEPS.index(step)
-        signal.setitimer(signal.ITIMER_PROF, STEP_SECONDS + SECONDS_PER_MEGABYTE * characters / 1e6)
+        limits.allow_time(characters)
 
 
 _JOBS: msgspec.msgpack.Decoder[Job] = msgspec.msgpack.Decoder(Job)
 _REPLIES: msgspec.msgpack.Decoder[Reply] = msgspec.msgpack.Decoder(Reply)
-
-
-def _confine(pipe: int) -> None:
-    """Leaves a new child its pipe and its limits. The signal of its timer kills it, even in native code."""
-    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
-    signal.signal(signal.SIGPROF, signal.SIG_DFL)
-    gc.freeze()  # the router's objects are never finalized here, so their descriptors can be closed
-    os.dup2(os.open(os.devnull, os.O_WRONLY), 2)  # Rust prints a note when memory runs out
-    for descriptor in [int(path.name) for path in Path("/proc/self/fd").iterdir()]:
-        if descriptor > 2 and descriptor != pipe:
-            os.closerange(descriptor, descriptor + 1)
-    size = int(Path("/proc/self/statm").read_text().split()[0]) * mmap.PAGESIZE + MEMORY_BYTES
-    inherited = resource.getrlimit(resource.RLIMIT_AS)[0]
-    size = size if inherited == resource.RLIM_INFINITY else min(size, inherited)
-    resource.setrlimit(resource.RLIMIT_AS, (size, size))
-    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
