@@ -1,6 +1,7 @@
 """Real processes: deaths, interrupts, limits and idleness."""
 
 import os
+import shutil
 import signal
 import sys
 import time
@@ -21,7 +22,8 @@ from running import (
     write_rows,
 )
 
-from strata.pipeline import Engine, StrataError
+from strata.pipeline import Engine, Request, StrataError
+from strata.pipeline.processes import Processes
 
 DEADLINE_S = 5
 ENDLESS = {"max_tokens": 8000, "ignore_eos": True}
@@ -153,3 +155,39 @@ def test_a_run_needs_no_locked_memory(overrides, tmp_path):
     with started([*command, "--output", "out.jsonl", *set_options(overrides)], tmp_path) as process:
         assert process.wait(120) == 0
     assert '"tokens"' in (tmp_path / "out.jsonl").read_text()
+
+
+def test_a_run_goes_on_after_every_process_was_paused_for_longer_than_the_patience(overrides, tmp_path):
+    rows = write_rows(tmp_path / "rows.jsonl", [{"prompt": "hi", "max_tokens": 40, "ignore_eos": True}] * 400)
+    patient = set_options(overrides | {"supervisor.patience_s": 2})
+    with started([STRATA, "run", "--prompts", rows, *patient], tmp_path) as process:
+        assert '"tokens"' in process.stdout.readline()
+        everyone = [psutil.Process(process.pid), *workers_of(process.pid).values()]
+        for each in everyone:
+            each.suspend()
+        time.sleep(2.5)
+        for each in everyone:
+            each.resume()
+        lines = [process.stdout.readline() for _ in range(12)]  # more than the pipe held before the pause
+        assert all('"tokens"' in line for line in lines), process.stderr.read()
+        assert process.poll() is None
+
+
+def test_the_model_file_is_opened_once(tiny_gguf, tmp_path, monkeypatch):
+    """It is replaced before any worker starts, and deleted before the first grammar is compiled."""
+    original = tiny_gguf("granitemoe")
+    path = shutil.copy(original, tmp_path / "model.gguf")
+    request = Request(prompt="hi", schema={"enum": ["red", "green"]})
+    with Engine(overrides=settings(original, sampling__temperature=0)) as engine:
+        expected = engine.generate(request, state_hash=True)
+    spawn = Processes.spawn
+
+    def replace_and_spawn(*arguments):
+        shutil.copy(tiny_gguf("qwen3moe"), tmp_path / "other.gguf").replace(path)
+        spawn(*arguments)
+
+    monkeypatch.setattr(Processes, "spawn", replace_and_spawn)
+    with Engine(overrides=settings(path, CPU_DEVICE, sampling__temperature=0)) as engine:
+        path.unlink()
+        result = engine.generate(request, state_hash=True)
+    assert (result.text, result.state_hash) == (expected.text, expected.state_hash)
