@@ -1,7 +1,16 @@
 """The registry of model families. Each family is one file, named as its architecture is in GGUF."""
 
 from strata.kernels.graph.program import Limits, Program
-from strata.model.architectures import glm4moe, granitemoe, minimax_m2, qwen3moe, qwen4exp, qwen35moe
+from strata.model.architectures import (
+    gemma4,
+    glm4moe,
+    gpt_oss,
+    granitemoe,
+    minimax_m2,
+    qwen3moe,
+    qwen4exp,
+    qwen35moe,
+)
 from strata.model.architectures.architecture import Architecture
 from strata.model.gguf.reader import GgufFile
 from strata.model.weights import Weights
@@ -14,6 +23,8 @@ _FAMILIES = (
     qwen4exp,
     glm4moe,
     minimax_m2,
+    gpt_oss,
+    gemma4,
 )
 ARCHITECTURES: dict[str, Architecture] = {
     family.ARCHITECTURE.name: family.ARCHITECTURE for family in _FAMILIES

@@ -6,6 +6,7 @@ from strata.kernels import abi
 from strata.kernels.abi import MAX_HEAD_DIM, MAX_HEAD_GROUP
 from strata.kernels.ops.attention import AttentionShape
 from strata.kernels.ops.experts import RoutingRule
+from strata.kernels.ops.rope import Yarn
 from strata.model.weights import Weights
 
 # By GGUF's expert_gating_func. Softmax before or after the top k is the same once the weights are normalized.
@@ -39,8 +40,6 @@ def attention_shape(
         )
     if (rotated := weights.count(own("rope.dimension_count"), head_dim)) % 2 or rotated > head_dim:
         raise weights.refusal(f"it rotates {rotated} of a head's {head_dim} dimensions")
-    if (scaling := weights.setting("rope.scaling.type", "none")) != "none":
-        raise weights.refusal(f"it has RoPE scaling ({scaling})")
     return AttentionShape(
         heads=heads,
         kv_heads=kv_heads,
@@ -49,6 +48,8 @@ def attention_shape(
         rope_base=weights.number(own("rope.freq_base"), 10000.0),
         rope_dims=rotated,
         adjacent_pairs=adjacent_pairs,
+        window=weights.count("attention.sliding_window") if sliding else 0,
+        yarn=_yarn(weights, yarn_truncates),
     )
 
 
@@ -77,3 +78,23 @@ def routing_rule(weights: Weights, sigmoid: bool) -> RoutingRule:
     if groups > 1 and (groups > abi.MAX_EXPERT_GROUPS or rest or size < 2 or kept * size < chosen):
         raise weights.refusal(f"it cannot choose {chosen} experts from {kept} of {groups} equal groups")
     return rule
+
+
+def _yarn(weights: Weights, truncates: bool) -> Yarn | None:
+    kind = weights.setting("rope.scaling.type", "linear")  # llama.cpp's default, with a factor of 1
+    factor = weights.optional_number("rope.scaling.factor") or 1.0
+    if kind == "none" or (kind == "linear" and factor == 1):
+        return None
+    if kind != "yarn" or factor < 1:
+        raise weights.refusal(f"it has RoPE scaling ({kind}, by {factor:g}); only YaRN is supported")
+    magnitude = weights.optional_number("rope.scaling.yarn_attn_factor") or 1 + 0.1 * math.log(factor)
+    return Yarn(
+        factor=factor,
+        original_context=weights.count(
+            "rope.scaling.original_context_length", weights.count("context_length")
+        ),
+        beta_fast=weights.number("rope.scaling.yarn_beta_fast", 32),
+        beta_slow=weights.number("rope.scaling.yarn_beta_slow", 1),
+        truncate=bool(weights.setting("rope.scaling.yarn_truncate", truncates)),
+        magnitude=magnitude * weights.number("rope.scaling.attn_factor", 1),
+    )

@@ -16,7 +16,7 @@ from strata.tools.bench.scratch_gguf import write_scratch_gguf
 
 ARCHITECTURES = ("granitemoe", "qwen3moe")
 HYBRIDS = ("qwen35moe", "qwen4exp")  # with DeltaNet layers, and an MTP layer unless mtp=False
-NEWER = ("glm4moe", "minimax-m2")  # GLM has an MTP layer unless mtp=False
+NEWER = ("glm4moe", "minimax-m2", "gpt-oss", "gemma4")  # GLM has an MTP layer unless mtp=False
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 
 FEW_EXPERTS = {"num_experts": 4, "moe_intermediate_size": 32}  # qwen3moe in 3 MB, for tests that copy it
@@ -156,7 +156,7 @@ _MTP_NAMES = {  # transformers' module -> the checkpoint's
 }
 
 
-def tiny_checkpoint(folder, architecture, seed=0, mtp=True, **config_overrides):
+def tiny_checkpoint(folder, architecture, seed=0, mtp=True, yarn=None, **config_overrides):
     """Saves a random transformers model and its tokenizer. Overrides use the config class's own names."""
     import torch
     import transformers
@@ -172,6 +172,9 @@ def tiny_checkpoint(folder, architecture, seed=0, mtp=True, **config_overrides):
         "gpt-oss": ("GptOssConfig", _GPT_OSS),
         "gemma4": ("Gemma4TextConfig", _GEMMA),
     }[architecture]
+    if yarn:
+        scaling = {"rope_type": "yarn", "factor": yarn, "original_max_position_embeddings": 64}
+        defaults = defaults | {"rope_parameters": defaults["rope_parameters"] | scaling}
     config = getattr(transformers, config_class)(**copy.deepcopy({**_COMMON, **defaults, **config_overrides}))
     model = transformers.AutoModelForCausalLM.from_config(config, experts_implementation="eager")
     generator = torch.Generator().manual_seed(seed)
@@ -368,7 +371,7 @@ def _tokenizer(architecture):
     )
 
 
-def rewrite(gguf_in, gguf_out, metadata=None, change_tensor=lambda tensor: tensor):
+def rewrite(gguf_in, gguf_out, metadata=None, change_tensor=lambda tensor: tensor, added=()):
     """Copies a GGUF file with other metadata (None removes a key) or other tensors (None removes one)."""
     file = GgufFile(gguf_in)
     values = {key: value for key, value in {**file.metadata, **(metadata or {})}.items() if value is not None}
@@ -376,7 +379,7 @@ def rewrite(gguf_in, gguf_out, metadata=None, change_tensor=lambda tensor: tenso
         change_tensor(PendingTensor(t.name, t.shape, t.type_name, lambda t=t: [file.read(t)]))
         for t in file.tensors.values()
     ]
-    write_scratch_gguf(Path(gguf_out), values, [tensor for tensor in tensors if tensor is not None])
+    write_scratch_gguf(Path(gguf_out), values, [*filter(None, tensors), *added])
     return Path(gguf_out)
 
 

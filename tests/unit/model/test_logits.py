@@ -3,6 +3,7 @@
 import gguf
 import numpy as np
 import pytest
+from backends import BACKENDS
 from bare import Bare
 from oracle import row_errors
 from tiny_models import ARCHITECTURES, HYBRIDS, NEWER, assert_rows_agree, reference_logits, retype, rewrite
@@ -21,6 +22,7 @@ ODD_SHAPES = {  # nothing is a multiple of a span, of a tile or of a warp that n
     "num_experts": 37,
     "num_experts_per_tok": 10,
 }
+YARN = {"yarn": 4.0, "max_position_embeddings": 256}
 PLAIN_GLM = {"use_qk_norm": False, "n_group": 1, "topk_group": 1, "norm_topk_prob": False, "mtp": False}
 
 
@@ -35,6 +37,7 @@ def errors_of(backend, path, folder, **limits):
     [
         *((name, {}) for name in (*ARCHITECTURES, *HYBRIDS, *NEWER)),
         ("glm4moe", PLAIN_GLM),
+        ("qwen3moe", YARN | ODD_SHAPES),
         ("qwen3moe", ODD_SHAPES),
     ],
 )
@@ -70,3 +73,12 @@ def test_every_type_in_the_trunk_agrees_with_its_dequantized_copy(backend, embed
     plain = rewrite(mixed, tmp_path / "plain.gguf", change_tensor=dequantized)
     found, expected = (Bare(backend, path).read(0, IDS, CUTS[:5]) for path in (mixed, plain))
     assert np.median(row_errors(found, expected)) < 0.05
+
+
+@pytest.mark.parametrize("architecture", NEWER)
+@pytest.mark.parametrize("name", BACKENDS)
+def test_neither_the_batch_nor_the_instruction_set_changes_a_bit(name, architecture, tiny_gguf):
+    path = tiny_gguf(architecture, "Q8_0")
+    whole, cut = Bare(name if name == "cuda" else "cpu", path, mtp=False), Bare(name, path, mtp=False)
+    assert whole.read(0, IDS, [0, 64, 100]).tobytes() == cut.read(1, IDS, [0, 1, 3, 7, 20, 70, 100]).tobytes()
+    assert whole.hash(0, 100) == cut.hash(1, 100)
