@@ -3,6 +3,7 @@
 // In a page K is [head_dim][PAGE] and V is [PAGE][head_dim]: both products then run along the lanes.
 #include <cmath>
 
+#include "kernels/cpu/kv_cells.h"
 #include "kernels/cpu/rope.h"
 
 namespace {
@@ -64,18 +65,6 @@ int first_page(const AttentionArgs& args, const Row& row) {
 
 int last_page(const AttentionArgs& args, const Row& row) {
   return last_cell(row.position, args.budget) / PAGE;
-}
-
-// Dimension i goes to first + i * stride.
-void write_cell(HeadCache cache, bool int8, int cell, int first, int stride, const float* values) {
-  if (!int8) {
-    for (int i = 0; i < cache.head_dim; i++) cache.halves()[first + i * stride] = to_half(values[i]);
-    return;
-  }
-  ActivationBlock blocks[MAX_HEAD_DIM / 32];
-  quantize(values, cache.head_dim, blocks);
-  for (int i = 0; i < cache.head_dim; i++) cache.codes()[first + i * stride] = blocks[i / 32].codes[i % 32];
-  for (int i = 0; i < cache.head_dim; i += 32) cache.scales(i)[cell] = to_half(blocks[i / 32].scale);
 }
 
 void prepare(const AttentionArgs& args, const Batch& batch, i64 index, int kv_head) {
@@ -212,17 +201,6 @@ void attend_page(const AttentionArgs& args, const Batch& batch, i64 index, int k
   attend(args, queries, group, page_of(args, batch, index, page, kv_head), next, visible, out);
 }
 
-void fold(float* total, const float* partial, int dim) {
-  const bool rises = partial[dim] > total[dim];
-  const float shrink = exponential(rises ? total[dim] - partial[dim] : partial[dim] - total[dim]);
-  const float keep = rises ? shrink : 1.0f, add = rises ? 1.0f : shrink;
-  for (int i = 0; i < dim; i += LANES) {
-    store(total + i, fused(load<Floats>(partial + i), splat<Floats>(add), load<Floats>(total + i) * keep));
-  }
-  total[dim] = rises ? partial[dim] : total[dim];
-  total[dim + 1] = fused(partial[dim + 1], add, total[dim + 1] * keep);
-}
-
 void finish(const AttentionArgs& args, float* total, i64 index, int head) {
   const int dim = args.head_dim;
   if (args.sinks) {
@@ -230,12 +208,10 @@ void finish(const AttentionArgs& args, float* total, i64 index, int head) {
     std::fill_n(sink, dim, 0.0f);
     sink[dim] = args.sinks[head];
     sink[dim + 1] = 1;
-    fold(total, sink, dim);
+    fold_partial(total, sink, dim);
   }
   const i64 start = (index * args.heads + head) * dim;
-  for (int i = 0; i < dim; i += LANES)
-    store(args.values + start + i, load<Floats>(total + i) / total[dim + 1]);
-  quantize(args.values + start, dim, args.blocks + start / 32);
+  store_normalized(total, dim, args.values + start, args.blocks + start / 32);
 }
 
 void attend_whole_row(const AttentionArgs& args, const Batch& batch, int index, int kv_head) {
@@ -246,7 +222,7 @@ void attend_whole_row(const AttentionArgs& args, const Batch& batch, int index, 
   for (int page = first + 1; page <= last_page(args, batch.row[index]); page++) {
     attend_page(args, batch, index, kv_head, page, {partials, size});
     for (int head = 0; head < group; head++)
-      fold(totals + head * size, partials + head * size, args.head_dim);
+      fold_partial(totals + head * size, partials + head * size, args.head_dim);
   }
   for (int head = 0; head < group; head++) finish(args, totals + head * size, index, kv_head * group + head);
 }
@@ -273,7 +249,7 @@ void attend_by_pages(Machine& machine, const AttentionArgs& args) {
     const int index = task / args.heads, count = pages_of(index);
     for (int page = 1; page < count; page++) {
       for (int i = 0; i < size; i += 16) __builtin_prefetch(total + (page + 2) * page_floats + i);
-      fold(total, total + page * page_floats, args.head_dim);
+      fold_partial(total, total + page * page_floats, args.head_dim);
     }
     finish(args, total, index, task % args.heads);
   });

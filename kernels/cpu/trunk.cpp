@@ -38,8 +38,11 @@ void multiply_tiles(const MatmulArgs& args, const Matrix& matrix, int first_tile
                     int rows) {
   const MatrixKernel kernel(matrix.type, args.columns);
   const u8* inputs[BATCH_ROWS];
-  for (int i = 0; i < rows; i++) inputs[i] = matrix.operand + i64(first_row + i) * kernel.operand_bytes;
+  const int heads = args.head_rows ? matrix.rows / args.head_rows : 1;
   for (int tile = first_tile; tile < end_tile; tile++) {
+    const int head = args.head_rows ? tile * TILE_ROWS / args.head_rows : 0;
+    for (int i = 0; i < rows; i++)
+      inputs[i] = matrix.operand + (i64(first_row + i) * heads + head) * kernel.operand_bytes;
     float products[BATCH_ROWS][TILE_ROWS];
     kernel.product(matrix.tiles + tile * kernel.tile_bytes, args.columns, inputs, rows, products);
     const int present = std::min(TILE_ROWS, matrix.rows - tile * TILE_ROWS);

@@ -53,8 +53,8 @@ KERNEL(128) attention_prepare(const AttentionArgs args, const Batch* batch) {
       args.queries[start + i] = head.numbers[step];
     } else {
       const float key = spoiled ? from_bits(0x7FFFFFFFu) : head.numbers[step];
-      write_number(keys_in(block, kv_head), cell, i, cell * HEAD_DIM + i, key);
-      write_number(values_in(block, kv_head), cell, i, i * BLOCK + cell, spoiled ? 0.0f : values[step]);
+      write_number<INT8>(keys_in(block, kv_head), cell, i, cell * HEAD_DIM + i, key);
+      write_number<INT8>(values_in(block, kv_head), cell, i, i * BLOCK + cell, spoiled ? 0.0f : values[step]);
     }
   }
   if (!is_query) clear_later_values(args, *batch, index, row, kv_head);

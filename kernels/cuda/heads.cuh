@@ -1,4 +1,4 @@
-// What attention and its indexer share: a head's norm and rope, and fp16 products on the tensor cores.
+// What all kinds of attention share: norms and RoPE, cached numbers, fp16 products and the running softmax.
 #pragma once
 
 #include "kernels/ops/attention.h"
@@ -65,3 +65,47 @@ INLINE void multiply(uint4 a, u32 b_low, u32 b_high, float (&sums)[4]) {
   }
 #endif
 }
+
+// A warp writes 32 dimensions of one cell, each lane at its own index.
+template <bool Int8, int Cells>
+INLINE void write_number(HeadCells<Cells> cache, int cell, int dimension, int index, float value) {
+  if (!Int8) {
+    cache.halves()[index] = to_half(value);
+    return;
+  }
+  const float amax = from_bits(warp_max(bits_of(value) & 0x7FFFFFFFu));
+  cache.codes()[index] = amax >= SMALLEST_AMAX ? __float2int_rn(value * (127.0f / amax)) : 0;
+  cache.scales(dimension)[cell] = to_half(amax / 127.0f);
+}
+
+// Eight codes as fp16, each pair times its pair of scales.
+INLINE uint4 widen(const signed char* codes, uint4 scales) {
+  const uint2 words = *reinterpret_cast<const uint2*>(codes);
+  const auto pair = [](u32 word, u32 bytes, u32 scale) {
+    // Under the exponent of 1024, a biased code is the fp16 number 1152 + code.
+    u32 halves = __byte_perm(word ^ 0x80808080u, 0x64646464u, bytes);
+    asm("sub.rn.f16x2 %0, %0, %1;" : "+r"(halves) : "r"(0x64806480u));
+    asm("mul.rn.f16x2 %0, %0, %1;" : "+r"(halves) : "r"(scale));
+    return halves;
+  };
+  return {pair(words.x, 0x4140, scales.x), pair(words.x, 0x4342, scales.y), pair(words.y, 0x4140, scales.z),
+          pair(words.y, 0x4342, scales.w)};
+}
+
+// One query's running softmax.
+struct Fold {
+  float peak = minus_infinity(), sum = 0, keep = 1, add = 0;
+
+  INLINE void next(float page_peak, float page_sum) {
+    const bool rises = page_peak > peak;
+    const float shrink = __expf(rises ? peak - page_peak : page_peak - peak);
+    keep = rises ? shrink : 1.0f;
+    add = rises ? 1.0f : shrink;
+    peak = rises ? page_peak : peak;
+    sum = merge(sum, page_sum);
+  }
+  INLINE float merge(float total, float partial) const { return fused(partial, add, total * keep); }
+  INLINE float4 merge(float4 total, float4 partial) const {
+    return fused(partial, add, {total.x * keep, total.y * keep, total.z * keep, total.w * keep});
+  }
+};

@@ -13,11 +13,12 @@ struct Job {
   int count;
   float scale;
   bool accumulate;
+  int heads = 1, head = 0;  // an input row has `columns` for each head, and this job reads one
 
   template <class Format>
   INLINE const u8* input(int i) const {
     const i64 row = entries ? entries[first + i] / per_operand : first + i;
-    return matrix.operand + row * operand_bytes<Format>(columns);
+    return matrix.operand + (row * heads + head) * operand_bytes<Format>(columns);
   }
 
   INLINE float* out(int i) const {

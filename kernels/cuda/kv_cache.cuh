@@ -4,7 +4,7 @@
 #pragma once
 
 #include "kernels/ops/attention.h"
-#include "kernels/cuda/common.cuh"
+#include "kernels/cuda/heads.cuh"
 
 using HeadCache = HeadCells<BLOCK>;
 
@@ -69,31 +69,6 @@ INLINE PageCache page_of(const AttentionArgs& args, const Batch& batch, int inde
   const auto block = [&](int i) { return BUDGET ? block_on_device(args, list[i]) : dense + i * BLOCK_BYTES; };
   return {[&](int i) { return keys_in(block(i), kv_head); },
           [&](int i) { return values_in(block(i), kv_head); }};
-}
-
-// A warp writes 32 dimensions of one cell, each lane at its own index.
-INLINE void write_number(HeadCache cache, int cell, int dimension, int index, float value) {
-  if (!INT8) {
-    cache.halves()[index] = to_half(value);
-    return;
-  }
-  const float amax = from_bits(warp_max(bits_of(value) & 0x7FFFFFFFu));
-  cache.codes()[index] = amax >= SMALLEST_AMAX ? __float2int_rn(value * (127.0f / amax)) : 0;
-  cache.scales(dimension)[cell] = to_half(amax / 127.0f);
-}
-
-// Eight codes as fp16, each pair times its pair of scales.
-INLINE uint4 widen(const signed char* codes, uint4 scales) {
-  const uint2 words = *reinterpret_cast<const uint2*>(codes);
-  const auto pair = [](u32 word, u32 bytes, u32 scale) {
-    // Under the exponent of 1024, a biased code is the fp16 number 1152 + code.
-    u32 halves = __byte_perm(word ^ 0x80808080u, 0x64646464u, bytes);
-    asm("sub.rn.f16x2 %0, %0, %1;" : "+r"(halves) : "r"(0x64806480u));
-    asm("mul.rn.f16x2 %0, %0, %1;" : "+r"(halves) : "r"(scale));
-    return halves;
-  };
-  return {pair(words.x, 0x4140, scales.x), pair(words.x, 0x4342, scales.y), pair(words.y, 0x4140, scales.z),
-          pair(words.y, 0x4342, scales.w)};
 }
 
 // Eight dimensions of a cell's key.

@@ -13,7 +13,7 @@ INLINE void clear_later_values(const AttentionArgs& args, const Batch& batch, in
   for (int cell = row.position % PAGE + 1; cell < PAGE; cell++) {
     const HeadCache values = values_in(page + cell / BLOCK * BLOCK_BYTES, kv_head);
     for (int i = lane_index(); i < HEAD_DIM; i += 32)
-      write_number(values, cell % BLOCK, i, i * BLOCK + cell % BLOCK, 0.0f);
+      write_number<INT8>(values, cell % BLOCK, i, i * BLOCK + cell % BLOCK, 0.0f);
   }
 }
 

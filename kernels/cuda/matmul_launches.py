@@ -28,10 +28,10 @@ def launch_matmul(cuda: Launcher, args: MatmulArgs) -> None:
     rows, matrices = args.streams * cuda.rows_of(args), args.matrix[: args.matrices]
     bfloats, others = ([m for m in matrices if (m.type == BF16.id) == wanted] for wanted in (True, False))
     gemv = sizing.gemv_block(args.columns, rows, with_bfloats=bool(bfloats))
-    if others and rows in GEMV_ROW_COUNTS and gemv.fits:
+    if others and rows in GEMV_ROW_COUNTS and gemv.fits and not args.head_rows:
         parts = _tiles(bfloats) + sum(gemv.parts(matrix.rows) for matrix in others)
         _launch(cuda, _gemv(cuda.target, rows), args, parts, gemv, gemv.tiles, cuda.shared_tiles)
-    elif rows <= _SMALL_GEMM_ROWS or args.outputs_only:
+    elif rows <= _SMALL_GEMM_ROWS or args.outputs_only or args.head_rows % (GEMM_BLOCK.tiles * TILE_ROWS):
         for alike in filter(None, (others, bfloats)):
             _launch_small(cuda, _with_only(args, alike), rows)
     else:
@@ -77,13 +77,17 @@ def _gemm(target: Target, kind: int) -> Module:
 
 
 def _module(target: Target, formats: tuple[Format, ...], **defines: str | int) -> Module:
-    return module("trunk_matmul", formats, EPILOGUE=int(_has_epilogues(target)), **defines)
+    return module("trunk_matmul", formats, **_optional_features(target), **defines)
 
 
 @functools.lru_cache(1)
-def _has_epilogues(target: Target) -> bool:
-    ops = (op for op in target.program.ops if op.type.args is MatmulArgs)
-    return any(any(matrix["epilogue"].values()) for op in ops for matrix in op.values["matrix"])
+def _optional_features(target: Target) -> dict[str, bool]:
+    """A model that needs none of these spends no registers on them."""
+    products = [op.values for op in target.program.ops if op.type.args is MatmulArgs]
+    return {
+        "EPILOGUE": any(any(matrix["epilogue"].values()) for each in products for matrix in each["matrix"]),
+        "HEADS": any(each["head_rows"] for each in products),
+    }
 
 
 @functools.lru_cache(1)

@@ -110,21 +110,3 @@ struct PageWeights {
     out[1] = {even[2], odd[2], even[3], odd[3]};
   }
 };
-
-// One query's running softmax.
-struct Fold {
-  float peak = minus_infinity(), sum = 0, keep = 1, add = 0;
-
-  INLINE void next(float page_peak, float page_sum) {
-    const bool rises = page_peak > peak;
-    const float shrink = __expf(rises ? peak - page_peak : page_peak - peak);
-    keep = rises ? shrink : 1.0f;
-    add = rises ? 1.0f : shrink;
-    peak = rises ? page_peak : peak;
-    sum = merge(sum, page_sum);
-  }
-  INLINE float merge(float total, float partial) const { return fused(partial, add, total * keep); }
-  INLINE float4 merge(float4 total, float4 partial) const {
-    return fused(partial, add, {total.x * keep, total.y * keep, total.z * keep, total.w * keep});
-  }
-};

@@ -64,6 +64,11 @@ def bfloat_block(columns: int, batch: int, most_warps: int) -> Block:
     return _spans_by_warp(columns, batch, batch * BFLOAT_STRIDE, most_warps)
 
 
+def most_shared_bytes(architecture: int) -> int:
+    """What a block can ask for on every card of this generation."""
+    return (99 if architecture >= 80 else 64) * 1024
+
+
 def _spans_by_warp(columns: int, batch: int, warp_bytes: int, most_warps: int) -> Block:
     spans = ceil(columns, SPAN)
     sums_bytes = 4 * spans * batch * TILE_ROWS

@@ -1,6 +1,6 @@
-// The trunk's matrices. KIND is set at compile time. A GEMV or a GEMM_SMALL module has all of a model's formats,
-// so that one launch takes matrices of any; a GEMM one has a single format, which saves registers and compile
-// time.
+// The trunk's matrices. KIND is set at compile time, and so is HEADS: whether any product has a matrix for
+// each head. A GEMV or a GEMM_SMALL module has all of a model's formats, so that one launch takes matrices of
+// any; a GEMM one has a single format, which saves registers and compile time.
 #include "kernels/cuda/gemm_bf16.cuh"
 #include "kernels/cuda/gemv.cuh"
 #include "kernels/cuda/gemm_small.cuh"
@@ -23,7 +23,12 @@ INLINE Job own_job(const MatmulArgs& args, Tiles tiles_of, int& first_tile) {
     matrix = args.matrix[next];
   }
   first_tile = part * tiles_of(matrix);
-  return {matrix, args.columns, nullptr, 1, 0, 0, args.scale, args.accumulate != 0};
+  Job job = {matrix, args.columns, nullptr, 1, 0, 0, args.scale, args.accumulate != 0};
+  if (HEADS && args.head_rows) {
+    job.heads = matrix.rows / args.head_rows;
+    job.head = first_tile * TILE_ROWS / args.head_rows;
+  }
+  return job;
 }
 
 INLINE int await_rows(const MatmulArgs& args, const Batch* batch) {
@@ -39,8 +44,7 @@ INLINE int await_rows(const MatmulArgs& args, const Batch* batch) {
 KERNEL(GEMV_THREADS)
 multiply_rows(const MatmulArgs args, const Batch* batch, int tiles, SharedTiles* meeting) {
   int tile;
-  Job job = own_job(
-      args, [&](const Matrix& matrix) { return matrix.type == BF16::id ? 1 : tiles; }, tile);
+  Job job = own_job(args, [&](const Matrix& matrix) { return matrix.type == BF16::id ? 1 : tiles; }, tile);
   job.first = blockIdx.y * SMALL_BATCH_ROWS;
   job.count = ROWS;
   with_format(job.matrix.type, [&](auto format) {
@@ -67,13 +71,13 @@ multiply_rows(const MatmulArgs args, const Batch* batch, int tiles, SharedTiles*
 // Grid: [tiles of all matrices][batches of rows, strided]. BF16 never comes here.
 KERNEL(512, 2) multiply_rows(const MatmulArgs args, const Batch* batch) {
   int tile;
-  Job job = own_job(
-      args, [](const Matrix&) { return 1; }, tile);
+  Job job = own_job(args, [](const Matrix&) { return 1; }, tile);
   with_format(job.matrix.type, [&](auto format) {
     using Format = decltype(format);
     prefetch(job.matrix.tiles + tile * tile_bytes<Format>(job.columns), tile_bytes<Format>(job.columns));
     const int rows = await_rows(args, batch);
-    for (job.first = blockIdx.y * SMALL_BATCH_ROWS; job.first < rows; job.first += gridDim.y * SMALL_BATCH_ROWS) {
+    for (job.first = blockIdx.y * SMALL_BATCH_ROWS; job.first < rows;
+         job.first += gridDim.y * SMALL_BATCH_ROWS) {
       job.count = min(SMALL_BATCH_ROWS, rows - job.first);
       gemm_small<Format>(job, tile);
       __syncthreads();
@@ -86,8 +90,7 @@ KERNEL(512, 2) multiply_rows(const MatmulArgs args, const Batch* batch) {
 // Grid: [strips of all matrices][batches of rows].
 KERNEL(256, 2) multiply_rows(const MatmulArgs args, const Batch* batch) {
   int tile;
-  Job job = own_job(
-      args, [](const Matrix&) { return GEMM_TILES; }, tile);
+  Job job = own_job(args, [](const Matrix&) { return GEMM_TILES; }, tile);
   job.first = blockIdx.y * GEMM_ROWS;
   job.count = min(GEMM_ROWS, await_rows(args, batch) - job.first);
   if (job.count <= 0) return;

@@ -7,7 +7,7 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from strata.kernels.graph.kv_layout import IndexLayout, KvLayout, RingLayout
+from strata.kernels.graph.kv_layout import Layout
 
 _ALIGNMENT = 256
 
@@ -31,7 +31,7 @@ class Buffer:
     most_rows: int | None = None  # in scratch: it never holds more of a batch's rows
     offset: int = 0  # in its region, unless that is scratch
     part: str | None = None  # the part of the state hash that it goes into; a drafter's state goes into none
-    layout: KvLayout | RingLayout | IndexLayout | None = None  # of a buffer that holds KV
+    layout: Layout | None = None  # of a buffer that holds KV
 
     def bytes_for(self, rows: int) -> int:
         return aligned(self.size * min(rows, self.most_rows or rows))

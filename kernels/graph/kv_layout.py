@@ -72,6 +72,22 @@ class RingLayout:
 
 
 @dataclass(frozen=True)
+class LatentLayout:
+    """A page is [cell][width] on every device, and then for int8 its scales, [width / 32][cell]."""
+
+    width: int
+    int8: bool
+
+    @property
+    def page_bytes(self) -> int:
+        return PAGE * (self.width + self.width // 16 if self.int8 else 2 * self.width)
+
+    def valid_bytes(self, page: Bytes, cells: int, blocked: bool) -> bytes:
+        numbers, scales = np.split(page, [PAGE * self.width * (1 if self.int8 else 2)])
+        return numbers.reshape(PAGE, -1)[:cells].tobytes() + scales.reshape(-1, PAGE, 2)[:, :cells].tobytes()
+
+
+@dataclass(frozen=True)
 class IndexLayout:
     """The fp16 key of each complete block: [dim][block] on the CPU, and [block][dim] on a GPU."""
 
@@ -85,3 +101,6 @@ class IndexLayout:
         keys = page.view(np.uint16)
         by_block = keys.reshape(-1, self.dim) if blocked else keys.reshape(self.dim, -1).T
         return by_block[: cells // BLOCK].tobytes()
+
+
+Layout = KvLayout | RingLayout | LatentLayout | IndexLayout

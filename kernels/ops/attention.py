@@ -19,7 +19,7 @@ from strata.kernels.abi import (
 )
 from strata.kernels.cuda.launcher import Launcher
 from strata.kernels.cuda.modules import Module, Target, module
-from strata.kernels.cuda.sizing import ceil
+from strata.kernels.cuda.sizing import ceil, most_shared_bytes
 from strata.kernels.graph.buffer import Buffer, Region
 from strata.kernels.graph.kv_layout import IndexLayout, KvLayout, RingLayout
 from strata.kernels.graph.op import OpType, Runtime
@@ -186,7 +186,7 @@ def _prompt_memory(args: AttentionArgs, architecture: int) -> tuple[int, bool]:
     """The shared memory of attention_rows (see PromptMemory), and whether pages pass through it."""
     queries: int = abi.PROMPT_WARPS * 16 * 2 * args.head_dim
     staged = queries + KvLayout(1, args.head_dim, args.int8).page_bytes + 2 * PAGE_BLOCKS * 16
-    most = (99 if architecture >= 80 else 64) * 1024
+    most = most_shared_bytes(architecture)
     misaligned = args.int8 and args.head_dim % 64  # a block's keys must be whole pieces of 16 bytes
     return (queries, False) if args.budget or misaligned or staged > most else (staged, True)
 

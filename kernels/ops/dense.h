@@ -43,7 +43,8 @@ struct MatmulArgs {
   Matrix matrix[MAX_MATRICES];
   int matrices;
   int columns;
-  int streams;  // input rows for each row of the batch
+  int streams;    // input rows for each row of the batch
+  int head_rows;  // if not 0, an input row has `columns` for each head, and each head has so many weight rows
   int outputs_only;
   int accumulate;
   float scale;

@@ -60,13 +60,26 @@ def matmul(ops: Trace, operand: Operand, *matrices: Matrix, scale: float = 1.0) 
     return outs
 
 
+def head_matmul(ops: Trace, operand: Operand, matrix: Matrix) -> Rows:
+    """Each head of the operand times its own matrix. Those are stacked, and each is whole tiles high."""
+    out, head_rows = ops.rows(matrix.rows), matrix.rows // (operand.width // matrix.columns)
+    assert head_rows % abi.TILE_ROWS == 0
+    _multiply(ops, operand, [(matrix, out)], 1.0, accumulate=False, head_rows=head_rows)
+    return out
+
+
 def add_matmul(ops: Trace, x: Rows, operand: Operand, matrix: Matrix, scale: float = 1.0) -> None:
     """x += scale * the product."""
     _multiply(ops, operand, [(matrix, x)], scale, accumulate=True)
 
 
 def _multiply(
-    ops: Trace, operand: Operand, products: list[tuple[Matrix, Rows]], scale: float, accumulate: bool
+    ops: Trace,
+    operand: Operand,
+    products: list[tuple[Matrix, Rows]],
+    scale: float,
+    accumulate: bool,
+    head_rows: int = 0,
 ) -> None:
     matrices = [
         {
@@ -84,7 +97,8 @@ def _multiply(
         matrix=matrices,
         matrices=len(matrices),
         columns=products[0][0].columns,
-        streams=operand.width // products[0][0].columns,
+        streams=1 if head_rows else operand.width // products[0][0].columns,
+        head_rows=head_rows,
         outputs_only=operand.outputs_only,
         accumulate=accumulate,
         scale=scale,

@@ -97,6 +97,14 @@ def attention(
     return np.asarray((softmax(scores)[..., : len(queries)] @ values).swapaxes(0, 1))
 
 
+def latent_attention(
+    queries: Array, rotated_queries: Array, latents: Array, rotated_keys: Array, scale: float
+) -> Array:
+    """The inputs are [rows][heads, or 1 for the keys][dim], already normed and rotated."""
+    queries, keys = np.dstack([queries, rotated_queries]), np.dstack([latents, rotated_keys])
+    return attention(queries, keys, latents, scale, causal_mask(len(queries)))
+
+
 def index(queries: Array, block_keys: Array, budget: int) -> Array:
     """The mask of sparse attention. queries: [rows][heads][dim]. block_keys: [complete blocks][dim]."""
     scores, mask = np.maximum(queries @ block_keys.T, 0).sum(axis=1), causal_mask(len(queries))

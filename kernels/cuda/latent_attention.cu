@@ -1,0 +1,140 @@
+// Latent attention. The splits' partial results are folded in ascending order: in registers for prompts,
+// through memory for decode, with the same bits.
+#include "kernels/cuda/latent_tile.cuh"
+
+constexpr int PARTIAL = RANK + PARTIAL_TAIL;
+
+// A warp writes Dims numbers of a row's cell, from dimension `first` on.
+template <int Dims>
+INLINE void write_cell(const LatentAttentionArgs& args, const Row& row, int first, const Head<Dims>& part) {
+  const HeadCells<PAGE> page = latent_page(args, row.slot, row.position);
+  const int cell = row.position % PAGE;
+#pragma unroll
+  for (int step = 0; step < Dims / 32; step++) {
+    const int i = first + 32 * step + lane_index();
+    write_number<INT8>(page, cell, i, cell * WIDTH + i, part.numbers[step]);
+  }
+}
+
+// Norms the latent, rotates, and fills the cache. Grid: [rows][the latent, the key, each head: a warp each].
+KERNEL(128) latent_prepare(const LatentAttentionArgs args, const Batch* batch) {
+  __shared__ float shared[4][RANK + ROPE_DIMS];
+  const int head = 4 * blockIdx.y + warp_index() - 2;
+  const i64 index = blockIdx.x;
+  await_previous_kernel();
+  if (index >= batch->rows || head >= args.heads) return;
+  const Row row = batch->row[index];
+  if (head == -2) {
+    Head<RANK> latent(args.latents + index * RANK, args.latent_gain);
+    latent.rotate(Rope{}, index, args.epsilon, shared[warp_index()]);
+    return write_cell(args, row, 0, latent);
+  }
+#if ROPE_DIMS
+  float* query = args.rotated_queries + (index * args.heads + head) * ROPE_DIMS;
+  Head<ROPE_DIMS> part(head < 0 ? args.rotated_keys + index * ROPE_DIMS : query, nullptr);
+  part.rotate(args.rope, index, args.epsilon, shared[warp_index()]);
+  if (head < 0) return write_cell(args, row, RANK, part);
+#pragma unroll
+  for (int step = 0; step < ROPE_DIMS / 32; step++) query[32 * step + lane_index()] = part.numbers[step];
+#endif
+}
+
+// Decode, for up to SMALL_BATCH_ROWS rows from first_row on. Grid: [splits, strided][tiles of heads][rows].
+KERNEL(LATENT_THREADS) latent_splits(const LatentAttentionArgs args, const Batch* batch, int first_row) {
+  await_previous_kernel();
+  const int index = first_row + blockIdx.z, first_head = blockIdx.y * LATENT_QUERIES;
+  const Row row = batch->row[index];
+  if ((index >= batch->rows) | (blockIdx.x > row.position / LATENT_SPLIT)) return;
+  const int count = min(LATENT_QUERIES, args.heads - first_head);
+  LatentTile tile(args, i64(index) * args.heads + first_head, count);
+  for (int split = blockIdx.x; split <= row.position / LATENT_SPLIT; split += gridDim.x) {
+    tile.attend(row.slot, split, row.position, row.position);
+    float* partials =
+        args.partials + ((i64(split) * gridDim.z + blockIdx.z) * args.heads + first_head) * PARTIAL;
+    LatentSums::each([&](int query, int dimension, auto pair) {
+      const float* own = pair(tile.sums);
+      if (query < count)
+        *reinterpret_cast<float2*>(partials + query * PARTIAL + dimension) = {own[0], own[1]};
+    });
+    if (threadIdx.x % 8 == 0 && tile.softmax_query() < count)
+      *reinterpret_cast<float2*>(partials + tile.softmax_query() * PARTIAL + RANK) = {tile.peak, tile.total};
+  }
+}
+
+// Decode. Grid: [heads][rows][dimensions, four a thread].
+KERNEL(32) latent_fold(const LatentAttentionArgs args, const Batch* batch, int first_row) {
+  constexpr int in_flight = 16;
+  await_previous_kernel();
+  const int index = first_row + blockIdx.y, dimension = 4 * (32 * blockIdx.z + threadIdx.x);
+  if (index >= batch->rows || dimension >= RANK) return;
+  const int last = batch->row[index].position / LATENT_SPLIT;
+  const float* partials = args.partials + (blockIdx.y * args.heads + blockIdx.x) * PARTIAL;
+  Fold fold;
+  float4 total = {};
+  for (int first = 0; first <= last; first += in_flight) {
+    float4 values[in_flight];
+    float2 tails[in_flight];
+#pragma unroll
+    for (int i = 0; i < in_flight; i++) {
+      const float* partial = partials + i64(min(first + i, last)) * gridDim.y * args.heads * PARTIAL;
+      values[i] = load4(partial + dimension);
+      tails[i] = *reinterpret_cast<const float2*>(partial + RANK);
+    }
+#pragma unroll
+    for (int i = 0; i < in_flight; i++) {
+      if (first + i > last) continue;
+      fold.next(tails[i].x, tails[i].y);
+      total = fold.merge(total, values[i]);
+    }
+  }
+  total = {total.x / fold.sum, total.y / fold.sum, total.z / fold.sum, total.w / fold.sum};
+  store_both(total, (i64(index) * args.heads + blockIdx.x) * RANK + dimension, args.values, args.blocks);
+}
+
+// Prompts. A tile's queries may span several rows. Grid: [tiles, the longest first].
+KERNEL(LATENT_THREADS) latent_rows(const LatentAttentionArgs args, const Batch* batch) {
+  await_previous_kernel();
+  const int first_query = (gridDim.x - 1 - blockIdx.x) * LATENT_QUERIES;
+  const int count = min(LATENT_QUERIES, batch->rows * args.heads - first_query);
+  if (count <= 0) return;
+  LatentTile tile(args, first_query, count);
+  LatentMemory& memory = tile.memory;
+  const int own_query = tile.softmax_query(), last_row = (first_query + count - 1) / args.heads;
+  const Row own = batch->row[(first_query + min(own_query, count - 1)) / args.heads];
+  const bool speaks = threadIdx.x % 8 == 0;  // for its query
+
+  Fold fold;
+  LatentSums totals = {};
+  for (int row = first_query / args.heads; row <= last_row;
+       row++) {  // a pass for each sequence, at its last row
+    const Row last = batch->row[row];
+    if (row < last_row && batch->row[row + 1].slot == last.slot) continue;
+    const int own_last = own.slot == last.slot ? own.position : -1;
+#pragma unroll 1
+    for (int split = 0; split <= last.position / LATENT_SPLIT; split++) {
+      tile.attend(last.slot, split, last.position, own_last);
+      const bool has_seen = own_last >= split * LATENT_SPLIT;
+      if (has_seen) fold.next(tile.peak, tile.total);
+      if (speaks) memory.fold_keeps[own_query] = has_seen ? fold.keep : -1.0f;
+      if (speaks) memory.fold_adds[own_query] = fold.add;
+      __syncthreads();
+      LatentSums::each([&](int query, int, auto pair) {
+        const Fold factors = {0, 0, memory.fold_keeps[query], memory.fold_adds[query]};
+        if (factors.keep < 0) return;
+        pair(totals)[0] = factors.merge(pair(totals)[0], pair(tile.sums)[0]);
+        pair(totals)[1] = factors.merge(pair(totals)[1], pair(tile.sums)[1]);
+      });
+    }
+  }
+
+  if (speaks) memory.keeps[own_query] = fold.sum;
+  __syncthreads();
+  float* values = args.values + i64(first_query) * RANK;
+  LatentSums::each([&](int query, int dimension, auto pair) {
+    const float2 out = {pair(totals)[0] / memory.keeps[query], pair(totals)[1] / memory.keeps[query]};
+    if (query < count) *reinterpret_cast<float2*>(values + query * RANK + dimension) = out;
+  });
+  __syncthreads();
+  for (int i = 4 * threadIdx.x; i < count * RANK; i += 4 * LATENT_THREADS)
+    quantize_quarters(load4(values + i), args.blocks + (i64(first_query) * RANK + i) / 32);
+}

@@ -1,0 +1,104 @@
+"""Latent attention (MLA) in its absorbed form, which caches one short cell for all heads."""
+
+import ctypes
+import functools
+
+from strata.kernels import abi
+from strata.kernels.abi import PAGE, SMALL_BATCH_ROWS
+from strata.kernels.cuda.launcher import Launcher
+from strata.kernels.cuda.modules import Module, Target, module
+from strata.kernels.cuda.sizing import ceil, most_shared_bytes
+from strata.kernels.graph.buffer import Buffer, Region
+from strata.kernels.graph.kv_layout import LatentLayout
+from strata.kernels.graph.op import OpType, Runtime
+from strata.kernels.graph.trace import Operand, Rows, Trace
+from strata.kernels.ops import reference
+from strata.kernels.ops.rope import Rope, rotation
+
+_SPLIT_ROWS = 64  # fewer rows cannot fill the GPU unless a long context is split too
+
+
+def latent_attention(
+    ops: Trace,
+    queries: Rows,
+    latents: Rows,
+    latent_gain: Buffer,
+    scale: float,
+    rope: Rope,
+    rotated_queries: Rows | None = None,
+    rotated_keys: Rows | None = None,
+) -> Operand:
+    """Norms the latents, rotates, appends to this layer's cache, and attends causally.
+
+    Each head's query and result are as wide as a latent. The rotated parts have `rope.dims`, which may be 0.
+    """
+    rank, heads, out = latents.width, queries.width // latents.width, ops.operand(queries.width)
+    layout, splits = LatentLayout(rank + rope.dims, ops.limits.int8_kv), _splits(ops.slot_pages)
+    ops.add(
+        LATENT_ATTENTION,
+        rope=rotation(ops, rope),
+        queries=queries.values,
+        rotated_queries=rotated_queries and rotated_queries.values,
+        latents=latents.values,
+        latent_gain=latent_gain,
+        rotated_keys=rotated_keys and rotated_keys.values,
+        page_table=ops.page_table,
+        cache=Buffer(Region.PAGES, layout.page_bytes, part=None if ops.drafts else "kv", layout=layout),
+        partials=ops.scratch(4 * splits * heads * (rank + abi.PARTIAL_TAIL), SMALL_BATCH_ROWS),
+        values=out.values,
+        blocks=out.blocks,
+        page_stride=Runtime.PAGE_STRIDE,
+        heads=heads,
+        rank=rank,
+        slot_pages=ops.slot_pages,
+        int8=layout.int8,
+        epsilon=ops.epsilon,
+        scale=scale,
+    )
+    return out
+
+
+def _splits(pages: int) -> int:
+    return ceil(pages * PAGE, abi.LATENT_SPLIT)
+
+
+def _shared_memory(args: abi.LatentAttentionArgs, target: Target) -> tuple[int, int]:
+    """The size of LatentMemory, and the buffers of cells in it."""
+    fixed = ctypes.sizeof(abi.LatentWorkspace)
+    step = abi.LATENT_STEP * (2 * (args.rank + args.rope.dims) + abi.LATENT_CELL_PADDING)
+    buffers = 2 if fixed + 2 * step <= most_shared_bytes(target.architecture) else 1
+    return fixed + buffers * step, buffers
+
+
+def _module(args: abi.LatentAttentionArgs, target: Target) -> Module:
+    _, buffers = _shared_memory(args, target)
+    return module(
+        "latent_attention", RANK=args.rank, ROPE_DIMS=args.rope.dims, INT8=args.int8, BUFFERS=buffers
+    )
+
+
+def _launch(cuda: Launcher, args: abi.LatentAttentionArgs) -> None:
+    launch, rows = functools.partial(cuda.launch, _module(args, cuda.target)), cuda.rows
+    threads, (shared, _) = abi.LATENT_THREADS, _shared_memory(args, cuda.target)
+    launch("latent_prepare", (rows, ceil(args.heads + 2, 4)), 128, args)
+    if rows > _SPLIT_ROWS:
+        launch("latent_rows", ceil(rows * args.heads, abi.LATENT_QUERIES), threads, args, shared_bytes=shared)
+        return
+    # Each block fills a multiprocessor, so more blocks than those would only wait.
+    blocks, tiles = (
+        min(_splits(args.slot_pages), cuda.target.processors),
+        ceil(args.heads, abi.LATENT_QUERIES),
+    )
+    for first in range(0, rows, SMALL_BATCH_ROWS):
+        count = min(SMALL_BATCH_ROWS, rows - first)
+        launch("latent_splits", (blocks, tiles, count), threads, args, first, shared_bytes=shared)
+        launch("latent_fold", (args.heads, count, ceil(args.rank, 4 * 32)), 32, args, first)
+
+
+LATENT_ATTENTION = OpType(
+    name="latent_attention",
+    args=abi.LatentAttentionArgs,
+    modules=lambda args, target: [_module(args, target)],
+    launch=_launch,
+    reference=reference.latent_attention,
+)

@@ -1,0 +1,110 @@
+"""Latent attention and the matmul with a matrix for each head, alone and on every back end."""
+
+import functools
+from itertools import pairwise
+
+import numpy as np
+import pytest
+from backends import BACKENDS, activation_blocks, constant
+from single_ops import EPSILON, SingleOp, floats
+from topologies import DEVICES
+
+from strata.kernels import abi, native
+from strata.kernels.graph.trace import Matrix
+from strata.kernels.ops import activations, dense, reference
+from strata.kernels.ops.latent_attention import LATENT_ATTENTION, latent_attention
+from strata.kernels.ops.rope import Rope
+from strata.kernels.quant.formats import FORMATS
+from strata.tools.bench.random_weights import random_weights
+
+LENGTH = 540  # into a third split
+CASES = [  # heads, rank, rotated dimensions, int8
+    pytest.param(5, 512, 64, False, id="real widths"),
+    pytest.param(37, 64, 32, True, id="many heads, int8"),
+    pytest.param(20, 160, 0, False, id="no RoPE"),
+]
+
+
+class Layer:
+    def __init__(self, heads, rank, dims, int8):
+        normal = functools.partial(np.random.default_rng(0).standard_normal, dtype=np.float32)
+        self.inputs = [normal((2, LENGTH, count, width)) for count in (heads, 1) for width in (rank, dims)]
+        self.gain, self.scale, self.int8 = 1 + 0.2 * normal(rank), 1.5 / np.sqrt(rank), int8
+        self.rope = Rope(1e4, dims, adjacent_pairs=True)
+
+    def start(self, name):
+        op = SingleOp(rows=LENGTH, context=1024, slots=2, int8_kv=self.int8)
+        queries, rotated_queries, latents, rotated_keys = (
+            op.input(x) if x.size else None for x in self.inputs
+        )
+        out = latent_attention(
+            op.ops, queries, latents, floats(self.gain), self.scale, self.rope, rotated_queries, rotated_keys
+        )
+        return op.start("auto" if name == "cpu" else name, out.values, out.blocks)
+
+    def expected(self, slot):
+        queries, rotated_queries, latents, rotated_keys = (x[slot] for x in self.inputs)
+        angles = reference.rope_angles(np.arange(LENGTH), 2 * np.pi * self.rope.turns_per_position())
+        turned = [reference.rotate(each, angles, True) for each in (rotated_queries, rotated_keys)]
+        latents = reference.norm(latents, self.gain, EPSILON)
+        return LATENT_ATTENTION.reference(queries, turned[0], latents, turned[1], self.scale).reshape(
+            LENGTH, -1
+        )
+
+
+layer_of = functools.cache(Layer)
+
+
+@functools.cache
+def in_one_batch(name, *case):
+    op = layer_of(*case).start(name)
+    return op.run((1, 0, LENGTH)), op.backend.digests(1, op.pages(1), LENGTH)
+
+
+@pytest.mark.parametrize(("heads", "rank", "dims", "int8"), CASES)
+@pytest.mark.parametrize("name", DEVICES)
+def test_it_agrees_with_its_reference(name, heads, rank, dims, int8):
+    (found, blocks), _ = in_one_batch(name, heads, rank, dims, int8)
+    expected = layer_of(heads, rank, dims, int8).expected(1)
+    errors = np.linalg.norm(found - expected, axis=1) / np.linalg.norm(expected, axis=1)
+    assert errors.max() < (3e-2 if int8 else 3e-3)
+    codes = blocks.view(abi.dtype(abi.ActivationBlock))["codes"]
+    np.testing.assert_array_equal(codes, activation_blocks(found)["codes"])
+
+
+@pytest.mark.parametrize(("heads", "rank", "dims", "int8"), CASES)
+@pytest.mark.parametrize("name", BACKENDS)
+def test_no_batch_changes_a_bit(name, heads, rank, dims, int8):
+    (expected, _), state = in_one_batch("cuda" if name == "cuda" else "cpu", heads, rank, dims, int8)
+    op, other = layer_of(heads, rank, dims, int8).start(name), 0
+    for page in op.pages(1):  # NaN, from a sequence that went wrong
+        op.backend.write_page(page, np.full(op.program.page_bytes, 0xFF, np.uint8))
+    for turn, (start, end) in enumerate(pairwise([0, 1, 4, 33, 255, 256, 259, 280, 510, 516, LENGTH])):
+        before = turn % 2 * (turn % 3 + 1)
+        found, _ = op.run(*[(0, other, other + before)] * bool(before), (1, start, end))
+        assert found[before:].tobytes() == expected[start:end].tobytes(), f"from {start}"
+        other += before
+    assert op.backend.digests(1, op.pages(1), LENGTH) == state
+
+
+@pytest.mark.parametrize(
+    ("type_name", "head_rows"), [("Q8_0", 512), ("Q8_0", 48), ("BF16", 128), ("F32", 128)]
+)
+@pytest.mark.parametrize("name", DEVICES)
+def test_each_head_has_its_own_matrix(name, type_name, head_rows):
+    heads, columns, rows, generator = 6, 192, 400, np.random.default_rng(0)
+    kind, x = FORMATS[type_name], generator.standard_normal((rows, heads, columns), np.float32)
+    data = random_weights(type_name, (heads * head_rows, columns), 0.05, generator)
+    tiles = np.empty(kind.tiled_bytes(heads * head_rows, columns), np.uint8)
+    native.host().tile_matrix(
+        kind.id, native.address(data), heads * head_rows, columns, native.address(tiles)
+    )
+    op, matrix = SingleOp(rows=rows, context=512), Matrix(constant(tiles), kind, heads * head_rows, columns)
+    out = dense.head_matmul(op.ops, activations.quantize(op.ops, op.input([x])), matrix)
+    (whole,) = op.start("auto" if name == "cpu" else name, out.values).run((0, 0, rows))
+
+    by_head = enumerate(data.reshape(heads, head_rows, -1))
+    expected = np.hstack([dense.MATMUL.reference(kind, weights, x[-2:, head]) for head, weights in by_head])
+    np.testing.assert_allclose(whole[-2:], expected, atol=2e-2 if type_name == "BF16" else 1e-6)
+    for count in (1, 2, 4, 13):
+        assert op.run((0, 0, count))[0].tobytes() == whole[:count].tobytes()
