@@ -10,7 +10,7 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta, Struct
 
-from strata.kernels.abi import MAX_HELPERS, MAX_LOGITS_ROWS
+from strata.kernels.abi import MAX_HELPERS
 from strata.pipeline.checking import convert
 from strata.shm.errors import InputError
 from strata.workers.backends import BACKENDS, BackendName
@@ -79,7 +79,7 @@ class Prefill(Table, frozen=True):
 
 class Speculation(Table, frozen=True):
     drafter: Literal["auto", "none", "suffix", "mtp"] = "auto"
-    window: Annotated[int, Meta(ge=1, le=MAX_LOGITS_ROWS)] = 8
+    window: Annotated[int, Meta(ge=1, le=64)] = 8
     min_p: Share = 0.25
 
 

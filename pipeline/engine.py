@@ -43,14 +43,19 @@ class Engine:
     """A loaded model and its worker processes. Any number of threads may use it at once."""
 
     def __init__(
-        self, config: Config | str | Path | None = None, overrides: Mapping[str, object] | None = None
+        self,
+        config: Config | str | Path | None = None,
+        overrides: Mapping[str, object] | None = None,
+        *,
+        batch_job: bool = False,
     ) -> None:
+        """With `batch_job`, it runs as many requests at once as gives the most tokens a second."""
         self.config = Config.load(config, overrides)
         self.machine = machine.probe()
         self._requests = itertools.count()
         self._pid = os.getpid()
         with display.progress_bars() as progress:
-            memory = self._amend(resolve(self.config, self.machine, progress))
+            memory = self._amend(resolve(self.config, self.machine, progress, batch_job))
             self.spec, self.model_file = memory.run, memory.weights.file  # which keeps the descriptors open
             self._supervisor = Supervisor(self.spec, memory.segments, progress)
             self._supervisor.start()

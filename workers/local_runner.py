@@ -71,7 +71,7 @@ class LocalRunner:
         earlier = self._before.take(backend, self.record) if self._before and is_step else None
         start_ns = time.monotonic_ns()
         if layers:
-            exchange.start_step(self._step, advance, backend.loan_bytes, layers)
+            exchange.start_step(self._step, advance, backend.loan_bytes, layers, backend.cache_end)
         backend.launch()
 
         # Python is free while the device works, so as much as possible happens here.
@@ -102,7 +102,10 @@ class LocalRunner:
         return self.backend.read_logits(first, count)
 
     def refill_seconds(self, rows: int) -> float:
-        evicted = min(self._workspace.loan_bytes(rows), self.cache_bytes) - self.backend.loan_bytes
+        evicted = (
+            min(self._workspace.loan_bytes(rows, self.backend.open_pages), self.backend.cache_end)
+            - self.backend.loan_bytes
+        )
         nanoseconds, fetched = self._exchange.counters[[FETCH_NS, FETCH_BYTES]].tolist()
         return max(evicted, 0) * nanoseconds / fetched / 1e9 if fetched else 0.0
 
@@ -110,7 +113,8 @@ class LocalRunner:
         return self._counters.tobytes()
 
     def memory_use(self) -> dict[str, int]:
-        return self._memory.device_needs(self.cache_bytes) | {"expert cache": self.cache_bytes}
+        needs, lent = self._memory.device_needs(self.cache_bytes), self.cache_bytes - self.backend.cache_end
+        return needs | {"KV": needs["KV"] + lent, "expert cache": self.cache_bytes - lent}
 
     def record(self, activity: str, start_ns: int, amount: int) -> None:
         """Adds an activity that has just ended to the timeline, if the run is recorded."""

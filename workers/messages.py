@@ -212,7 +212,14 @@ class StageCall(Message):
     """A method of the back end. Pages, states and digests travel in the stage's hand-off."""
 
     method: Literal[
-        "write_page_table", "copy_page", "read_page", "write_page", "read_state", "write_state", "digests"
+        "write_page_table",
+        "resize_kv",
+        "copy_page",
+        "read_page",
+        "write_page",
+        "read_state",
+        "write_state",
+        "digests",
     ]
     numbers: list[int]
 

@@ -19,6 +19,9 @@ class Storage(Protocol):
 
     def write_page_table(self, slot: int, pages: list[int], /) -> None: ...
 
+    def resize_kv(self, pages: int, /) -> None:
+        """Opens the physical pages with the highest so many numbers. The expert cache may use the others."""
+
     def copy_page(self, target: int, source: int, /) -> None: ...
 
     def read_page(self, page: int, into: Bytes, /) -> None: ...

@@ -55,6 +55,9 @@ class RunSpec(Struct, frozen=True, kw_only=True):
     threads: int  # of the CPU worker
     spin: bool  # whether every polling thread has a core of its own
     adaptive_chunk: bool = False  # whether measured step times may choose batches narrower than `chunk`
+    batch_job: bool = False  # whether throughput counts, rather than each request's latency
+    kv_pages: int = 0  # the most that all requests hold together, if that is more than one context's
+    reserved_pages: int | None = None  # those that are always open, None for all; `fit` may raise it
     int8_kv: bool = False
     kv_resident: int = 0  # tokens of KV that a GPU keeps; 0 for all
     isa: str = "auto"

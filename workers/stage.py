@@ -54,6 +54,8 @@ def _call(backend: Backend, call: messages.StageCall, handoff: Handoff) -> None:
     match call.method, call.numbers:
         case "write_page_table", [slot, *pages]:
             return backend.write_page_table(slot, pages)
+        case "resize_kv", [count]:
+            return backend.resize_kv(count)
         case "copy_page", [target, source]:
             return backend.copy_page(target, source)
         case "read_page", [page]:

@@ -28,7 +28,9 @@ class CpuBackend(Backend):
     def __init__(self, program: Program, isa: str, threads: int, spin: bool) -> None:
         super().__init__(program)
         self.description = describe(isa, threads)
-        self.batch = Batch(program.limits.rows, program.vocabulary, segment.private)
+        self.batch = Batch(
+            program.limits.rows, program.vocabulary, segment.private, program.limits.logits_rows
+        )
         self._memory: list[Bytes] = []
         self._has_peers = False
         self.pinned = PinnedMemory()
@@ -54,6 +56,9 @@ class CpuBackend(Backend):
 
     def copy(self, target: int, source: int, size: int) -> None:
         ctypes.memmove(target, source, size)
+
+    def _zero(self, address: int, size: int) -> None:
+        ctypes.memset(address, 0, size)
 
     def _launch(self) -> None:
         """The caller is one of the pool's threads, so the work is done in `wait`."""

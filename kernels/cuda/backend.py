@@ -39,7 +39,9 @@ class CudaBackend(Backend):
         self._queues = [Queue(kernels, gpu.overlaps), Queue(kernels, overlaps=False, priority=-1)]
         self._stream = self._queues[0].stream
         self._graphs: dict[int, int] = {}
-        self.batch = Batch(program.limits.rows, program.vocabulary, self._reachable_memory)
+        self.batch = Batch(
+            program.limits.rows, program.vocabulary, self._reachable_memory, program.limits.logits_rows
+        )
         self._device_batch = self._allocate(batch_bytes(program.limits.rows))
         self._shared_tiles = self._allocate(SHARED_TILES_BYTES)
 
@@ -59,6 +61,9 @@ class CudaBackend(Backend):
 
     def copy(self, target: int, source: int, size: int) -> None:
         self._gpu.copy(target, source, size, self._stream)
+
+    def _zero(self, address: int, size: int) -> None:
+        runtime.memsetAsync(address, 0, size, self._stream)
 
     def _launch(self) -> None:
         runtime.graphLaunch(self._graphs[self._recording], self._stream)
@@ -87,8 +92,8 @@ class CudaBackend(Backend):
             self._capture(ops)
 
     def _capture(self, ops: list[tuple[OpType, Any]]) -> None:
-        can_miss, addresses = not self._workspace.complete, (self._device_batch, self._shared_tiles)
-        launcher = Launcher(self._target, self._queues, self._capacity, can_miss, *addresses)
+        addresses = self._device_batch, self._shared_tiles
+        launcher = Launcher(self._target, self._queues, self._capacity, self._can_miss, *addresses)
         host_batch = self._mapped(self.batch.memory)
         self._graphs[self._recording] = self._queues[0].capture(lambda: launcher.launch_pass(host_batch, ops))
 

@@ -34,7 +34,9 @@ def batch_bytes(rows: int) -> int:
 
 
 class Batch:
-    def __init__(self, max_rows: int, vocabulary: int, allocate: Callable[[int], Bytes]) -> None:
+    def __init__(
+        self, max_rows: int, vocabulary: int, allocate: Callable[[int], Bytes], logits_rows: int = 64
+    ) -> None:
         self.memory = allocate(batch_bytes(max_rows))
         self.outputs = self.memory[_LOGITS_ROWS_START:_SEGMENTS_START].view(LOGITS_ROW)
         # [segment][the fields of Segment]
@@ -47,7 +49,7 @@ class Batch:
         samples = allocate(MAX_LOGITS_ROWS * _SAMPLE_BYTES)
         self.samples = samples.view(SAMPLED_TOKEN)
         self._bytes, self._sample_bytes = self.memory.data, samples.data
-        lines = min(max_rows, MAX_LOGITS_ROWS)
+        lines = min(max_rows, logits_rows)
         self.bias = allocate(4 * lines * vocabulary).view(np.float32).reshape(lines, vocabulary)
         self.seen = allocate(lines * vocabulary).reshape(lines, vocabulary)
 

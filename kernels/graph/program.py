@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from enum import IntEnum
 
+from strata.kernels.abi import PAGE
 from strata.kernels.graph.buffer import Buffer, Region, aligned
 from strata.kernels.graph.expert_layout import ExpertLayout
 from strata.kernels.graph.ngram_table import NgramTable
@@ -26,6 +27,7 @@ class Limits:
     mtp: bool = False  # whether to load the MTP layer, if the model has one
     resident_pages: int | None = None  # if sparse attention keeps its KV in RAM: pages that stay on the GPU
     logits_rows: int = 64  # of a batch; also the most sequences in one
+    reserved_pages: int | None = None  # if given, the other pages are borrowed from the expert cache
 
 
 @dataclass
@@ -42,6 +44,7 @@ class Program:
     ops: list[Op] = field(init=False)  # of all passes, with predictions, in the order that scratch is used
     _predicting: dict[Op, Op] = field(init=False, default_factory=dict)
     buffers: list[Buffer] = field(init=False)
+    _growing: list[Buffer] = field(init=False)  # one of each size
     sizes: dict[Region, int] = field(init=False)
     strides: dict[Region, int] = field(init=False)  # of a page or a slot
     _scratch: dict[int, tuple[dict[Buffer, int], int]] = field(init=False, default_factory=dict)
@@ -54,6 +57,9 @@ class Program:
         self.ops = [op for kind in order if kind in self.passes for op in self.pass_ops(kind, predicts=True)]
         self.buffers = list(
             dict.fromkeys([*(buffer for op in self.ops for buffer in op.buffers()), self.page_table])
+        )
+        self._growing = list(
+            {(each.size, each.most_rows): each for each in self.buffers if each.grows_with_context}.values()
         )
         self.sizes = {region: 0 for region in Region if region is not Region.SCRATCH}
         for buffer in self.buffers:
@@ -102,13 +108,23 @@ class Program:
         return min(1 << (rows - 1).bit_length(), self.limits.rows)
 
     def scratch(self, capacity: int) -> tuple[dict[Buffer, int], int]:
-        """Each buffer's offset, and the size of them all. Those whose lives do not overlap share memory."""
+        """Each buffer's offset, and where those start that grow with the context, which come last.
+
+        Buffers whose lives do not overlap share memory.
+        """
         if capacity not in self._scratch:
             uses = [(op.type.role, list(op.buffers())) for op in self.ops]
             self._scratch[capacity] = _share_scratch(
                 [(None, self.received), *uses, (None, self.sent)], capacity
             )
         return self._scratch[capacity]
+
+    def scratch_bytes(self, capacity: int, pages: int | None = None) -> int:
+        """All that a batch uses if no sequence has more than so many pages, by default a context's."""
+        context_pages = -(-self.limits.context // PAGE)
+        growing = max((buffer.bytes_for(capacity) for buffer in self._growing), default=0)
+        used = -(-growing * min(pages or context_pages, context_pages) // context_pages)
+        return self.scratch(capacity)[1] + aligned(used)
 
 
 def _share_scratch(ops: list[tuple[Role | None, list[Buffer]]], rows: int) -> tuple[dict[Buffer, int], int]:
@@ -125,11 +141,11 @@ def _share_scratch(ops: list[tuple[Role | None, list[Buffer]]], rows: int) -> tu
         if role := ops[index][0]:
             routed = role is Role.GATE
         for buffer in buffers:
-            if buffer not in live:
+            if buffer not in live and not buffer.grows_with_context:
                 offsets[buffer] = start = _first_gap(sorted(live.values()), buffer.bytes_for(rows))
                 live[buffer] = (start, start + buffer.bytes_for(rows))
                 size = max(size, live[buffer][1])
-    return offsets, size
+    return offsets | {buffer: size for buffer in last_use if buffer.grows_with_context}, size
 
 
 def _first_gap(taken: list[tuple[int, int]], size: int) -> int:

@@ -109,6 +109,8 @@ class Attention:
         """
         ops, shape, row_pages = self._ops, self.shape, self._row_pages()
         out, partial_bytes = ops.operand(queries.width), 4 * (shape.head_dim + PARTIAL_TAIL)
+        partials = ops.scratch(shape.heads * row_pages * partial_bytes, SMALL_BATCH_ROWS)
+        partials.grows_with_context = not (shape.budget or shape.window)
         ops.add(
             ATTENTION,
             rope=rotation(ops, shape.rope),
@@ -120,7 +122,7 @@ class Attention:
             key_gain=key_gain,
             sinks=sinks,
             chosen=chosen,
-            partials=ops.scratch(shape.heads * row_pages * partial_bytes, SMALL_BATCH_ROWS),
+            partials=partials,
             values=out.values,
             blocks=out.blocks,
             heads=shape.heads,

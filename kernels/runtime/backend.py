@@ -34,16 +34,26 @@ class Backend(abc.ABC):
 
     def __init__(self, program: Program) -> None:
         self.program = program
-        self.loan_bytes = 0  # of the cache, for the prepared batch's buffers
+        # Experts may use the cache between these two offsets. The batch's buffers and the KV have the rest.
+        self.loan_bytes = self.cache_end = 0
+        self.open_pages = program.limits.reserved_pages or program.limits.pages
+        # Pages that the expert cache lends lie in the workspace, each with its index beside it.
+        self._in_workspace = () if program.limits.reserved_pages is None else (Region.PAGES, Region.INDEX)
+        self._strides = program.strides | dict.fromkeys(self._in_workspace, program.page_bytes)
         self._starts: dict[Region, int] = {}
         self._capacity = 0
         self._pass = Pass.STEP
         self._recorded: set[int] = set()
         self._recording = 0  # names the prepared capacity and pass
+        self._loans: dict[int, int] = {}  # by capacity, for the pages that are open now
 
     def load(self) -> None:
         """Allocates the program's memory, and fills in the trunk's weights."""
-        self._starts = {region: self._allocate(size, region) for region, size in self.program.sizes.items()}
+        self._starts = {
+            region: self._allocate(size, region)
+            for region, size in self.program.sizes.items()
+            if region not in self._in_workspace
+        }
 
         def fill(buffer: Buffer) -> None:
             assert buffer.content
@@ -79,6 +89,14 @@ class Backend(abc.ABC):
         table = self.program.page_table
         line = self.address_of(table) + slot * (table.size // self.program.limits.slots)
         self.write(line, np.array(places, np.int32))
+
+    def resize_kv(self, pages: int) -> None:
+        """Opens the pages with the highest so many numbers. A step must follow before any closes again."""
+        total = self.program.limits.pages
+        if self._in_workspace and (taken := pages - max(self.open_pages, self._workspace.own_pages)) > 0:
+            # Attention multiplies unused positions by 0, so an expert's bytes must not read as NaN there.
+            self._zero(self._address_in(Region.PAGES, total - pages), taken * self.program.page_bytes)
+        self.open_pages, self._loans = pages, {}
 
     def read_state(self, slot: int, into: Bytes) -> None:
         self.read_into(into, self._address_in(Region.STATES, slot))
@@ -131,6 +149,10 @@ class Backend(abc.ABC):
             workspace.cache_start if offsets is None else workspace.total_bytes, Region.SCRATCH
         )
         self.cache_address = self._starts[Region.SCRATCH] + workspace.cache_start
+        self.cache_end, self._can_miss = workspace.cache_bytes, not workspace.complete
+        if self._in_workspace:
+            self._starts[Region.PAGES] = self.cache_address + workspace.kv_offset(self.program.limits.pages)
+            self._starts[Region.INDEX] = self._starts[Region.PAGES] + self.program.strides[Region.PAGES]
         self._supplied: dict[Runtime, Any] = {
             Runtime.EXCHANGE: exchange.view_at(self._mapped(exchange.memory)),
             Runtime.ARENA: self._mapped(arena),
@@ -139,8 +161,8 @@ class Backend(abc.ABC):
             Runtime.SAMPLES: self._mapped(self.batch.samples),
             Runtime.LOGIT_BIAS: self._mapped(self.batch.bias),
             Runtime.SEEN_TOKENS: self._mapped(self.batch.seen),
-            Runtime.PAGE_STRIDE: self.program.strides[Region.PAGES],
-            Runtime.INDEX_STRIDE: self.program.strides[Region.INDEX],
+            Runtime.PAGE_STRIDE: self._strides[Region.PAGES],
+            Runtime.INDEX_STRIDE: self._strides[Region.INDEX],
             Runtime.STATE_STRIDE: self.program.state_bytes,
         }
         self.write(self._supplied[Runtime.EXPERT_OFFSETS], np.full(keys, -1) if offsets is None else offsets)
@@ -149,18 +171,17 @@ class Backend(abc.ABC):
     def prepare(self, rows: int, kind: Pass = Pass.STEP) -> None:
         """Readies a batch of this size. Nothing here may happen during a step."""
         capacity = self.program.capacity(rows)
-        if (recording := capacity * len(Pass) + kind) == self._recording:
+        if capacity == self._capacity and kind is self._pass and self._loans:
             return
-        self._capacity, self._pass, self._recording = capacity, kind, recording
-        if recording not in self._recorded:
-            self._recorded.add(recording)
-            ops = self.program.pass_ops(kind, predicts=self._reads_ahead or not self._workspace.complete)
+        self._capacity, self._pass = capacity, kind
+        if capacity not in self._loans:
+            self._loans[capacity] = self._workspace.loan_bytes(capacity, self.open_pages)
+        self._lend(self._loans[capacity], self._workspace.cache_end(self.open_pages))
+        self._recording = 2 * (capacity * len(Pass) + kind) + self._can_miss
+        if self._recording not in self._recorded:
+            self._recorded.add(self._recording)
+            ops = self.program.pass_ops(kind, predicts=self._reads_ahead or self._can_miss)
             self._record([(op.type, self._bind(op)) for op in ops])
-        lent_before, self.loan_bytes = self.loan_bytes, self._workspace.loan_bytes(capacity)
-        if self.loan_bytes > lent_before:  # the planner empties the same slots
-            table, experts = self._supplied[Runtime.EXPERT_OFFSETS], self.program.experts
-            offsets = self.read(table, 8 * experts.layers * experts.experts).view(np.int64)
-            self.write(table, np.where(offsets < self.loan_bytes, -1, offsets))
 
     def launch(self) -> None:
         """Starts the prepared batch, which must then be left alone until `wait` returns."""
@@ -182,8 +203,18 @@ class Backend(abc.ABC):
         self.read_into(data := np.empty(size, np.uint8), address)
         return data
 
+    def _lend(self, loan_bytes: int, cache_end: int) -> None:
+        """Unmaps the experts outside these offsets. The planner does the same when the step starts."""
+        if loan_bytes > self.loan_bytes or cache_end < self.cache_end:
+            self._can_miss = True  # a complete cache has had quicker passes so far
+            table, experts = self._supplied[Runtime.EXPERT_OFFSETS], self.program.experts
+            offsets = self.read(table, 8 * experts.layers * experts.experts).view(np.int64)
+            ends = offsets + np.repeat([shape.blob_bytes for shape in experts.shapes], experts.experts)
+            self.write(table, np.where((offsets < loan_bytes) | (ends > cache_end), -1, offsets))
+        self.loan_bytes, self.cache_end = loan_bytes, cache_end
+
     def _address_in(self, region: Region, number: int) -> int:
-        return self._starts[region] + number * self.program.strides[region]
+        return self._starts[region] + number * self._strides[region]
 
     def _page_parts(self, place: int) -> list[tuple[int, slice]]:
         """Where each part of a page lies on the device, and in a copy."""
@@ -244,6 +275,9 @@ class Backend(abc.ABC):
 
     @abc.abstractmethod
     def copy(self, target: int, source: int, size: int) -> None: ...
+
+    @abc.abstractmethod
+    def _zero(self, address: int, size: int) -> None: ...
 
     @abc.abstractmethod
     def _allocate(self, size: int, region: Region | None = None) -> int:

@@ -15,6 +15,7 @@ from strata.shm import wsl
 from strata.shm.errors import InputError
 from strata.workers.memory_plan import MemoryPlan, plan_memory
 from strata.workers.memory_plan.fitting import AGENT_CONTEXT, Automatic, check_fit, fit, with_prefix_cache
+from strata.workers.memory_plan.kv_pool import LEAST_RESERVED_PAGES
 from strata.workers.specs import DeviceSpec, RunSpec
 
 # Ceilings of the automatic sizes. `fit` lowers them to what the memory allows.
@@ -22,7 +23,9 @@ _AUTO_SLOTS = 16
 _AUTO_CHUNK_GPU, _AUTO_CHUNK_CPU = 4096, 512
 
 
-def resolve(config: Config, machine: Machine, progress: display.ShowProgress) -> MemoryPlan:
+def resolve(
+    config: Config, machine: Machine, progress: display.ShowProgress, batch_job: bool = False
+) -> MemoryPlan:
     """Fetches the model, after every check that can do without it, and opens it for the whole run."""
     if config.model.source is None:
         raise InputError("no model is named: give one, as in `strata run MODEL`, or set model.source")
@@ -35,7 +38,7 @@ def resolve(config: Config, machine: Machine, progress: display.ShowProgress) ->
     )
     mtp_path = _resolve_mtp(config, path, progress)
     file = GgufFile(path, mtp_path)
-    memory = _plan_run(config, machine, device, file, mtp_path)
+    memory = _plan_run(config, machine, device, file, mtp_path, batch_job)
     _announce(config, memory.run, _context_ceiling(config, file))
     return memory
 
@@ -48,22 +51,30 @@ def preview(config: Config, machine: Machine, device: DeviceSpec | None, header:
 
 
 def _plan_run(
-    config: Config, machine: Machine, device: DeviceSpec | None, file: GgufFile, mtp_path: str | None
+    config: Config,
+    machine: Machine,
+    device: DeviceSpec | None,
+    file: GgufFile,
+    mtp_path: str | None,
+    batch_job: bool = False,
 ) -> MemoryPlan:
     """Gives every "auto" its value, or refuses the run. It reads only the model's header."""
     threads, spin = choose_threads(config, device, machine)
     context = _context_ceiling(config, file)
     auto_chunk = _AUTO_CHUNK_GPU if device and device.is_gpu else _AUTO_CHUNK_CPU
+    chunk = auto_chunk if config.prefill.chunk == "auto" else config.prefill.chunk
     run = RunSpec(
         model_path=str(file.paths[0]),
         mtp_path=mtp_path,
         descriptors=file.descriptors(),
         context=context,
-        chunk=min(context, auto_chunk if config.prefill.chunk == "auto" else config.prefill.chunk),
+        chunk=chunk if batch_job else min(chunk, context),  # a job's batches hold many prompts
         adaptive_chunk=config.prefill.chunk == "auto",
         slots=_AUTO_SLOTS if config.job.slots == "auto" else config.job.slots,
         threads=threads,
         spin=spin,
+        batch_job=batch_job,
+        reserved_pages=LEAST_RESERVED_PAGES if config.model.kv_resident == "all" else None,
         int8_kv=config.model.kv == "int8",
         kv_resident=0 if config.model.kv_resident == "all" else config.model.kv_resident,
         isa=config.cpu.isa,

@@ -17,17 +17,23 @@ def states(tokens):
 
 
 class FakeStorage:
-    def __init__(self, pages, rows=64, slots=1, recurrent=False):
-        limits = Limits(rows, pages * PAGE, slots, pages)
+    def __init__(self, pages, rows=64, slots=1, recurrent=False, reserved=None):
+        limits = Limits(rows, pages * PAGE, slots, pages, reserved_pages=reserved)
         self.program = SimpleNamespace(
             page_bytes=PAGE_BYTES, state_bytes=STATE_BYTES * recurrent, limits=limits
         )
         self.kv = np.zeros((pages, PAGE), np.int64)
         self.states = np.zeros(slots, np.int64)
         self.page_tables = {}
+        self.open_pages = reserved or pages
         self.buffers = set()
 
+    def resize_kv(self, pages):
+        self.open_pages = pages
+        self.kv[: len(self.kv) - pages] = -1  # experts move in
+
     def write_page_table(self, slot, pages):
+        assert min(pages, default=len(self.kv)) >= len(self.kv) - self.open_pages
         self.page_tables[slot] = list(pages)
 
     def write_page(self, page, data):

@@ -6,10 +6,11 @@ from running import CPU_ALONE, settings
 from tiny_models import HYBRIDS, rewrite
 from topologies import DEVICES, devices, on_device, outcome, random_ids
 
-from strata.kernels.abi import MAX_DRAFTS, MAX_LOGITS_ROWS
+from strata.kernels.abi import MAX_DRAFTS
 from strata.model.gguf.writer import PendingTensor
 from strata.pipeline import Engine, StrataError
 
+SLOTS = 70  # more than a batch has logits rows by default
 POISON = 299  # its embedding holds a NaN, and no random prompt has it
 COMMON = {
     "model__context": 4200,
@@ -41,7 +42,7 @@ def model(request, tiny_gguf, tmp_path_factory):
 def engines(request, model):
     """One with every role and both drafters, and one that has nothing but a device."""
     roles = devices(request.param, "stage 10%", "peer 30%", "primary 10%", "helper 40%")
-    changes = {"job__slots": MAX_LOGITS_ROWS + 8, "prefill__chunk": 333, "speculation__min_p": 0}
+    changes = {"job__slots": SLOTS, "prefill__chunk": 333, "speculation__min_p": 0}
     alone = CPU_ALONE if request.param == "cpu" else on_device("cuda", "100%")
     with (
         Engine(overrides=settings(model, roles, **COMMON, **changes)) as busy,
@@ -72,11 +73,11 @@ def test_nan_reaches_no_neighbour_no_later_request_and_no_shared_prefix(engines)
 
 def test_more_answers_and_drafts_than_a_batch_takes(engines):
     busy, plain = engines
-    prompts = [[40, 41] * 3 + [3 + index, 40, 41] for index in range(MAX_LOGITS_ROWS + 6)]
+    prompts = [[40, 41] * 3 + [3 + index, 40, 41] for index in range(SLOTS + 6)]
     with busy.together():
         futures = [busy.submit(prompt, max_tokens=6) for prompt in prompts]
     assert_as_if_alone(plain, prompts, futures, max_tokens=6)
-    assert max(busy.statistics().drafts.windows) == MAX_LOGITS_ROWS
+    assert max(busy.statistics().drafts.windows) == SLOTS
 
     prompts = [[40, 41] * 20 + [40] * index for index in range(MAX_DRAFTS + 4)]
     before = busy.statistics().drafts

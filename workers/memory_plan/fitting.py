@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from strata.shm.errors import InputError
 from strata.shm.sizes import size
-from strata.workers.memory_plan import vram
+from strata.workers.memory_plan import kv_pool, vram
 from strata.workers.memory_plan.layer_split import split_layers
 from strata.workers.memory_plan.plan import MemoryPlan
 from strata.workers.specs import RunSpec
@@ -16,9 +16,7 @@ _SMALLEST_CONTEXT = 4096
 _USEFUL_CHUNK = 256  # below it prefill is slow, so the context shrinks first
 _SMALLEST_CHUNK = 16  # smaller batches need no less memory
 _PREFIX_CACHE_BYTES = 8 << 30  # the most that it takes unasked
-# Shares of the devices' memory. The rest is better spent on experts.
-_STATE_SHARE = 0.05  # for the slots' recurrent state
-_LONG_CONTEXT_SHARE = 0.1  # for the KV of a context beyond AGENT_CONTEXT
+_STATE_SHARE = 0.05  # of the devices' memory, for the slots' recurrent state; experts make more of the rest
 
 
 @dataclass(frozen=True)
@@ -90,8 +88,15 @@ def _shrink(memory: MemoryPlan, ram_bytes: int, auto: Automatic) -> MemoryPlan:
     run = memory.run
     if len(run.stages) > 1:
         memory = _with_split(memory, ram_bytes, auto)
-    memory = _within_shares(memory, sum(each.free_bytes or 0 for each in run.stages) or ram_bytes, auto)
+    device_bytes = sum(each.free_bytes or 0 for each in run.stages) or ram_bytes
+    memory = _within_state_share(memory, device_bytes, auto)
+    least_slots = memory.run.slots
+    if auto.slots and run.batch_job:
+        memory = kv_pool.with_job_slots(memory, device_bytes)
+    if auto.context:
+        memory = kv_pool.with_longest_context(memory, ram_bytes, AGENT_CONTEXT)
     steps = (
+        ("slots", auto.slots, least_slots),
         ("chunk", run.adaptive_chunk, _USEFUL_CHUNK),
         ("context", auto.context, _SMALLEST_CONTEXT),
         ("chunk", run.adaptive_chunk, _SMALLEST_CHUNK),
@@ -99,6 +104,7 @@ def _shrink(memory: MemoryPlan, ram_bytes: int, auto: Automatic) -> MemoryPlan:
     for key, is_automatic, least in steps:
         while is_automatic and (value := getattr(memory.run, key)) > least and not _fits(memory, ram_bytes):
             memory = memory.replan(replace(memory.run, **{key: _power_of_two_below(value)}))
+    memory = kv_pool.with_pool(memory, ram_bytes)
     if len(run.stages) > 1:  # stages work on several chunks at once, so one chunk cannot be timed
         memory = memory.with_run(replace(memory.run, adaptive_chunk=False))
     return memory
@@ -108,22 +114,20 @@ def _with_split(memory: MemoryPlan, ram_bytes: int, auto: Automatic) -> MemoryPl
     """Unlike cards round differently, so the split must not follow anything that varies between runs."""
     run = memory.run
     assert run.device
-    nominal = _within_shares(memory, sum(each.total_bytes or 0 for each in run.stages) or ram_bytes, auto)
+    context = min(run.context, AGENT_CONTEXT) if auto.context else run.context
+    nominal = memory.replan(replace(run, context=context, chunk=min(run.chunk, context), batch_job=False))
+    nominal = _within_state_share(
+        nominal, sum(each.total_bytes or 0 for each in run.stages) or ram_bytes, auto
+    )
     return memory.replan(replace(run, device=split_layers(run.device, nominal.program)))
 
 
-def _within_shares(memory: MemoryPlan, device_bytes: int, auto: Automatic) -> MemoryPlan:
-    run = memory.run
-    slots, context = run.slots, run.context
+def _within_state_share(memory: MemoryPlan, device_bytes: int, auto: Automatic) -> MemoryPlan:
     if auto.slots and (state_bytes := memory.program.state_bytes):
-        slots = min(slots, max(1, int(_STATE_SHARE * device_bytes) // state_bytes))
-    bytes_per_token = memory.kv_bytes / context
-    while auto.context and context > AGENT_CONTEXT:
-        if context * bytes_per_token <= _LONG_CONTEXT_SHARE * device_bytes:
-            break
-        context = _power_of_two_below(context)
-    smaller = replace(run, slots=slots, context=context)
-    return memory if smaller == run else memory.replan(smaller)
+        slots = max(1, int(_STATE_SHARE * device_bytes) // state_bytes)
+        if slots < memory.run.slots:
+            return memory.replan(replace(memory.run, slots=slots))
+    return memory
 
 
 def _fits(memory: MemoryPlan, ram_bytes: int) -> bool:

@@ -6,7 +6,7 @@ from functools import cached_property
 from msgspec import structs
 
 from strata.kernels import native
-from strata.kernels.abi import PAGE
+from strata.kernels.abi import MAX_LOGITS_ROWS, PAGE
 from strata.kernels.graph.buffer import Region
 from strata.kernels.graph.expert_layout import ExpertLayout
 from strata.kernels.graph.program import Limits, Pass, Program
@@ -26,6 +26,7 @@ from strata.workers.specs import PRIMARY, DeviceSpec, RunSpec, WorkerSpec
 
 ARENA, EXCHANGE, HANDOFF = "arena", "exchange", "handoff"
 
+_JOB_SPARE_PAGES = 16
 _PROCESS_BYTES = 100 << 20  # an interpreter with its libraries
 
 
@@ -60,12 +61,13 @@ class MemoryPlan:
 
     def device_needs(self, cache_bytes: int) -> dict[str, int]:
         """All that a primary or stage holds on its device. On the CPU alone, the arena is the cache."""
-        sizes = self.program.sizes
+        sizes, workspace = self.program.sizes, Workspace(self.program, cache_bytes)
+        own_kv = workspace.own_pages * self.program.page_bytes  # in the workspace
         return {
             "trunk": sizes[Region.WEIGHTS],
-            "KV": self.kv_bytes,
+            "KV": own_kv + sizes[Region.TABLES] if workspace.holds_kv else self.kv_bytes,
             **({"recurrent state": sizes[Region.STATES]} if sizes[Region.STATES] else {}),
-            "buffers": self.workspace_bytes(cache_bytes) - cache_bytes,
+            "buffers": workspace.total_bytes - own_kv - cache_bytes,
             "expert cache": cache_bytes if self.run.device else 0,
         }
 
@@ -73,7 +75,7 @@ class MemoryPlan:
         return sum(self.device_needs(cache_bytes).values())
 
     def workspace_bytes(self, cache_bytes: int) -> int:
-        """The expert cache with the buffers around it, which are one allocation."""
+        """The expert cache with the buffers and any KV pages around it, which are one allocation."""
         return Workspace(self.program, cache_bytes).total_bytes
 
     @property
@@ -81,6 +83,12 @@ class MemoryPlan:
         """What grows with the context on the device: the KV, its index, the page table and RoPE's table."""
         sizes = self.program.sizes
         return (sizes[Region.RESIDENT] or sizes[Region.PAGES]) + sizes[Region.INDEX] + sizes[Region.TABLES]
+
+    @property
+    def context_bytes(self) -> int:
+        """All that is in proportion to the context, wherever it lies."""
+        program, rows = self.program, self.program.limits.rows
+        return max(self.kv_bytes + program.scratch_bytes(rows) - program.scratch(rows)[1], 1)
 
     @property
     def asked_cache_bytes(self) -> int | None:
@@ -185,11 +193,24 @@ def plan_memory(run: RunSpec, file: GgufFile | None = None) -> MemoryPlan:
     """Refuses a model that cannot run, from its header alone. `file` is the model, if it is open already."""
     native.choose_isa(run.isa)
     # The requests share one context's worth of pages, and each may leave its last page partly empty.
-    pages = -(-run.context // PAGE) + run.slots
+    # A job has far more slots than it can always fill, so kv_pool.py decides on its further pages.
+    spare_pages = min(run.slots, _JOB_SPARE_PAGES) if run.batch_job else run.slots
+    pages = max(-(-run.context // PAGE) + spare_pages, run.kv_pages)
     mtp = run.speculation_rows > 1 and run.drafter != "suffix"
     pages_in_ram = run.kv_resident and run.kv_resident < run.context and run.device and run.device.is_gpu
     resident_pages = -(-run.kv_resident // PAGE) if pages_in_ram else None
-    limits = Limits(run.chunk, run.context, run.slots, pages, run.int8_kv, mtp, resident_pages)
+    borrows = run.device and run.reserved_pages and run.reserved_pages < pages
+    limits = Limits(
+        run.chunk,
+        run.context,
+        run.slots,
+        pages,
+        run.int8_kv,
+        mtp,
+        resident_pages,
+        logits_rows=min(max(run.slots, Limits.logits_rows), MAX_LOGITS_ROWS),
+        reserved_pages=run.reserved_pages if borrows else None,
+    )
     program, weights = trace_model(file or open_model(run), limits)
     if mtp and run.drafter == "mtp" and Pass.FOLLOW not in program.passes:
         raise InputError(

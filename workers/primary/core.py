@@ -5,6 +5,7 @@ import time
 from strata.kernels.graph.program import Pass
 from strata.workers import messages
 from strata.workers.channel import Channel
+from strata.workers.primary.batch_sizer import BatchSizer
 from strata.workers.primary.cache.prefix import PrefixCache
 from strata.workers.primary.chunk_sizer import ChunkSizer
 from strata.workers.primary.grammar import Grammars
@@ -29,9 +30,10 @@ class EngineCore:
     def __init__(self, runner: Runner, run: RunSpec, channel: Channel) -> None:
         self._runner, self._run, self._channel = runner, run, channel
         self._outbox: list[messages.Message] = []  # for the router
-        self.prefixes = PrefixCache(runner.storage, run.offloaded_bytes)
+        self.prefixes = PrefixCache(runner.storage, run.offloaded_bytes, run.reserved_pages, run.batch_job)
         chunk_sizer = ChunkSizer(run.chunk, runner.refill_seconds) if run.adaptive_chunk else None
-        self._scheduler = Scheduler(runner.storage, self.prefixes, chunk_sizer)
+        batch_sizer = BatchSizer(runner) if run.batch_job else None
+        self._scheduler = Scheduler(runner.storage, self.prefixes, chunk_sizer, batch_sizer)
         self._model = ModelRunner(runner)
         self._outputs = OutputProcessor(runner, self._outbox.append)
         self._grammars = Grammars()
@@ -64,7 +66,7 @@ class EngineCore:
 
         counts = self._model.step(batch)
         launched = self._runner.launched_at
-        if not batch.decodes:
+        if self._run.batch_job or not batch.decodes:
             self._scheduler.measure(batch, time.perf_counter() - launched)
 
         self._commit(batch)

@@ -135,6 +135,10 @@ class _PipelineStorage:
         self._tell_stages(messages.StageCall("write_page_table", [slot, *pages]))
         self._backlog.add(functools.partial(self._own.write_page_table, slot, list(pages)))
 
+    def resize_kv(self, pages: int) -> None:
+        self._tell_stages(messages.StageCall("resize_kv", [pages]))
+        self._backlog.add(functools.partial(self._own.resize_kv, pages))
+
     def copy_page(self, target: int, source: int) -> None:
         self._tell_stages(messages.StageCall("copy_page", [target, source]))
         self._backlog.add(functools.partial(self._own.copy_page, target, source))

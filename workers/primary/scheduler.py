@@ -5,7 +5,8 @@ import operator
 import time
 from typing import NamedTuple
 
-from strata.kernels.abi import MAX_DRAFTS, MAX_LOGITS_ROWS, PAGE
+from strata.kernels.abi import MAX_DRAFTS, PAGE
+from strata.workers.primary.batch_sizer import BatchSizer
 from strata.workers.primary.cache.prefix import PrefixCache
 from strata.workers.primary.chunk_sizer import ChunkSizer
 from strata.workers.primary.sequence import Generation, ScheduledBatch, ScheduledSequence, Scoring, Sequence
@@ -26,12 +27,18 @@ class Scheduler:
     """Requests are admitted in the order of their arrival. When KV pages run out, the latest one is
     preempted. It later finds its state in the prefix cache, or computes it again."""
 
-    def __init__(self, storage: Storage, prefixes: PrefixCache, chunk_sizer: ChunkSizer | None) -> None:
+    def __init__(
+        self,
+        storage: Storage,
+        prefixes: PrefixCache,
+        chunk_sizer: ChunkSizer | None = None,
+        batch_sizer: BatchSizer | None = None,
+    ) -> None:
         self._storage = storage
         self._limits = limits = storage.program.limits
         self._prefixes, self._pages = prefixes, prefixes.pages
-        self._chunk_sizer = chunk_sizer
-        self._most_sequences = min(limits.rows, MAX_LOGITS_ROWS)  # in a batch; each may need a logits row
+        self._chunk_sizer, self._batch_sizer = chunk_sizer, batch_sizer
+        self._most_sequences = min(limits.rows, limits.logits_rows)  # in a batch; each may need a logits row
         self._journal_lines = MAX_DRAFTS if prefixes.recurrent else self._most_sequences
         self._free_slots = list(reversed(range(limits.slots)))
         self._running: list[Sequence] = []  # both in the order of arrival
@@ -48,18 +55,12 @@ class Scheduler:
 
     def remove(self, sequence: Sequence, snapshot: bool = False) -> None:
         """With `snapshot`, a later request may want to continue from its recurrent state."""
-        self._blocked_on = None
-        if sequence.slot is None:
-            if sequence in self._waiting:
-                self._waiting.remove(sequence)
-            return
-        if snapshot:
-            self._prefixes.save_end(sequence)
-        self._publish(sequence)
-        self._pages.close(sequence.pages)
-        self._running.remove(sequence)
-        self._free_slots.append(sequence.slot)
-        sequence.forget_state()
+        if sequence.slot is not None:
+            if self._batch_sizer:
+                self._batch_sizer.note_ended(sequence)
+            self._release(sequence, snapshot)
+        elif sequence in self._waiting:
+            self._waiting.remove(sequence)
 
     def cut_back(self, generation: Generation, kept_tokens: int) -> None:
         """Ends a completion early. Recurrent state cannot go back, so it is computed again if need be."""
@@ -100,8 +101,10 @@ class Scheduler:
         return True
 
     def measure(self, batch: ScheduledBatch, seconds: float) -> None:
-        """Learns from the time of a batch with prefill rows, before it is committed."""
-        if self._chunk_sizer:
+        """Learns from the time of a batch, before it is committed."""
+        if self._batch_sizer:
+            self._batch_sizer.measure(batch.rows, self._pages.open_pages, seconds)
+        if self._chunk_sizer and not batch.decodes:
             attended = sum(each.sequence.attended(each.rows) for each in batch.sequences)
             self._chunk_sizer.measure(batch.rows, attended, seconds)
 
@@ -116,12 +119,16 @@ class Scheduler:
             if scheduled.is_done:
                 self.remove(sequence)
                 done.append(sequence)
+        if self._pages.open_pages > self._pages.reserved and (moved := self._pages.shrink()):
+            for sequence in self._running:
+                if any(page in sequence.pages for page in moved):
+                    self._write_page_table(sequence)
         return done
 
     def _admit(self) -> None:
         """A request that waits for a shared prefix lets later ones pass, but a slot is kept for it."""
         passed = 0
-        while passed < min(len(self._waiting), len(self._free_slots)):
+        while passed < min(len(self._waiting), len(self._free_slots)) and not self._runs_enough():
             sequence = self._waiting[passed]
             if self._prefixes.is_worth_waiting(sequence, self._running):
                 passed += 1
@@ -136,6 +143,14 @@ class Scheduler:
             self._write_page_table(sequence)
             if sequence.stats.cached_tokens is None:
                 sequence.stats.cached_tokens = sequence.computed
+                if self._batch_sizer:
+                    self._batch_sizer.note_admitted(sequence)
+
+    def _runs_enough(self) -> bool:
+        """Whether a job would be slower with one more request running."""
+        return self._batch_sizer is not None and len(self._running) >= self._batch_sizer.limit(
+            *self.load()[:3]
+        )
 
     def _add_prefill(self, scheduled: list[ScheduledSequence], prefilling: list[Sequence]) -> ScheduledBatch:
         """Short prompts go first. So that they cannot starve a long one, the earliest gets half the room."""
@@ -170,8 +185,19 @@ class Scheduler:
         return self._chunk_sizer.width(sum(sequence.pending for sequence in prefilling), attended, decoding)
 
     def _preempt(self, sequence: Sequence, snapshot: bool) -> None:
-        self.remove(sequence, snapshot)
+        self._release(sequence, snapshot)
         self.add(sequence)
+
+    def _release(self, sequence: Sequence, snapshot: bool) -> None:
+        assert sequence.slot is not None
+        self._blocked_on = None
+        if snapshot:
+            self._prefixes.save_end(sequence)
+        self._publish(sequence)
+        self._pages.close(sequence.pages)
+        self._running.remove(sequence)
+        self._free_slots.append(sequence.slot)
+        sequence.forget_state()
 
     def _publish(self, sequence: Sequence) -> None:
         start, end = sequence.published, sequence.computed

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from msgspec.structs import replace
 
+from strata.kernels.graph.workspace import Workspace
 from strata.shm.errors import InputError
 from strata.workers.memory_plan import fitting, layer_split, plan_memory, vram
 from strata.workers.memory_plan.fitting import Automatic, check_fit
@@ -55,19 +56,50 @@ def test_automatic_slots_leave_the_device_to_the_experts(run_on):
     assert [slots(10), slots(101), slots(1000), slots(10, auto=False)] == [1, 5, 16, 16]
 
 
-def test_the_automatic_context_serves_an_agent_where_the_memory_allows(run_on):
+def test_the_automatic_context_is_as_long_as_the_memory_holds(run_on):
     def needs(context):
         return plan_memory(run_on(gpu(0), "qwen3moe", context=context)).device_bytes(0)
 
-    def context(room):
-        run = run_on(gpu(room), "qwen3moe", context=1 << 20)
-        return fit(run, AMPLE, Automatic(context=True)).run.context
+    def context(room, ram=AMPLE):
+        run = run_on(room and gpu(room), "qwen3moe", context=1 << 20, reserved_pages=32)
+        return fit(run, ram, Automatic(context=True)).run.context
 
-    assert context(AMPLE) == 1 << 20
-    assert context(11 * needs(1 << 18)) == 1 << 18
-    assert context(needs(32768)) >= 32768
+    assert context(AMPLE) == context(None) == 1 << 20
+    assert 195_000 < context(needs(200_000)) <= 200_000
+    assert context(needs(32768) + 4096) == 32768
     assert context(needs(32768) - 1) == 16384
-    assert context(0) == 4096
+    assert context(1) == 4096
+    assert 32768 < context(None, ram=GIB) < 1 << 20
+
+
+def test_an_unused_context_takes_nothing_from_the_expert_cache(run_on):
+    def own_pages(context):
+        memory = plan_memory(run_on(gpu(0), "qwen3moe", context=context, reserved_pages=2))
+        return Workspace(memory.program, memory.program.experts.total_bytes - 1).own_pages
+
+    assert own_pages(128) == own_pages(512) == 2
+
+
+def test_vram_that_no_expert_needs_is_reserved_for_kv(run_on):
+    run = run_on(gpu(0), "qwen3moe", context=1 << 20, reserved_pages=32)
+    experts = plan_memory(run).program.experts.total_bytes
+    plan = fit(replace(run, device=gpu(AMPLE)), AMPLE, FIXED)
+    assert plan.program.limits.reserved_pages is None
+    plan = fit(replace(run, device=gpu(plan.device_bytes(experts))), AMPLE, FIXED)
+    assert 32 < plan.program.limits.reserved_pages < plan.program.limits.pages
+    assert vram.fits(plan, experts)
+
+
+@pytest.mark.parametrize("architecture", ["qwen3moe", "qwen35moe"])
+def test_a_job_gets_as_many_slots_and_pages_as_the_memory_allows(run_on, architecture):
+    def plan(room):
+        run = run_on(gpu(room), architecture, slots=16, chunk=512, batch_job=True, reserved_pages=32)
+        return fit(run, AMPLE, Automatic(slots=True))
+
+    ample, tight = plan(AMPLE), plan(40 * MIB)
+    assert (ample.run.slots, ample.program.limits.logits_rows, ample.program.limits.pages) == (512, 512, 2048)
+    assert tight.program.limits.pages < 2048
+    assert vram.fits(tight, 0)
 
 
 def test_the_cache_takes_what_the_reserve_leaves(run_on):

@@ -14,9 +14,11 @@ from strata.workers.primary.sequence import Generation, Scoring
 
 
 class Simulation:
-    def __init__(self, pages, rows, slots, recurrent=False, offloaded_pages=8, seed=0):
-        self.storage = FakeStorage(pages, rows, slots, recurrent)
-        self.prefixes = PrefixCache(self.storage, offloaded_pages * PAGE_BYTES)
+    def __init__(
+        self, pages, rows, slots, recurrent=False, offloaded_pages=8, seed=0, reserved=None, job=False
+    ):
+        self.storage = FakeStorage(pages, rows, slots, recurrent, reserved)
+        self.prefixes = PrefixCache(self.storage, offloaded_pages * PAGE_BYTES, reserved, job)
         self.scheduler = Scheduler(self.storage, self.prefixes, None)
         self.chance, self.requests = random.Random(seed), itertools.count()
         self.live, self.prefilled_rows, self.accepted = [], 0, 0
@@ -100,10 +102,22 @@ class Simulation:
 
 
 @pytest.mark.parametrize("recurrent", [False, True])
-@pytest.mark.parametrize(("seed", "offloaded_pages"), [(0, 0), (1, 3), (2, 40)])
-def test_under_random_traffic_every_request_sees_its_own_state_and_ends(recurrent, seed, offloaded_pages):
+@pytest.mark.parametrize(("seed", "offloaded_pages"), [(0, 0), (1, 3), (2, 40), (3, 40), (4, 2), (5, 6)])
+def test_under_random_traffic_every_request_sees_its_own_state_and_ends(
+    monkeypatch, recurrent, seed, offloaded_pages
+):
+    monkeypatch.setattr("strata.workers.primary.cache.pages._STEPS_UNTIL_OFFLOADED", 2)
     chance = random.Random(seed)
-    run = Simulation(7, chance.choice([5, 40, 100]), 5, recurrent, offloaded_pages, seed)
+    run = Simulation(
+        7,
+        chance.choice([5, 40, 100]),
+        5,
+        recurrent,
+        offloaded_pages,
+        seed,
+        reserved=2 if seed > 2 else None,
+        job=seed == 5,
+    )
     texts, preempted, cached = [[]], 0, 0
     for number in range(3000):
         if number < 900 and len(run.live) < 9 and chance.random() < 0.3:
@@ -160,3 +174,18 @@ def test_samples_of_one_prompt_share_its_prefill_and_hold_up_no_other(recurrent,
     assert len(run.step().sequences) == 3
     assert len(run.step().sequences) == 12
     assert run.prefilled_rows == 3 * (length + 3)  # each sample runs the last row, for its own logits
+
+
+@pytest.mark.parametrize("offloaded_pages", [0, 40])
+def test_pages_close_again_after_a_long_request_but_not_at_once(monkeypatch, offloaded_pages):
+    monkeypatch.setattr("strata.workers.primary.cache.pages._STEPS_UNTIL_FORGOTTEN", 200)
+    run = Simulation(pages=50, rows=4096, slots=2, offloaded_pages=offloaded_pages, reserved=5)
+    run.generate([1] * 30 * PAGE, 1)
+    run.step()
+    run.generate([0], 250)
+    open_pages = [run.step() and run.storage.open_pages for _ in range(250)]
+    assert open_pages[::50] == ([30, 30, 30, 5, 5] if offloaded_pages else [30, 30, 30, 30, 22])
+    assert open_pages[-1] == 5
+    again = run.generate([1] * 30 * PAGE, 1)
+    run.step()
+    assert (again.stats.cached_tokens > 29 * PAGE) == bool(offloaded_pages)

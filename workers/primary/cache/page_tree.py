@@ -21,6 +21,8 @@ class Page:
     physical: int | None  # its number on the device, if it is there
     offloaded: Bytes | None = None  # its copy in RAM
     users: int = 0  # running requests
+    is_shared: bool = False  # a second request has found it
+    idle_since: int = 0  # by PageStore's count of steps
     tokens: Tokens = ()  # those whose KV it holds
     parent: "Page | None" = None
     children: list["Page"] = field(default_factory=list)  # sorted by tokens

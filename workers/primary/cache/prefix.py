@@ -13,13 +13,21 @@ _SNAPSHOT_PERIOD = 8192  # a long prompt gets a snapshot so often, where a chunk
 
 
 class PrefixCache:
-    def __init__(self, storage: Storage, offloaded_bytes: int) -> None:
+    def __init__(
+        self,
+        storage: Storage,
+        offloaded_bytes: int,
+        reserved_pages: int | None = None,
+        batch_job: bool = False,
+    ) -> None:
+        """A job's rows are never continued, so only what several of them share is worth a copy in RAM."""
+        self._batch_job = batch_job
         state_bytes = storage.program.state_bytes
         count = snapshot_count(state_bytes, offloaded_bytes)
         self.recurrent = state_bytes > 0
-        self.pages = PageStore(storage, offloaded_bytes - count * state_bytes)
+        self.pages = PageStore(storage, offloaded_bytes - count * state_bytes, reserved_pages, not batch_job)
         self._snapshots = Snapshots(storage, count)
-        self._policy = SnapshotPolicy(state_bytes) if count else None
+        self._policy = SnapshotPolicy(state_bytes, forks_only=batch_job) if count else None
 
     @property
     def has_background_work(self) -> bool:
@@ -74,7 +82,7 @@ class PrefixCache:
                 self._save(sequence, position, bool(is_shared), _SNAPSHOT_PERIOD if is_shared is None else 0)
 
     def save_end(self, sequence: Sequence) -> None:
-        if self._policy:
+        if self._policy and not self._batch_job:
             self._save(sequence, sequence.computed, False, self._policy.least_distance)
 
     def _save(self, sequence: Sequence, position: int, is_shared: bool, least_distance: int) -> None:

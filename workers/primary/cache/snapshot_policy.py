@@ -19,7 +19,8 @@ _REMEMBERED_PROMPTS = 32
 
 
 class SnapshotPolicy:
-    def __init__(self, state_bytes: int) -> None:
+    def __init__(self, state_bytes: int, forks_only: bool) -> None:
+        self._forks_only = forks_only
         # A snapshot pays only if it lies so many tokens after the one before.
         self.least_distance = max(_LEAST_DISTANCE, state_bytes // _BYTES_PER_TOKEN)
         self._recent: deque[tuple[bytes, int]] = deque(maxlen=_REMEMBERED_PROMPTS)  # with their last turns
@@ -33,6 +34,8 @@ class SnapshotPolicy:
             start.turns[:1] + start.turns[-2:-1], _SPECULATIVE_FACTOR * self.least_distance
         )
         distances |= dict.fromkeys([turn] if last - turn <= MAX_DRAFTS else [turn, last], self.least_distance)
+        if self._forks_only:
+            distances.clear()
 
         # A fork is where two prompts part. A prompt that merely continues an earlier one makes none.
         forks = {shared for other, end in self._recent if (shared := _shared_length(key, other)) < end}
