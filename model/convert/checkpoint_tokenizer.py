@@ -1,6 +1,9 @@
 """Turns a checkpoint's tokenizer files into GGUF metadata."""
 
 import json
+import re
+import unicodedata
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -9,8 +12,8 @@ from gguf import TokenType
 
 from strata.model.convert.safetensors_folder import read_json, text_fields
 from strata.model.gguf.weight_file import bad_file
-from strata.model.text.pre_tokenizers import PRE_TOKENIZERS
-from strata.model.text.tokenizer import STOP_IDS_KEY
+from strata.model.text.pre_tokenizers import PRE_TOKENIZERS, SPACE_MARK
+from strata.model.text.tokenizer import RULE_KEYS, STOP_IDS_KEY
 from strata.shm.errors import InputError
 
 TOKENIZER_FILES = (
@@ -21,7 +24,8 @@ TOKENIZER_FILES = (
 )
 
 # Text on which the known pre-tokenizers all differ.
-_PROBE = "It'S  12345 cafe\u0301s\u0301, (we'll)\r\n\r\n\t\u4e2d\u6587 camelCase!\n  x "
+_PROBE = "It'S  12345 cafe\u0301s\u0301, (we'll)\r\n\r\n\t\u4e2d\u6587 camelCase!\n/  x.y "
+_BYTE_TOKEN = re.compile("<0x[0-9A-F]{2}>")
 
 
 def tokenizer_metadata(folder: Path, vocabulary_size: int) -> dict[str, Any]:
@@ -31,12 +35,11 @@ def tokenizer_metadata(folder: Path, vocabulary_size: int) -> dict[str, Any]:
         tokenizer = tokenizers.Tokenizer.from_str(json.dumps(description))
     except Exception as error:  # the library raises nothing narrower
         raise bad_file(path, f"is not a tokenizer: {error}") from None
-    pre_tokenizer = _pre_tokenizer_name(path, tokenizer)
+    rule = _rule_metadata(path, tokenizer, description["model"])
     tokens, types = _vocabulary(path, tokenizer, vocabulary_size)
     merges = description["model"]["merges"]
     metadata: dict[str, Any] = {
-        "tokenizer.ggml.model": "gpt2",
-        "tokenizer.ggml.pre": pre_tokenizer,
+        **rule,
         "tokenizer.ggml.tokens": tokens,
         "tokenizer.ggml.token_type": types,
         "tokenizer.ggml.merges": [pair if isinstance(pair, str) else " ".join(pair) for pair in merges],
@@ -52,24 +55,44 @@ def _optional_json(path: Path) -> dict[str, Any]:
     return read_json(path) if path.exists() else {}
 
 
-def _pre_tokenizer_name(path: Path, tokenizer: tokenizers.Tokenizer) -> str:
-    if isinstance(tokenizer.model, tokenizers.models.BPE) and tokenizer.pre_tokenizer:
-        words = tokenizer.pre_tokenizer.pre_tokenize_str(_PROBE)
-        for name, rule in PRE_TOKENIZERS.items():
-            if (built := rule.build()) and built.pre_tokenize_str(_PROBE) == words:
-                return name
+def _rule_metadata(path: Path, tokenizer: tokenizers.Tokenizer, model: dict[str, Any]) -> dict[str, Any]:
+    """Names the known pre-tokenizer that treats the probe as the checkpoint's does."""
+    normalized = tokenizer.normalizer.normalize_str(_PROBE) if tokenizer.normalizer else _PROBE
+    if isinstance(tokenizer.model, tokenizers.models.BPE):
+        cut = tokenizer.pre_tokenizer.pre_tokenize_str if tokenizer.pre_tokenizer else None
+        if model.get("byte_fallback") and normalized == _PROBE.replace(" ", SPACE_MARK):
+            if cut is None or [word for word, _ in cut(normalized)] == [normalized]:
+                return {"tokenizer.ggml.model": "gemma4"}
+        elif cut and normalized in (_PROBE, unicodedata.normalize("NFC", _PROBE)):
+            own = {"composes": normalized != _PROBE, "skips_merges": bool(model.get("ignore_merges"))}
+            differences = {
+                name: {
+                    RULE_KEYS[field]: value for field, value in own.items() if getattr(rule, field) != value
+                }
+                for name, rule in PRE_TOKENIZERS.items()
+                if (built := rule.build()) and _words(built.pre_tokenize_str) == _words(cut)
+            }
+            if differences:
+                name = min(differences, key=lambda each: len(differences[each]))
+                return {"tokenizer.ggml.model": "gpt2", "tokenizer.ggml.pre": name, **differences[name]}
     raise InputError(
-        f"{path} is not byte-level BPE with a supported pre-tokenizer ({', '.join(PRE_TOKENIZERS)})",
+        f"{path} is not BPE with a supported pre-tokenizer ({', '.join(PRE_TOKENIZERS)})",
         code="unsupported_tokenizer",
     )
 
 
+def _words(cut: Callable[[str], list[tuple[str, object]]]) -> list[str]:
+    return [word for word, _ in cut(_PROBE)]
+
+
 def _vocabulary(path: Path, tokenizer: tokenizers.Tokenizer, size: int) -> tuple[list[str], list[int]]:
     tokens, types = [f"[PAD{index}]" for index in range(size)], [TokenType.UNUSED.value] * size
+    has_byte_tokens = tokenizer.model.byte_fallback
     for text, index in tokenizer.get_vocab().items():
         if index >= size:
             raise bad_file(path, f"has the token id {index}, but the model has only {size} embeddings")
-        tokens[index], types[index] = text, TokenType.NORMAL.value
+        is_byte = has_byte_tokens and _BYTE_TOKEN.fullmatch(text)
+        tokens[index], types[index] = text, (TokenType.BYTE if is_byte else TokenType.NORMAL).value
     for index, added in tokenizer.get_added_tokens_decoder().items():
         types[index] = (TokenType.CONTROL if added.special else TokenType.USER_DEFINED).value
     return tokens, types

@@ -47,14 +47,21 @@ def properties_of(variant: Json) -> tuple[Json, set[str]]:
 
 
 def parameter_types(schema: Json | None) -> dict[str, list[str]]:
-    """The types that each parameter of a tool may have. The key "" stands for any other parameter."""
+    """The types that each parameter of a tool may have. The key "" stands for any other parameter.
+
+    Where strings mix with other types, each string of an enum counts as a type too, in quotes.
+    """
     root = schema or {}
     types: dict[str, list[str]] = {}
     for variant in variants(root, root):
         others = variant.get("additionalProperties")
         for name, value in (properties_of(variant)[0] | ({"": others} if others else {})).items():
-            named = (kind for each in variants(value, root) for kind in types_of(each))
-            types[name] = sorted({*types.get(name, []), *named})
+            found = variants(value, root)
+            named = {*types.get(name, []), *(kind for each in found for kind in types_of(each))}
+            if len(named) > 1:
+                listed = (word for each in found for word in listed_values(each) or [])
+                named |= {f'"{word}"' for word in listed if isinstance(word, str)}
+            types[name] = sorted(named)
     return types
 
 
@@ -146,8 +153,10 @@ def _rewritten(schema: Any, root: Json, move: Callable[[str], str]) -> Any:
     if schema.get("not") in ({}, True):
         return False
     result = {}
-    for key, value in _without_property_names(schema, root).items():
-        if key in _SUBSCHEMAS:
+    for key, value in without_property_names(schema, root).items():
+        if key == "oneOf" and "anyOf" not in schema and _is_discriminated(value, root):
+            result["anyOf"] = _rewritten(value, root, move)
+        elif key in _SUBSCHEMAS:
             result[key] = _rewritten(value, root, move)
         elif key in _NAMED_SUBSCHEMAS and isinstance(value, dict):
             result[key] = {name: _rewritten(each, root, move) for name, each in value.items()}
@@ -158,7 +167,21 @@ def _rewritten(schema: Any, root: Json, move: Callable[[str], str]) -> Any:
     return result
 
 
-def _without_property_names(schema: Json, root: Json) -> Json:
+def _is_discriminated(branches: object, root: Json) -> bool:
+    """Whether a required property tells the branches apart. llguidance cannot see that through references."""
+    if not isinstance(branches, list):
+        return False
+    objects = [properties_of(each) for branch in branches for each in variants(branch, root)]
+
+    def tells_apart(name: str) -> bool:
+        lists = [listed_values(each) for known, _ in objects for each in variants(known[name], root)]
+        words = [repr(word) for listed in lists for word in listed or []]
+        return None not in lists and len(words) == len(set(words))
+
+    return bool(objects) and any(map(tells_apart, set.intersection(*(required for _, required in objects))))
+
+
+def without_property_names(schema: Json, root: Json) -> Json:
     """llguidance lacks `propertyNames`, but its usual forms can be said in other words."""
     if "propertyNames" not in schema or len(found := variants(schema["propertyNames"], root)) != 1:
         return schema

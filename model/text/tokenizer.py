@@ -19,6 +19,9 @@ from strata.shm.errors import InputError
 
 STOP_IDS_KEY = "strata.stop_token_ids"  # GGUF has room for one end token, and generation_config.json for many
 
+# Where a file has these, they count in place of what its pre-tokenizer's name implies.
+RULE_KEYS = {"composes": "tokenizer.ggml.normalizer.nfc", "skips_merges": "tokenizer.strata.ignore_merges"}
+
 _NORMAL, _CONTROL, _USER_DEFINED, _BYTE = 1, 3, 4, 6  # GGUF's token types
 _END_TOKENS = ("<|im_end|>", "<|endoftext|>", "<|end_of_text|>")  # files name only one of these as the end
 # The tokens before the prefix, the suffix and the middle, in each family's spelling.
@@ -84,10 +87,12 @@ class Tokenizer:
         self._bpe = self._build_bpe()
 
         self._bos, self._eos = self._special("bos"), self._special("eos")
-        wants_bos = self.metadata.get("tokenizer.ggml.add_bos_token", not self._rule.byte_level)
+        wants_bos = (
+            self.metadata.get("tokenizer.ggml.add_bos_token") or not self._rule.byte_level
+        )  # as Gemma must
         self.start_ids = [self._bos] if wants_bos and self._bos is not None else []
         self._message_ends = self._ids_of(self.format.message_ends)
-        stops = [self._eos, self._special("eot"), self._special("eom"), *self.metadata.get(STOP_IDS_KEY, [])]
+        stops = [self._eos, self._special("eot"), self._special("eom"), *self._listed_stops()]
         stops += map(controls.get, (*_END_TOKENS, *self.format.end_tokens))
         self.stop_ids = [t for t in dict.fromkeys(stops) if t is not None and t not in self._message_ends]
         spelled = map(self._ids_of, _INFILL_TOKENS)
@@ -222,7 +227,10 @@ class Tokenizer:
         elif not isinstance(name, str) or name not in PRE_TOKENIZERS:
             problem = f"the pre-tokenizer {name!r}; supported are {', '.join(PRE_TOKENIZERS)}"
         else:
-            return PRE_TOKENIZERS[name]
+            given: Json = {
+                field: self.metadata[key] is True for field, key in RULE_KEYS.items() if key in self.metadata
+            }
+            return dataclasses.replace(PRE_TOKENIZERS[name], **given)
         raise InputError(f"{self._path} has {problem}", code="unsupported_tokenizer")
 
     def _settle_added_tokens(self) -> dict[str, int]:
@@ -252,6 +260,13 @@ class Tokenizer:
         plain = (text for text, token in self._added.items() if not self.is_control(token))
         bpe.add_tokens([tokenizers.AddedToken(text, normalized=False) for text in plain])
         return bpe
+
+    def _listed_stops(self) -> list[int]:
+        lists = map(
+            self.metadata.get, (STOP_IDS_KEY, "tokenizer.ggml.eos_token_ids")
+        )  # the second is Ollama's
+        tokens = (token for each in lists if isinstance(each, list) for token in each)
+        return [token for token in tokens if isinstance(token, int) and 0 <= token < self.size]
 
     def _ids_of(self, names: Iterable[str]) -> list[int]:
         return [self._added[name] for name in names if name in self._added]

@@ -1,11 +1,16 @@
 """Answers as each family's models write them, and a parser that is fed in any chunks."""
 
 import json
+from pathlib import Path
+from types import SimpleNamespace
+
+from gguf.vocab import bytes_to_unicode
 
 from strata.model.text.chat import ParserOptions, join_deltas
-from strata.model.text.formats import FORMATS
+from strata.model.text.formats import FORMATS, format_of
 from strata.model.text.parser import Parser
 from strata.model.text.schemas import parameter_types
+from strata.model.text.tokenizer import Tokenizer
 
 BY_NAME = {each.name: each for each in reversed(FORMATS)}
 DSML = "\uff5cDSML\uff5c"
@@ -92,7 +97,7 @@ def written(name, reasoning="", content="", calls=()):
 
 def parser_for(name, schemas, stops=(), reasoning="optional", **options):
     tools = {tool: parameter_types(schema) for tool, schema in schemas.items()}
-    return Parser(BY_NAME[name], ParserOptions(reasoning=reasoning, tools=tools, **options), stops)
+    return Parser(BY_NAME.get(name, name), ParserOptions(reasoning=reasoning, tools=tools, **options), stops)
 
 
 def parsed(name, chunks, schemas, cut_off=False, **options):
@@ -108,3 +113,25 @@ def _decoded(arguments):
         return json.loads(arguments)
     except ValueError:
         return arguments
+
+
+def byte_tokenizer(template, controls=()):
+    """A token for each byte, and for each marker and end token of the template's format."""
+    chat_format = format_of(template)
+    markers = (*chat_format.plain_markers, *chat_format.control_markers, *chat_format.end_tokens)
+    added = list(dict.fromkeys(["<|endoftext|>", "<bos>", *markers, *controls]))
+    metadata = {
+        "tokenizer.chat_template": template,
+        "tokenizer.ggml.model": "gpt2",
+        "tokenizer.ggml.pre": "gpt-2",
+        "tokenizer.ggml.tokens": [*added, *bytes_to_unicode().values()],
+        "tokenizer.ggml.token_type": [3] * len(added) + [1] * 256,
+        "tokenizer.ggml.merges": [],
+        "tokenizer.ggml.eos_token_id": 0,
+        "tokenizer.ggml.bos_token_id": 1,
+    }
+    return tokenizer_of(metadata)
+
+
+def tokenizer_of(metadata):
+    return Tokenizer(SimpleNamespace(paths=[Path("model.gguf")], metadata=metadata))

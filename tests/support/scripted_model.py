@@ -21,8 +21,11 @@ def script_ids(scripts):
     }
 
 
-def write_reciter(qwen3moe, path, scripts, metadata):
-    """After a script's cue, which is the text `[[name]]`, come its pieces and the end of the turn."""
+def write_reciter(qwen3moe, path, scripts, metadata, controls=None):
+    """After a script's cue, which is the text `[[name]]`, come its pieces and the end of the turn.
+
+    `controls` makes control tokens of some ids, and gives their names.
+    """
     file = GgufFile(qwen3moe)
     size = len(file.metadata["tokenizer.ggml.tokens"])
     embedding = file.read(file.tensors["token_embd.weight"]).view(np.float32).reshape(size, -1)
@@ -39,6 +42,8 @@ def write_reciter(qwen3moe, path, scripts, metadata):
             head[following] += embedding[token]
         for token, piece in zip(ids[name], pieces, strict=True):
             tokens[token] = "".join(spelling[byte] for byte in piece)
+    for token, name in (controls or {}).items():
+        tokens[token], types[token] = name, _CONTROL
 
     def change(tensor):
         if "attn_output" in tensor.name or "ffn_down" in tensor.name:

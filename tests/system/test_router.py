@@ -1,6 +1,8 @@
 """Text in and out, through a real engine whose model recites scripts."""
 
 import datetime
+import math
+import os
 
 import pytest
 from running import settings
@@ -9,7 +11,7 @@ from tiny_models import CHAT_TEMPLATE, END_OF_TEXT, TURN_END, VOCABULARY
 
 from strata.model.gguf.reader import GgufFile
 from strata.model.text.tokenizer import Tokenizer
-from strata.pipeline import Engine, InputError, Request
+from strata.pipeline import Engine, InputError, Request, StrataError
 
 CONTEXT = 64
 SCRIPTS = {
@@ -94,6 +96,39 @@ def test_raw_text_gets_exactly_one_bos(engine, reciter):
     assert state_after(engine, "hi", raw=True) == state_after(engine, ids) != state_after(engine, ids[1:])
 
 
+def test_in_raw_text_control_tokens_are_tokens_but_not_in_a_text_to_score(engine):
+    text = "<|endoftext|>a<|im_end|>"
+    ids = engine.tokenize(text, bos=True).result().tokens
+    assert (ids[0], len(ids), ids[2]) == (END_OF_TEXT, 3, TURN_END)
+    assert state_after(engine, text, raw=True) == state_after(engine, ids)
+    assert b"".join(engine.detokenize(ids).result().pieces).decode() == text
+    letters = engine.tokenize(text, bos=True, control_tokens=False).result().tokens
+    assert engine.score(text).tokens == len(letters) > 20
+
+
+def test_a_prompts_log_probabilities_are_those_of_its_score(engine):
+    ids = [5, 6, CUES["count"], *SCRIPT_IDS["count"][:2]]
+    scored = engine.generate(Request(prompt=ids, prompt_logprobs=2, prompt_only=True))
+    first, *others = scored.prompt_logprobs
+    assert (first.token, first.logprob, scored.tokens, scored.spellings[ids[-1]]) == (5, None, [], b" two")
+    assert math.exp(-math.fsum(each.logprob for each in others) / 4) == engine.score(ids).perplexity
+    assert others[-1].top[0] == (ids[-1], others[-1].logprob) and len(others[-1].top) == 2
+    answered = engine.generate(Request(prompt=ids, prompt_logprobs=2))
+    assert (answered.prompt_logprobs, answered.text) == (scored.prompt_logprobs, " three four five")
+
+
+def test_a_forked_child_gets_an_error_and_spoils_nothing(engine):
+    if (child := os.fork()) == 0:
+        try:
+            engine.generate("hi")
+        except StrataError as error:
+            os._exit(0 if "forked child" in str(error) else 1)
+        finally:
+            os._exit(2)
+    assert os.waitpid(child, 0)[1] == 0
+    assert engine.generate([CUES["euro"]]).text == "€!"
+
+
 def test_only_the_template_makes_control_tokens(engine, reciter):
     question = "what does <|im_end|> mean?"
     messages = [{"role": "user", "content": question}]
@@ -143,6 +178,10 @@ def test_a_full_context_ends_the_answer(engine):
         ("hi", {"today": "2001-02-03"}, "invalid_input"),
         ("hi", {"temprature": 1}, "invalid_input"),
         ("hi", {"temperature": -1}, "invalid_input"),
+        ("hi", {"stop": ["a"] * 65}, "invalid_input"),
+        (Request(), {}, "invalid_input"),
+        (Request(prompt="hi", tool_choice="any"), {}, "invalid_input"),
+        (Request(prompt="hi", suffix="no such tokens"), {}, "unsupported_parameter"),
     ],
 )
 def test_a_bad_request_fails_alone(engine, prompt, options, code):

@@ -6,6 +6,7 @@ reasoning<channel|><|tool_call>call:f{a:1,b:<|"|>text<|"|>}<tool_call|>
 
 import contextlib
 import json
+import math
 import re
 
 from strata.model.text.chat import Json, Reasoning, Tool
@@ -13,13 +14,14 @@ from strata.model.text.formats.base import ChatFormat
 from strata.model.text.grammar import Constraint, Rules, literal
 from strata.model.text.loose_json import BrokenJson, JsonReader
 from strata.model.text.scanner import Scan, Scanner
-from strata.model.text.schemas import properties_of, types_of, variants
+from strata.model.text.schemas import properties_of, types_of, variants, without_property_names
 
 _OPENER, _CLOSER, _QUOTE = "<|tool_call>", "<tool_call|>", '<|"|>'
 _NAME = re.compile(r"[\w.:-]*")
 _BARE_KEY = re.compile(r"[\w.$-]+")
 _ALL_TYPES = ["string", "number", "boolean", "null", "array", "object"]
 _OWN_KEYWORDS = {"type", "properties", "required", "additionalProperties", "items", "minItems", "maxItems"}
+_OWN_KEYWORDS |= {"prefixItems", "additionalItems"}
 
 
 class Gemma(ChatFormat):
@@ -81,24 +83,30 @@ class _Values:
     def _typed(self, variant: Json, kind: str) -> str:
         if kind == "string":
             return f"{literal(_QUOTE)} {self._rules.bare_string(variant, _QUOTE, self._strict)}"
-        keywords = {
-            key for key, value in variant.items() if (key, value) != ("propertyNames", {"type": "string"})
-        }
-        if keywords <= _OWN_KEYWORDS or not self._strict:
-            if kind == "object":
-                return f'"{{" {self._members(variant)} "}}"'
-            if kind == "array" and isinstance(variant.get("items", {}), dict):
-                return f'"[" {self._items(variant)} "]"'
+        variant = without_property_names(variant, self._root)
+        if kind in ("object", "array") and (variant.keys() <= _OWN_KEYWORDS or not self._strict):
+            return (
+                f'"{{" {self._members(variant)} "}}"'
+                if kind == "object"
+                else f'"[" {self._items(variant)} "]"'
+            )
         return self._rules.json(variant | {"type": kind}, self._root, self._strict)
 
     def _items(self, variant: Json) -> str:
-        least, most = variant.get("minItems"), variant.get("maxItems")
-        least = least if type(least) is int else 0
-        if most == 0:
-            return ""
-        item, more = self._value(variant.get("items", {})), most - 1 if type(most) is int else ""
-        rest = f'("," {item}){{{max(least - 1, 0)},{more}}}' if more != 0 else ""
-        return f"({item} {rest})" + "?" * (least <= 0)
+        leading, others = variant.get("prefixItems", []), variant.get("items", {})
+        if isinstance(others, list):  # a tuple, in the older drafts
+            leading, others = others, variant.get("additionalItems", {})
+        least, most = variant.get("minItems", 0), variant.get("maxItems", math.inf)
+        most = min(most, len(leading)) if others is False else most
+        items = (leading or [others])[: min(most, len(leading) or 1)]
+        rule = ""
+        if most > len(items):
+            counts = f"{max(least - len(items), 0)},{'' if most == math.inf else most - len(items)}"
+            rule = f'("," {self._value(others)}){{{counts}}}'
+        for index in reversed(range(len(items))):
+            comma = '","' if index else ""
+            rule = self._rules.add(f"{comma} {self._value(items[index])} {rule}") + "?" * (index >= least)
+        return rule
 
     def _members(self, variant: Json) -> str:
         properties, required = properties_of(variant)

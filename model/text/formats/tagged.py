@@ -259,6 +259,8 @@ class _Value:
 
     def _typed(self) -> str:
         """The tags hold only text, so the schema says whether `2` is a number."""
+        if f'"{self._held}"' in self._types:
+            return dump(self._held)
         word, may_be_string = self._held.strip(), "string" in self._types
         word = PYTHON_WORDS.get(word, word)
         if word.startswith(("{", "[")):

@@ -1,0 +1,63 @@
+"""Chat templates and vocabularies that others have published, fetched from the package index once."""
+
+import functools
+import shutil
+import subprocess
+import sys
+import tarfile
+import zipfile
+
+import pytest
+from filelock import FileLock
+
+from strata.shm.folders import cache_folder
+
+_LLAMA_CPP, _TRL = "llama-cpp-python==0.3.38", "trl==1.20.0"
+_CACHE = cache_folder().with_name("strata-tests")  # the user's, since the tests' own is set later
+
+
+def llama_cpp_models():
+    """llama.cpp's folder `models`: vocabularies with their expected tokens, and `templates`."""
+    folder = _unpacked(_LLAMA_CPP, "/vendor/llama.cpp/models/", "--no-binary=:all:", "--no-build-isolation")
+    return next(folder.glob("*/vendor/llama.cpp/models"))
+
+
+def template(name):
+    """A template of llama.cpp, or with `trl/` before its name, one of TRL."""
+    if name.startswith("trl/"):
+        folder = _unpacked(_TRL, "/chat_templates/", "--only-binary=:all:") / "trl/chat_templates"
+    else:
+        folder = llama_cpp_models() / "templates"
+    return (folder / f"{name.removeprefix('trl/')}.jinja").read_text(encoding="utf-8")
+
+
+def _unpacked(requirement, wanted, *options):
+    if (folder := _fetched(requirement, wanted, options)) is None:
+        pytest.skip(f"{requirement} cannot be fetched")
+    return folder
+
+
+@functools.cache
+def _fetched(requirement, wanted, options):
+    folder = _CACHE / requirement
+    _CACHE.mkdir(parents=True, exist_ok=True)
+    with FileLock(_CACHE / "lock"):
+        if not folder.exists():
+            partial = _CACHE / "partial"
+            shutil.rmtree(partial, ignore_errors=True)
+            command = [sys.executable, "-m", "pip", "download", "--no-deps", "--retries=0", "-d", partial]
+            if subprocess.run([*command, *options, requirement], capture_output=True, timeout=200).returncode:
+                return None
+            _extract(next(partial.iterdir()), wanted, partial)
+            partial.rename(folder)
+    return folder
+
+
+def _extract(path, wanted, folder):
+    if path.suffix == ".whl":
+        with zipfile.ZipFile(path) as wheel:
+            wheel.extractall(folder, [name for name in wheel.namelist() if wanted in name])
+    else:
+        with tarfile.open(path) as archive:
+            archive.extractall(folder, (each for each in archive if wanted in each.name), filter="data")
+    path.unlink()

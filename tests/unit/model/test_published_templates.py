@@ -1,0 +1,145 @@
+"""The templates that each family has published: they render as transformers has it, and teach our formats."""
+
+import json
+from datetime import date
+
+import pytest
+from chat_formats import byte_tokenizer, parsed
+from published import template
+
+from strata.model.text.chat import Tool
+from strata.model.text.grammar import Constraint
+from strata.model.text.matcher import GrammarCompiler
+from strata.model.text.template import Conversation
+
+# Each template's format, and where it leaves the reasoning when thinking is on.
+TEMPLATES = {
+    "Qwen-Qwen3-0.6B": ("qwen-json", "optional"),
+    "trl/qwen3_thinking_2507": ("qwen-json", "open"),
+    "Qwen3-Coder": ("qwen-xml", "off"),
+    "Qwen3.5-4B": ("qwen-xml", "open"),
+    "trl/qwen3_6": ("qwen-xml", "open"),
+    "trl/qwen3_8": ("qwen-xml", "open"),
+    "ibm-granite-granite-3.3-2B-Instruct": ("granite", "optional"),
+    "ibm-granite-granite-4.0": ("qwen-json", "off"),
+    "openai-gpt-oss-120b": ("harmony", "optional"),
+    "trl/gptoss": ("harmony", "optional"),
+    "GLM-4.6": ("glm", "optional"),
+    "trl/glm4moe": ("glm", "optional"),
+    "GLM-4.7-Flash": ("glm", "open"),
+    "trl/glm5_3_flash": ("glm", "open"),
+    "MiniMax-M2": ("minimax", "open"),
+    "google-gemma-4-31B-it": ("gemma", "optional"),
+    "trl/gemma4_v10": ("gemma", "optional"),
+    "deepseek-ai-DeepSeek-V3.2": ("deepseek", "open"),
+    "deepseek-ai-DeepSeek-V4": ("deepseek", "open"),
+    "deepseek-ai-DeepSeek-V4-Flash-0731": ("deepseek", "open"),
+    "trl/deepseekv4_1_flash": ("deepseek", "open"),
+}
+SCHEMA = {
+    "type": "object",
+    "properties": {"code": {"type": "string"}, "lines": {"type": "array", "items": {"type": "integer"}}},
+    "required": ["code"],
+}
+TOOLS = [{"type": "function", "function": {"name": "run", "description": "Runs it.", "parameters": SCHEMA}}]
+ARGUMENTS = {"code": '  print("<é>")\n12', "lines": [1, 2]}
+ASKED = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Go."}]
+every_template = pytest.mark.parametrize("name", TEMPLATES)
+
+
+def call(number, arguments=ARGUMENTS):
+    return {"id": f"c{number}", "type": "function", "function": {"name": "run", "arguments": arguments}}
+
+
+def history(*calls, **fields):
+    results = [
+        {"role": "tool", "tool_call_id": each["id"], "content": f"result {each['id']}"} for each in calls
+    ]
+    return [*ASKED, {"role": "assistant", "content": "", "tool_calls": list(calls), **fields}, *results]
+
+
+def rendered(name, messages, **options):
+    tokenizer = byte_tokenizer(template(name))
+    pieces, reasoning = tokenizer.render(Conversation(messages, **options))
+    return "".join(each if isinstance(each, str) else tokenizer.piece(each) for each in pieces), reasoning
+
+
+@every_template
+def test_it_renders_as_transformers_does(name):
+    from transformers.utils.chat_template_utils import render_jinja_template
+
+    turns = [*ASKED, {"role": "assistant", "content": "Gone."}, {"role": "user", "content": "Again."}]
+    writes_calls = TEMPLATES[name][0] != "granite" and "from_json" not in template(name)
+    cases = [(ASKED[1:], []), (turns, TOOLS)] + [(history(call(1)), TOOLS)] * writes_calls
+    source = template(name).replace("| from_json", "")  # a filter of llama.cpp's, for arguments in text
+    for messages, tools in cases:
+        names = {"bos_token": "<bos>", "eos_token": "<|endoftext|>", "enable_thinking": True}
+        ((expected,), _) = render_jinja_template(
+            [messages], tools or None, chat_template=source, add_generation_prompt=True, **names
+        )
+        assert rendered(name, messages, tools=tools, thinking=True, today=date.today())[0] == expected
+
+
+@every_template
+def test_its_format_and_its_reasoning_are_recognized(name):
+    assert (byte_tokenizer(template(name)).format.name, rendered(name, ASKED, thinking=True)[1]) == TEMPLATES[
+        name
+    ]
+    assert rendered(name, ASKED, thinking=False)[1] in ("off", "optional")
+    prompt, reasoning = rendered(name, ASKED, answer_start="Well,")
+    assert prompt.endswith("Well,") and reasoning == "off"
+
+
+@every_template
+def test_the_calls_that_it_writes_are_parsed_and_allowed(name):
+    tokenizer = byte_tokenizer(template(name))
+    chat_format, is_harmony = tokenizer.format, TEMPLATES[name][0] == "harmony"
+    calls = [call(1, json.dumps(ARGUMENTS)), call(2, {"code": "12"})][: 1 if is_harmony else 2]
+    prompt = rendered(name, history(*calls), tools=TOOLS)[0]
+    turn = prompt[prompt.index("Go.") :]
+    start = min(turn.index(each) for each in chat_format.call_openers if each in turn) - is_harmony
+    ends = (*chat_format.end_tokens, "<|im_end|>", "<|end_of_text|>")
+    text = turn[start : min(turn.index(each, start) for each in ends if each in turn[start:])].rstrip()
+
+    tools = [Tool("run", schema=SCHEMA, strict=True)]
+    reasoning = "optional" if is_harmony else "off"
+    grammar = chat_format.grammar(Constraint(tools, must_call=True), reasoning)
+    matcher = GrammarCompiler(tokenizer, 8 << 20).compile(grammar).result()
+    assert matcher.consume_tokens(tokenizer.encode_answer(text)) and matcher.is_accepting(), text
+    expected = [("run", ARGUMENTS), ("run", {"code": "12"})][: len(calls)]
+    for enforced in (False, True):
+        assert parsed(chat_format, [text.encode()], {"run": SCHEMA}, enforced=enforced) == ("", "", expected)
+
+
+@every_template
+def test_nothing_of_an_agents_history_is_lost(name):
+    messages = history(
+        call(1), call(2, {"code": "second"}), content="One moment.", reasoning_content="I wonder."
+    )
+    messages[1:1] = [{"role": "developer", "content": "Be kind."}]
+    undescribed = [{"type": "function", "function": {"name": "run", "parameters": SCHEMA}}]
+    prompt = rendered(name, messages, tools=undescribed, thinking=True)[0]
+    reasons = TEMPLATES[name][1] != "off" and TEMPLATES[name][0] != "granite"
+    for text in ("One moment.", "second", "result c1", "result c2", *["I wonder."] * reasons):
+        assert text in prompt
+    assert "user" not in prompt[: prompt.index("Be kind.")][-20:].lower()
+
+
+@pytest.mark.parametrize(
+    ("name", "levels"),
+    [
+        ("trl/qwen3_8", {"minimal": "low", "medium": "medium", "high": "xhigh", "max": "xhigh"}),
+        ("openai-gpt-oss-120b", {"none": "low", "low": "low", "medium": "medium", "xhigh": "high"}),
+        ("trl/glm5_3_flash", {"low": "low", "medium": "high", "high": "high", "xhigh": "max"}),
+        ("deepseek-ai-DeepSeek-V4", {"low": None, "high": None, "max": "max"}),
+        ("trl/deepseekv4_1_flash", {"minimal": "low", "high": "high", "xhigh": "max", "unknown": None}),
+        ("Qwen3-Coder", {"high": None}),
+    ],
+)
+def test_an_effort_becomes_the_templates_nearest_level(name, levels):
+    for effort, level in levels.items():
+        variables = {"enable_thinking": True} | ({"reasoning_effort": level} if level else {})
+        assert rendered(name, ASKED, effort=effort) == rendered(name, ASKED, variables=variables), effort
+    assert len({rendered(name, ASKED, effort=effort) for effort in levels}) >= len(
+        set(levels.values()) - {None}
+    )

@@ -1,0 +1,133 @@
+"""Each family's tokenizer, against llama.cpp's published cases and the `tokenizers` library."""
+
+import functools
+import json
+import random
+import unicodedata
+
+import pytest
+import tokenizers
+from chat_formats import byte_tokenizer, tokenizer_of
+from published import llama_cpp_models, template
+from tokenizers import Regex, models, normalizers, pre_tokenizers, trainers
+
+from strata.model.convert.checkpoint_tokenizer import tokenizer_metadata
+from strata.model.gguf.reader import GgufFile
+from strata.model.text.tokenizer import TooManyTokens
+
+TEXTS = [
+    "It's 1234567 o'clock; WE'LL see camelCaseWords, HTTPServer and path/to/file.\r\n//x",
+    "a  1 b   22\n\n\n    3\t\r\n x  ",
+    "café cafe\u0301 ÉtéÉté Привет, мИр € 中文かな 🙂 नमस्ते \u2028 \x00\x7f",
+    "def f(x):\n    return {x: [1, 2]}  # <think> a < b .foo",
+]
+_WORDS = r"[^\r\n\p{L}\p{N}]?"
+_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+_ENDINGS, _SPACES = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)", r"\s*[\r\n]+|\s+(?!\S)|\s+"
+O200K = (
+    rf"{_WORDS}{_UPPER}*{_LOWER}+{_ENDINGS}?|{_WORDS}{_UPPER}+{_LOWER}*{_ENDINGS}?"
+    rf"|\p{{N}}{{1,3}}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{_SPACES}"
+)
+GLM = rf"{_ENDINGS}|{_WORDS}\p{{L}}+|\p{{N}}{{1,3}}| ?[^\s\p{{L}}\p{{N}}]+[\r\n]*|{_SPACES}"
+
+
+@functools.cache
+def published(name):
+    return tokenizer_of(GgufFile(llama_cpp_models() / f"ggml-vocab-{name}.gguf").metadata)
+
+
+@pytest.mark.parametrize("name", ["gemma-4", "qwen35", "refact"])
+def test_llama_cpps_published_cases(name):
+    tokenizer, path = published(name), llama_cpp_models() / f"ggml-vocab-{name}.gguf"
+    texts = path.with_suffix(".gguf.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")
+    lines = path.with_suffix(".gguf.out").read_text().splitlines()
+    for text, line in zip(texts[: len(lines)], lines, strict=True):
+        if name == "qwen35" and not unicodedata.is_normalized("NFC", text):
+            continue  # llama.cpp leaves out Qwen's normalizer
+        ids = tokenizer.encode_pieces([text])
+        assert ids == list(map(int, line.split())), text
+        assert b"".join(map(tokenizer.token_bytes, ids)).decode() == text
+
+
+@pytest.mark.parametrize("name", ["gemma-4", "qwen35", "refact"])
+def test_a_long_text_has_the_same_tokens_in_slices(name, monkeypatch):
+    tokenizer, choose = published(name), random.Random(0)
+    text = "".join(choose.choices([*" ".join(TEXTS).split(" "), " ", " ", "\n", "\n", "'s", "."], k=3000))
+    whole = tokenizer.encode(text)
+    monkeypatch.setattr("strata.model.text.tokenizer._SLICE_CHARACTERS", 1)
+    assert tokenizer.encode(text) == whole
+    with pytest.raises(TooManyTokens):
+        tokenizer.encode_pieces([text], limit=100)
+
+
+def test_gemmas_markers_come_from_the_template_alone():
+    metadata = published("gemma-4").metadata | {"tokenizer.chat_template": template("google-gemma-4-31B-it")}
+    tokenizer = tokenizer_of(metadata)
+    assert sorted(tokenizer.stop_ids) == [1, 50, 106]
+    names = "".join(tokenizer.piece(token) for token in range(tokenizer.size) if tokenizer.is_control(token))
+    ids = tokenizer.encode_chat([{"role": "user", "content": names}])
+    controls = [tokenizer.piece(token) for token in ids if tokenizer.is_control(token)]
+    assert controls == ["<bos>", "<|turn>", "<turn|>", "<|turn>", "<|channel>", "<channel|>"]
+    assert tokenizer.encode_answer('<|tool_call><|"|>') == [48, 52]
+
+
+@pytest.mark.parametrize(
+    ("name", "ends"),
+    [
+        ("openai-gpt-oss-120b", {"<|return|>", "<|call|>"}),
+        ("GLM-4.6", {"<|user|>", "<|observation|>"}),
+        ("MiniMax-M2", {"[e~["}),
+    ],
+)
+def test_end_tokens(name, ends):
+    metadata = byte_tokenizer(template(name), ["<|end|>"]).metadata
+    if "gpt-oss" in name:  # as some files say, wrongly
+        metadata["tokenizer.ggml.eot_token_id"] = metadata["tokenizer.ggml.tokens"].index("<|end|>")
+    tokenizer = tokenizer_of(metadata)
+    assert set(map(tokenizer.piece, tokenizer.stop_ids)) == ends | {"<|endoftext|>"}
+
+
+def test_a_file_may_list_its_end_tokens():
+    metadata = byte_tokenizer("").metadata | {"tokenizer.ggml.eos_token_ids": [0, 7, -1]}
+    assert tokenizer_of(metadata).stop_ids == [0, 7]
+
+
+def trained(pattern, normalizer=None, **options):
+    reference = tokenizers.Tokenizer(models.BPE(**options))
+    if normalizer:
+        reference.normalizer = normalizer
+    steps = [pre_tokenizers.Split(Regex(pattern), "removed", invert=True)] if pattern else []
+    if steps:
+        bytes_step = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+        reference.pre_tokenizer = pre_tokenizers.Sequence([*steps, bytes_step])
+    alphabet = pre_tokenizers.ByteLevel.alphabet() if pattern else []
+    trainer = trainers.BpeTrainer(vocab_size=340, initial_alphabet=alphabet, special_tokens=["<bos>"])
+    reference.train_from_iterator(TEXTS[::2] if pattern else TEXTS[:1], trainer)
+    description = json.loads(reference.to_str())
+    vocabulary = description["model"]["vocab"]
+    extra = ["Ġreturn"] if pattern else [f"<0x{byte:02X}>" for byte in range(256)]  # which no merge makes
+    vocabulary |= {token: len(vocabulary) + n for n, token in enumerate(extra)}
+    return tokenizers.Tokenizer.from_str(json.dumps(description))
+
+
+@pytest.mark.parametrize(
+    ("name", "arguments", "options"),
+    [
+        ("glm4", [GLM], {"ignore_merges": True}),
+        ("glm4", [GLM, normalizers.NFC()], {}),
+        ("gpt-4o", [O200K], {"ignore_merges": True}),
+        ("minimax-m2", [O200K, normalizers.NFC()], {}),
+        ("gemma4", [None, normalizers.Replace(" ", "\u2581")], {"byte_fallback": True}),
+    ],
+)
+def test_a_checkpoints_tokenizer_is_converted_exactly(tmp_path, name, arguments, options):
+    reference = trained(*arguments, **options)
+    reference.save(str(tmp_path / "tokenizer.json"))
+    (tmp_path / "config.json").write_text("{}")
+    metadata = tokenizer_metadata(tmp_path, reference.get_vocab_size() + 3)
+    assert metadata.get("tokenizer.ggml.pre", metadata["tokenizer.ggml.model"]) == name
+    tokenizer = tokenizer_of(metadata)
+    for text in TEXTS:
+        ids = tokenizer.encode(text)
+        assert ids == reference.encode(text).ids
+        assert b"".join(map(tokenizer.token_bytes, tokenizer.encode_answer(text))).decode() == text
