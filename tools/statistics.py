@@ -27,6 +27,9 @@ def show_statistics(statistics: Statistics) -> None:
         f"over all {lookups.total:,} lookups"
     )
     rows = [(name, prompt[name], decode[name]) for name in prompt]
+    if statistics.prompt.disk.bytes or statistics.decode.disk.bytes:
+        prompt, decode = _disk_column(statistics.prompt), _disk_column(statistics.decode)
+        rows += [(name, prompt[name], decode[name]) for name in prompt]
     drafts = statistics.drafts
     rows += [
         ("drafts offered", "", f"{drafts.offered:,}"),
@@ -34,6 +37,16 @@ def show_statistics(statistics: Statistics) -> None:
         *((f"windows of {label} rows", "", f"{count:,}") for label, count in _windows(drafts).items()),
     ]
     print_table(("", "prompt", "decode"), rows, title, stderr=True)
+    if ram := statistics.ram:
+        sizes = {
+            "for experts": ram.bytes,
+            "pinned": ram.pinned_bytes,
+            "loaded in the background": ram.loaded_bytes,
+            "fetched through the bounce buffer": ram.bounced_bytes,
+            "written back by the GPU": ram.written_back_bytes,
+        }
+        lines = [(name, size(count)) for name, count in sizes.items() if count]
+        print_table(("", ""), [*lines, ("reads", ram.reads)], "RAM", stderr=True)
     if statistics.helpers:
         helpers = [
             (
@@ -55,6 +68,16 @@ def _windows(drafts: Drafts) -> Counter[str]:
         top = 1 << (rows - 1).bit_length()
         rounds[str(rows) if rows <= 4 else f"{top // 2 + 1}-{top}"] += count
     return rounds
+
+
+def _disk_column(phase: Phase) -> dict[str, str]:
+    disk = phase.disk
+    return {
+        "lookups read from disk": percent(disk.lookups, phase.lookups.total),
+        "  bytes": size(disk.bytes),
+        "  ms waited per round": f"{1000 * disk.wait_s / phase.rounds:.3f}" if phase.rounds else "-",
+        "  GB/s meanwhile": f"{disk.wait_bytes / disk.wait_s / 1e9:.2f}" if disk.wait_s else "-",
+    }
 
 
 def _column(phase: Phase) -> dict[str, str]:

@@ -338,6 +338,25 @@ class Scored(Message):
     top: list[list[tuple[int, float]]] = []  # with alternatives: for each of tokens[1:], the likeliest first
 
 
+class DiskUse(Struct, frozen=True, kw_only=True):
+    """What steps have read of the experts. The disk is no tier: these lookups count under a tier too."""
+
+    lookups: int = 0  # whose expert was read for them
+    bytes: int = 0  # with wrong predictions
+    wait_s: float = 0.0  # in which a layer lacked an expert
+    wait_bytes: int = 0  # that arrived in that time
+
+
+class ExpertRam(Struct, frozen=True, kw_only=True):
+    bytes: int  # that hold experts
+    pinned_bytes: int  # of those
+    reads: str  # "direct", "buffered", or "buffered and dropped" where direct reads are refused
+    is_loading: bool
+    loaded_bytes: int  # read in the background
+    bounced_bytes: int  # fetched from unpinned RAM, through the bounce buffer
+    written_back_bytes: int  # evicted from a GPU while RAM had no copy
+
+
 class Phase(Struct, kw_only=True):
     """Totals over the rounds (steps) of one kind. A round with a prompt row counts as a prompt round."""
 
@@ -348,6 +367,7 @@ class Phase(Struct, kw_only=True):
     # Totals in ms: plan, quantize, jobs, run (all the CPU's expert work), fetch, gpu_wait.
     milliseconds: dict[str, float] = {}
     lookups: Lookups = Lookups()
+    disk: DiskUse = DiskUse()
     fetched_ahead: int = 0  # experts, on a guess at their layer's routing
     used_ahead: int = 0  # those of them that it chose
 
@@ -370,7 +390,7 @@ class HelperTotals(Struct, kw_only=True):
     cache_bytes: int
     lookups: int
     filled_bytes: int  # of experts that it has taken in since the start
-    seconds: float  # from finding work on its helper_queue to having returned the rows
+    seconds: float  # from finding work in its queue to having returned the rows
 
 
 class Statistics(Message):
@@ -391,5 +411,9 @@ class Statistics(Message):
     total_pages: int = 0  # the most that they can have together
     device_memory: dict[str, int] = {}  # device_bytes by use, as it is now: trunk, KV, expert cache...
     helpers: list[HelperTotals] = []
+    ram: ExpertRam | None = None
+    location_names: list[str] = []  # "disk", "RAM", and then the devices' workers
+    locations: bytes = b""  # [layer * experts + expert]: the index of the fastest one that holds it now
+    disk_by_expert: list[list[int]] | None = None  # [layer][expert] of DiskUse.lookups
     by_expert: list[list[list[int]]] | None = None  # [layer][expert][tier], tiers in the order of Lookups
     other_sizes: list[CacheSize] | None = None  # this run's routing, replayed through the planner

@@ -86,10 +86,10 @@ void ExpertStore::keep(int key) {
   if (!is_complete_ && slot_of_[key] >= 0) make_busy(slot_of_[key]);
 }
 
-Blob ExpertStore::use_on_cpu(int key, int rows) {
+Blob ExpertStore::use_on_cpu(int key, int lookups) {
   cpu_tasks_++;
   if (is_loaded()) return {offset(key), -1, 0};
-  const int slot = claim(key, rows);
+  const int slot = claim(key, lookups);
   if (slots_[slot].written_back_by > fetches_done()) {
     // The CPU tier waits only for writes. An empty one makes it wait for the primary's.
     add_write(slot, {.run = [](int, u8*) { return 0; }}, Urgency::NEEDED);
@@ -98,21 +98,21 @@ Blob ExpertStore::use_on_cpu(int key, int rows) {
   return blob_in(slot);
 }
 
-void ExpertStore::use_in_fetch(Fetch& fetch, int rows) {
+void ExpertStore::use_in_fetch(Fetch& fetch, int lookups) {
   fetch.write_back = -1;
   fetch.number = 0;
   if (is_loaded() && is_all_pinned_) {
     fetch.source = {offset(fetch.key), -1, 0};
     return;
   }
-  const int slot = claim(fetch.key, rows);
+  const int slot = claim(fetch.key, lookups);
   const int bounce = is_slot_pinned(slot) ? -1 : copy_to_bounce_slot(fetch.key, slot);
   const int source = bounce < 0 ? slot : bounce;
   fetch.source = blob_in(source);
   fetch.number = slots_[slot].last_fetch = slots_[source].last_fetch = ++fetches_;
-  if (fetch.victim >= 0 && slot_of_[fetch.victim] < 0 && !is_transient_[fetch.victim]) {
-    write_back(fetch, slot, bounce);
-  }
+  if (fetch.victim < 0) return;
+  keep(fetch.victim);  // until the plan is settled, its copy in RAM would count as a second one
+  if (slot_of_[fetch.victim] < 0 && !is_transient_[fetch.victim]) write_back(fetch, slot, bounce);
 }
 
 void ExpertStore::cancel_wrong_predictions() {
@@ -258,7 +258,7 @@ void ExpertStore::refill(Worth worth) {
 // Uses
 
 // The expert's slot, which has been or will be filled before the use that the caller books.
-int ExpertStore::claim(int key, int rows) {
+int ExpertStore::claim(int key, int lookups) {
   int slot = slot_of_[key];
   bool is_from_disk = true;
   if (slot < 0) {
@@ -272,8 +272,8 @@ int ExpertStore::claim(int key, int rows) {
   keep(key);
   slots_[slot].is_unused = false;
   if (is_from_disk) {
-    header_.counters.disk_lookups += rows;
-    exchange_.disk_lookups[key] += rows;
+    header_.counters.disk_lookups += lookups;
+    exchange_.disk_lookups[key] += lookups;
   }
   return slot;
 }

@@ -43,8 +43,8 @@ class ExpertStore {
   // For each layer: begin_layer, keep, the uses, read_ahead and last start_io.
   void begin_layer();
   void keep(int key);  // if it is in RAM, no other expert of this layer takes its slot without need
-  Blob use_on_cpu(int key, int rows);
-  void use_in_fetch(Fetch& fetch, int rows);  // fills in its source, number and write_back
+  Blob use_on_cpu(int key, int lookups);
+  void use_in_fetch(Fetch& fetch, int lookups);  // fills in its source, number and write_back
   void cancel_wrong_predictions();
   void read_ahead(int key);
   void start_io();
@@ -120,7 +120,7 @@ class ExpertStore {
   int take_slot(Pool& pool, bool may_wait);
   void refill(Worth worth);
 
-  int claim(int key, int rows);
+  int claim(int key, int lookups);
   int next_bounce_slot();
   int copy_to_bounce_slot(int key, int slot);
   int choose_write_back_slot(int victim, int source_slot, bool is_bounced);

@@ -101,13 +101,13 @@ void Planner::book_misses(const Mailbox& mailbox, Plan& plan) {
   const auto add_cpu_tasks = [&](bool from_disk) {
     for (const Miss& miss : on_cpu) {
       if ((miss.presence == ExpertStore::ON_DISK) != from_disk) continue;
-      plan.cpu_task[plan.cpu_groups++] = {store_.use_on_cpu(miss.key, miss.rows), miss.group};
+      plan.cpu_task[plan.cpu_groups++] = {store_.use_on_cpu(miss.key, lookups(miss)), miss.group};
     }
   };
   plan.earlier_cpu_tasks = store_.cpu_tasks();
   add_cpu_tasks(false);
   for (int index = 0; index < plan.fetches; index++) {
-    write_fetch(plan, index, fetched[index].key, fetched[index].rows);
+    write_fetch(plan, index, fetched[index].key, lookups(fetched[index]));
     plan.group[fetched[index].group].tier = PCIE;
   }
   add_cpu_tasks(true);
@@ -115,7 +115,7 @@ void Planner::book_misses(const Mailbox& mailbox, Plan& plan) {
 }
 
 // Its target is fetch_slot_[index].
-void Planner::write_fetch(Plan& plan, int index, int key, int rows) {
+void Planner::write_fetch(Plan& plan, int index, int key, int lookups) {
   const int slot = fetch_slot_[index];
   Fetch& fetch = plan.fetch[index];
   fetch.target =
@@ -124,7 +124,7 @@ void Planner::write_fetch(Plan& plan, int index, int key, int rows) {
   fetch.key = key;
   fetch.victim = slot < 0 ? -1 : cache_.slot(slot).key;
   fetch.stays = slot >= 0;
-  store_.use_in_fetch(fetch, rows);
+  store_.use_in_fetch(fetch, lookups);
   link_free_ns_ += fetch.bytes * policy_.link_ns_per_byte;
 }
 

@@ -54,6 +54,7 @@ class Planner {
   };
 
   bool follows_costs() const { return policy_.pcie_share < 0 || is_prefill_; }
+  int lookups(const Miss& miss) const { return first_layer_ ? 0 : miss.rows; }  // an MTP layer has none
   double recent_uses(int key) const { return std::exp2(tables_.frequency[key] - now_); }
   void set_frequency(int key, double frequency);
 
@@ -67,7 +68,7 @@ class Planner {
   int next_victim(int ahead);
 
   void book_misses(const Mailbox& mailbox, Plan& plan);
-  void write_fetch(Plan& plan, int index, int key, int rows);
+  void write_fetch(Plan& plan, int index, int key, int lookups);
   void add_prefetch(Plan& plan, int key, int slot);
   bool deserves_slot(int key, int slot) const;
   void add_fills(const Mailbox& mailbox, Plan& plan);

@@ -165,16 +165,3 @@ template <class Format>
 EXPORT void tile_matrix(int type, const u8* source, int rows, int columns, u8* target) {
   with_format(type, [&](auto format) { write_tiles<decltype(format)>(source, rows, columns, target); });
 }
-
-EXPORT void tile_expert(const ExpertLayer* layer, const u8* gate, const u8* up, const u8* down, u8* target) {
-  for (int first = 0; first < layer->width; first += 32) {
-    for (const bool is_up : {false, true}) {
-      with_format(is_up ? layer->up_type : layer->gate_type, [&](auto format) {
-        using Format = decltype(format);
-        const u8* rows = (is_up ? up : gate) + first / TILE_ROWS * tile_bytes<Format>(layer->hidden);
-        target = write_tiles<Format>(rows, 32, layer->hidden, target);
-      });
-    }
-  }
-  tile_matrix(layer->down_type, down, layer->hidden, layer->width, target);
-}

@@ -1,6 +1,6 @@
 """What /metrics shows to Prometheus."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 import msgspec
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Metric
@@ -10,6 +10,7 @@ from prometheus_client.registry import Collector
 from strata.pipeline.engine import Engine
 from strata.pipeline.results import Result
 from strata.shm.errors import StrataError
+from strata.workers.messages import Statistics
 
 _SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 50, 100, 250, 500)
 
@@ -61,6 +62,7 @@ class _EngineCollector(Collector):
         yield GaugeMetricFamily("strata_used_pages", "KV pages of the running requests.", totals.used_pages)
         lookups = msgspec.structs.asdict(totals.prompt.lookups + totals.decode.lookups)
         yield _counters("strata_expert_lookups", "By the tier that computed them.", "tier", lookups)
+        yield from _disk_metrics(totals)
         drafts = {
             "accepted": totals.drafts.accepted,
             "rejected": totals.drafts.offered - totals.drafts.accepted,
@@ -68,7 +70,20 @@ class _EngineCollector(Collector):
         yield _counters("strata_drafts", "Tokens that speculation tried.", "outcome", drafts)
 
 
-def _counters(name: str, meaning: str, label: str, counts: dict[str, int]) -> Metric:
+def _disk_metrics(totals: Statistics) -> Iterator[Metric]:
+    phases = {"prompt": totals.prompt.disk, "decode": totals.decode.disk}
+    lookups = {name: disk.lookups for name, disk in phases.items()}
+    yield _counters("strata_disk_lookups", "Lookups whose expert was read from disk.", "phase", lookups)
+    waits = {name: disk.wait_s for name, disk in phases.items()}
+    yield _counters("strata_disk_wait_seconds", "Time in which a layer waited for the disk.", "phase", waits)
+    if ram := totals.ram:
+        read = {name: disk.bytes for name, disk in phases.items()} | {"background": ram.loaded_bytes}
+        yield _counters("strata_disk_read_bytes", "Of experts.", "phase", read)
+        yield GaugeMetricFamily("strata_expert_ram_bytes", "RAM that holds experts.", ram.bytes)
+        yield GaugeMetricFamily("strata_expert_pinned_bytes", "The pinned part of it.", ram.pinned_bytes)
+
+
+def _counters(name: str, meaning: str, label: str, counts: Mapping[str, float]) -> Metric:
     family = CounterMetricFamily(name, meaning, labels=[label])
     for value, count in counts.items():
         family.add_metric([value], count)

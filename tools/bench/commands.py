@@ -103,6 +103,47 @@ def compare(
 
 
 @app.command()
+def disk(
+    model: Annotated[str, typer.Argument(help="A .gguf file, a folder or a hub id.")],
+    ram: Annotated[
+        str | None, typer.Option(metavar="SIZE", help="Hold all available RAM but this, for both sides.")
+    ] = None,
+    vram: Annotated[
+        str | None, typer.Option(metavar="SIZE", help="All the VRAM that Strata may hold.")
+    ] = None,
+    prompt: Annotated[int, typer.Option(min=0, help="The size of the prompt to time; 0 for none.")] = 4096,
+    decode: Annotated[int, typer.Option(min=0, help="Tokens to decode; 0 for none.")] = 64,
+    depth: Annotated[int, typer.Option(min=1, help="Prompt tokens before the decode.")] = 64,
+    repeats: Annotated[int, typer.Option(min=1, help="Timed rounds.")] = 3,
+    cores: Annotated[
+        int | None, typer.Option(min=1, show_default="all", help="Confine both sides to the same cores.")
+    ] = None,
+    peer: Annotated[bool, typer.Option(help="Time llama.cpp too, with its mapped file.")] = True,
+    overrides: Annotated[
+        list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Change Strata's config.")
+    ] = None,
+) -> None:
+    """Time the first token from a cold disk, then decode and a prompt, with less RAM than the model needs."""
+    from strata.pipeline.config import parse_override
+    from strata.tools.bench.disk import Options, run
+    from strata.tools.bench.vram_limit import parse_total
+
+    options = Options(
+        model=model,
+        ram=None if ram is None else parse_total(ram, "--ram"),
+        vram=None if vram is None else parse_total(vram),
+        prompt=prompt,
+        decode=decode,
+        depth=depth,
+        repeats=repeats,
+        cores=cores,
+        peer=peer,
+        overrides=dict(map(parse_override, overrides or [])),
+    )
+    run(options)
+
+
+@app.command()
 def table(
     folder: Annotated[
         Path, typer.Argument(file_okay=False, help="Where the stand-ins lie or are written: 40 GB.")

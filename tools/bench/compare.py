@@ -161,6 +161,7 @@ class _Comparison:
 
     def _start_strata(self) -> tuple[Engine, Rounds]:
         engine = self._running.enter_context(Engine(self._config))
+        resources.wait_until_loaded(engine)
         return engine, Rounds(engine, self._figures, self._prompts)
 
     def _time(self, rounds: Rounds, peers: list[Peer]) -> None:

@@ -3,10 +3,12 @@
 import os
 import re
 import subprocess
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from strata.pipeline import Engine
 from strata.shm.errors import InputError
 
 
@@ -23,6 +25,12 @@ def confined(cores: int | None) -> Iterator[None]:
         yield
     finally:
         os.sched_setaffinity(0, allowed)
+
+
+def wait_until_loaded(engine: Engine) -> None:
+    """An engine answers before all its experts are in RAM, but not at its full speed."""
+    while (ram := engine.statistics().ram) and ram.is_loading:
+        time.sleep(0.05)
 
 
 def proportional_bytes(pid: int) -> int:

@@ -41,7 +41,8 @@ def _measure(library: ctypes.CDLL, pool: int, arena: Bytes, kind: Format) -> tup
     weights = random_weights(kind.name, (_WIDTH, _HIDDEN), 0.02, generator)  # serves as all three matrices
     blobs = arena[: arena.nbytes - arena.nbytes % shape.blob_bytes].reshape(-1, shape.blob_bytes)
     start, row = native.address(arena), generator.standard_normal(_HIDDEN, np.float32)
-    native.host().tile_expert(layer, *[native.address(weights)] * 3, start)
+    for target in range(start, start + 3 * weights.nbytes, weights.nbytes):
+        native.host().tile_matrix(kind.id, native.address(weights), _WIDTH, _HIDDEN, target)
     blobs[1:] = blobs[0].copy()
 
     limits, rates = [], []

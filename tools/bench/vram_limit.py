@@ -19,13 +19,13 @@ _DECODE_UBATCH, _LARGEST_UBATCH = 512, 4096
 _SLACK_BYTES = 16 << 20  # allocations are rounded up
 
 
-def parse_total(text: str) -> int:
+def parse_total(text: str, option: str = "--vram") -> int:
     try:
         total, _ = Device(expert_cache=text).cache_size()
     except InputError:
         total = None
     if not total:
-        raise InputError(f'--vram must be a size such as 12GB, not "{text}"')
+        raise InputError(f'{option} must be a size such as 12GB, not "{text}"')
     return total
 
 

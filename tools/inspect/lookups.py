@@ -11,7 +11,7 @@ from strata.tools.report import read_statistics
 from strata.tools.tables import TIERS, percent, print_table
 from strata.workers.messages import Statistics
 
-_COLUMNS = ("lookups", *TIERS, "hit rate")
+_COLUMNS = ("lookups", *TIERS, "hit rate", "from disk")
 _BUSIEST = 20
 
 
@@ -19,7 +19,9 @@ def show_lookups(report: Path, layer: int | None) -> None:
     statistics = read_statistics(report)
     if not statistics.by_expert:
         raise InputError(f"{report} holds no lookups per expert")
-    counts = np.array(statistics.by_expert, np.int64)  # [layer, expert, tier]
+    counts = np.array(statistics.by_expert, np.int64)
+    from_disk = np.array(statistics.disk_by_expert or np.zeros(counts.shape[:2]), np.int64)
+    counts = np.dstack([counts, from_disk])  # [layer, expert, each tier and then the disk]
     if layer is None:
         _show_layers(counts)
         _show_busiest_experts(counts)
@@ -32,7 +34,7 @@ def show_lookups(report: Path, layer: int | None) -> None:
 
 
 def _show_layers(counts: NDArray[np.int64]) -> None:
-    used = np.count_nonzero(counts.sum(axis=2), axis=1)
+    used = np.count_nonzero(counts[..., :-1].sum(axis=2), axis=1)
     rows: list[tuple[object, ...]] = [
         (layer, *_cells(experts.sum(axis=0)), used[layer]) for layer, experts in enumerate(counts)
     ]
@@ -41,7 +43,7 @@ def _show_layers(counts: NDArray[np.int64]) -> None:
 
 
 def _show_busiest_experts(counts: NDArray[np.int64]) -> None:
-    order = np.argsort(-counts.sum(axis=2), axis=None, kind="stable")[:_BUSIEST]
+    order = np.argsort(-counts[..., :-1].sum(axis=2), axis=None, kind="stable")[:_BUSIEST]
     places = [divmod(int(index), counts.shape[1]) for index in order]
     rows = [(layer, expert, *_cells(counts[layer, expert])) for layer, expert in places]
     print_table(
@@ -58,6 +60,8 @@ def _show_other_sizes(statistics: Statistics) -> None:
         print_table(("experts cached", "size", "hit rate"), rows, "At other cache sizes")
 
 
-def _cells(tiers: NDArray[np.int64]) -> list[str]:
-    primary, other_gpu, *_ = counts = tiers.tolist()
-    return [*(f"{count:,}" for count in (sum(counts), *counts)), percent(primary + other_gpu, sum(counts))]
+def _cells(counts: NDArray[np.int64]) -> list[str]:
+    """The disk is no tier: it says how an expert reached the tier that computed it."""
+    *tiers, from_disk = counts.tolist()
+    total, hits = sum(tiers), sum(tiers[:2])
+    return [*(f"{count:,}" for count in (total, *tiers)), percent(hits, total), percent(from_disk, total)]

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from strata.kernels.abi import PRIMARY
 from strata.kernels.offload import exchange
 from strata.kernels.offload.simulation import replay
-from strata.workers import messages
+from strata.workers import expert_stats, messages
 from strata.workers.planner.placement import simulated_planner
 from strata.workers.primary.scheduler import Load
 from strata.workers.primary.sequence import ScheduledBatch
@@ -37,7 +37,11 @@ class _Totals:
         milliseconds = {name: int(self.counters[words].sum()) / 1e6 for name, words in _TIMERS.items()}
         fetched, used = self.counters[[exchange.PREDICTIONS_FETCHED, exchange.PREDICTIONS_USED]].tolist()
         return msgspec.structs.replace(
-            self.phase, milliseconds=milliseconds, fetched_ahead=fetched, used_ahead=used
+            self.phase,
+            milliseconds=milliseconds,
+            fetched_ahead=fetched,
+            used_ahead=used,
+            disk=expert_stats.disk_use(self.counters),
         )
 
 
@@ -77,6 +81,8 @@ class Stats:
     def report(self, asked: messages.AskStatistics, load: Load) -> messages.Statistics:
         helpers = [each for stage in self._runner.exchanges for each in _helper_totals(stage)]
         memory = self._runner.memory_use()
+        stages, keys = self._runner.exchanges, self._layout.layers * self._layout.experts
+        location_names, locations = expert_stats.locations(stages)
         statistics = messages.Statistics(
             request=asked.request,
             device=self._runner.name,
@@ -91,10 +97,15 @@ class Stats:
             decode=self._decode.summary(),
             drafts=self._drafts,
             helpers=helpers,
+            ram=expert_stats.expert_ram(stages),
+            location_names=location_names,
+            locations=locations[:keys].tobytes(),
             **load._asdict(),
         )
         if asked.detailed:
             statistics.by_expert = self._runner.by_expert.tolist()
+            from_disk = np.concatenate([stage.disk_lookups for stage in stages])[:keys]
+            statistics.disk_by_expert = from_disk.reshape(self._layout.layers, -1).tolist()
             statistics.other_sizes = [self._replay(size) for size in _OTHER_SIZES if self._trace]
         return statistics
 
