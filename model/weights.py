@@ -197,24 +197,35 @@ class Weights:
 
     def matrix(self, name: str, rows: int, columns: int) -> Matrix:
         """With the bias and the scale that the file has for it."""
-        return self._stored(name, rows, columns).matrix()
+        return self.stored(name, rows, columns).matrix()
 
     def plain_matrix(self, name: str, rows: int, columns: int, region: Region = Region.WEIGHTS) -> Matrix:
         return self._plain(name, rows, columns).matrix(region)
 
+    def stored(self, name: str, rows: int, columns: int) -> Stored:
+        """A matrix from which the caller takes some rows."""
+        plain, (scale, bias) = self._plain(name, rows, columns), self._extras(name, (1,), (rows,))
+        return dataclasses.replace(plain, scale=scale, bias=bias)
+
+    def head_matrices(self, name: str, heads: int, rows: int, columns: int) -> Matrix:
+        """A matrix for each head, stacked."""
+        return Stored(
+            self, self.tensor(name, (heads, rows, columns)), np.arange(heads * rows), range(columns)
+        ).matrix()
+
     def stacked(self, prefix: str, merged: str, columns: int, **rows: int) -> list[Stored]:
         """Matrices with one input, which a file holds under their own names or as the rows of `merged`."""
         if not self.has(prefix + merged):
-            return [self._stored(prefix + name, count, columns) for name, count in rows.items()]
+            return [self.stored(prefix + name, count, columns) for name, count in rows.items()]
         whole, ends = (
-            self._stored(prefix + merged, sum(rows.values()), columns),
+            self.stored(prefix + merged, sum(rows.values()), columns),
             np.cumsum([0, *rows.values()]),
         )
         return [whole.with_rows(slice(*span)) for span in itertools.pairwise(ends)]
 
     def halves(self, name: str, rows: int, columns: int) -> list[Matrix]:
         """The left and right of a matrix that takes two inputs of `columns` side by side."""
-        whole = self._stored(name, rows, 2 * columns)
+        whole = self.stored(name, rows, 2 * columns)
         if columns % whole.tensor.format.block_weights:
             raise self.refusal(f"a block of {whole.tensor.name} straddles its two inputs")
         left = dataclasses.replace(whole, columns=range(columns))
@@ -313,10 +324,6 @@ class Weights:
         if columns % 32:
             raise self.refusal(f"{name}.weight has {columns} columns, not a multiple of 32")
         return Stored(self, self.tensor(name, (rows, columns)), np.arange(rows), range(columns))
-
-    def _stored(self, name: str, rows: int, columns: int) -> Stored:
-        plain, (scale, bias) = self._plain(name, rows, columns), self._extras(name, (1,), (rows,))
-        return dataclasses.replace(plain, scale=scale, bias=bias)
 
     def widened(self, tensor: Tensor) -> NDArray[np.float32]:
         data = self.file.read(tensor)

@@ -2,6 +2,7 @@
 
 from strata.kernels.graph.program import Limits, Program
 from strata.model.architectures import (
+    deepseek2,
     gemma4,
     glm4moe,
     gpt_oss,
@@ -17,6 +18,7 @@ from strata.model.weights import Weights
 from strata.shm.errors import InputError
 
 _FAMILIES = (
+    deepseek2,
     granitemoe,
     qwen3moe,
     qwen35moe,

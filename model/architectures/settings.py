@@ -49,7 +49,7 @@ def attention_shape(
         rope_dims=rotated,
         adjacent_pairs=adjacent_pairs,
         window=weights.count("attention.sliding_window") if sliding else 0,
-        yarn=_yarn(weights, yarn_truncates),
+        yarn=yarn(weights, yarn_truncates),
     )
 
 
@@ -80,7 +80,7 @@ def routing_rule(weights: Weights, sigmoid: bool) -> RoutingRule:
     return rule
 
 
-def _yarn(weights: Weights, truncates: bool) -> Yarn | None:
+def yarn(weights: Weights, truncates: bool) -> Yarn | None:
     kind = weights.setting("rope.scaling.type", "linear")  # llama.cpp's default, with a factor of 1
     factor = weights.optional_number("rope.scaling.factor") or 1.0
     if kind == "none" or (kind == "linear" and factor == 1):

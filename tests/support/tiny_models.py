@@ -16,7 +16,8 @@ from strata.tools.bench.scratch_gguf import write_scratch_gguf
 
 ARCHITECTURES = ("granitemoe", "qwen3moe")
 HYBRIDS = ("qwen35moe", "qwen4exp")  # with DeltaNet layers, and an MTP layer unless mtp=False
-NEWER = ("glm4moe", "minimax-m2", "gpt-oss", "gemma4")  # GLM has an MTP layer unless mtp=False
+NEWER = ("glm4moe", "minimax-m2", "gpt-oss", "gemma4", "deepseek2")
+LIKE_GLM = ("glm4moe", "deepseek2")  # these have an MTP layer too, unless mtp=False
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 
 FEW_EXPERTS = {"num_experts": 4, "moe_intermediate_size": 32}  # qwen3moe in 3 MB, for tests that copy it
@@ -112,6 +113,27 @@ _GLM = {
     "use_qk_norm": True,
     "rope_parameters": {"rope_type": "default", "rope_theta": 50000.0, "partial_rotary_factor": 0.5},
 }
+_DEEPSEEK = {
+    **{key: _GLM[key] for key in ("intermediate_size", "moe_intermediate_size", "n_routed_experts")},
+    "num_attention_heads": 5,
+    "num_key_value_heads": 5,
+    "first_k_dense_replace": 1,
+    "n_group": 4,
+    "topk_group": 2,
+    "q_lora_rank": 96,
+    "kv_lora_rank": 128,
+    "qk_nope_head_dim": 64,
+    "qk_rope_head_dim": 32,
+    "v_head_dim": 96,
+    "rope_parameters": {
+        "rope_type": "yarn",
+        "rope_theta": 15000.0,
+        "factor": 32.0,
+        "original_max_position_embeddings": 256,
+        "mscale": 1.0,
+        "mscale_all_dim": 1.0,
+    },
+}
 _MINIMAX = {"head_dim": 64, "rotary_dim": 32, "intermediate_size": 96, "num_local_experts": 16}
 WINDOW = 24
 _GPT_OSS = {
@@ -168,6 +190,8 @@ def tiny_checkpoint(folder, architecture, seed=0, mtp=True, yarn=None, **config_
         "qwen35moe": ("Qwen3_5MoeTextConfig", _HYBRID),
         "qwen4exp": ("Qwen4ExpTextConfig", _HYBRID | _FLASH_NEXT),
         "glm4moe": ("Glm4MoeConfig", _GLM),
+        "deepseek2": ("DeepseekV3Config", _DEEPSEEK),
+        "glm-4.7-flash": ("Glm4MoeLiteConfig", _DEEPSEEK | {"rope_parameters": None, "q_lora_rank": None}),
         "minimax-m2": ("MiniMaxM2Config", _MINIMAX),
         "gpt-oss": ("GptOssConfig", _GPT_OSS),
         "gemma4": ("Gemma4TextConfig", _GEMMA),
@@ -184,7 +208,7 @@ def tiny_checkpoint(folder, architecture, seed=0, mtp=True, yarn=None, **config_
     elif mtp:
         config.mtp_num_hidden_layers = 1
     model.save_pretrained(folder)
-    if architecture in (*HYBRIDS, "glm4moe") and mtp:
+    if architecture in (*HYBRIDS, *LIKE_GLM) and mtp:
         layer = _mtp_model(model).layers[0].requires_grad_(False)
         _randomize(layer, config, generator)
         path = Path(folder) / "model.safetensors"
@@ -234,7 +258,7 @@ def _mtp_model(model):
 
 
 def _mtp_name(name, config):
-    if config.model_type == "glm4_moe":
+    if config.model_type in ("glm4_moe", "deepseek_v3"):
         for module, stored in _GLM_MTP_NAMES.items():
             name = name.replace(module, stored)
         return f"model.layers.{config.num_hidden_layers}.{name}"
@@ -315,7 +339,7 @@ def reference_mtp_logits(folder, ids, drafts=(), routed=()):
     layer, stored = mtp.layers[0], load_file(Path(folder) / "model.safetensors")
     layer.load_state_dict({name: stored[_mtp_name(name, model.config)] for name in layer.state_dict()})
     streams = hasattr(layer, "hyper_connection_mixer")
-    states, is_glm = [], model.config.model_type == "glm4_moe"
+    states, is_glm = [], model.config.model_type in ("glm4_moe", "deepseek_v3")
     for module in (model.model.layers[-1], layer.mtp_block) if streams else (model.model.norm, layer):
         module.register_forward_hook(lambda module, inputs, output: states.append(output))
     with torch.no_grad(), following([*routed, *routed[-1:] * len(drafts)]):

@@ -24,7 +24,7 @@ def mixed(tiny_gguf, tmp_path_factory):
     )
 
 
-@pytest.mark.parametrize("architecture", [*HYBRIDS, "glm4moe"])
+@pytest.mark.parametrize("architecture", [*HYBRIDS, "glm4moe", "deepseek2"])
 @pytest.mark.parametrize("name", DEVICES)
 def test_the_trunk_and_the_mtp_layer_agree_with_transformers(name, architecture, checkpoint, tiny_gguf):
     bare, folder = Bare(name, tiny_gguf(architecture)), checkpoint(architecture)

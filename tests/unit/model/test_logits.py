@@ -37,6 +37,7 @@ def errors_of(backend, path, folder, **limits):
     [
         *((name, {}) for name in (*ARCHITECTURES, *HYBRIDS, *NEWER)),
         ("glm4moe", PLAIN_GLM),
+        ("glm-4.7-flash", {}),
         ("qwen3moe", YARN | ODD_SHAPES),
         ("qwen3moe", ODD_SHAPES),
     ],
