@@ -33,6 +33,10 @@ def batch_bytes(rows: int) -> int:
     return _ROWS_START + rows * _ROW_BYTES
 
 
+def token_set_bytes(vocabulary: int) -> int:
+    return -(-vocabulary // 32) * 4
+
+
 class Batch:
     def __init__(
         self, max_rows: int, vocabulary: int, allocate: Callable[[int], Bytes], logits_rows: int = 64
@@ -51,7 +55,9 @@ class Batch:
         self._bytes, self._sample_bytes = self.memory.data, samples.data
         lines = min(max_rows, logits_rows)
         self.bias = allocate(4 * lines * vocabulary).view(np.float32).reshape(lines, vocabulary)
-        self.seen = allocate(lines * vocabulary).reshape(lines, vocabulary)
+        self._set_bytes = token_set_bytes(vocabulary)
+        self.token_sets = allocate(lines * abi.TOKEN_SETS * self._set_bytes)
+        self._token_sets = self.token_sets.data
 
     @property
     def rows(self) -> int:
@@ -68,6 +74,11 @@ class Batch:
     def set_logits_row(self, output: int, *fields: float) -> None:
         """The fields are those of LOGITS_ROW."""
         _OUTPUT.pack_into(self._bytes, _LOGITS_ROWS_START + output * _OUTPUT.size, *fields)
+
+    def token_set(self, output: int, kind: int) -> memoryview:
+        """A logits row's TokenSet, to fill in. Token t is bit t % 8 of byte t // 8."""
+        start = (output * abi.TOKEN_SETS + kind) * self._set_bytes
+        return self._token_sets[start : start + self._set_bytes]
 
     def seal(self, rows: int, outputs: int, step: int, runs: int = 0) -> None:
         _HEADER.pack_into(self._bytes, 0, rows, outputs, step, runs)

@@ -23,7 +23,7 @@ class Runtime(Enum):
     NGRAM_TILES = auto()
     SAMPLES = auto()
     LOGIT_BIAS = auto()
-    SEEN_TOKENS = auto()
+    TOKEN_SETS = auto()
     PAGE_STRIDE = auto()
     INDEX_STRIDE = auto()
     STATE_STRIDE = auto()

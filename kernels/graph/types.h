@@ -15,13 +15,13 @@ using u32 = unsigned;
 using i64 = long long;
 using u64 = unsigned long long;
 
-constexpr int TILE_ROWS = 16;        // weights are interleaved over this many rows
-constexpr int SPAN = 256;            // a row's sum restarts after this many weights
-constexpr int PAGE = 64;             // positions in a KV page, and in one split of attention
-constexpr int SMALL_BATCH_ROWS = 8;  // a batch up to this size is bound by latency, not by arithmetic
+constexpr int TILE_ROWS = 16;         // weights are interleaved over this many rows
+constexpr int SPAN = 256;             // a row's sum restarts after this many weights
+constexpr int PAGE = 64;              // positions in a KV page, and in one split of attention
+constexpr int SMALL_BATCH_ROWS = 8;   // a batch up to this size is bound by latency, not by arithmetic
 constexpr int MAX_LOGITS_ROWS = 512;  // rows of a batch that get logits
-constexpr int MAX_DRAFTS = 16;       // rows of a batch that leave the recurrent state alone
-constexpr int BLOCK = 4;             // positions that sparse attention chooses together
+constexpr int MAX_DRAFTS = 16;        // rows of a batch that leave the recurrent state alone
+constexpr int BLOCK = 4;              // positions that sparse attention chooses together
 constexpr int PAGE_BLOCKS = PAGE / BLOCK;
 constexpr int MAX_ALTERNATIVES = 20;
 constexpr int MAX_VOCABULARY = 1 << 20;  // exclusive
@@ -57,6 +57,10 @@ struct alignas(16) Segment {
   int line;  // in the journal, of the first draft or of the first row that is replayed
 };
 
+// What changes a row's logits: its grammar allows some tokens, the repetition penalty applies to those that
+// it has seen, and some have a bias. Each set is a bit mask, which is cheap to write for hundreds of rows.
+enum TokenSet : int { ALLOWED_TOKENS, SEEN_TOKENS, BIASED_TOKENS, TOKEN_SETS };
+
 struct LogitsRow {
   u64 noise;  // a hash of (seed, position)
   int row;
@@ -66,7 +70,7 @@ struct LogitsRow {
   float top_p;
   float min_p;
   float repetition_penalty;
-  int adjusted;      // whether its lines of SampleArgs::bias and seen apply
+  int token_sets;    // a bit for each TokenSet that it has
   int alternatives;  // the likeliest tokens to report; -1: no log-probability at all
   int unused;
 };

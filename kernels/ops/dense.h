@@ -109,9 +109,10 @@ struct ExpertsArgs {
 
 struct SampleArgs {
   const float* logits;    // [outputs][vocabulary]
-  const float* bias;      // likewise, in host memory
-  const u8* seen;         // likewise: whether the repetition penalty applies
+  const float* bias;      // likewise, in host memory; only those of BIASED_TOKENS are valid
   u64* candidates;        // likewise, scratch
+  const u32* token_sets;  // [outputs][TOKEN_SETS][a bit for each token], in host memory
+  u32* near_sets;         // scratch for a copy of those
   SampledToken* samples;  // [outputs]
   int vocabulary;
 };

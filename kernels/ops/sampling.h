@@ -39,11 +39,17 @@ class TokenSampler {
         vocabulary_(args.vocabulary),
         logits_(args.logits + index * args.vocabulary),
         bias_(args.bias + index * args.vocabulary),
-        seen_(args.seen + index * args.vocabulary),
+        words_((args.vocabulary + 31) / 32),
+        host_sets_(args.token_sets + index * TOKEN_SETS * words_),
+        sets_(args.near_sets + index * TOKEN_SETS * words_),
         candidates_(args.candidates + index * args.vocabulary),
         pick_(args.samples[index]) {}
 
   INLINE void run() {
+    for (int set = 0; set < TOKEN_SETS; set++) {  // a GPU thus reads them over the link only once
+      if (has(set))
+        team_.each(words_, [&](int i) { sets_[set * words_ + i] = host_sets_[set * words_ + i]; });
+    }
     constexpr u64 spoiled = ~0ull;
     const u64 best = best_of(vocabulary_, [&](int token) {
       const bool finite = (bits_of(logits_[token]) & 0x7F800000u) != 0x7F800000u;
@@ -67,16 +73,23 @@ class TokenSampler {
     return team_.largest(best);
   }
 
+  INLINE bool has(int set) const { return output_.token_sets >> set & 1; }
+  INLINE bool is_in(int set, int token) const {
+    return has(set) && sets_[set * words_ + token / 32] >> token % 32 & 1;
+  }
+
   INLINE float adjusted(int token) const {
     const float logit = logits_[token];
-    if (!output_.adjusted) return logit;
+    if (!output_.token_sets) return logit;
+    if (has(ALLOWED_TOKENS) && !is_in(ALLOWED_TOKENS, token)) return from_bits(0xFF800000u);  // -infinity
     const float repeated =
         logit > 0 ? logit / output_.repetition_penalty : logit * output_.repetition_penalty;
-    return (seen_[token] ? repeated : logit) + bias_[token];
+    return (is_in(SEEN_TOKENS, token) ? repeated : logit) +
+           (is_in(BIASED_TOKENS, token) ? bias_[token] : 0.0f);
   }
 
   INLINE int choose(u64 best) {
-    if (output_.adjusted)
+    if (output_.token_sets)
       best = best_of(vocabulary_, [&](int token) { return candidate(adjusted(token), token); });
     if (output_.temperature == 0) return token_of(best);
 
@@ -159,7 +172,9 @@ class TokenSampler {
   const int vocabulary_;
   const float* const logits_;
   const float* const bias_;
-  const u8* const seen_;
+  const int words_;  // of a token set
+  const u32* const host_sets_;
+  u32* const sets_;
   u64* const candidates_;
   SampledToken& pick_;
   float peak_ = 0;

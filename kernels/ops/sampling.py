@@ -4,6 +4,7 @@ from strata.kernels import abi
 from strata.kernels.cuda.launcher import Launcher
 from strata.kernels.cuda.modules import trunk_module
 from strata.kernels.cuda.sizing import ceil
+from strata.kernels.graph.batch import token_set_bytes
 from strata.kernels.graph.buffer import Buffer, Region
 from strata.kernels.graph.op import OpType, Runtime
 from strata.kernels.graph.trace import Rows, Trace
@@ -18,7 +19,8 @@ def sample(ops: Trace, logits: Rows) -> None:
         SAMPLE,
         logits=logits.values,
         bias=Runtime.LOGIT_BIAS,
-        seen=Runtime.SEEN_TOKENS,
+        token_sets=Runtime.TOKEN_SETS,
+        near_sets=ops.scratch(abi.TOKEN_SETS * token_set_bytes(logits.width), ops.limits.logits_rows),
         candidates=ops.scratch(8 * logits.width, ops.limits.logits_rows),
         samples=Runtime.SAMPLES,
         vocabulary=logits.width,

@@ -160,7 +160,7 @@ class Backend(abc.ABC):
             Runtime.EXPERT_OFFSETS: self._allocate(8 * keys),
             Runtime.SAMPLES: self._mapped(self.batch.samples),
             Runtime.LOGIT_BIAS: self._mapped(self.batch.bias),
-            Runtime.SEEN_TOKENS: self._mapped(self.batch.seen),
+            Runtime.TOKEN_SETS: self._mapped(self.batch.token_sets),
             Runtime.PAGE_STRIDE: self._strides[Region.PAGES],
             Runtime.INDEX_STRIDE: self._strides[Region.INDEX],
             Runtime.STATE_STRIDE: self.program.state_bytes,

@@ -35,7 +35,7 @@ class TokenSampler:
         program = trace.finish()
         self.backend = started(name, program, segment.private(program.experts.total_bytes))
 
-    def pick(self, seeds, answer=(), **options):
+    def pick(self, seeds, drafts=(), accepted=(), **options):
         picks = []
         for first in range(0, len(seeds), OUTPUTS):
             chunk = seeds[first : first + OUTPUTS]
@@ -47,7 +47,10 @@ class TokenSampler:
                     params=SamplingParams(seed=seed, **options),
                     stop_ids=[],
                 )
-                Sampler(start, VOCABULARY, "").describe(self.backend.batch, output, output, list(answer))
+                sampler = Sampler(start, VOCABULARY, None)
+                for token in accepted:
+                    sampler.accept(token)
+                sampler.describe(self.backend.batch, output, output, list(drafts))
             run(self.backend, OUTPUTS, len(chunk))
             picks.append(self.backend.batch.samples[: len(chunk)].copy())
         return np.concatenate(picks)
@@ -116,6 +119,23 @@ def test_penalties_and_bias(picker):
     assert picker.pick([0], [20, 700], presence_penalty=0.1)["token"] == 900
     assert picker.pick([0], [20, 20, 700, 900, 900], frequency_penalty=0.05)["token"] == 700
     assert picker.pick([0], logit_bias={3: 100.0})["token"] == 3
+
+
+def test_accepted_tokens_are_penalized_like_drafts(picker):
+    tokens = np.argsort(-LOGITS)[[0, 1, 1, 3, 5, 1, 0, 8]].tolist()
+    options = {
+        "presence_penalty": 0.2,
+        "frequency_penalty": 0.3,
+        "repetition_penalty": 1.1,
+        "temperature": 1.0,
+    }
+    options["logit_bias"] = {tokens[1]: 0.7, VOCABULARY - 1: 9.0}
+    picks = [
+        picker.pick(range(64), tokens[count:], tokens[:count], **options)["token"].tolist()
+        for count in (0, 3, 8)
+    ]
+    assert picks[0] == picks[1] == picks[2]
+    assert len(set(picks[0])) > 5
 
 
 def test_logprobs_are_those_of_the_plain_logits(picker):

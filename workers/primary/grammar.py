@@ -6,8 +6,6 @@ from types import SimpleNamespace
 from typing import TYPE_CHECKING
 
 import msgspec
-import numpy as np
-from numpy.typing import NDArray
 
 from strata.model.text.grammar import unenforceable
 from strata.workers.messages import Vocabulary
@@ -18,8 +16,6 @@ if TYPE_CHECKING:
     from strata.model.text.matcher import GrammarCompiler
 
 _COMPILER_STACK_BYTES = 256 << 20
-# For each byte of a bit mask, the biases of its eight tokens.
-_BIASES = np.where(np.arange(256)[:, None] >> np.arange(8) & 1, 0, -np.inf).astype(np.float32)
 
 
 class Grammars:
@@ -59,15 +55,13 @@ class Grammar:
                 self._problem = str(error)
         return True
 
-    def mask(self, bias: NDArray[np.float32], drafts: list[int]) -> None:
-        """Sets 0 for each token that can follow the answer so far and these drafts, and else -inf."""
+    def mask(self, allowed: memoryview, drafts: list[int]) -> bool:
+        """Writes the set of tokens that can follow the answer so far and these drafts, if there is one."""
         if (bits := self._allowed(drafts)) is None:
-            bias.fill(0)
-            return
-        whole = min(len(bits), len(bias) // 8)
-        _BIASES.take(bits[:whole], axis=0, out=bias[: 8 * whole].reshape(-1, 8), mode="clip")
-        rest = bias[8 * whole :]  # the last tokens, or padding beyond the tokenizer's ids
-        rest[:] = _BIASES[bits[whole], : len(rest)] if whole < len(bits) else -np.inf
+            return False
+        # A model may have more logits than the tokenizer has ids, or fewer.
+        allowed[:] = bits[: len(allowed)].ljust(len(allowed), b"\0")
+        return True
 
     def accept(self, token: int) -> None:
         """Raises if the grammar has failed, so that no token passes unchecked, not even an end token."""
@@ -76,7 +70,7 @@ class Grammar:
         if self._problem or not matcher.consume_token(token) or matcher.is_error():
             raise unenforceable(self._problem or matcher.get_error())
 
-    def _allowed(self, drafts: list[int]) -> NDArray[np.uint8] | None:
+    def _allowed(self, drafts: list[int]) -> bytes | None:
         """None if the grammar has failed, or if it refuses a draft, whose output is then never used."""
         matcher = self._matcher
         if matcher is None or (drafts and matcher.validate_tokens(drafts) < len(drafts)):
@@ -89,7 +83,7 @@ class Grammar:
             self._problem = "nothing can follow what has been generated"
         if drafts:
             matcher.rollback(len(drafts))
-        return None if self._problem else np.frombuffer(bits, np.uint8)
+        return None if self._problem else bits
 
 
 def _compiler(vocabulary: Vocabulary) -> "GrammarCompiler":

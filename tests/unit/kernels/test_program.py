@@ -35,8 +35,8 @@ def test_what_does_not_fit_the_struct_raises(kind, values, message):
 
 
 def test_the_back_end_supplies_only_what_the_op_names():
-    args = Op(SAMPLE, {"logits": BUFFER, "seen": Runtime.SEEN_TOKENS}).bind(lambda _: 256, lambda _: 512)
-    assert (args.logits, args.seen, args.bias) == (256, 512, None)
+    args = Op(SAMPLE, {"logits": BUFFER, "token_sets": Runtime.TOKEN_SETS}).bind(lambda _: 256, lambda _: 512)
+    assert (args.logits, args.token_sets, args.bias) == (256, 512, None)
 
 
 def test_each_layer_but_a_stages_last_predicts_the_next(tiny_gguf):
