@@ -66,6 +66,7 @@ class SamplingBody(Body, kw_only=True):
 
     def sampling(self, max_tokens: int | None, logprobs: int | None = None) -> SamplingParams:
         """As in llama-server and vLLM, -1 means no limit, no top-k, or a random seed."""
+        stops = [self.stop] if isinstance(self.stop, str) else self.stop
         return SamplingParams(
             frequency_penalty=self.frequency_penalty,
             ignore_eos=self.ignore_eos,
@@ -76,7 +77,7 @@ class SamplingBody(Body, kw_only=True):
             presence_penalty=self.presence_penalty,
             repetition_penalty=first_given(self.repetition_penalty, self.repeat_penalty),
             seed=None if self.seed in (None, -1) else (self.seed or 0) % 2**63,  # OpenAI's may be negative
-            stop=[] if self.stop == "" else self.stop,
+            stop=None if stops is None else [stop for stop in stops if stop],
             stop_ids=self.stop_token_ids,
             temperature=self.temperature,
             top_k=0 if self.top_k == -1 else self.top_k,

@@ -14,6 +14,8 @@ from strata.workers.request import Request
 
 Alternatives = Annotated[int, Meta(ge=0, le=MAX_ALTERNATIVES)]
 
+_MAX_ECHOED = 2_000_000
+
 HARMLESS = {
     *("metadata", "model", "prediction", "safety_identifier", "service_tier", "store", "user", "verbosity"),
     *("prompt_cache_key", "prompt_cache_options", "prompt_cache_retention"),
@@ -111,11 +113,11 @@ class CompletionBody(OpenAIBody, kw_only=True):
 
     def requests(self) -> list[Request]:
         self._check_best_of()
-        if self.echo and self.suffix:
-            raise unsupported("echo", "echo together with suffix")
         prompt_only = self.echo and self._limit() == 0
         sampling = self.sampling(None if prompt_only else self._limit(), self.logprobs)
         schema, strict = self._schema()
+        prompts = self._prompts()
+        self._check_echo(prompts)
         return [
             Request(
                 prompt=prompt,
@@ -126,7 +128,7 @@ class CompletionBody(OpenAIBody, kw_only=True):
                 prompt_logprobs=self._prompt_logprobs(prompt),
                 prompt_only=prompt_only,
             )
-            for prompt in self._prompts()
+            for prompt in prompts
         ]
 
     def _prompts(self) -> list[str | list[int]]:
@@ -138,6 +140,16 @@ class CompletionBody(OpenAIBody, kw_only=True):
         if len(given) > MAX_CHOICES:
             raise bad_parameter("prompt", f"a request may have up to {MAX_CHOICES} prompts")
         return read_part(given, list[str | list[int]], "prompt")
+
+    def _check_echo(self, prompts: list[str | list[int]]) -> None:
+        """The context bounds one choice's reply. This bounds that of many."""
+        if self.echo and self.suffix:
+            raise unsupported("echo", "echo together with suffix")
+        if self.echo and self.logprobs is not None and self.n * len(prompts) > 1:
+            count = self.n * sum(map(len, prompts)) * (self.logprobs + 1)  # a character counts as a token
+            if count > _MAX_ECHOED:
+                problem = f"echo would give up to {count} log-probabilities, and the limit is {_MAX_ECHOED}"
+                raise bad_parameter("echo", f"{problem}; send fewer prompts at once")
 
     def _prompt_logprobs(self, prompt: str | list[int]) -> int | None:
         """Log-probabilities come with each token's spelling, which is how ids are echoed as text."""
@@ -254,7 +266,7 @@ class ChatBody(OpenAIBody, kw_only=True):
             path = f"messages[{index}]"
             if message.audio or message.function_call:
                 raise unsupported(f"{path}.{'audio' if message.audio else 'function_call'}")
-            if message.content is None and message.role != "assistant":
+            if message.content is None and message.role not in ("assistant", "tool"):
                 raise bad_parameter(f"{path}.content", f"{path} has no content")
             turn = history.begin(message.role)
             turn.add(message.content or message.refusal or "", f"{path}.content")

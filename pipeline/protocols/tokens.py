@@ -14,6 +14,9 @@ from strata.pipeline.protocols.response_store import ResponseStore
 from strata.pipeline.protocols.responses import Responses
 from strata.workers.messages import Tokenized
 
+# A reply takes about 40 bytes of memory for each token, and ten times that with its pieces.
+_MAX_BYTES, _MAX_BYTES_WITH_PIECES = 4 << 20, 512 << 10
+
 
 @dataclass(frozen=True)
 class TokenQuery:
@@ -47,6 +50,8 @@ def tokenize(body: object) -> TokenQuery:
     # Without a flag, vLLM adds the model's start token and llama-server does not.
     bos = bool(first_given(read.add_special, read.add_special_tokens, read.content is None))
     pieces = read.with_pieces or read.return_token_strs
+    if len(text.encode()) > (limit := _MAX_BYTES_WITH_PIECES if pieces else _MAX_BYTES):
+        raise bad_parameter("content", f"the text to tokenize may have up to {limit} bytes")
 
     def reply(tokenized: Tokenized, engine: Engine) -> Json:
         listed = _listed(tokenized, engine)

@@ -128,6 +128,8 @@ class Server(uvicorn.Server):
         for task in self._accepting:
             task.cancel()
         await asyncio.to_thread(self._engine.close)  # first, so that each open answer ends with an error
+        # Clients that are still sending, or read nothing, must not hold the shutdown up.
+        asyncio.get_running_loop().call_later(_SHUTDOWN_S - 1, self._connections.close_all)
         await super().shutdown(sockets)
 
 

@@ -58,3 +58,7 @@ class Connections:
         for connection in list(self._open):
             if connection.idle_s() > seconds:
                 connection.transport.abort()  # close() would wait for a client that reads nothing
+
+    def close_all(self) -> None:
+        for connection in list(self._open):
+            connection.transport.abort()

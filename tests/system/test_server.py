@@ -204,7 +204,9 @@ IMAGE = user([{"type": "image_url", "image_url": {"url": "data:,"}}])
         (RESPONSES, {"input": user([{"type": "input_image", "image_url": "data:,"}])}, "input_image"),
         (RESPONSES, {"input": "hi", "previous_response_id": "resp_0"}, "not found"),
         (RESPONSES, {"input": "hi", "tool_choice": {"type": "web_search"}}, "web_search"),
+        (COMPLETIONS, {"prompt": "x" * 8000, "n": 64, "echo": True, "logprobs": 20}, "log-probabilities"),
         ("/tokenize", {}, "content"),
+        ("/tokenize", {"content": "x" * 600_000, "with_pieces": True}, "up to 524288 bytes"),
         ("/detokenize", {"tokens": [-1]}, "outside the vocabulary"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -415,10 +417,14 @@ def test_the_command_wants_its_key_and_ends_cleanly(model, tmp_path):
         chunks = friend.openai.chat.completions.create(
             model="any", messages=user("hi"), stream=True, extra_body={"ignore_eos": True}
         )
+        key = {"x-api-key": "sesame"}
+        unfinished = friend.send(CHAT, b"{", {"Content-Length": "100", **key})
+        assert wait_until(lambda: "open_requests 2" in friend.fetch("/metrics", None, key)[1], 30)
         process.send_signal(signal.SIGTERM)
         with pytest.raises(openai.APIError, match="closed"):
             list(chunks)
         assert process.wait(30) == 0 and all(map(is_gone, workers))
+        unfinished.close()
         log = process.stderr.read()
         assert "Traceback" not in log
         assert re.search(

@@ -40,3 +40,12 @@ def test_with_the_anthropic_client(server):
         [*QUESTION, {"role": "assistant", "content": [call]}, *result], False, 40, **options
     )
     assert "17" in reply.content[0].text
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_a_suffix_becomes_the_models_own_markers(server):
+    prefix, suffix = "def add(a, b):\n    total = ", "\n    return total\n"
+    options = {"model": "any", "max_tokens": 4, "temperature": 0, "logprobs": 0}
+    filled = server.openai.completions.create(prompt=prefix, suffix=suffix, **options)
+    spelled = f"<fim_prefix>{prefix}<fim_suffix>{suffix}<fim_middle>"
+    assert filled.choices == server.openai.completions.create(prompt=spelled, **options).choices

@@ -1,16 +1,21 @@
 """What the bodies of real clients become, without an engine."""
 
 import base64
+import contextlib
+import copy
 import json
 import random
 
+import msgspec
 import pytest
 
 from strata.pipeline import InputError
 from strata.pipeline.protocols.anthropic import Messages
+from strata.pipeline.protocols.errors import Rejection
 from strata.pipeline.protocols.openai import ChatCompletion
 from strata.pipeline.protocols.response_store import ResponseStore
 from strata.pipeline.protocols.responses import Responses
+from strata.pipeline.protocols.routes import post_routes
 from strata.pipeline.server.json_body import JsonBody
 
 HI = {"role": "user", "content": "Hi"}
@@ -144,6 +149,72 @@ def test_responses_tools_are_flat_functions():
     allowed = {"type": "allowed_tools", "mode": "required", "tools": [{"type": "custom", "name": "patch"}]}
     request = response("Hi", tools=tools, tool_choice=allowed)
     assert ([tool.name for tool in request.tools], request.tool_choice) == (["patch"], "required")
+
+
+FUNCTION = {"name": "f", "description": "d", "parameters": OBJECT, "strict": True}
+DOCUMENT = {"type": "document", "title": "t", "source": {"type": "content", "content": [text("a")]}}
+FULL_BODIES = {
+    "/v1/chat/completions": {
+        "messages": [
+            user(text("a"), {"type": "file", "file": {"file_data": "data:text/plain;base64,YQ=="}}),
+            {"role": "assistant", "tool_calls": [{"id": "c", "function": {"name": "f", "arguments": "{}"}}]},
+            {"role": "tool", "content": [IMAGE_URL]},
+        ],
+        "tools": [{"type": "function", "function": FUNCTION}],
+        "tool_choice": {"type": "function", "function": {"name": "f"}},
+        "response_format": {"type": "json_schema", "json_schema": {"schema": OBJECT}},
+        **{"n": 2, "seed": 1, "stop": ["a"], "mirostat": 0, "continue_final_message": False},
+    },
+    "/v1/completions": {"prompt": ["a", [1]], "echo": True, "logprobs": 1, "max_tokens": 0, "n": 2},
+    "/v1/messages": {
+        "system": [text("a")],
+        "messages": [
+            {
+                "role": "assistant",
+                "content": [{"type": "thinking", "thinking": "", "signature": "strata:YQ=="}],
+            },
+            {"role": "system", "content": [{"type": "tool_removal", "tool": {"name": "f"}}]},
+            user({"type": "tool_result", "tool_use_id": "c", "content": [DOCUMENT], "is_error": True}),
+        ],
+        "tools": [{"name": "f", "input_schema": OBJECT, "input_examples": [{}]}],
+        **{"max_tokens": 1, "thinking": {"type": "adaptive"}, "thread": {"type": "create"}},
+    },
+    "/v1/responses": {
+        "input": [
+            HI,
+            {"type": "reasoning", "summary": [text("a")], "encrypted_content": "strata:YQ=="},
+            {"type": "custom_tool_call", "call_id": "c", "name": "p", "input": "a"},
+            {"type": "function_call_output", "call_id": "c", "output": [text("a")]},
+            {
+                "type": "additional_tools",
+                "tools": [{"type": "custom", "name": "p", "format": {"definition": "a"}}],
+            },
+        ],
+        "tools": [{"type": "namespace", "name": "n", "tools": [{"type": "function", **FUNCTION}]}],
+        "tool_choice": {"type": "allowed_tools", "tools": [{"name": "f"}]},
+        "text": {"format": {"type": "json_schema", "schema": OBJECT}},
+    },
+    "/tokenize": {"content": "a", "with_pieces": True},
+}
+
+
+def places(value, path=()):
+    items = value.items() if isinstance(value, dict) else enumerate(value) if isinstance(value, list) else ()
+    return [each for key, inner in items for each in [(*path, key), *places(inner, (*path, key))]]
+
+
+@pytest.mark.parametrize("route", FULL_BODIES)
+def test_any_value_in_any_place_is_read_or_refused(route):
+    parse = post_routes(ResponseStore())[route]
+    parse(FULL_BODIES[route])
+    for *path, last in places(FULL_BODIES[route]):
+        for value in (None, True, -1, 10**30, 1.5, "", "strata:é", [], [[]], [None], {}, {"type": []}, [{}]):
+            parent = body = copy.deepcopy(FULL_BODIES[route])
+            for key in path:
+                parent = parent[key]
+            parent[last] = value
+            with contextlib.suppress(InputError, Rejection):
+                assert msgspec.json.encode(getattr(parse(body), "prompts", None))
 
 
 def test_the_store_drops_the_least_recently_used_response():
