@@ -136,7 +136,7 @@ class Preparer:
             self._begin("tokens", sum(len(piece) for piece in pieces if isinstance(piece, str)))
             tokens = self._tokenizer.encode_pieces(pieces, limit)
         except PromptTooLarge:
-            raise self._too_long(self._max_characters // MAX_CHARACTERS_PER_TOKEN, "more than ") from None
+            raise self._too_long(max(size, self._max_characters) // 4, "about ") from None
         except TooManyTokens as error:
             raise self._too_long(error.estimate, "about ") from None
         return tokens and self._tokenizer.with_bos(tokens), reasoning
