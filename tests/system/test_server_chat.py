@@ -7,7 +7,7 @@ import openai
 import pytest
 from running import settings
 from scripted_model import script_ids, write_reciter
-from serving import ANTHROPIC_TOOLS, OPENAI_TOOLS, RESPONSES_TOOLS, serving, user
+from serving import ANTHROPIC_TOOLS, CHAT, OPENAI_TOOLS, RESPONSES, RESPONSES_TOOLS, serving, user
 from tiny_models import FEW_EXPERTS
 
 from strata.model.gguf.reader import GgufFile
@@ -23,6 +23,8 @@ SCRIPTS = {
     ],
 }
 TEMPLATE = (
+    "{% if reasoning_effort is defined %}{% if reasoning_effort not in ['low', 'medium', 'xhigh'] %}"
+    "{{ raise_exception('unknown effort') }}{% endif %}{{ reasoning_effort }}{% endif %}"
     "{# <think> #}{% if tools %}{{ tools | tojson }}{% endif %}"
     "{% for m in messages %}<|im_start|>{{ m.role }} {{ m.reasoning_content }}{{ m.content }}"
     "{% for call in m.tool_calls %}<tool_call>{{ call.function.name }}"
@@ -212,6 +214,43 @@ def test_with_tool_choice_none_the_prompt_stays_and_no_call_is_made(server):
     assert cached(again) == first - 1 and not again.choices[0].message.tool_calls
     reply = server.message(PLAN, True, 20, tools=ANTHROPIC_TOOLS, tool_choice={"type": "none"}, **THINK)
     assert reply.usage.cache_read_input_tokens == first - 1 and reply.stop_reason != "tool_use"
+
+
+def prompt_of(server, **body):
+    tokens = server.fetch("/tokenize", body)[1]["tokens"]
+    return server.fetch("/detokenize", {"tokens": tokens})[1]["content"]
+
+
+@pytest.mark.parametrize(("effort", "level"), [("minimal", "low"), ("medium", "medium"), ("max", "xhigh")])
+def test_every_api_gets_the_templates_nearest_effort(server, effort, level):
+    assert prompt_of(server, messages=COUNT, reasoning_effort=effort).startswith(f"{level}<|im_start|>")
+    shared = server.chat(COUNT, False, reasoning_effort=effort).usage.prompt_tokens - 1
+    assert (
+        server.message(COUNT, False, output_config={"effort": effort}).usage.cache_read_input_tokens == shared
+    )
+    usage = server.respond(COUNT, False, reasoning={"effort": effort}).usage
+    assert usage.input_tokens_details.cached_tokens == shared
+    assert server.chat(COUNT, False, reasoning_effort="high").choices[0].finish_reason == "stop"
+
+
+def test_leading_system_and_developer_messages_all_stay_system_text(server):
+    messages = [{"role": "system", "content": "One."}, {"role": "developer", "content": "Two."}, *COUNT]
+    system, _, rest = prompt_of(server, messages=messages).partition("<|im_start|>user")
+    assert "One." in system and "Two." in system and "developer" not in system and rest
+    same = server.respond(messages[1:], False, instructions="One.").usage.input_tokens
+    assert cached(server.chat(messages, False)) == same - 1
+
+
+def test_only_a_strict_schema_is_refused_for_what_cannot_be_enforced(server):
+    schema = {"type": "object", "properties": {"tags": {"type": "array", "uniqueItems": True}}}
+    for strict, status in ((False, 200), (True, 400)):
+        tool = {"type": "function", "name": "tag", "parameters": schema, "strict": strict}
+        fitting = {"type": "json_schema", "json_schema": {"schema": schema, "strict": strict}}
+        forced = {"input": COUNT, "max_output_tokens": 2, "tools": [tool], "tool_choice": "required"}
+        assert server.fetch(RESPONSES, forced)[0] == status
+        assert (
+            server.fetch(CHAT, {"messages": COUNT, "max_tokens": 2, "response_format": fitting})[0] == status
+        )
 
 
 def test_arguments_stream_before_their_call_has_ended(server):
