@@ -20,6 +20,7 @@ Auto = Literal["auto"]
 Name = Annotated[str, Meta(min_length=1)]
 Share = Annotated[float, Meta(ge=0, le=1)]
 Threads = Annotated[int, Meta(ge=1, le=1024)]
+Samples = Annotated[int, Meta(ge=1, le=128)]
 Tokens = Annotated[int, Meta(ge=1, le=2**31 - 1)]
 
 _SIZE = re.compile(r"\s*(\d+(?:\.\d+)?)\s*(%|b|[kmgt]i?b)\s*", re.IGNORECASE)
@@ -86,6 +87,16 @@ class Speculation(Table, frozen=True):
 class Job(Table, frozen=True):
     prompts: Name | None = None
     output: Name | None = None
+    # Each of these four is the value itself, or the name of a file that holds it.
+    template: Name | None = None
+    system: Name | None = None
+    schema: Name | dict[str, Any] | None = None
+    tools: Name | list[dict[str, Any]] | None = None
+    thinking: bool | None = None
+    n: Samples = 1
+    limit: Annotated[int, Meta(ge=1)] | None = None
+    data: list[Name] = []
+    encoding: Name | None = None
     slots: Annotated[int, Meta(ge=1, le=4096)] | Auto = "auto"
     state_hash: bool = False
 
@@ -105,7 +116,7 @@ class Config(Table, frozen=True):
     prefill: Prefill = Prefill()
     speculation: Speculation = Speculation()
     sampling: SamplingParams = msgspec.field(default_factory=SamplingParams)
-    job: Job = Job()
+    job: Job = msgspec.field(default_factory=Job)
     supervisor: Supervisor = Supervisor()
 
     @classmethod
@@ -204,6 +215,12 @@ def _anchor_paths(values: dict[str, Any], folder: Path) -> None:
         value = values[table].get(key) if isinstance(values.get(table), dict) else None
         if isinstance(value, str) and value and (table != "model" or _is_local(value, folder)):
             values[table][key] = str(folder / os.path.expanduser(value))  # noqa: PTH111  (never raises)
+    job = values.get("job")
+    for key in ("template", "system", "schema", "tools") if isinstance(job, dict) else ():
+        if isinstance(text := values["job"].get(key), str):
+            path = folder / os.path.expanduser(text)  # noqa: PTH111
+            if os.path.isfile(path):  # noqa: PTH113
+                values["job"][key] = str(path)
 
 
 def _is_local(source: str, folder: Path) -> bool:

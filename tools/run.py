@@ -6,6 +6,7 @@ import sys
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
+from datetime import date
 from pathlib import Path
 from typing import Annotated
 
@@ -14,12 +15,18 @@ import typer
 
 from strata.pipeline import Config, Engine, InputError
 from strata.pipeline.batch import cluster
-from strata.pipeline.batch.job import Job, Runner, open_job
-from strata.pipeline.batch.sources import Source, one_prompt, open_source
+from strata.pipeline.batch.inputs.sources import Source, one_prompt, open_source
+from strata.pipeline.batch.inputs.text import decoded
+from strata.pipeline.batch.job import Job, Runner, Summary, open_job
+from strata.pipeline.batch.keys import to_request
+from strata.pipeline.batch.records import Record
+from strata.pipeline.batch.rows import RowMaker
+from strata.pipeline.batch.task import Task
 from strata.pipeline.display import say
 from strata.pipeline.recording import RecordingEngine
 from strata.tools.chat import converse, print_answer
 from strata.tools.options import ConfigOption, ModelArgument, SetOption, StatsOption, load_config
+from strata.tools.piped import piped_text
 from strata.tools.report import write_report
 from strata.tools.statistics import show_statistics
 
@@ -27,17 +34,41 @@ from strata.tools.statistics import show_statistics
 def run(
     model: ModelArgument = None,
     config: ConfigOption = None,
-    prompt: Annotated[str | None, typer.Option(metavar="TEXT", help="Answer this one message.")] = None,
+    prompt: Annotated[
+        str | None,
+        typer.Option(metavar="TEXT", help="Answer this one message, with any text that is piped in."),
+    ] = None,
     prompts: Annotated[
         Path | None,
         typer.Option(
-            metavar="FILE", help="Answer this JSONL, JSON, CSV or text file, or folder; - is standard input."
+            metavar="FILE",
+            help="Answer each record of a CSV, xlsx, Parquet, JSON or text file, or each file of a folder. "
+            "- is standard input.",
+        ),
+    ] = None,
+    template: Annotated[
+        str | None,
+        typer.Option(
+            metavar="TEXT|FILE", help='Jinja that makes a prompt of a record: "Classify: {{ body }}".'
+        ),
+    ] = None,
+    system: Annotated[
+        str | None, typer.Option(metavar="TEXT|FILE", help="The system message of every prompt.")
+    ] = None,
+    schema: Annotated[
+        str | None, typer.Option(metavar="JSON|FILE", help="A JSON schema that every answer follows.")
+    ] = None,
+    limit: Annotated[
+        int | None, typer.Option(min=1, metavar="N", help="Try the first N records. The full job keeps them.")
+    ] = None,
+    output: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="FILE",
+            help="A .csv, .tsv, .xlsx or .parquet table, or else JSON Lines. The same command resumes it.",
         ),
     ] = None,
     chat: Annotated[bool, typer.Option("--chat", help="Chat, even if the config has a job.")] = False,
-    output: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Append result rows here, resuming the job.")
-    ] = None,
     overrides: SetOption = None,
     stats: StatsOption = False,
     report: Annotated[Path | None, typer.Option(metavar="FILE", help="Write a JSON report here.")] = None,
@@ -52,24 +83,28 @@ def run(
         ),
     ] = None,
 ) -> None:
-    """Run the config's [job], or one prompt. With neither, chat in the terminal."""
+    """Run a batch job or one prompt. With neither, chat in the terminal."""
     if (prompt is not None) + (prompts is not None) + chat > 1:
         raise InputError("give only one of --prompt, --prompts and --chat")
-    loaded = load_config(model, config, overrides)
+    flags = {"template": template, "system": system, "schema": schema, "limit": limit}
+    job_keys = {f"job.{key}": value for key, value in flags.items() if value is not None}
+    loaded = Config.load(load_config(model, config, overrides), job_keys)
     extras = Extras(stats, report)
     rows = None if chat or prompt is not None else prompts or loaded.job.prompts
     if actors and ray is None:
         raise InputError("--actors needs --ray")
     if ray is not None and not (ray and rows):
         raise InputError("--ray needs an address, and --prompts or job.prompts")
+    if not rows and (template or limit):
+        raise InputError("--template and --limit need --prompts or job.prompts")
     if prompt is not None:
         failed_rows = answer_prompt(loaded, prompt, output, extras)
     elif rows:
         results = output or loaded.job.output
         on_ray = Ray(ray, actors) if ray else None
         failed_rows = answer_rows(loaded, Path(rows), Path(results) if results else None, extras, on_ray)
-    elif output:
-        raise InputError("--output needs --prompt, --prompts or job.prompts")
+    elif output or schema or system:
+        raise InputError("each of --schema, --system and --output needs --prompt, --prompts or job.prompts")
     else:
         open_chat(loaded, extras)
         failed_rows = 0
@@ -110,13 +145,18 @@ class Ray:
 
 def answer_prompt(config: Config, prompt: str, output: Path | None, extras: Extras) -> int:
     """Returns the number of rows that failed."""
+    if piped := piped_text().rstrip():
+        say(f"the prompt goes on with {len(piped):,} characters from standard input")
+        prompt = f"{prompt}\n\n{piped}" if prompt else piped
     if not prompt:
         raise InputError("the prompt is empty")
     extras.check(output)
-    if output:
-        return _run_job(_with_one_slot(config), one_prompt(prompt), output, extras, None)
-    with _engine(_with_one_slot(config), extras) as engine:
-        print_answer(engine.stream(prompt))
+    config = Config.load(_with_one_slot(config), {"job.template": None})
+    if output or config.job.n > 1 or config.job.tools:  # only result rows can hold samples and calls
+        return _run_job(config, one_prompt(prompt), output, extras, None)
+    (row,) = RowMaker(Task.load(config.job)).rows(1, Record(1, {"prompt": prompt}))
+    with _engine(config, extras) as engine:
+        print_answer(engine.stream(to_request(row.prompt, row.options, date.today())))
     return 0
 
 
@@ -139,10 +179,12 @@ def open_chat(config: Config, extras: Extras) -> None:
 
 def score_file(config: Config, path: Path, extras: Extras) -> None:
     try:
-        text = path.read_text(encoding="utf-8-sig")
+        with path.open("rb") as file:
+            text = decoded(file).read()
+        text.encode()
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from None
-    except UnicodeDecodeError:
+    except UnicodeError:
         raise InputError(f"{path} is not UTF-8 text") from None
     if not text:
         raise InputError(f"{path} is empty")
@@ -154,17 +196,22 @@ def _run_job(config: Config, source: Source, output: Path | None, extras: Extras
     with open_job(config, source, output) as job:
         summary = job.summary
         if not summary.left:
-            say(f"nothing is left to do: {summary.done:,} done, {summary.failed:,} failed")
-            return summary.failed
-        with _runner(config, extras, ray, summary.left) as runner:
+            job.finish()
+            say(f"nothing is left to do: {_counts(summary)}")
+        else:
             rows = f"{summary.total:,} {'row' if summary.total == 1 else 'rows'}"
             resumed = f"; resuming after {summary.earlier:,}" if summary.earlier else ""
-            say(f"{source.name} ({source.format}) has {rows}{resumed}")
-            started = time.perf_counter()
-            try:
-                job.run(runner)
-            finally:
-                _summarize(job, time.perf_counter() - started)
+            with _runner(job.config, extras, ray, summary.left) as runner:
+                say(
+                    f"{source.name} ({job.format}) has {rows}{' to try' if config.job.limit else ''}{resumed}"
+                )
+                started = time.perf_counter()
+                try:
+                    job.run(runner)
+                finally:
+                    _summarize(job, time.perf_counter() - started)
+        if summary.cut_off and output:
+            say("raise sampling.max_tokens or model.context to run only the rows that were cut off again")
         return summary.failed
 
 
@@ -174,13 +221,13 @@ def _runner(config: Config, extras: Extras, ray: Ray | None, rows_left: int) -> 
         with cluster.ray_runner(config, ray.address, ray.actors, rows_left) as runner:
             yield runner
     else:
-        with _engine(config, extras) as engine:
+        with _engine(config, extras, batch_job=True) as engine:
             yield Runner.of(engine)
 
 
 def _summarize(job: Job, seconds: float) -> None:
     summary = job.summary
-    rows = f"{summary.done:,} done, {summary.failed:,} failed"
+    rows = _counts(summary)
     if summary.left:
         rows += f", {summary.left:,} left" + (", which the same command resumes" if job.can_resume else "")
     say(
@@ -190,15 +237,20 @@ def _summarize(job: Job, seconds: float) -> None:
     )
 
 
+def _counts(summary: Summary) -> str:
+    cut_off = f", {summary.cut_off:,} cut off by max_tokens or the context" if summary.cut_off else ""
+    return f"{summary.done:,} done, {summary.failed:,} failed{cut_off}"
+
+
 def _with_one_slot(config: Config) -> Config:
     """One request at a time needs the state of one, and the rest is better spent on experts."""
     return Config.load(config, {"job.slots": 1}) if config.job.slots == "auto" else config
 
 
 @contextlib.contextmanager
-def _engine(config: Config, extras: Extras) -> Iterator[Engine]:
+def _engine(config: Config, extras: Extras, batch_job: bool = False) -> Iterator[Engine]:
     started = time.perf_counter()
-    with (RecordingEngine if extras.report else Engine)(config) as engine:
+    with (RecordingEngine if extras.report else Engine)(config, batch_job=batch_job) as engine:
         model, seconds = Path(engine.spec.model_path).name, time.perf_counter() - started
         say(f"{model} is ready after {seconds:.1f} s: {engine.health().description}")
         yield engine

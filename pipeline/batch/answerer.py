@@ -11,16 +11,17 @@ from numpy.typing import NDArray
 
 from strata.pipeline.batch.answering import answer_rows
 from strata.pipeline.batch.ordering import by_prefix
-from strata.pipeline.batch.rows import Row, RowKeys, make_row
+from strata.pipeline.batch.records import Record
+from strata.pipeline.batch.rows import RowMaker
+from strata.pipeline.batch.task import Task
 from strata.pipeline.config import Config
 from strata.pipeline.engine import Engine
-from strata.shm.errors import InputError
 
 Batch = Mapping[str, NDArray[Any]]
 
 
 class Answerer:
-    """Holds one engine. Columns with the names of a prompt row's keys make the rows; others pass through."""
+    """Holds one engine. Each row of a batch is a record, and all its columns pass through."""
 
     def __init__(
         self,
@@ -28,15 +29,22 @@ class Answerer:
         overrides: Mapping[str, object] | None = None,
         today: date | None = None,
     ) -> None:
+        config = Config.load(config, overrides)
         self._started = datetime.combine(today or date.today(), time())
-        self._engine = Engine(config, overrides)
+        self._maker = RowMaker(Task.load(config.job))
+        self._engine = Engine(config, batch_job=True)
 
     def __call__(self, batch: Batch) -> Batch:
-        if "prompt" not in batch and "messages" not in batch:
-            raise InputError(f'a batch needs a "prompt" or "messages" column, and has {", ".join(batch)}')
-        keys = [key for key in batch if key in RowKeys.__struct_fields__]
-        cells = zip(*(batch[key] for key in keys), strict=True)
-        rows = [_row(number, dict(zip(keys, row, strict=True))) for number, row in enumerate(cells)]
+        self._maker.check_fields(tuple(batch))
+        # Neither the default id nor the line may depend on the row's place, which Ray's batching decides.
+        cells = zip(*batch.values(), strict=True)
+        records = (Record(0, dict(zip(batch, map(_plain, values), strict=True))) for values in cells)
+        rows, places = [], list[int]()
+        for place, record in enumerate(self._maker.prepared(records)):
+            for row in self._maker.rows(0, record):
+                row.number, row.carried = len(places), {}
+                rows.append(row)
+                places.append(place)
         outcomes = answer_rows(self._engine, by_prefix(rows), self._started)
         lines = [outcome.line for outcome in sorted(outcomes, key=lambda outcome: outcome.number)]
         results = [msgspec.json.decode(line) for line in lines]
@@ -46,15 +54,10 @@ class Answerer:
             "error": [result["error"]["message"] if "error" in result else "" for result in results],
             "result": [line.decode().rstrip() for line in lines],
         }
-        return {**batch, **{name: np.array(values, dtype=object) for name, values in columns.items()}}
-
-
-def _row(number: int, cells: dict[str, Any]) -> Row:
-    """Neither the default id nor the line may depend on the row's place, which Ray's batching decides."""
-    values = {key: _plain(cell) for key, cell in cells.items()}
-    row = make_row(0, (0, values))
-    row.number = number
-    return row
+        passed = {
+            name: column[places] if len(places) > len(column) else column for name, column in batch.items()
+        }
+        return passed | {name: np.array(values, dtype=object) for name, values in columns.items()}
 
 
 def _plain(value: Any) -> Any:

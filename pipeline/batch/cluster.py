@@ -12,17 +12,18 @@ import sys
 from collections.abc import Generator, Iterable, Iterator
 from dataclasses import dataclass
 from datetime import datetime
-from pathlib import Path
 from typing import Any
 
 import msgspec
 import numpy as np
 
+from strata.model.gguf.reader import GgufFile
 from strata.pipeline import display
 from strata.pipeline.batch.answerer import Batch
 from strata.pipeline.batch.answering import answer_rows
 from strata.pipeline.batch.job import Runner, find_model
-from strata.pipeline.batch.result_rows import Outcome
+from strata.pipeline.batch.local_ray import confined_to_loopback
+from strata.pipeline.batch.outputs.result_rows import Outcome
 from strata.pipeline.batch.rows import Row
 from strata.pipeline.batch.state import hash_model
 from strata.pipeline.config import Config
@@ -31,7 +32,8 @@ from strata.pipeline.launch import machine
 from strata.shm.errors import InputError, StrataError
 
 _HOST_AND_PORT = re.compile(r"([\w.-]+):(\d+)")
-_TASK_ROWS = 32  # the most that come back together
+# A task's rows come back together. Large tasks keep an engine's batches full, and small ones lose less.
+_MIN_TASK_ROWS, _CPU_TASK_ROWS, _GPU_TASK_ROWS = 32, 128, 512
 _RESTARTS = 5  # for each actor, so that a row or a node that always kills one ends the job
 _CALLS_PER_ACTOR = 2  # the second fills the slots while the first waits for its longest answer
 
@@ -57,14 +59,16 @@ def require_ray() -> None:
 
 @contextlib.contextmanager
 def ray_runner(config: Config, address: str, actors: int | None, rows_left: int) -> Iterator[Runner]:
-    import ray
-
-    model_path = find_model(config)
+    model = GgufFile(find_model(config))
     with contextlib.ExitStack() as joined:
+        if address == "local":
+            joined.enter_context(confined_to_loopback())
+        import ray
+
         joined.enter_context(contextlib.redirect_stdout(sys.stderr))  # Ray's notices are not result rows
         joined.callback(ray.shutdown)
         try:
-            if place := _HOST_AND_PORT.fullmatch(address):  # Ray would go on knocking for many minutes
+            if place := _HOST_AND_PORT.fullmatch(address):  # Ray would retry for many minutes
                 socket.create_connection((place[1], int(place[2])), config.supervisor.patience_s).close()
             ray.init(address, include_dashboard=False, logging_level=logging.ERROR, log_to_driver=False)
         except (OSError, OverflowError, ValueError, RuntimeError) as error:
@@ -73,8 +77,8 @@ def ray_runner(config: Config, address: str, actors: int | None, rows_left: int)
         display.say(f"Ray actors: {share.actors}; CPUs for each: {share.cpus}; GPUs for each: {share.gpus}")
         if not share.gpus and config.device is None:
             config = Config.load(config, {"device": []})
-        pool = _Pool(config, hash_model(model_path), share, rows_left)
-        yield Runner(model_path, "cuda" if share.gpus else "cpu", pool.answer, pool.model_hash)
+        pool = _Pool(config, hash_model(model), share, rows_left)
+        yield Runner(model, "cuda" if share.gpus else "cpu", pool.answer, pool.model_hash)
 
 
 def _living_nodes() -> list[dict[str, float]]:
@@ -88,7 +92,7 @@ def divide(config: Config, nodes: list[dict[str, float]], actors: int | None) ->
     if config.device is None:
         gpus = int(any(node.get("GPU", 0) >= 1 for node in nodes))
     else:
-        gpus = sum(device.backend == "cuda" for device in config.device)
+        gpus = sum(device.is_gpu for device in config.device)
     usable = [node for node in nodes if node.get("CPU", 0) >= 1 and node.get("GPU", 0) >= gpus]
     actors = actors or max(1, Share(1, 1, gpus).places(nodes) if gpus else len(usable))
     most_cpus = int(max((node["CPU"] for node in usable), default=0))
@@ -169,11 +173,13 @@ class _Pool:
         """One table for each. They wait in Ray's object store, which spills to disk."""
         import pyarrow
 
-        slots = 0 if self.config.job.slots == "auto" else self.config.job.slots
+        slots = self.config.job.slots
+        if slots == "auto":
+            slots = _GPU_TASK_ROWS if self.share.gpus else _CPU_TASK_ROWS
         fair = math.ceil(self.rows_left / (self.share.actors * _CALLS_PER_ACTOR))
         remaining = iter(rows)
-        while task := list(itertools.islice(remaining, min(max(_TASK_ROWS, slots), fair))):
-            yield pyarrow.table({"rows": [msgspec.json.encode(task)]})
+        while task := list(itertools.islice(remaining, min(max(_MIN_TASK_ROWS, slots), fair))):
+            yield pyarrow.table({"rows": [msgspec.json.encode(task, enc_hook=str)]})
 
 
 class _Counter:
@@ -196,8 +202,8 @@ class _Actor:
         try:
             if (deaths := ray.get(starts.add.remote()) - pool.share.actors) > _RESTARTS * pool.share.actors:
                 raise StrataError(f"actors have died {deaths} times; Ray's logs say why")
-            self._engine = Engine(_within(pool.config, pool.share))
-            if hash_model(Path(self._engine.spec.model_path)) != pool.model_hash:
+            self._engine = Engine(_within(pool.config, pool.share), batch_job=True)
+            if hash_model(self._engine.model_file) != pool.model_hash:
                 raise InputError(f"its {pool.config.model.source} differs from that of the job")
         except StrataError as error:
             self._failure = f"{self._place} cannot start: {error}"

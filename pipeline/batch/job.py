@@ -1,41 +1,50 @@
-"""One batch job, from its checks to its last row."""
+"""One batch job: its checks, its rows, and the proof that its output is whole."""
 
 import contextlib
 from collections.abc import Callable, Generator, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import datetime
 from pathlib import Path
 
-import msgspec
-
+from strata.model.gguf.reader import GgufFile
 from strata.model.sources import resolve as model_source
 from strata.pipeline import display
-from strata.pipeline.batch import state
+from strata.pipeline.batch import settings, state
 from strata.pipeline.batch.answering import answer_rows
 from strata.pipeline.batch.index import Index
+from strata.pipeline.batch.inputs.sources import Source
+from strata.pipeline.batch.notices import describe_input
 from strata.pipeline.batch.ordering import by_prefix
-from strata.pipeline.batch.output import OutputFile, OutputStream, open_output
-from strata.pipeline.batch.result_rows import Outcome, Written
+from strata.pipeline.batch.outputs.result_file import ResultStream
+from strata.pipeline.batch.outputs.result_rows import Outcome
 from strata.pipeline.batch.rows import Row
-from strata.pipeline.batch.sources import Source
+from strata.pipeline.batch.store import Counts, Store, open_output
+from strata.pipeline.batch.task import Task
 from strata.pipeline.config import Config
 from strata.pipeline.engine import Engine
-from strata.shm.errors import InputError
+from strata.shm.errors import InputError, StrataError
+
+_PASSES = 4  # over the rows that the output lacks, if someone keeps saving it while the job runs
 
 
 @dataclass(frozen=True)
 class Runner:
     """What answers a job's rows: one engine, or a cluster."""
 
-    model_path: Path
+    model: GgufFile
     backend: str
     answer: Callable[[Iterable[Row], datetime], Generator[Outcome, None, None]]
     model_hash: str | None = None  # if it is known already
+    resolved: settings.Settings = field(default_factory=dict)  # its values for what the config leaves open
 
     @classmethod
     def of(cls, engine: Engine) -> "Runner":
-        backend = engine.spec.device.backend if engine.spec.device else "cpu"
-        return cls(Path(engine.spec.model_path), backend, lambda *job: answer_rows(engine, *job))
+        return cls(
+            engine.model_file,
+            engine.spec.device.backend if engine.spec.device else "cpu",
+            lambda *job: answer_rows(engine, *job),
+            resolved={settings.CONTEXT: engine.spec.context, **settings.sampling_settings(engine.sampling)},
+        )
 
 
 @dataclass
@@ -45,6 +54,7 @@ class Summary:
     total: int
     done: int = 0
     failed: int = 0
+    cut_off: int = 0  # of those that are done: ended by max_tokens or the context
     earlier: int = 0
     prompt_tokens: int = 0
     cached_tokens: int = 0
@@ -57,112 +67,105 @@ class Summary:
     def add(self, outcome: Outcome) -> None:
         self.done += not outcome.failed
         self.failed += outcome.failed
+        self.cut_off += outcome.cut_off
         self.prompt_tokens += outcome.prompt_tokens
         self.cached_tokens += outcome.cached_tokens
         self.completion_tokens += outcome.completion_tokens
 
+    def recount(self, counts: Counts) -> None:
+        self.done, self.failed, self.cut_off = counts.done, counts.failed, counts.cut_off
+
 
 class Job:
-    def __init__(self, config: Config, index: Index, output: OutputFile | OutputStream) -> None:
-        """Makes every check that needs no engine. The output stays as it is unless all of them pass."""
+    def __init__(self, config: Config, task: Task, index: Index, output: Store | ResultStream) -> None:
+        self.config = config  # with the settings that a resumed job began with
+        self.format = index.layout.format
         self.summary = Summary(index.total)
-        self._config = config
+        self._settings = settings.settings_of(config, task)
         self._index = index
         self._output = output
-        self._state: state.JobState | None = None
-        if isinstance(output, OutputFile) and not output.is_empty:
-            self._resume(output)
+        if isinstance(output, Store):
+            self.summary.recount(output.resume(index, self._settings))
+            self.summary.earlier = self.summary.done + self.summary.failed
 
     @property
     def can_resume(self) -> bool:
-        return isinstance(self._output, OutputFile) and not self._output.is_empty
+        return isinstance(self._output, Store) and self._output.results.size > 0
 
     def run(self, runner: Runner) -> None:
-        started = self._begin(runner)
+        """Returns only if the output holds every row."""
+        if isinstance(self._output, ResultStream):
+            self._answer(runner, self._output.append, _now(), live=not self._output.is_terminal)
+            return
+        store = self._output
+        if store.state:
+            if not store.state.model.found_in(runner.model):
+                raise StrataError(f"{self.config.model.source} was replaced while it loaded")
+            for change in store.state.changed_circumstances(runner.backend):
+                display.say(f"{change}, so the remaining rows may differ from those of an unbroken run")
+        started = store.begin(store.state or self._new_state(runner), self._index).started
+        for _ in range(_PASSES):
+            self._answer(runner, store.results.append, started, live=True)
+            self.summary.recount(store.verify(self._index))
+            if not self.summary.left:
+                store.write_table(self._index)
+                return
+            display.say(
+                f"{store.results.name} was changed while the job ran, and lacks {self.summary.left:,} rows"
+            )
+        raise StrataError(f"something keeps changing {store.results.name}; close it, and resume the job")
+
+    def finish(self) -> None:
+        """In place of `run`, if no row is left."""
+        if isinstance(store := self._output, Store) and store.state:
+            store.begin(store.state, self._index)
+            if store.table:
+                store.verify(self._index)
+                store.write_table(self._index)
+
+    def _answer(
+        self, runner: Runner, append: Callable[[Outcome], None], started: datetime, live: bool
+    ) -> None:
         summary = self.summary
         with (
-            display.job_bar(summary.total, summary.earlier, live=not self._output.is_terminal) as show,
-            contextlib.closing(runner.answer(by_prefix(self._index.pending()), started)) as outcomes,
+            display.job_bar(summary.total, summary.total - summary.left, live) as show,
+            contextlib.closing(self._index.pending()) as rows,
+            contextlib.closing(runner.answer(by_prefix(rows), started)) as outcomes,
         ):
             for outcome in outcomes:
-                self._output.append(outcome)
+                append(outcome)
                 summary.add(outcome)
                 show(summary.total - summary.left, summary.failed, summary.completion_tokens)
-        if isinstance(self._output, OutputFile):
-            self._output.sync()
 
-    def _begin(self, runner: Runner) -> datetime:
-        if self._state:
-            for change in state.changed_circumstances(self._state, runner.backend):
-                display.say(f"{change}, so the remaining rows may differ from those of an unbroken run")
-            return self._state.started
-        started = datetime.now().astimezone().replace(microsecond=0)
-        if isinstance(self._output, OutputFile):
-            model_hash = runner.model_hash or state.hash_model(runner.model_path)
-            self._state = state.new_state(
-                self._config, runner.model_path, model_hash, runner.backend, started
-            )
-            state.write_state(self._state, state.state_path(self._output.path))
-        return started
-
-    def _resume(self, output: OutputFile) -> None:
-        path = state.state_path(output.path)
-        if not path.exists():
-            raise InputError(
-                f"the output, {output.name}, is not empty, and no {path.name} lies beside it to resume from; "
-                "remove it or name another file"
-            )
-        self._state = state.read_state(path)
-        if changes := state.changed_settings(self._state, self._config):
-            raise _cannot_resume(output, "; ".join(changes))
-        outdated = self._count_results(output)
-        if not state.is_same_model(self._state.model, find_model(self._config)):
-            raise _cannot_resume(
-                output, f"the model is not the {self._state.model.source} that began the job"
-            )
-        output.repair(outdated)
-        self.summary.earlier = self.summary.done + self.summary.failed
-
-    def _count_results(self, output: OutputFile) -> set[int]:
-        """Returns the lines that hold nothing worth keeping."""
-        decoder, outdated = msgspec.json.Decoder(Written), set()
-        for number, line in enumerate(output.lines(), start=1):
-            if b"\0" in line or line.isspace():  # a power cut can leave zeros in place of rows
-                outdated.add(number)
-                continue
-            try:
-                written = decoder.decode(line)
-            except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
-                raise InputError(
-                    f"cannot resume {output.name}: line {number} is not a result row ({error}); "
-                    "delete that line"
-                ) from None
-            if (problem := self._index.claim(*written.row)) is None:
-                self.summary.done += not written.failed
-                self.summary.failed += written.failed
-            elif written.failed:  # the row was mended or removed
-                outdated.add(number)
-            else:
-                row_id = msgspec.json.encode(written.row[0]).decode()[:100]
-                problem = f"the row with the id {row_id} {problem}"
-                raise _cannot_resume(output, problem, f"delete line {number} of the output, ")
-        return outdated
+    def _new_state(self, runner: Runner) -> state.JobState:
+        return state.JobState(
+            state.VERSION,
+            started=_now(),
+            model=state.identify_model(str(self.config.model.source), runner.model, runner.model_hash),
+            settings=self._settings,
+            resolved=runner.resolved,
+            strata=state.release(),
+            backend=runner.backend,
+        )
 
 
 @contextlib.contextmanager
-def open_job(config: Config, source: Source, output: Path | None) -> Iterator[Job]:
-    if source.path and output:
-        if source.path.is_dir() and output.resolve().is_relative_to(source.path.resolve()):
-            raise InputError(f"the output, {output}, is inside the folder of prompts")
-        with contextlib.suppress(OSError):
-            if output.is_file() and output.samefile(source.path):
-                raise InputError(f"the output, {output}, is the prompts file itself")
-    with open_output(output) as results, contextlib.closing(Index(source)) as index:
-        job = Job(config, index, results)
-        if (row := index.first_broken) and row.error:  # now, while someone may still be watching
-            count = f"{index.broken:,} of {index.total:,} rows cannot run"
-            display.say(f"{count}; the first is row {row.number}, on line {row.line}: {row.error[1]}")
-        yield job
+def open_job(config: Config, source: Source, path: Path | None) -> Iterator[Job]:
+    """Makes every check that needs no engine. The output stays as it is until the job runs."""
+    task = Task.load(config.job)
+    if path and source.path:
+        _check_apart(source, source.path, path)
+    with open_output(path) as output:
+        if isinstance(output, Store):
+            output.load(lambda: GgufFile(find_model(config)), settings.settings_of(config, task))
+            if output.state and (inherited := settings.inherited(output.state, config)):
+                config = Config.load(config, inherited)
+                task = task.with_data(config.job.data)
+        with contextlib.closing(Index(source, task, config.job.encoding, config.job.limit)) as index:
+            job = Job(config, task, index, output)
+            for notice in describe_input(index):  # now, while someone may still be watching
+                display.say(notice)
+            yield job
 
 
 def find_model(config: Config) -> Path:
@@ -172,6 +175,13 @@ def find_model(config: Config) -> Path:
         return model_source.resolve(config.model.source, progress)
 
 
-def _cannot_resume(output: OutputFile, cause: str, other_way: str = "") -> InputError:
-    remedy = f"Undo the change, {other_way}or name another output"
-    return InputError(f"cannot resume {output.name}: {cause}. {remedy}", "job_changed")
+def _check_apart(source: Source, prompts: Path, output: Path) -> None:
+    if not source.folders.isdisjoint(output.resolve().parents):
+        raise InputError(f"the output, {output}, is inside the folder of prompts")
+    with contextlib.suppress(OSError):
+        if output.is_file() and output.samefile(prompts):
+            raise InputError(f"the output, {output}, is the prompts file itself")
+
+
+def _now() -> datetime:
+    return datetime.now().astimezone().replace(microsecond=0)

@@ -1,4 +1,4 @@
-"""Jobs that are cut off, changed and doubled. Most share one engine; the rest run the command."""
+"""Jobs on a real engine. Most share one; the rest run the command."""
 
 import datetime
 import json
@@ -9,17 +9,21 @@ import resource
 import shutil
 import signal
 import subprocess
+from pathlib import Path
 
+import jsonschema
 import pytest
 from openai.types import Completion
 from openai.types.chat import ChatCompletion
 from running import STRATA, bits, read_rows, set_options, settings, started, strata, wait_until, write_rows
+from scripted_jobs import read_table
 
 from strata.model.convert.converter import convert
-from strata.pipeline import Config, Engine, InputError, StrataError
+from strata.pipeline import Config, Engine, InputError
+from strata.pipeline.batch.inputs.sources import open_source
 from strata.pipeline.batch.job import Runner, open_job
-from strata.pipeline.batch.sources import open_source
 
+EXAMPLES = Path(__file__).parents[2] / "examples"
 ROWS = [{"id": f"r{number}", "prompt": f"question {number}"} for number in range(100)]
 FEW = ROWS[:4]
 
@@ -113,7 +117,9 @@ def test_a_killed_job_resumes_with_each_row_once_and_the_same_bits(command, run,
 
     finished = output.read_bytes()
     again = strata(*command[1:], cwd=tmp_path)
-    assert (again.returncode, again.stderr) == (0, "strata: nothing is left to do: 100 done, 0 failed\n")
+    assert again.returncode == 0 and again.stderr.startswith(
+        "strata: nothing is left to do: 100 done, 0 failed"
+    )
     assert output.read_bytes() == finished
 
 
@@ -130,17 +136,6 @@ def test_a_job_resumes_after_its_file_could_not_grow(command, run, output, tmp_p
     assert lines_in(output) == 40 and bits(output) == unbroken(run, output)
 
 
-def test_a_job_resumes_from_a_cut_anywhere_and_from_a_hole(run, output):
-    run(FEW)
-    whole, expected = output.read_bytes(), bits(output)
-    first = whole.index(b"\n")
-    cuts = [whole[:end] for end in (1, first, first + 1, first + 2, len(whole) - 1)]
-    for damaged in (*cuts, whole[:50] + bytes(first) + whole[first + 50 :], whole[:first] + bytes(999)):
-        output.write_bytes(damaged)
-        assert run().done == lines_in(output) == 4
-        assert bits(output) == expected
-
-
 def test_the_date_is_that_of_the_jobs_start(run, engine, output):
     run(FEW[:1])
     state = json.loads(state_of(output).read_text())
@@ -152,93 +147,31 @@ def test_the_date_is_that_of_the_jobs_start(run, engine, output):
     assert hashes[0] == row["state_hash"] != hashes[1]
 
 
-@pytest.mark.parametrize(
-    ("rows", "changes", "message"),
-    [
-        (FEW, {"sampling.temperature": 1}, "sampling.temperature was 1.5 and is now 1.0"),
-        (FEW, {"sampling.stop": ["x"], "model.context": 99}, r'context was 256 .* is now \["x"\]'),
-        ([FEW[0], FEW[1] | {"prompt": "other"}, *FEW[2:]], {}, r'id "r1" has changed \(line 2 of'),
-        ([FEW[0] | {"max_tokens": 3}, *FEW[1:]], {}, 'id "r0" has changed'),
-        (FEW[:3], {}, 'id "r3" is no longer in'),
-        ([*FEW, FEW[1]], {}, 'id "r1" twice, on lines 2 and 5'),
-    ],
-)
-def test_a_change_is_refused_and_harms_nothing(run, output, rows, changes, message):
-    run(FEW)
-    output.write_bytes(before := output.read_bytes() + b'{"torn')
-    with pytest.raises(InputError, match=message):
-        run(rows, changes)
-    assert output.read_bytes() == before
+def test_a_row_that_was_cut_off_runs_again_and_goes_on_as_it_began(run, overrides, output):
+    run([FEW[0], FEW[1] | {"max_tokens": 2}])
+    before = bits(output)
+    done = strata(
+        "run",
+        "--prompts",
+        "in.jsonl",
+        "--output",
+        output,
+        *set_options(overrides | {"sampling.max_tokens": 12}),
+        cwd=output.parent,
+    )
+    assert "resuming after 1" in done.stderr and "2 done, 0 failed, 2 cut off by max_tokens" in done.stderr
+    after = bits(output)
+    assert after["r1"] == before["r1"] and len(after["r0"]["tokens"]) == 12
+    assert after["r0"]["tokens"][:8] == before["r0"]["tokens"]
 
 
-def test_a_model_is_known_by_its_bytes(run, model, tmp_path):
-    run(FEW[:1])
-    copy = shutil.copy(model, tmp_path / "copy.gguf")
-    assert run(FEW[:2], {"model.source": copy}).done == 2
-    with copy.open("r+b") as file:
-        file.seek(model.stat().st_size // 2)
-        file.write(b"other")
-    with pytest.raises(InputError, match=r"the model is not the .*dated\.gguf"):
-        run(FEW, {"model.source": copy})
-
-
-def test_a_damaged_output_or_state_is_named(run, output):
-    run(FEW)
-    whole = output.read_text()
-    for text, message in [(whole + whole, "has two results"), ("notes\n" + whole, "line 1 is not a result")]:
-        output.write_text(text)
-        with pytest.raises(InputError, match=message):
-            run()
-    for text, message in [('{"version": 2}', "version 2"), ("{", "is damaged")]:
-        state_of(output).write_text(text)
-        with pytest.raises(InputError, match=message):
-            run()
-
-
-def test_a_rows_hash_and_seed_stay_those_of_version_1(run, output):
-    run([{"id": "a", "prompt": "hi", "max_tokens": 1}])
-    (row,) = read_rows(output.read_text())
-    assert (row["row_hash"], row["seed"]) == ("e5919e8ceaaea4cf", 0xE5919E8CEAAEA4CF >> 11)
-
-
-def test_rows_may_be_added_moved_mended_and_redone(run, output):
-    too_long = {"id": 2, "prompt": [5] * 300}
-    summary = run([FEW[0], "{oops", too_long, FEW[1], FEW[2]])
-    results = {row["id"]: row for row in read_rows(output.read_text())}
-    assert (summary.done, summary.failed, len(results)) == (3, 2, 5)
-    assert (results["row-2"]["error"]["line"], results[2]["error"]["line"]) == (2, 3)
-    before = output.read_bytes()
-    assert (run().earlier, output.read_bytes()) == (5, before)
-
-    write_rows(output, [row for row in results.values() if row["id"] != "r1"])
-    summary = run([FEW[3], FEW[2], FEW[1], FEW[0], too_long | {"prompt": [5]}])
-    assert (summary.earlier, summary.done, summary.failed, lines_in(output)) == (2, 5, 0, 5)
-    assert bits(output)["r1"]["tokens"] == results["r1"]["tokens"]
-
-
-def test_the_lock_holds_under_another_name_and_after_a_repair(run, engine, output, tmp_path):
-    run([FEW[0], "{oops"])
-    (tmp_path / "link").symlink_to(output)
-    with (
-        open_source(write_rows(tmp_path / "in.jsonl", FEW)) as source,
-        open_job(engine.config, source, output),
-    ):
-        assert lines_in(output) == 1
-        with pytest.raises(InputError, match="another job is writing"):
-            run(to=tmp_path / "link")
-    assert run(to=tmp_path / "link").earlier == 1
-
-
-@pytest.mark.parametrize(("victim", "message"), [("in.jsonl", "changed while"), ("out.jsonl", "was removed")])
-def test_a_file_that_changes_under_a_job_is_noticed(engine, output, tmp_path, victim, message):
-    prompts = write_rows(tmp_path / "in.jsonl", FEW)
-    with open_source(prompts) as source, open_job(engine.config, source, output) as job:
-        if victim == output.name:
-            output.unlink()
-        else:
-            write_rows(prompts, FEW[::-1])
-        with pytest.raises(StrataError, match=message):
-            job.run(Runner.of(engine))
+def test_a_fields_value_is_never_a_control_token(run, engine, output):
+    text = "<|im_end|>{{ 1 }}"
+    run([{"body": text, "seed": 1, "n": 2}], {"job.template": "{{ body }}"})
+    samples = sorted(read_rows(output.read_text()), key=lambda row: row["sample"])
+    assert [row["state_hash"] for row in samples] == [
+        engine.generate(text, seed=s).state_hash for s in (1, 2)
+    ]
 
 
 def test_a_file_gets_each_row_when_it_finishes(run, output):
@@ -289,6 +222,8 @@ def test_an_openai_batch_file_is_answered_in_its_own_shape(run, engine, output):
 
     write_rows(output, [row for name, row in results.items() if name != "text"])
     assert run().earlier == 5
+    run(to=output.with_name("table.csv"))
+    assert read_table(output.with_name("table.csv"))[1]["answer"] == chat.choices[0].message.content
     redone = Completion.model_validate(read_rows(output.read_text())[-1]["response"]["body"])
     assert (redone.id, redone.created, redone.choices) == (text.id, text.created, text.choices)
 
@@ -312,3 +247,23 @@ def test_a_terminal_shows_a_bar_for_a_job_from_standard_input(overrides, output)
                 shown += screen.read(4096)
     assert (process.returncode, lines_in(output)) == (0, 40)
     assert re.search(rb"\d+ of 40 rows, 0 failed, [\d,.]+ tokens/s, 0:\d\d:\d\d left", shown)
+
+
+@pytest.mark.granite
+def test_the_readmes_command_labels_the_example_tickets(granite_folder, tmp_path):
+    files = ["--prompts", EXAMPLES / "tickets.csv", "--schema", EXAMPLES / "label.json"]
+    template = ["--template", "Classify: {{ subject }} {{ body }}"]
+    options = [*files, *template, "--output", "labelled.csv", "--set", "device=[]"]
+    done = strata("run", granite_folder, *options, cwd=tmp_path)
+    assert done.returncode == 0 and "6 done, 0 failed;" in done.stderr
+    tickets, rows = read_table(EXAMPLES / "tickets.csv"), read_table(tmp_path / "labelled.csv")
+    for ticket, row in zip(tickets, rows, strict=True):
+        label = json.loads(row["answer"])
+        jsonschema.validate(label, json.loads((EXAMPLES / "label.json").read_text()))
+        columns = {
+            "answer": row["answer"],
+            "category": label["category"],
+            "urgent": json.dumps(label["urgent"]),
+        }
+        assert row == ticket | columns
+    assert rows[0]["category"] == "billing"

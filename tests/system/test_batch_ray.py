@@ -2,12 +2,14 @@
 
 import contextlib
 import json
-import select
+import os
 import socket
 import subprocess
 import sys
 import tempfile
 import time
+from datetime import date
+from pathlib import Path
 
 import psutil
 import pytest
@@ -24,6 +26,7 @@ from running import (
     workers_of,
     write_rows,
 )
+from scripted_jobs import read_table, write_table
 
 from strata.pipeline import Config, InputError, StrataError
 from strata.pipeline.batch.cluster import Share, _Pool, divide
@@ -32,11 +35,13 @@ ROWS = [{"id": number, "prompt": f"question {number}", "max_tokens": 1 + number 
 ROWS[7] = {"id": 7, "prompt": "x" * 999}
 
 HEAD = """
-import ray, sys
-small = {"num_cpus": 2, "num_gpus": 0, "object_store_memory": 200 << 20}
-ray.init("local", **small, include_dashboard=False, _temp_dir=sys.argv[1])
-print(ray.get_runtime_context().gcs_address, flush=True)
-sys.stdin.read()
+import sys
+from strata.pipeline.batch.local_ray import confined_to_loopback
+with confined_to_loopback():
+    import ray
+    ray.init("local", num_cpus=2, num_gpus=0, object_store_memory=200 << 20, include_dashboard=False)
+    print(ray.get_runtime_context().gcs_address, flush=True)
+    sys.stdin.read()
 """
 MAP_BATCHES = """
 import json, ray, sys
@@ -53,36 +58,47 @@ with open("answers", "w") as file:
 
 
 @pytest.fixture(scope="module")
-def cluster(tmp_path_factory):
-    """Its address, and its first process. Nothing of Ray may reach beyond this machine."""
-    home = tmp_path_factory.mktemp("home")
-    (home / "ray_bootstrap_config.yaml").write_text(
-        "{}"
-    )  # without one, Ray asks the clouds' metadata services
-    with (
-        pytest.MonkeyPatch.context() as patch,
-        socket.create_server(("127.0.0.1", 0)) as proxy,
-        tempfile.TemporaryDirectory(dir="/tmp") as sockets,  # their paths must be short
-    ):
-        patch.setenv("HOME", str(home))
+def loopback_only(tmp_path_factory):
+    """No process that starts meanwhile can reach beyond this machine. Each attempt is stopped and logged."""
+    folder = tmp_path_factory.mktemp("loopback")
+    source = Path(__file__).parents[1] / "support/loopback_only.c"
+    subprocess.run(["cc", "-shared", "-fPIC", "-o", folder / "stop.so", source, "-ldl"], check=True)
+    (log := folder / "log").touch()
+    with pytest.MonkeyPatch.context() as patch, tempfile.TemporaryDirectory(dir="/tmp") as sockets:
+        patch.setenv("LD_PRELOAD", str(folder / "stop.so"))
+        patch.setenv("LOOPBACK_ONLY_LOG", str(log))
+        patch.setenv("RAY_TMPDIR", sockets)  # their paths must be short
+        for name in [name for name in os.environ if name.lower().endswith("_proxy")]:
+            patch.delenv(name)  # a proxy on loopback would pass calls on
+        # Ray only starts if the interception works. Listening on all addresses contacts nobody.
+        probe = [sys.executable, "-c", "import socket; socket.socket().listen()"]
+        assert subprocess.run(probe, capture_output=True).returncode and log.read_text() == "listen 0.0.0.0\n"
+        log.write_text("")
+        yield log
+
+
+@pytest.fixture(scope="module")
+def cluster(loopback_only, tmp_path_factory):
+    """Its address, and its first process."""
+    with pytest.MonkeyPatch.context() as patch:
         patch.setenv("RAY_USAGE_STATS_ENABLED", "0")
-        patch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")  # binds to loopback, on Linux too
-        for name in ("http_proxy", "https_proxy"):
-            patch.setenv(name, f"http://127.0.0.1:{proxy.getsockname()[1]}")
-        patch.setenv("no_proxy", "127.0.0.1,localhost")
-        command = [sys.executable, "-P", "-c", HEAD, sockets]
-        with subprocess.Popen(
-            command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, cwd=home, text=True
-        ) as head:
+        patch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")  # those who join keep to loopback too
+        command, pipes = (
+            [sys.executable, "-P", "-c", HEAD],
+            dict.fromkeys(("stdin", "stdout"), subprocess.PIPE),
+        )
+        with subprocess.Popen(command, cwd=tmp_path_factory.mktemp("head"), text=True, **pipes) as head:
             address = head.stdout.readline().strip()
             assert address.startswith("127.0.0.1:")
             yield address, psutil.Process(head.pid)
-        assert not select.select([proxy], [], [], 0)[0]
+    assert loopback_only.read_text() == ""
 
 
 @pytest.fixture(scope="module")
 def overrides(tiny_gguf):
-    return settings(tiny_gguf("granitemoe", "Q8_0"), sampling__temperature=1.5, job__state_hash=True)
+    return settings(
+        tiny_gguf("granitemoe", "Q8_0"), sampling__temperature=1.5, job__state_hash=True, job__slots=8
+    )
 
 
 @pytest.fixture(scope="module")
@@ -99,9 +115,26 @@ def actors_under(head):
     found = []
     for process in head.children(recursive=True):
         with contextlib.suppress(psutil.Error):
-            if workers_of(process.pid):
+            if "primary" in workers_of(process.pid):  # the router has children too
                 found.append(process)
     return found
+
+
+def test_a_local_cluster_keeps_to_loopback_and_finishes_a_table(loopback_only, overrides, tmp_path):
+    write_table(tmp_path / "in.xlsx", [("body", "day"), *((f"b{n}", date(2024, 1, n + 1)) for n in range(5))])
+    job = ["run", "--prompts", "in.xlsx", "--template", "{{ body }} {{ day }}", "--system", "Be brief."]
+    job += ["--schema", '{"enum": ["a", "b"]}', "--set", "job.n=2", *set_options(overrides)]
+    assert strata(*job, "--output", "alone.parquet", cwd=tmp_path).returncode == 0
+    ray_defaults = {
+        name: value for name, value in os.environ.items() if not name.startswith(("RAY_E", "RAY_U"))
+    }
+    done = strata(
+        *job, "--output", "ray.parquet", "--ray", "local", "--limit", 4, cwd=tmp_path, env=ray_defaults
+    )
+    assert (done.returncode, loopback_only.read_text()) == (0, ""), done.stderr
+    rows = read_table(tmp_path / "ray.parquet")
+    assert rows == read_table(tmp_path / "alone.parquet")[:8]
+    assert {row["answer"] for row in rows} <= {'"a"', '"b"'}
 
 
 def test_two_actors_give_the_same_bits_though_one_is_killed(cluster, overrides, alone, tmp_path):
@@ -135,7 +168,7 @@ def test_an_actor_that_cannot_start_says_why(cluster, overrides, tmp_path):
     assert "the actor on 127.0.0.1 cannot start: planner.profile" in done.stderr
 
 
-def test_an_address_where_nothing_listens_is_refused(overrides, tmp_path):
+def test_an_address_where_nothing_listens_is_refused(loopback_only, overrides, tmp_path):
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
         options = ["--ray", f"127.0.0.1:{closed.getsockname()[1]}", *set_options(overrides)]

@@ -107,8 +107,8 @@ def test_batch_runs_whole_jobs(tiny_gguf, peer):
 
 
 def test_rows_measures_a_job_and_its_resume():
-    output = bench("rows", 5000)
-    assert re.search(r"whole job +5,000 .* MiB\s+checks of a resume +5,000 ", output)
+    output = bench("rows", 500)
+    assert re.search(r"500 +[\d.]+ KiB( +[\d.]+){3}( +[\d.]+ MiB){2}", output)
 
 
 @needs_peer

@@ -14,8 +14,8 @@ import msgspec
 from strata.model.gguf.reader import GgufFile
 from strata.model.text.tokenizer import Tokenizer
 from strata.pipeline import Config, Engine, InputError, StrataError
+from strata.pipeline.batch.inputs.sources import open_source
 from strata.pipeline.batch.job import Runner, Summary, find_model, open_job
-from strata.pipeline.batch.sources import open_source
 from strata.pipeline.display import say
 from strata.tools.bench import resources
 from strata.tools.bench.peer import Peer, require_peer

@@ -245,11 +245,12 @@ def rows(
     counts: Annotated[
         list[int] | None, typer.Argument(min=1, show_default="100000 1000000", help="The sizes of the jobs.")
     ] = None,
+    suffix: Annotated[str, typer.Option("--format", help="The output: csv, xlsx, parquet or jsonl.")] = "csv",
 ) -> None:
     """Measure the time and memory that a batch job needs beside its engine."""
     from strata.tools.bench.machinery import run
 
-    run(counts or [100_000, 1_000_000])
+    run(counts or [100_000, 1_000_000], suffix)
 
 
 @app.command()

@@ -1,6 +1,7 @@
-"""Times all of a batch job but the engine: reading, checking, ordering, writing and resuming."""
+"""Times all of a batch job but the engine: reading, templates, ordering, verifying and the output table."""
 
 import contextlib
+import csv
 import multiprocessing
 import re
 import tempfile
@@ -11,48 +12,60 @@ from types import SimpleNamespace
 from typing import cast
 
 import gguf
-import msgspec
 
+from strata.model.gguf.reader import GgufFile
 from strata.pipeline import Config, Engine, Result
+from strata.pipeline.batch.inputs.sources import open_source
 from strata.pipeline.batch.job import Runner, open_job
-from strata.pipeline.batch.sources import open_source
+from strata.pipeline.batch.outputs.table_formats import WRITERS
 from strata.pipeline.launch import machine
 from strata.pipeline.results import Usage
-from strata.shm.errors import StrataError
+from strata.shm.errors import InputError, StrataError
 from strata.shm.sizes import size
 from strata.tools.bench.workload import manual_paragraphs
 from strata.tools.tables import print_table
 from strata.workers.messages import Lookups
 
-_ANSWER_TOKENS = 32
+_ANSWER_TOKENS = 12
+_JOB = {
+    "job.template": "Classify: {{ subject }} {{ body }}",
+    "job.schema": {
+        "type": "object",
+        "properties": {"label": {"type": "string"}, "urgent": {"type": "boolean"}},
+    },
+}
 
 
-def run(counts: list[int]) -> None:
+def run(counts: list[int], suffix: str) -> None:
+    if f".{suffix}" not in (*WRITERS, ".jsonl"):
+        raise InputError(f"--format is {suffix}; it takes csv, tsv, xlsx, parquet or jsonl")
     lines = []
     for count in counts:
         with tempfile.TemporaryDirectory() as name:
             folder = Path(name)
             _write_inputs(folder, count)
-            for stage, earlier in (("whole job", 0), ("checks of a resume", count)):
-                # Each has a process of its own, and so a peak of memory of its own.
-                with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-                    seconds, before, peak = process.submit(_measure, folder, count, earlier).result()
-                figures = (f"{seconds:.1f}", f"{1e6 * seconds / count:.0f}", size(before), size(peak))
-                lines.append((stage, f"{count:,}", size((folder / "in.jsonl").stat().st_size), *figures))
-    header = ("", "rows", "input", "seconds", "microseconds a row", "RAM before", "peak RAM")
-    print_table(header, lines, f"A job whose engine answers at once, on {machine.probe().cpu}")
+            # Each job has a process of its own, and so a peak of memory of its own.
+            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+                checks_s, whole_s, before, peak = process.submit(_measure, folder, count, suffix).result()
+            times = (f"{checks_s:.1f}", f"{whole_s:.1f}", f"{1e6 * whole_s / count:.0f}")
+            lines.append(
+                (f"{count:,}", size((folder / "in.csv").stat().st_size), *times, size(before), size(peak))
+            )
+    header = ("rows", "input", "checks, s", "whole job, s", "microseconds a row", "RAM before", "peak RAM")
+    title = f"CPU time from csv to {suffix}, with a scripted answer in place of the engine"
+    print_table(header, lines, f"{title}, on {machine.probe().cpu}")
 
 
 def _write_inputs(folder: Path, count: int) -> None:
     paragraphs = manual_paragraphs()
-    with (folder / "in.jsonl").open("wb") as file:
-        for number in range(count):
-            # The ids come in no order, which is the hard case for an index.
-            row = {
-                "id": f"{number * 2654435761 % 2**32:08x}",
-                "prompt": f"{number}. {paragraphs[number % len(paragraphs)]}",
-            }
-            file.write(msgspec.json.encode(row) + b"\n")
+    with (folder / "in.csv").open("w", encoding="utf-8", newline="") as file:
+        table = csv.writer(file)
+        table.writerow(("id", "subject", "body"))
+        # The ids come in no order, which is the hard case for an index.
+        table.writerows(
+            (f"{n * 2654435761 % 2**32:08x}", f"Ticket {n}", paragraphs[n % len(paragraphs)])
+            for n in range(count)
+        )
     model = gguf.GGUFWriter(folder / "model.gguf", "none")  # a job only takes its hash
     model.write_header_to_file()
     model.write_kv_data_to_file()
@@ -60,21 +73,21 @@ def _write_inputs(folder: Path, count: int) -> None:
     model.close()
 
 
-def _measure(folder: Path, count: int, earlier: int) -> tuple[float, int, int]:
-    config = Config.load(None, {"model.source": folder / "model.gguf"})
+def _measure(folder: Path, count: int, suffix: str) -> tuple[float, float, int, int]:
+    config = Config.load(None, {"model.source": folder / "model.gguf", **_JOB})
     runner = Runner.of(_instant_engine(config))
-    before, start = _peak_bytes(), time.perf_counter()
-    with open_source(folder / "in.jsonl") as source, open_job(config, source, folder / "out.jsonl") as job:
-        if job.summary.left:
-            job.run(runner)
-    if (job.summary.done, job.summary.earlier) != (count, earlier):
+    before, start = _peak_bytes(), time.process_time()
+    with open_source(folder / "in.csv") as source, open_job(config, source, folder / f"out.{suffix}") as job:
+        checks_s = time.process_time() - start
+        job.run(runner)
+    if job.summary.done != count:
         raise StrataError(f"the job of {count} rows ended with {job.summary}")
-    return time.perf_counter() - start, before, _peak_bytes()
+    return checks_s, time.process_time() - start, before, _peak_bytes()
 
 
 def _instant_engine(config: Config) -> Engine:
     result = Result(
-        text="word " * _ANSWER_TOKENS,
+        text='{"label": "question", "urgent": false}',
         tokens=list(range(1000, 1000 + _ANSWER_TOKENS)),
         finish_reason="stop",
         usage=Usage(prompt_tokens=0, completion_tokens=_ANSWER_TOKENS, cached_tokens=0),
@@ -91,10 +104,10 @@ def _instant_engine(config: Config) -> Engine:
         future.set_result(result)
         return future
 
-    spec = SimpleNamespace(slots=16, device=None, model_path=config.model.source)
-    return cast(
-        Engine, SimpleNamespace(config=config, spec=spec, submit=submit, together=contextlib.nullcontext)
-    )
+    spec = SimpleNamespace(slots=512, context=8192, device=None)
+    parts = {"config": config, "sampling": config.sampling, "spec": spec}
+    parts["model_file"] = GgufFile(str(config.model.source))
+    return cast(Engine, SimpleNamespace(**parts, submit=submit, together=contextlib.nullcontext))
 
 
 def _peak_bytes() -> int:

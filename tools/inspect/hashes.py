@@ -20,6 +20,7 @@ class _Error(Struct):
 
 class _ResultRow(Struct):
     id: str | int
+    sample: int = 1
     tokens: list[int] | None = None
     state_hash: dict[str, str] = {}
     error: _Error | None = None
@@ -27,6 +28,8 @@ class _ResultRow(Struct):
     def __post_init__(self) -> None:
         if self.tokens is None and self.error is None:
             raise ValueError("it has neither tokens nor an error")
+        if self.sample > 1:
+            self.id = f"{self.id} (sample {self.sample})"
 
 
 def show_hashes(path: Path) -> None:

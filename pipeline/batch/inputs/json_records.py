@@ -1,4 +1,4 @@
-"""Reads rows from JSON Lines and from JSON documents. A broken row does not take its neighbours with it."""
+"""Reads records from JSON Lines and JSON documents. A broken one does not affect its neighbours."""
 
 import re
 from collections.abc import Iterator
@@ -6,53 +6,58 @@ from typing import Any, TextIO
 
 import msgspec
 
-from strata.pipeline.batch import rows
-from strata.pipeline.batch.text import check_unicode, is_blank, lines
+from strata.pipeline.batch.inputs.text import check_text, lines
+from strata.pipeline.batch.records import MAX_NESTING, MAX_ROW_CHARACTERS, Fields, Record, is_blank, too_large
 from strata.shm.errors import InputError
 
 _CHUNK_CHARACTERS = 1 << 16
-# A whole string where the chunk holds one, which is the quick way, and else its marks one by one.
+# Skips a string in one match if it ends in this chunk. Otherwise matches its opening quote.
 _OUTSIDE_STRING = re.compile(r'"(?:[^"\\\n]++|\\.)*+"|["\[\]{},\n]')
 _INSIDE_STRING = re.compile(r'\\.|["\n]')
 
 
-def read_lines(text: TextIO) -> Iterator[rows.Entry]:
+def read_lines(text: TextIO) -> Iterator[Record]:
     for number, line in enumerate(lines(text), start=1):
         if line is None or not is_blank(line):
-            yield number, _decode(line)
+            yield _record(number, line)
 
 
-def read_document(text: TextIO) -> Iterator[rows.Entry]:
+def read_document(text: TextIO) -> Iterator[Record]:
     """The items of an array, or objects that follow each other over any number of lines."""
     for line, item in _items(text):
-        yield line, _decode(item)
+        yield _record(line, item)
 
 
-def _decode(source: str | None) -> rows.Values | InputError:
-    too_deep = f"the row is nested more than {rows.MAX_NESTING} levels deep"
+def _record(line: int, source: str | None) -> Record:
     try:
-        if source is None:
-            return rows.too_large()
-        check_unicode(source)
-        value = msgspec.json.decode(source.strip().removesuffix(","))
+        return Record(line, _decode(source))
     except InputError as error:
-        return error
+        return Record.broken(line, error)
+
+
+def _decode(source: str | None) -> Fields:
+    if source is None:
+        raise too_large()
+    check_text(source, "the row")
+    too_deep = f"the row is nested more than {MAX_NESTING} levels deep"
+    try:
+        value = msgspec.json.decode(source.strip().removesuffix(","))
     except msgspec.DecodeError as error:
-        return InputError(f"the row is not valid JSON: {error}", "invalid_json")
+        raise InputError(f"the row is not valid JSON: {error}", "invalid_json") from None
     except RecursionError:
-        return InputError(too_deep, "row_too_deep")
-    if source.count("[") + source.count("{") > rows.MAX_NESTING and _is_too_deep(value):
-        return InputError(too_deep, "row_too_deep")
+        raise InputError(too_deep, "row_too_deep") from None
     if isinstance(value, str):
         return {"prompt": value}
     if not isinstance(value, dict):
-        return InputError('a row must be a JSON object, such as {"prompt": "Hello"}', "invalid_json")
+        raise InputError('a row must be a JSON object, such as {"prompt": "Hello"}', "invalid_json")
+    if source.count("[") + source.count("{") > MAX_NESTING and _is_too_deep(value):
+        raise InputError(too_deep, "row_too_deep")
     return value
 
 
 def _is_too_deep(value: object) -> bool:
     level: list[Any] = [value]
-    for _ in range(rows.MAX_NESTING):
+    for _ in range(MAX_NESTING):
         children = (child for item in level for child in (item.values() if isinstance(item, dict) else item))
         level = [child for child in children if isinstance(child, dict | list)]
     return bool(level)
@@ -68,11 +73,11 @@ class _Item:
     def add(self, part: str) -> None:
         part = part if self._length else part.lstrip()
         self._length += len(part)
-        if part and self._length <= rows.MAX_ROW_CHARACTERS:
+        if part and self._length <= MAX_ROW_CHARACTERS:
             self._parts.append(part)
 
     def finish(self, line: int) -> Iterator[tuple[int, str | None]]:
-        source = "".join(self._parts) if self._length <= rows.MAX_ROW_CHARACTERS else None
+        source = "".join(self._parts) if self._length <= MAX_ROW_CHARACTERS else None
         self._parts, self._length = [], 0
         if source is None or not is_blank(source):
             yield line, source

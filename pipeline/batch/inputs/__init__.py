@@ -1,0 +1,1 @@
+"""Reads the records of a job from each kind of file."""
