@@ -1,4 +1,7 @@
 // Chooses the blocks that sparse attention reads. A page's keys are [dim][PAGE_BLOCKS], so a lane is a block.
+#include "kernels/ops/indexer.h"
+
+#include <cmath>
 #include <numeric>
 
 #include "kernels/cpu/rope.h"
@@ -19,13 +22,15 @@ void prepare(const IndexArgs& args, const Row& row, i64 index) {
   }
   if (row.position % BLOCK != BLOCK - 1) return;
   float key[MAX_HEAD_DIM];
-  std::copy_n(args.pooled + index * args.dim, args.dim, key);
+  const float* pooled = args.pooled + index * args.dim * (1 + args.is_ratio);
+  for (int i = 0; i < args.dim; i++) key[i] = args.is_ratio ? pooled[i] / pooled[args.dim + i] : pooled[i];
   norm_and_rotate(args.key_rope, key, args.dim, args.key_gain, args.epsilon, index);
   u16* keys = keys_of(args, row, row.position / PAGE) + row.position % PAGE / BLOCK;
   for (int i = 0; i < args.dim; i++) keys[i * PAGE_BLOCKS] = to_half(key[i]);
 }
 
-void score_page(const IndexArgs& args, const float* queries, const u16* keys, float* scores) {
+void score_page(const IndexArgs& args, i64 row, const u16* keys, float* scores) {
+  const float* queries = args.queries + row * args.heads * args.dim;
   constexpr int together = 4;  // heads
   for (int block = 0; block < PAGE_BLOCKS; block += LANES) {
     Floats total = {};
@@ -39,9 +44,10 @@ void score_page(const IndexArgs& args, const float* queries, const u16* keys, fl
         });
       }
       for (int j = 0; j < std::min(together, args.heads - first); j++)
-        total += dots[j] > 0 ? dots[j] : Floats{};
+        total += (dots[j] > 0 ? dots[j] : Floats{}) *
+                 (args.weights ? args.weights[row * args.heads + first + j] : 1.0f);
     }
-    store(scores + block, total);
+    store(scores + block, total == total ? total : Floats{});  // NaN would have no place in the order
   }
 }
 
@@ -78,9 +84,8 @@ void choose_blocks(Machine& machine, const IndexArgs& args) {
     for (int i = 0; i < rows; i++) most_pages = std::max(most_pages, pages_of(i));
     machine.pool.run(rows * divide_up(most_pages, task_pages), [&](int task, int) {
       const int i = task % rows, start = task / rows * task_pages;
-      const float* queries = args.queries + i64(first + i) * args.heads * args.dim;
       for (int page = start; page < std::min(pages_of(i), start + task_pages); page++) {
-        score_page(args, queries, keys_of(args, row[i], page), scores_of(i) + page * PAGE_BLOCKS);
+        score_page(args, first + i, keys_of(args, row[i], page), scores_of(i) + page * PAGE_BLOCKS);
       }
     });
     machine.each_row(rows, [&](int i) {
@@ -89,6 +94,22 @@ void choose_blocks(Machine& machine, const IndexArgs& args) {
   }
 }
 
+void pool_terms(Machine& machine, const PoolTermsArgs& args) {
+  machine.each_row(machine.batch->rows, [&](i64 row) {
+    const float* key = args.keys + row * args.dim;
+    const float mean =
+        sum_of(args.dim, [&](int i, Floats sum) { return sum + load<Floats>(key + i); }) / args.dim;
+    float centred[MAX_HEAD_DIM];
+    for (int i = 0; i < args.dim; i++) centred[i] = key[i] - mean;
+    const float factor = 1.0f / sqrtf(dot_product(centred, centred, args.dim) / args.dim + args.epsilon);
+    for (int i = 0; i < args.dim; i++)
+      write_pool_terms(args, row, i, centred[i] * factor, [](float x) { return exponential(x); });
+  });
+}
+
 }  // namespace
 
+EXPORT void record_pool_terms(Machine* machine, const PoolTermsArgs* args) {
+  machine->record(pool_terms, *args);
+}
 EXPORT void record_index(Machine* machine, const IndexArgs* args) { machine->record(choose_blocks, *args); }

@@ -22,8 +22,8 @@ void prepare(const LatentAttentionArgs& args, const Row& row, i64 index) {
   for (int head = 0; head < args.heads; head++)
     norm_and_rotate(args.rope, args.rotated_queries + (index * args.heads + head) * dims, dims, nullptr, 0,
                     index);
-  const int own = row.position % PAGE;
-  write_cell(latent_page(args, row.slot, row.position), args.int8, own, own * (args.rank + dims), 1, cell);
+  const auto [page, own] = cell_at(args, row.slot, row.position);
+  write_cell(page, args.int8, own, own * (args.rank + dims), 1, cell);
 }
 
 // sums[i][v] += the sum over k < count of factor(i, k) * vector v of line(k).
@@ -45,6 +45,7 @@ class Heads {
   Heads(const LatentAttentionArgs& args, const Row& row, i64 first_query, int count)
       : args_(args),
         row_(row),
+        index_(first_query / args.heads),
         count_(count),
         lanes_(divide_up(count, LANES) * LANES),
         width_(args.rank + args.rope.dims) {
@@ -60,7 +61,7 @@ class Heads {
     std::fill_n(peaks_, lanes_, -INFINITY);
     std::fill_n(totals_, lanes_, 0.0f);
     std::fill_n(sums_[0], divide_up(count_, PRODUCT_ROWS) * PRODUCT_ROWS * MAX_PARTIAL, 0.0f);
-    const int end = std::min((split + 1) * LATENT_SPLIT, row_.position + 1);
+    const int end = std::min((split + 1) * LATENT_SPLIT, last_cell(row_.position, args_.budget) + 1);
     for (int first = split * LATENT_SPLIT; first < end; first += LATENT_STEP) {
       const int cells = std::min(LATENT_STEP, end - first);
       widen(first, cells);
@@ -79,9 +80,8 @@ class Heads {
  private:
   // Repeats the last cell up to a multiple of PRODUCT_ROWS.
   void widen(int first, int cells) {
-    const HeadCells<PAGE> page = latent_page(args_, row_.slot, first);
     for (int i = 0; i < divide_up(cells, PRODUCT_ROWS) * PRODUCT_ROWS; i++) {
-      const int cell = first % PAGE + std::min(i, cells - 1);
+      const auto [page, cell] = attended_cell(args_, index_, row_.slot, first + std::min(i, cells - 1));
       for (int block = 0; block < width_; block += 32) {
         float scale = 0;
         if (args_.int8) scale = load_halves(page.scales(block) + cell / LANES * LANES)[cell % LANES];
@@ -151,15 +151,13 @@ class Heads {
 
   const LatentAttentionArgs& args_;
   const Row row_;
-  const int count_, lanes_, width_;
+  const int index_, count_, lanes_, width_;
   alignas(64) float queries_[MAX_WIDTH * LATENT_QUERIES];  // [width][lanes]
   alignas(64) float cells_[LATENT_STEP][MAX_WIDTH];
   alignas(64) float weights_[LATENT_STEP][LATENT_QUERIES];
   alignas(64) float peaks_[LATENT_QUERIES], totals_[LATENT_QUERIES], keeps_[LATENT_QUERIES];
   alignas(64) float sums_[LATENT_QUERIES][MAX_PARTIAL];
 };
-
-int splits_of(const Row& row) { return row.position / LATENT_SPLIT + 1; }
 
 void finish(const LatentAttentionArgs& args, const float* total, i64 query) {
   store_normalized(total, args.rank, args.values + query * args.rank, args.blocks + query * (args.rank / 32));
@@ -175,7 +173,7 @@ void attend_whole_rows(Machine& machine, const LatentAttentionArgs& args) {
     const i64 first_query = i64(index) * args.heads + first;
     Heads heads(args, batch.row[index], first_query, count);
     float totals[LATENT_QUERIES][MAX_PARTIAL];
-    for (int split = 0; split < splits_of(batch.row[index]); split++) {
+    for (int split = 0; split <= last_split(args, batch.row[index]); split++) {
       heads.attend(split);
       for (int head = 0; head < count; head++) {
         if (split == 0) std::copy_n(heads.partial(head), args.rank + PARTIAL_TAIL, totals[head]);
@@ -190,14 +188,15 @@ void attend_whole_rows(Machine& machine, const LatentAttentionArgs& args) {
 void attend_by_splits(Machine& machine, const LatentAttentionArgs& args) {
   const Batch& batch = *machine.batch;
   int splits = 0;
-  for (int index = 0; index < batch.rows; index++) splits = std::max(splits, splits_of(batch.row[index]));
+  for (int index = 0; index < batch.rows; index++)
+    splits = std::max(splits, last_split(args, batch.row[index]) + 1);
   const int tile = batch.rows * splits < machine.pool.threads() ? LANES : LATENT_QUERIES;
   const int tiles = divide_up(args.heads, tile), size = args.rank + PARTIAL_TAIL;
   const i64 split_floats = batch.rows * args.heads * size;
   machine.pool.run(splits * batch.rows * tiles, [&](int task, int) {
     const int first = task % tiles * tile, index = task / tiles % batch.rows,
               split = task / tiles / batch.rows;
-    if (split >= splits_of(batch.row[index])) return;
+    if (split > last_split(args, batch.row[index])) return;
     const int count = std::min(tile, args.heads - first), first_query = index * args.heads + first;
     Heads heads(args, batch.row[index], first_query, count);
     heads.attend(split);
@@ -207,7 +206,7 @@ void attend_by_splits(Machine& machine, const LatentAttentionArgs& args) {
   });
   machine.each_row(batch.rows * args.heads, [&](int query) {
     float* total = args.partials + query * size;
-    for (int split = 1; split < splits_of(batch.row[query / args.heads]); split++)
+    for (int split = 1; split <= last_split(args, batch.row[query / args.heads]); split++)
       fold_partial(total, total + split * split_floats, args.rank);
     finish(args, total, query);
   });

@@ -87,12 +87,12 @@ void gather(Machine& machine, const GatherArgs& args) {
   }
 }
 
-void convolve_strip(const ConvolveArgs& args, const Segment& run, const ConvolutionRows& rows, int first,
+void convolve_strip(const ConvolveArgs& args, const Segment& segment, const ConvolutionRows& rows, int first,
                     int count) {
   static constexpr float zeros[STRIP] = {};
   const auto input = [&](int row) { return rows[row] ? rows[row] + first : zeros; };
-  for (int row = 0; row < run.rows; row++) {
-    float* out = args.out + i64(run.first + row) * args.channels + first;
+  for (int row = 0; row < segment.rows; row++) {
+    float* out = args.out + i64(segment.first + row) * args.channels + first;
     const float* inputs[TAPS];
     for (int tap = 0; tap < TAPS; tap++) inputs[tap] = input(row - (TAPS - 1 - tap) * args.dilation);
     for (int i = 0; i < count; i += LANES) {
@@ -108,12 +108,13 @@ void convolve_strip(const ConvolveArgs& args, const Segment& run, const Convolut
           1.0f / std::sqrt(dot_product(out + head, out + head, args.head_dim) + UNIT_EPSILON);
       for (int i = head; i < head + args.head_dim; i += LANES) store(out + i, load<Floats>(out + i) * factor);
     }
-    if (args.journal && row >= run.kept) {
-      std::copy_n(input(row), count, args.journal + (run.line + row - run.kept) * args.channels + first);
+    if (args.journal && row >= segment.kept) {
+      std::copy_n(input(row), count,
+                  args.journal + (segment.line + row - segment.kept) * args.channels + first);
     }
   }
-  for (int line = 0; run.kept && line < rows.reach; line++) {
-    std::copy_n(input(run.kept - rows.reach + line), count, rows.history + line * args.channels + first);
+  for (int line = 0; segment.kept && line < rows.reach; line++) {
+    std::copy_n(input(segment.kept - rows.reach + line), count, rows.history + line * args.channels + first);
   }
 }
 
@@ -121,29 +122,32 @@ void convolve(Machine& machine, const ConvolveArgs& args) {
   const Batch& batch = *machine.batch;
   const int strips = divide_up(args.channels, STRIP);
   machine.pool.run(batch.segments * strips, [&](int task, int) {
-    const Segment& run = batch.segment[task / strips];
+    const Segment& segment = batch.segment[task / strips];
     const int first = task % strips * STRIP;
-    convolve_strip(args, run, {args, run, batch.row[run.first]}, first,
+    convolve_strip(args, segment, {args, segment, batch.row[segment.first]}, first,
                    std::min(STRIP, args.channels - first));
   });
 }
 
 // One token, on LANES columns of a head's matrix: [dim][LANES] with a stride of 16. Returns their outputs.
+template <bool ByChannel>
 INLINE Floats delta_token(const float* before, float* after, int dim, const float* query, const float* key,
-                          Floats value, DeltaGates gates) {
+                          const float* keeps, Floats value, DeltaGates gates) {
   constexpr int chains = 4;
   const auto total = [](const Floats(&sums)[chains]) { return (sums[0] + sums[1]) + (sums[2] + sums[3]); };
   Floats recalled[chains] = {}, out[chains] = {};
   for (int k = 0; k < dim; k += chains) {
     unrolled<chains>([&](int j) {
-      recalled[j] = fused(load<Floats>(before + 16 * (k + j)), splat<Floats>(key[k + j]), recalled[j]);
+      const Floats cell = load<Floats>(before + 16 * (k + j));
+      recalled[j] = fused(ByChannel ? cell * keeps[k + j] : cell, splat<Floats>(key[k + j]), recalled[j]);
     });
   }
   const Floats change = (value - total(recalled) * gates.keep) * gates.strength;
   for (int k = 0; k < dim; k += chains) {
     unrolled<chains>([&](int j) {
       const Floats cell =
-          fused(change, splat<Floats>(key[k + j]), load<Floats>(before + 16 * (k + j)) * gates.keep);
+          fused(change, splat<Floats>(key[k + j]),
+                load<Floats>(before + 16 * (k + j)) * (ByChannel ? keeps[k + j] : gates.keep));
       store(after + 16 * (k + j), cell);
       out[j] = fused(cell, splat<Floats>(query[k + j]), out[j]);
     });
@@ -151,29 +155,44 @@ INLINE Floats delta_token(const float* before, float* after, int dim, const floa
   return total(out);
 }
 
+// What each channel of a head keeps at row i of a segment. A draft's decays go to the journal.
+void channel_keeps(const DeltaArgs& args, const Segment& segment, int i, int head, float* keeps) {
+  const int width = args.heads * args.dim, first = head * args.dim;
+  const float* decays = journaled_row(args.decays, args.decay_journal, width, segment, i) + first;
+  if (float* line = journal_line(args.decay_journal, width, segment, i))
+    std::copy_n(decays, args.dim, line + first);
+  for (int k = 0; k < args.dim; k += LANES) {
+    const Floats step = load<Floats>(decays + k) + load<Floats>(args.biases + first + k);
+    store(keeps + k, exponential(args.decay_bound * activation(step * -args.rates[head], false)));
+  }
+}
+
 // A head's matrix is [dim / 16][dim][16]: strips of columns, each of which stays in L1 for many tokens.
-void delta_head(const DeltaArgs& args, const Segment& run, const Row& first, int head) {
+template <bool ByChannel>
+void delta_head(const DeltaArgs& args, const Segment& segment, const Row& first, int head) {
   constexpr int chunk = 32;
   static constexpr float zeros[MAX_DELTA_DIM * MAX_DELTA_DIM] = {};
   float drafted[MAX_DELTA_DIM * MAX_DELTA_DIM];
-  const int dim = args.dim, channels = (2 * args.key_heads + args.heads) * dim;
+  const int dim = args.dim, key_start = head % args.key_heads * dim;
   float* kept = reinterpret_cast<float*>(args.matrices + first.slot * args.state_stride) + head * dim * dim;
-  const auto after = [&](int i) { return i < run.kept ? kept : drafted; };
+  const auto after = [&](int i) { return i < segment.kept ? kept : drafted; };
   const float query_scale = 1.0f / std::sqrt(float(dim));
-  for (int start = 0; start < run.rows; start += chunk) {
-    const int end = std::min(run.rows, start + chunk);
+  for (int start = 0; start < segment.rows; start += chunk) {
+    const int end = std::min(segment.rows, start + chunk);
     DeltaGates gates[chunk];
-    for (int i = start; i < end; i++) gates[i - start] = delta_gates(args, run, i, head, true);
+    for (int i = start; i < end; i++) gates[i - start] = delta_gates(args, segment, i, head, true);
+    float keeps[chunk][MAX_DELTA_DIM];
+    for (int i = start; ByChannel && i < end; i++) channel_keeps(args, segment, i, head, keeps[i - start]);
     for (int column = 0; column < dim; column += LANES) {
       const int offset = column / 16 * 16 * dim + column % 16;
       for (int i = start; i < end; i++) {
-        const float* row = args.mixed + i64(run.first + i) * channels;
-        const float* query = row + head % args.key_heads * dim;
-        const Floats value = load<Floats>(row + (2 * args.key_heads + head) * dim + column);
+        const int row = segment.first + i;
+        const Floats value = load<Floats>(args.values.of(row) + head * dim + column);
         const float* before = first.position + i ? after(i - 1) : zeros;
-        const Floats out = delta_token(before + offset, after(i) + offset, dim, query,
-                                       query + args.key_heads * dim, value, gates[i - start]);
-        store(args.out + (i64(run.first + i) * args.heads + head) * dim + column, out * query_scale);
+        const Floats out =
+            delta_token<ByChannel>(before + offset, after(i) + offset, dim, args.queries.of(row) + key_start,
+                                   args.keys.of(row) + key_start, keeps[i - start], value, gates[i - start]);
+        store(args.out + (i64(segment.first + i) * args.heads + head) * dim + column, out * query_scale);
       }
     }
   }
@@ -182,8 +201,9 @@ void delta_head(const DeltaArgs& args, const Segment& run, const Row& first, int
 void delta(Machine& machine, const DeltaArgs& args) {
   const Batch& batch = *machine.batch;
   machine.pool.run(batch.segments * args.heads, [&](int task, int) {
-    const Segment& run = batch.segment[task % batch.segments];
-    delta_head(args, run, batch.row[run.first], task / batch.segments);
+    const Segment& segment = batch.segment[task % batch.segments];
+    (args.decay_bound != 0 ? delta_head<true> : delta_head<false>)(args, segment, batch.row[segment.first],
+                                                                   task / batch.segments);
   });
 }
 

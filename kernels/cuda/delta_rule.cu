@@ -1,10 +1,14 @@
-// The gated delta rule. DELTA_DIM is set at compile time.
+// The gated delta rule. DELTA_DIM and BY_CHANNEL (whether each channel has its own decay) are set at compile
+// time.
 #include "kernels/cuda/mixers.cuh"
 
-constexpr int DELTA_BATCH = 16;  // tokens that are brought to shared memory together
+constexpr int DELTA_BATCH = BY_CHANNEL ? 8 : 16;  // tokens that are brought to shared memory together
 
 struct alignas(16) DeltaToken {
   float query[DELTA_DIM], key[DELTA_DIM], values[DELTA_COLUMNS];
+#if BY_CHANNEL
+  float keeps[DELTA_DIM];  // arrives as the raw decays
+#endif
 };
 
 // A thread's part of a head's matrix, which is [column][key]. Eight lanes share two columns, and lane j of
@@ -38,6 +42,10 @@ struct DeltaCells {
   }
 
   INLINE void learn(const DeltaToken& token, DeltaGates gates) {
+#if BY_CHANNEL
+    each([&](float4& four, int, int i) { four = four * load4(token.keeps + offset(0, i) % DELTA_DIM); });
+    gates.keep = 1;
+#endif
     const float2 recalled = times(token.key);
     const float* values = token.values + threadIdx.x / 8 * 2;
     const float changes[2] = {(values[0] - recalled.x * gates.keep) * gates.strength,
@@ -47,6 +55,22 @@ struct DeltaCells {
     });
   }
 };
+
+// For row i of a segment, in place. Each of eight threads takes the channels that it copied itself, so this
+// needs no barrier. A draft's decays go to the journal.
+INLINE void decays_to_keeps(const DeltaArgs& args, const Segment& segment, int i, int head, float* channels) {
+  float* line = blockIdx.x ? nullptr : journal_line(args.decay_journal, args.heads * DELTA_DIM, segment, i);
+  const float rate = -args.rates[head];
+#pragma unroll
+  for (int first = 0; first < DELTA_DIM; first += 32) {
+    const int at = first + 4 * (threadIdx.x % 8);
+    const float4 decays = load4(channels + at), biases = load4(args.biases + head * DELTA_DIM + at);
+    if (line) store4(line + head * DELTA_DIM + at, decays);
+    const auto keep = [&](float step) { return __expf(args.decay_bound * activation(step * rate, false)); };
+    store4(channels + at, {keep(decays.x + biases.x), keep(decays.y + biases.y), keep(decays.z + biases.z),
+                           keep(decays.w + biases.w)});
+  }
+}
 
 // Grid: [strips of columns][heads][segments].
 KERNEL(DELTA_THREADS) delta_rule(const DeltaArgs args, const Batch* batch) {
@@ -60,20 +84,23 @@ KERNEL(DELTA_THREADS) delta_rule(const DeltaArgs args, const Batch* batch) {
   // Eight threads bring a token in, and take its outputs away.
   const int own_token = threadIdx.x / 8, own_part = 4 * (threadIdx.x % 8);
   const auto ask_for = [&](int start) {
-    if (start + own_token >= segment.rows) return;
+    if (own_token >= DELTA_BATCH || start + own_token >= segment.rows) return;
     DeltaToken& token = tokens[start / DELTA_BATCH % 2][own_token];
-    const float* row =
-        args.mixed + i64(segment.first + start + own_token) * (2 * args.key_heads + args.heads) * DELTA_DIM;
-    const float* query = row + head % args.key_heads * DELTA_DIM;
+    const int row = segment.first + start + own_token, key_start = head % args.key_heads * DELTA_DIM;
     const auto copy = [&](float* target, const float* source) {
       start_copy(reinterpret_cast<u8*>(target + own_part), reinterpret_cast<const u8*>(source + own_part));
     };
 #pragma unroll
     for (int i = 0; i < DELTA_DIM; i += 32) {
-      copy(token.query + i, query + i);
-      copy(token.key + i, query + args.key_heads * DELTA_DIM + i);
+      copy(token.query + i, args.queries.of(row) + key_start + i);
+      copy(token.key + i, args.keys.of(row) + key_start + i);
+#if BY_CHANNEL
+      const float* decays =
+          journaled_row(args.decays, args.decay_journal, args.heads * DELTA_DIM, segment, start + own_token);
+      copy(token.keeps + i, decays + head * DELTA_DIM + i);
+#endif
     }
-    copy(token.values, row + (2 * args.key_heads + head) * DELTA_DIM + first_column);
+    copy(token.values, args.values.of(row) + head * DELTA_DIM + first_column);
   };
   ask_for(0);
   const Row first = batch->row[segment.first];
@@ -90,6 +117,11 @@ KERNEL(DELTA_THREADS) delta_rule(const DeltaArgs args, const Batch* batch) {
       gates[threadIdx.x] = delta_gates(args, segment, start + threadIdx.x, head, blockIdx.x == 0);
     }
     finish_copies();
+#if BY_CHANNEL
+    if (own_token < DELTA_BATCH && start + own_token < segment.rows)
+      decays_to_keeps(args, segment, start + own_token, head,
+                      tokens[start / DELTA_BATCH % 2][own_token].keeps);
+#endif
     __syncthreads();
     ask_for(start + DELTA_BATCH);
     const int count = min(DELTA_BATCH, segment.rows - start), kept = segment.kept - start;

@@ -1,19 +1,21 @@
 // Chooses the blocks that sparse attention reads. DIM and HEADS are set at compile time.
 // A page's keys are [PAGE_BLOCKS][DIM] in fp16.
 #include "kernels/cuda/heads.cuh"
+#include "kernels/ops/indexer.h"
 
 INLINE int complete_blocks(const Row& row) { return (row.position + 1) / BLOCK; }
 
-INLINE int place_of(const IndexArgs& args, const Row& row, int page) {
+INLINE int physical_page(const IndexArgs& args, const Row& row, int page) {
   return args.page_table[row.slot * args.slot_pages + page];
 }
 
 INLINE u16* keys_of(const IndexArgs& args, const Row& row, int page) {
-  return reinterpret_cast<u16*>(args.keys + place_of(args, row, page) * args.index_stride);
+  return reinterpret_cast<u16*>(args.keys + physical_page(args, row, page) * args.index_stride);
 }
 
-INLINE float* scores_of(const IndexArgs& args, int row) {
-  return args.scores + i64(row % INDEX_ROWS) * args.slot_pages * PAGE_BLOCKS;
+// As ordered_key makes them.
+INLINE u32* scores_of(const IndexArgs& args, int row) {
+  return reinterpret_cast<u32*>(args.scores) + i64(row % INDEX_ROWS) * args.slot_pages * PAGE_BLOCKS;
 }
 
 // Norms and rotates the queries, and the key of a block that ends. Grid: [rows][HEADS + 1, a warp each].
@@ -24,9 +26,14 @@ KERNEL(32) index_prepare(const IndexArgs args, const Batch* batch) {
   const Row row = batch->row[index];
   const bool is_query = blockIdx.y < HEADS;
   float* query = args.queries + (index * HEADS + blockIdx.y) * DIM;
-  Head<DIM> head(is_query ? query : args.pooled + index * DIM, is_query ? args.query_gain : args.key_gain);
+  const float* pooled = args.pooled + index * DIM * (1 + args.is_ratio);
+  Head<DIM> head(is_query ? query : pooled, is_query ? args.query_gain : args.key_gain);
   if (index >= batch->rows || !(is_query || row.position % BLOCK == BLOCK - 1)) return;
   u16* key = keys_of(args, row, row.position / PAGE) + row.position % PAGE / BLOCK * DIM;
+#pragma unroll
+  for (int step = 0; step < DIM / 32; step++) {
+    if (args.is_ratio && !is_query) head.numbers[step] /= pooled[DIM + 32 * step + lane_index()];
+  }
   const Rope rope = {is_query ? args.rope.angles : args.key_rope.angles, args.rope.dims,
                      args.rope.adjacent_pairs};
   head.rotate(rope, index, args.epsilon, shared);
@@ -59,6 +66,12 @@ KERNEL(256) index_scores(const IndexArgs args, const Batch* batch, int first_row
     queries[i % groups][i / groups] = {pack_halves(low.x, low.y), pack_halves(low.z, low.w),
                                        pack_halves(high.x, high.y), pack_halves(high.z, high.w)};
   }
+  float weights[2 * groups];  // of the heads whose products this lane gets
+#pragma unroll
+  for (int i = 0; i < 2 * groups; i++) {
+    const int head = min(8 * (i / 2) + 2 * (lane_index() % 4) + i % 2, HEADS - 1);
+    weights[i] = args.weights ? args.weights[i64(index) * HEADS + head] : 1.0f;
+  }
   for (int page = blockIdx.x; page * PAGE_BLOCKS < complete_blocks(row); page += gridDim.x) {
     const u16* keys = keys_of(args, row, page) + lane_index() / 4 * DIM + dimension;
     float dots[groups][4] = {};
@@ -77,11 +90,12 @@ KERNEL(256) index_scores(const IndexArgs args, const Batch* batch, int first_row
     for (int side = 0; side < 2; side++) {
       float score = 0;
 #pragma unroll
-      for (int i = 0; i < 2 * groups; i++) score += fmaxf(dots[i / 2][2 * side + i % 2], 0.0f);
+      for (int i = 0; i < 2 * groups; i++)
+        score = fused(fmaxf(dots[i / 2][2 * side + i % 2], 0.0f), weights[i], score);
       for (int distance = 1; distance < 4; distance *= 2)
         score += __shfl_xor_sync(WHOLE_WARP, score, distance);
       if (lane_index() % 4 == 0)
-        scores_of(args, index)[page * PAGE_BLOCKS + 8 * side + lane_index() / 4] = score;
+        scores_of(args, index)[page * PAGE_BLOCKS + 8 * side + lane_index() / 4] = ordered_key(score);
     }
   }
 }
@@ -106,7 +120,7 @@ struct Threshold {
   u32 ties;   // how many blocks of just that score are
 };
 
-// Finds it a byte at a time. Scores are not negative, so their bits have their order.
+// Finds it a byte at a time.
 INLINE Threshold find_threshold(const u32* scores, int blocks, int budget) {
   __shared__ u32 counts[CHOOSE_THREADS];
   __shared__ Threshold found;
@@ -139,7 +153,7 @@ KERNEL(CHOOSE_THREADS) index_choose(const IndexArgs args, const Batch* batch, in
   int* chosen = args.chosen + i64(index) * list_length(args.budget);
   const int blocks = complete_blocks(row), own = row.position / BLOCK;
   if (blocks > args.budget) {
-    const u32* scores = reinterpret_cast<const u32*>(scores_of(args, index));
+    const u32* scores = scores_of(args, index);
     const Threshold threshold = find_threshold(scores, blocks, args.budget);
     const int length = divide_up(blocks, CHOOSE_THREADS), begin = threadIdx.x * length,
               end = min(begin + length, blocks);
@@ -159,6 +173,6 @@ KERNEL(CHOOSE_THREADS) index_choose(const IndexArgs args, const Batch* batch, in
   }
   for (int i = threadIdx.x; i < list_length(args.budget); i += CHOOSE_THREADS) {
     const int block = i >= args.budget ? own : blocks > args.budget ? chosen[i] : min(i, own);
-    chosen[i] = place_of(args, row, block / PAGE_BLOCKS) * PAGE_BLOCKS + block % PAGE_BLOCKS;
+    chosen[i] = physical_page(args, row, block / PAGE_BLOCKS) * PAGE_BLOCKS + block % PAGE_BLOCKS;
   }
 }

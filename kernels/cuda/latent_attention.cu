@@ -7,8 +7,7 @@ constexpr int PARTIAL = RANK + PARTIAL_TAIL;
 // A warp writes Dims numbers of a row's cell, from dimension `first` on.
 template <int Dims>
 INLINE void write_cell(const LatentAttentionArgs& args, const Row& row, int first, const Head<Dims>& part) {
-  const HeadCells<PAGE> page = latent_page(args, row.slot, row.position);
-  const int cell = row.position % PAGE;
+  const auto [page, cell] = cell_at(args, row.slot, row.position);
 #pragma unroll
   for (int step = 0; step < Dims / 32; step++) {
     const int i = first + 32 * step + lane_index();
@@ -44,11 +43,12 @@ KERNEL(LATENT_THREADS) latent_splits(const LatentAttentionArgs args, const Batch
   await_previous_kernel();
   const int index = first_row + blockIdx.z, first_head = blockIdx.y * LATENT_QUERIES;
   const Row row = batch->row[index];
-  if ((index >= batch->rows) | (blockIdx.x > row.position / LATENT_SPLIT)) return;
+  if ((index >= batch->rows) | (blockIdx.x > last_split(args, row))) return;
   const int count = min(LATENT_QUERIES, args.heads - first_head);
   LatentTile tile(args, i64(index) * args.heads + first_head, count);
-  for (int split = blockIdx.x; split <= row.position / LATENT_SPLIT; split += gridDim.x) {
-    tile.attend(row.slot, split, row.position, row.position);
+  for (int split = blockIdx.x; split <= last_split(args, row); split += gridDim.x) {
+    const int last = last_cell(row.position, args.budget);
+    tile.attend(index, row.slot, split, last, last);
     float* partials =
         args.partials + ((i64(split) * gridDim.z + blockIdx.z) * args.heads + first_head) * PARTIAL;
     LatentSums::each([&](int query, int dimension, auto pair) {
@@ -67,7 +67,7 @@ KERNEL(32) latent_fold(const LatentAttentionArgs args, const Batch* batch, int f
   await_previous_kernel();
   const int index = first_row + blockIdx.y, dimension = 4 * (32 * blockIdx.z + threadIdx.x);
   if (index >= batch->rows || dimension >= RANK) return;
-  const int last = batch->row[index].position / LATENT_SPLIT;
+  const int last = last_split(args, batch->row[index]);
   const float* partials = args.partials + (blockIdx.y * args.heads + blockIdx.x) * PARTIAL;
   Fold fold;
   float4 total = {};
@@ -91,11 +91,15 @@ KERNEL(32) latent_fold(const LatentAttentionArgs args, const Batch* batch, int f
   store_both(total, (i64(index) * args.heads + blockIdx.x) * RANK + dimension, args.values, args.blocks);
 }
 
-// Prompts. A tile's queries may span several rows. Grid: [tiles, the longest first].
+// Prompts. A tile's queries may span several rows, unless each row has its own list of blocks.
+// Grid: [tiles, the longest first].
 KERNEL(LATENT_THREADS) latent_rows(const LatentAttentionArgs args, const Batch* batch) {
   await_previous_kernel();
-  const int first_query = (gridDim.x - 1 - blockIdx.x) * LATENT_QUERIES;
-  const int count = min(LATENT_QUERIES, batch->rows * args.heads - first_query);
+  const int number = gridDim.x - 1 - blockIdx.x, row_tiles = divide_up(args.heads, LATENT_QUERIES);
+  const int first_query = args.budget ? number / row_tiles * args.heads + number % row_tiles * LATENT_QUERIES
+                                      : number * LATENT_QUERIES;
+  const int end_row = args.budget ? min(number / row_tiles + 1, batch->rows) : batch->rows;
+  const int count = min(LATENT_QUERIES, end_row * args.heads - first_query);
   if (count <= 0) return;
   LatentTile tile(args, first_query, count);
   LatentMemory& memory = tile.memory;
@@ -109,10 +113,10 @@ KERNEL(LATENT_THREADS) latent_rows(const LatentAttentionArgs args, const Batch* 
        row++) {  // a pass for each sequence, at its last row
     const Row last = batch->row[row];
     if (row < last_row && batch->row[row + 1].slot == last.slot) continue;
-    const int own_last = own.slot == last.slot ? own.position : -1;
+    const int own_last = own.slot == last.slot ? last_cell(own.position, args.budget) : -1;
 #pragma unroll 1
-    for (int split = 0; split <= last.position / LATENT_SPLIT; split++) {
-      tile.attend(last.slot, split, last.position, own_last);
+    for (int split = 0; split <= last_split(args, last); split++) {
+      tile.attend(row, last.slot, split, last_cell(last.position, args.budget), own_last);
       const bool has_seen = own_last >= split * LATENT_SPLIT;
       if (has_seen) fold.next(tile.peak, tile.total);
       if (speaks) memory.fold_keeps[own_query] = has_seen ? fold.keep : -1.0f;

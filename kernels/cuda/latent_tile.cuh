@@ -85,36 +85,38 @@ struct LatentTile {
     }
   }
 
-  // The sequence's cells end at `last`. This thread's query sees them up to `own_last`, or none if that is
-  // -1. Steps that a query does not see leave its sums exactly as they are.
-  INLINE void attend(int slot, int split, int last, int own_last) {
+  // `row` is a row of the batch, whose cells end at `last`. This thread's query sees them up to `own_last`,
+  // or none if that is -1. Steps that a query does not see leave its sums exactly as they are.
+  INLINE void attend(int row, int slot, int split, int last, int own_last) {
     const int start = split * LATENT_SPLIT, end = min(start + LATENT_SPLIT, last + 1);
     sums = {};
     peak = minus_infinity();
     total = 0;
-    ask_for(0, slot, start, last);
+    ask_for(0, row, slot, start, last);
 #pragma unroll 1
     for (int first = start; first < end; first += LATENT_STEP) {
       const int buffer = first / LATENT_STEP % BUFFERS, next = first + LATENT_STEP;
       finish_copies();
       __syncthreads();
-      if (BUFFERS == 2 && next < end) ask_for(1 - buffer, slot, next, last);
+      if (BUFFERS == 2 && next < end) ask_for(1 - buffer, row, slot, next, last);
       score(buffer);
       __syncthreads();
       weigh(own_last + 1 - first);
       __syncthreads();
       add_values(buffer);
       if (BUFFERS == 1 || next >= end) __syncthreads();
-      if (BUFFERS == 1 && next < end) ask_for(0, slot, next, last);
+      if (BUFFERS == 1 && next < end) ask_for(0, row, slot, next, last);
     }
     for (int distance = 1; distance < 8; distance *= 2) total += __shfl_xor_sync(WHOLE_WARP, total, distance);
   }
 
  private:
   // Past the sequence's end a page may hold anything, even NaN, so the last cell stands in there.
-  INLINE void ask_for(int buffer, int slot, int first, int last) {
-    const HeadCells<PAGE> page = {latent_page(args, slot, first).start, WIDTH};
-    const int line = threadIdx.x / 8, cell = min(first + line, last) % PAGE;
+  INLINE void ask_for(int buffer, int row, int slot, int first, int last) {
+    const int line = threadIdx.x / 8;
+    const LatentCell found = attended_cell(args, row, slot, min(first + line, last));
+    const HeadCells<PAGE> page = {found.page.start, WIDTH};
+    const int cell = found.cell;
 #pragma unroll
     for (int start = 0; start < WIDTH; start += 64) {
       const int at = start + 8 * (threadIdx.x % 8);

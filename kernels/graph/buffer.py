@@ -29,8 +29,9 @@ class Buffer:
     size: int  # in scratch: of one row
     content: Callable[[], NDArray[Any]] | None = None  # of a constant; called when the weights are loaded
     most_rows: int | None = None  # in scratch: it never holds more of a batch's rows
-    # In scratch: one op uses it, and only its start, in proportion to the batch's longest sequence.
-    grows_with_context: bool = False
+    # In scratch, if not 0: one op uses it, and only its start, which grows by an equal step for every so many
+    # pages of the batch's longest sequence.
+    growth_pages: int = 0
     offset: int = 0  # in its region, unless that is scratch
     part: str | None = None  # the part of the state hash that it goes into; a drafter's state goes into none
     layout: Layout | None = None  # of a buffer that holds KV

@@ -59,7 +59,11 @@ class Program:
             dict.fromkeys([*(buffer for op in self.ops for buffer in op.buffers()), self.page_table])
         )
         self._growing = list(
-            {(each.size, each.most_rows): each for each in self.buffers if each.grows_with_context}.values()
+            {
+                (each.size, each.most_rows, each.growth_pages): each
+                for each in self.buffers
+                if each.growth_pages
+            }.values()
         )
         self.sizes = {region: 0 for region in Region if region is not Region.SCRATCH}
         for buffer in self.buffers:
@@ -122,8 +126,10 @@ class Program:
     def scratch_bytes(self, capacity: int, pages: int | None = None) -> int:
         """All that a batch uses if no sequence has more than so many pages, by default a context's."""
         context_pages = -(-self.limits.context // PAGE)
-        growing = max((buffer.bytes_for(capacity) for buffer in self._growing), default=0)
-        used = -(-growing * min(pages or context_pages, context_pages) // context_pages)
+        pages, used = min(pages or context_pages, context_pages), 0
+        for buffer in self._growing:
+            steps, all_steps = (-(-count // buffer.growth_pages) for count in (pages, context_pages))
+            used = max(used, -(-buffer.bytes_for(capacity) * steps // all_steps))
         return self.scratch(capacity)[1] + aligned(used)
 
 
@@ -141,11 +147,11 @@ def _share_scratch(ops: list[tuple[Role | None, list[Buffer]]], rows: int) -> tu
         if role := ops[index][0]:
             routed = role is Role.GATE
         for buffer in buffers:
-            if buffer not in live and not buffer.grows_with_context:
+            if buffer not in live and not buffer.growth_pages:
                 offsets[buffer] = start = _first_gap(sorted(live.values()), buffer.bytes_for(rows))
                 live[buffer] = (start, start + buffer.bytes_for(rows))
                 size = max(size, live[buffer][1])
-    return offsets | {buffer: size for buffer in last_use if buffer.grows_with_context}, size
+    return offsets | {buffer: size for buffer in last_use if buffer.growth_pages}, size
 
 
 def _first_gap(taken: list[tuple[int, int]], size: int) -> int:

@@ -121,26 +121,3 @@ INLINE u8* page_to_save(const AttentionArgs& args, const Batch& batch, int index
     return nullptr;
   return overflow_page(args, batch, index, row, row.position / PAGE);
 }
-
-constexpr int MAX_INDEX_HEADS = 16;
-constexpr int INDEX_ROWS = 256;  // are scored at a time
-
-// Chooses each row's blocks by the sum over heads of relu(query . the block's key). Ties go to the earlier.
-struct IndexArgs {
-  Rope rope;
-  Rope key_rope;            // at the position of the block's first row
-  float* queries;           // [rows][heads][dim], normed and rotated in place
-  const float* pooled;      // [rows][dim]: the mean of the last BLOCK raw keys
-  const float* query_gain;  // [dim]
-  const float* key_gain;    // likewise
-  const int* page_table;
-  u8* keys;       // this layer's part of page 0
-  float* scores;  // [INDEX_ROWS][slot_pages * PAGE_BLOCKS]
-  int* chosen;    // [rows][list_length], padded with the row's own block
-  i64 index_stride;
-  int heads;
-  int dim;
-  int slot_pages;
-  int budget;
-  float epsilon;
-};

@@ -4,28 +4,23 @@ import functools
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
 from strata.kernels import abi
 from strata.kernels.abi import (
-    BLOCK,
-    INDEX_ROWS,
     PAGE,
     PAGE_BLOCKS,
     PARTIAL_TAIL,
     SMALL_BATCH_ROWS,
     AttentionArgs,
-    IndexArgs,
 )
 from strata.kernels.cuda.launcher import Launcher
 from strata.kernels.cuda.modules import Module, Target, module
 from strata.kernels.cuda.sizing import ceil, most_shared_bytes
 from strata.kernels.graph.buffer import Buffer, Region
-from strata.kernels.graph.kv_layout import IndexLayout, KvLayout, RingLayout
+from strata.kernels.graph.kv_layout import KvLayout, RingLayout
 from strata.kernels.graph.op import OpType, Runtime
 from strata.kernels.graph.trace import Operand, Rows, Trace
 from strata.kernels.ops import reference
-from strata.kernels.ops.recurrent import convolve
+from strata.kernels.ops.indexer import Selection, choose_blocks
 from strata.kernels.ops.rope import Rope, Yarn, rotation
 
 _PAGED_ROWS = 64  # fewer rows cannot fill the GPU unless a long context is split too
@@ -63,34 +58,11 @@ class Attention:
         self._list_pages = shape.budget // PAGE_BLOCKS + 1
         self._residents = iter(self._plan_residents(layers))
 
-    def choose(self, queries: Rows, keys: Rows, query_gain: Buffer, key_gain: Buffer) -> Buffer:
-        """Pools this layer's raw index keys by block, and lists the blocks that each row is to read."""
-        ops, dim = self._ops, keys.width
-        mean = Buffer(Region.WEIGHTS, 4 * BLOCK * dim, lambda: np.full(BLOCK * dim, 1 / BLOCK, np.float32))
-        pooled, layout = convolve(ops, keys, mean, "indexer", silu=False), IndexLayout(dim)
-        chosen = ops.scratch(4 * self._list_pages * PAGE_BLOCKS)
-        ops.add(
-            INDEX,
-            rope=rotation(ops, self.shape.rope),
-            key_rope=rotation(ops, self.shape.rope, shift=1 - BLOCK),
-            queries=queries.values,
-            pooled=pooled.values,
-            query_gain=query_gain,
-            key_gain=key_gain,
-            page_table=ops.page_table,
-            keys=Buffer(
-                Region.INDEX, layout.page_bytes, part=None if ops.drafts else "indexer", layout=layout
-            ),
-            scores=ops.scratch(4 * ops.slot_pages * PAGE_BLOCKS, INDEX_ROWS),
-            chosen=chosen,
-            index_stride=Runtime.INDEX_STRIDE,
-            heads=queries.width // dim,
-            dim=dim,
-            slot_pages=ops.slot_pages,
-            budget=self.shape.budget,
-            epsilon=ops.epsilon,
+    def choose(self, queries: Rows, keys: Rows, query_gain: Buffer, key_gain: Buffer) -> Selection:
+        """Runs this layer's indexer."""
+        return choose_blocks(
+            self._ops, queries, keys, query_gain, key_gain, self.shape.rope, self.shape.budget
         )
-        return chosen
 
     def attend(
         self,
@@ -101,7 +73,7 @@ class Attention:
         key_gain: Buffer | None = None,
         *,
         sinks: Buffer | None = None,
-        chosen: Buffer | None = None,
+        chosen: Selection | None = None,
     ) -> Operand:
         """Norms each head if it has a gain, rotates, appends to this layer's KV, and attends causally.
 
@@ -110,7 +82,7 @@ class Attention:
         ops, shape, row_pages = self._ops, self.shape, self._row_pages()
         out, partial_bytes = ops.operand(queries.width), 4 * (shape.head_dim + PARTIAL_TAIL)
         partials = ops.scratch(shape.heads * row_pages * partial_bytes, SMALL_BATCH_ROWS)
-        partials.grows_with_context = not (shape.budget or shape.window)
+        partials.growth_pages = 0 if shape.budget or shape.window else 1
         ops.add(
             ATTENTION,
             rope=rotation(ops, shape.rope),
@@ -121,7 +93,7 @@ class Attention:
             query_gain=query_gain,
             key_gain=key_gain,
             sinks=sinks,
-            chosen=chosen,
+            chosen=chosen and chosen.blocks,
             partials=partials,
             values=out.values,
             blocks=out.blocks,
@@ -234,33 +206,10 @@ def _launch_attention(cuda: Launcher, args: AttentionArgs) -> None:
         launch("save_overflow", ((rows - 1) // abi.OVERFLOW_ROWS, PAGE_BLOCKS), 128, args)
 
 
-def _index_module(args: IndexArgs) -> Module:
-    return module("indexer", DIM=args.dim, HEADS=args.heads)
-
-
-def _launch_index(cuda: Launcher, args: IndexArgs) -> None:
-    launch = functools.partial(cuda.launch, _index_module(args))
-    launch("index_prepare", (cuda.rows, args.heads + 1), 32, args)
-    for first in range(0, cuda.rows, INDEX_ROWS):
-        count = min(INDEX_ROWS, cuda.rows - first)
-        if args.slot_pages * PAGE > args.budget * BLOCK:
-            warps = min(count, 8)
-            grid = (min(args.slot_pages, max(16, 512 // count)), ceil(count, warps))
-            launch("index_scores", grid, 32 * warps, args, first)
-        launch("index_choose", count, abi.CHOOSE_THREADS, args, first)
-
-
 ATTENTION = OpType(
     name="attention",
     args=AttentionArgs,
     modules=lambda args, target: [_attention_module(args, target)],
     launch=_launch_attention,
     reference=reference.attention,
-)
-INDEX = OpType(
-    name="index",
-    args=IndexArgs,
-    modules=lambda args, target: [_index_module(args)],
-    launch=_launch_index,
-    reference=reference.index,
 )

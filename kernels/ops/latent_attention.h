@@ -22,6 +22,7 @@ struct LatentAttentionArgs {
   const float* latent_gain;   // [rank]
   const float* rotated_keys;  // [rows][rope.dims], which this op rotates
   const int* page_table;      // [slots][slot_pages]
+  const int* chosen;          // [rows][list_length], if there is a budget
   u8* cache;                  // this layer's part of page 0: HeadCells<PAGE>, as [cell][rank + rope.dims]
   float* partials;            // [splits][rows, up to SMALL_BATCH_ROWS][heads][rank + PARTIAL_TAIL]
   float* values;              // [rows][heads][rank]
@@ -30,12 +31,30 @@ struct LatentAttentionArgs {
   int heads;
   int rank;
   int slot_pages;
+  int budget;  // as in AttentionArgs
   int int8;
   float epsilon;
   float scale;
 };
 
-INLINE HeadCells<PAGE> latent_page(const LatentAttentionArgs& args, int slot, int position) {
+struct LatentCell {
+  HeadCells<PAGE> page;
+  int cell;
+};
+
+INLINE LatentCell cell_at(const LatentAttentionArgs& args, int slot, int position) {
   const int page = args.page_table[slot * args.slot_pages + position / PAGE];
-  return {args.cache + page * args.page_stride, args.rank + args.rope.dims};
+  return {{args.cache + page * args.page_stride, args.rank + args.rope.dims}, position % PAGE};
+}
+
+// Cell `number` of those that row `index` of the batch attends to.
+INLINE LatentCell attended_cell(const LatentAttentionArgs& args, i64 index, int slot, int number) {
+  if (!args.budget) return cell_at(args, slot, number);
+  const int block = args.chosen[index * list_length(args.budget) + number / BLOCK];
+  return {{args.cache + block / PAGE_BLOCKS * args.page_stride, args.rank + args.rope.dims},
+          block % PAGE_BLOCKS * BLOCK + number % BLOCK};
+}
+
+INLINE int last_split(const LatentAttentionArgs& args, const Row& row) {
+  return last_cell(row.position, args.budget) / LATENT_SPLIT;
 }

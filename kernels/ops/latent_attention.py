@@ -13,6 +13,7 @@ from strata.kernels.graph.kv_layout import LatentLayout
 from strata.kernels.graph.op import OpType, Runtime
 from strata.kernels.graph.trace import Operand, Rows, Trace
 from strata.kernels.ops import reference
+from strata.kernels.ops.indexer import Selection
 from strata.kernels.ops.rope import Rope, rotation
 
 _SPLIT_ROWS = 64  # fewer rows cannot fill the GPU unless a long context is split too
@@ -27,13 +28,18 @@ def latent_attention(
     rope: Rope,
     rotated_queries: Rows | None = None,
     rotated_keys: Rows | None = None,
+    *,
+    chosen: Selection | None = None,
 ) -> Operand:
     """Norms the latents, rotates, appends to this layer's cache, and attends causally.
 
     Each head's query and result are as wide as a latent. The rotated parts have `rope.dims`, which may be 0.
     """
     rank, heads, out = latents.width, queries.width // latents.width, ops.operand(queries.width)
-    layout, splits = LatentLayout(rank + rope.dims, ops.limits.int8_kv), _splits(ops.slot_pages)
+    layout, budget = LatentLayout(rank + rope.dims, ops.limits.int8_kv), chosen.budget if chosen else 0
+    partial_bytes = 4 * heads * (rank + abi.PARTIAL_TAIL)
+    partials = ops.scratch(_most_splits(ops.slot_pages, budget) * partial_bytes, SMALL_BATCH_ROWS)
+    partials.growth_pages = 0 if budget else abi.LATENT_SPLIT // PAGE
     ops.add(
         LATENT_ATTENTION,
         rope=rotation(ops, rope),
@@ -44,13 +50,15 @@ def latent_attention(
         rotated_keys=rotated_keys and rotated_keys.values,
         page_table=ops.page_table,
         cache=Buffer(Region.PAGES, layout.page_bytes, part=None if ops.drafts else "kv", layout=layout),
-        partials=ops.scratch(4 * splits * heads * (rank + abi.PARTIAL_TAIL), SMALL_BATCH_ROWS),
+        chosen=chosen and chosen.blocks,
+        partials=partials,
         values=out.values,
         blocks=out.blocks,
         page_stride=Runtime.PAGE_STRIDE,
         heads=heads,
         rank=rank,
         slot_pages=ops.slot_pages,
+        budget=budget,
         int8=layout.int8,
         epsilon=ops.epsilon,
         scale=scale,
@@ -58,8 +66,8 @@ def latent_attention(
     return out
 
 
-def _splits(pages: int) -> int:
-    return ceil(pages * PAGE, abi.LATENT_SPLIT)
+def _most_splits(pages: int, budget: int) -> int:
+    return ceil(min(pages * PAGE, (budget + 1) * abi.BLOCK) if budget else pages * PAGE, abi.LATENT_SPLIT)
 
 
 def _shared_memory(args: abi.LatentAttentionArgs, target: Target) -> tuple[int, int]:
@@ -81,14 +89,13 @@ def _launch(cuda: Launcher, args: abi.LatentAttentionArgs) -> None:
     launch, rows = functools.partial(cuda.launch, _module(args, cuda.target)), cuda.rows
     threads, (shared, _) = abi.LATENT_THREADS, _shared_memory(args, cuda.target)
     launch("latent_prepare", (rows, ceil(args.heads + 2, 4)), 128, args)
+    tiles = ceil(args.heads, abi.LATENT_QUERIES)  # of one row
     if rows > _SPLIT_ROWS:
-        launch("latent_rows", ceil(rows * args.heads, abi.LATENT_QUERIES), threads, args, shared_bytes=shared)
+        blocks = rows * tiles if args.budget else ceil(rows * args.heads, abi.LATENT_QUERIES)
+        launch("latent_rows", blocks, threads, args, shared_bytes=shared)
         return
     # Each block fills a multiprocessor, so more blocks than those would only wait.
-    blocks, tiles = (
-        min(_splits(args.slot_pages), cuda.target.processors),
-        ceil(args.heads, abi.LATENT_QUERIES),
-    )
+    blocks = min(_most_splits(args.slot_pages, args.budget), cuda.target.processors)
     for first in range(0, rows, SMALL_BATCH_ROWS):
         count = min(SMALL_BATCH_ROWS, rows - first)
         launch("latent_splits", (blocks, tiles, count), threads, args, first, shared_bytes=shared)

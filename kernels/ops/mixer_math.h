@@ -36,22 +36,32 @@ struct ConvolutionRows {
   }
 };
 
+// Row i of a segment, in the batch or, if drafts are being replayed, in the journal.
+INLINE const float* journaled_row(const float* rows, const float* journal, int width, const Segment& segment,
+                                  int i) {
+  return rows ? rows + i64(segment.first + i) * width : journal + (segment.line + i) * width;
+}
+
+// Where row i of a segment is saved, if it is a draft.
+INLINE float* journal_line(float* journal, int width, const Segment& segment, int i) {
+  return i < segment.kept ? nullptr : journal + (segment.line + i - segment.kept) * width;
+}
+
 struct DeltaGates {
-  float keep;      // what is left of the state
+  float keep;      // what is left of the state, unless each channel has its own decay
   float strength;  // of the new association
 };
 
 // For row i of a segment. With `saves`, a draft's inputs go to the journal.
 INLINE DeltaGates delta_gates(const DeltaArgs& args, const Segment& segment, int i, int head, bool saves) {
-  const auto saved = [&](int line) { return args.journal + 2 * line * args.heads + head; };
-  const i64 index = i64(segment.first + i) * args.heads + head;
-  const float decay = args.decays ? args.decays[index] : saved(segment.line + i)[0];
-  const float strength = args.decays ? args.strengths[index] : saved(segment.line + i)[args.heads];
-  if (saves && i >= segment.kept) {
-    saved(segment.line + i - segment.kept)[0] = decay;
-    saved(segment.line + i - segment.kept)[args.heads] = strength;
-  }
-  const float step = decay + args.biases[head];
+  const auto input = [&](const float* rows, float* journal) {
+    const float value = journaled_row(rows, journal, args.heads, segment, i)[head];
+    if (float* line = journal_line(journal, args.heads, segment, i); line && saves) line[head] = value;
+    return value;
+  };
+  const float strength = sigmoid(input(args.strengths, args.strength_journal));
+  if (args.decay_bound != 0) return {1.0f, strength};
+  const float step = input(args.decays, args.decay_journal) + args.biases[head];
   const float softplus = step < 20.0f ? logarithm(1.0f + exponential(step)) : step;
-  return {exponential(args.rates[head] * softplus), sigmoid(strength)};
+  return {exponential(args.rates[head] * softplus), strength};
 }

@@ -76,18 +76,33 @@ struct ConvolveArgs {
   int head_dim;
 };
 
+// Some columns of a buffer's rows.
+struct Columns {
+  const float* rows;
+  int first;
+  int stride;
+
+  INLINE const float* of(i64 row) const { return rows + row * stride + first; }
+};
+
 // The gated delta rule. Value head j reads key head j % key_heads.
+// With t = decay + bias, a token keeps exp(rate * softplus(t)) of a head's state. With a `decay_bound` each
+// channel of the key has its own t, and keeps exp(decay_bound * sigmoid(-rate * t)).
 struct DeltaArgs {
-  const float* mixed;      // [rows][queries, keys: key_heads; values: heads][dim]
-  const float* decays;     // [rows][heads]; absent when drafts are replayed
-  const float* strengths;  // likewise
-  const float* rates;      // [heads], negative
-  const float* biases;     // [heads]
-  float* out;              // [rows][heads][dim]
-  u8* matrices;            // of slot 0: [heads][dim * dim] floats, in the back end's own order
-  float* journal;          // [MAX_DRAFTS][decays, strengths][heads]
+  Columns queries;          // [key_heads][dim]
+  Columns keys;             // likewise
+  Columns values;           // [heads][dim]
+  const float* decays;      // [rows][heads], or [rows][heads][dim]; absent when drafts are replayed
+  const float* strengths;   // [rows][heads]; likewise absent
+  const float* rates;       // [heads], negative
+  const float* biases;      // as a row of the decays
+  float* out;               // [rows][heads][dim]
+  u8* matrices;             // of slot 0: [heads][dim * dim] floats, in the back end's own order
+  float* decay_journal;     // MAX_DRAFTS rows of the decays
+  float* strength_journal;  // likewise
   i64 state_stride;
   int key_heads;
   int heads;
   int dim;
+  float decay_bound;  // negative, or 0
 };

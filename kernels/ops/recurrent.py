@@ -1,5 +1,6 @@
 """Ops with recurrent state. A draft leaves it alone, and is replayed from a journal if accepted."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from strata.kernels import abi
@@ -74,25 +75,72 @@ def delta_rule(
 ) -> Rows:
     """Convolves queries, keys and values, and runs the gated delta rule over them token by token."""
     mixed = convolve(ops, x, taps, "delta_rule", unit_heads=(2 * shape.key_heads, shape.dim))
+    parts = [(mixed, number * shape.key_heads * shape.dim) for number in range(3)]
+    return _delta(ops, shape, parts, decays, strengths, rates, biases, bound=0.0)
+
+
+def channel_delta_rule(
+    ops: Trace,
+    shape: DeltaNet,
+    inputs: Sequence[Rows],
+    decays: Rows,
+    strengths: Rows,
+    taps: Sequence[Buffer],
+    rates: Buffer,
+    biases: Buffer,
+    bound: float,
+) -> Rows:
+    """The delta rule with a decay for each channel of the key (KDA), whose logarithm is at least `bound`.
+
+    `inputs` are the queries, keys and values, each with its own `taps`.
+    """
+    assert bound < 0
+    unit_heads = [(shape.key_heads, shape.dim)] * 2 + [(0, 0)]
+    parts = [
+        (convolve(ops, x, own_taps, "delta_rule", unit_heads=unit), 0)
+        for x, own_taps, unit in zip(inputs, taps, unit_heads, strict=True)
+    ]
+    return _delta(ops, shape, parts, decays, strengths, rates, biases, bound)
+
+
+def _delta(
+    ops: Trace,
+    shape: DeltaNet,
+    parts: list[tuple[Convolved, int]],
+    decays: Rows,
+    strengths: Rows,
+    rates: Buffer,
+    biases: Buffer,
+    bound: float,
+) -> Rows:
+    """`parts` are the queries, keys and values: the rows that hold each, and its first column."""
+
+    def columns(replayed: bool) -> dict[str, dict[str, object]]:
+        return {
+            name: {"rows": x.replayed if replayed else x.values, "first": first, "stride": x.width}
+            for name, (x, first) in zip(("queries", "keys", "values"), parts, strict=True)
+        }
+
     out = ops.rows(shape.heads * shape.dim)
     op = ops.add(
         DELTA,
-        mixed=mixed.values,
+        **columns(replayed=False),
         decays=decays.values,
         strengths=strengths.values,
         rates=rates,
         biases=biases,
         out=out.values,
         matrices=Buffer(Region.STATES, 4 * out.width * shape.dim, part="delta_rule"),
-        journal=Buffer(Region.TABLES, 4 * MAX_DRAFTS * 2 * shape.heads),
+        decay_journal=Buffer(Region.TABLES, 4 * MAX_DRAFTS * decays.width),
+        strength_journal=Buffer(Region.TABLES, 4 * MAX_DRAFTS * shape.heads),
         state_stride=Runtime.STATE_STRIDE,
         key_heads=shape.key_heads,
         heads=shape.heads,
         dim=shape.dim,
+        decay_bound=bound,
     )
-    ops.add_replay(
-        op, mixed=mixed.replayed, decays=None, strengths=None, out=ops.scratch(4 * out.width, MAX_DRAFTS)
-    )
+    unused = ops.scratch(4 * out.width, MAX_DRAFTS)
+    ops.add_replay(op, **columns(replayed=True), decays=None, strengths=None, out=unused)
     return out
 
 
@@ -102,7 +150,7 @@ def _launch_convolve(cuda: Launcher, args: ConvolveArgs) -> None:
 
 
 def _delta_module(args: DeltaArgs) -> Module:
-    return module("delta_rule", DELTA_DIM=args.dim)
+    return module("delta_rule", DELTA_DIM=args.dim, BY_CHANNEL=args.decay_bound != 0)
 
 
 def _launch_delta(cuda: Launcher, args: DeltaArgs) -> None:

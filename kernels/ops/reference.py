@@ -98,20 +98,29 @@ def attention(
 
 
 def latent_attention(
-    queries: Array, rotated_queries: Array, latents: Array, rotated_keys: Array, scale: float
+    queries: Array, rotated_queries: Array, latents: Array, rotated_keys: Array, scale: float, mask: Array
 ) -> Array:
     """The inputs are [rows][heads, or 1 for the keys][dim], already normed and rotated."""
     queries, keys = np.dstack([queries, rotated_queries]), np.dstack([latents, rotated_keys])
-    return attention(queries, keys, latents, scale, causal_mask(len(queries)))
+    return attention(queries, keys, latents, scale, mask)
 
 
-def index(queries: Array, block_keys: Array, budget: int) -> Array:
-    """The mask of sparse attention. queries: [rows][heads][dim]. block_keys: [complete blocks][dim]."""
-    scores, mask = np.maximum(queries @ block_keys.T, 0).sum(axis=1), causal_mask(len(queries))
+def index(queries: Array, block_keys: Array, budget: int, weights: Array | float = 1.0) -> Array:
+    """The mask of sparse attention. queries: [rows][heads][dim]. block_keys: [complete blocks][dim].
+
+    `weights` are [rows][heads][1].
+    """
+    scores, mask = (weights * np.maximum(queries @ block_keys.T, 0)).sum(axis=1), causal_mask(len(queries))
     for row, own in enumerate(scores):
         for block in np.argsort(-own[: (row + 1) // BLOCK], kind="stable")[budget:]:
             mask[row, block * BLOCK : (block + 1) * BLOCK] = False
     return mask
+
+
+def pool_terms(keys: Array, gates: Array, gain: Array, bias: Array, epsilon: float) -> Array:
+    """[rows][the layer norm of the keys times exp(gates), exp(gates)][dim]"""
+    normed = norm(keys - keys.mean(axis=-1, keepdims=True), gain, epsilon) + bias
+    return np.stack([normed * np.exp(gates), np.exp(gates)], axis=1)
 
 
 def convolve(x: Array, taps: Array, dilation: int = 1) -> Array:
@@ -121,11 +130,11 @@ def convolve(x: Array, taps: Array, dilation: int = 1) -> Array:
 
 
 def delta_rule(queries: Array, keys: Array, values: Array, keeps: Array, strengths: Array) -> Array:
-    """The first three are [rows][heads][dim], and the others [rows][heads]."""
+    """The first three: [rows][heads][dim], `keeps` [rows][heads][1 or dim], and `strengths` [rows][heads]."""
     heads, dim = values.shape[1:]
     state, out = np.zeros((heads, dim, dim)), []
     for query, key, value, keep, strength in zip(queries, keys, values, keeps, strengths, strict=True):
-        state *= keep[:, None, None]
+        state *= keep[:, :, None]
         change = (value - np.einsum("hk,hkv->hv", key, state)) * strength[:, None]
         state += key[:, :, None] * change[:, None]
         out.append(np.einsum("hk,hkv->hv", query, state) / np.sqrt(dim))

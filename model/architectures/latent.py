@@ -6,6 +6,7 @@ heads' own keys and values are never made.
 
 import dataclasses
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -14,6 +15,7 @@ from strata.kernels import abi, native
 from strata.kernels.graph.buffer import Buffer, Region
 from strata.kernels.graph.trace import Matrix, Operand
 from strata.kernels.ops import activations, dense
+from strata.kernels.ops.indexer import Selection
 from strata.kernels.ops.latent_attention import latent_attention
 from strata.kernels.ops.rope import Rope
 from strata.kernels.quant.formats import F32, Q8_0
@@ -65,8 +67,14 @@ def latent_shape(weights: Weights) -> LatentShape:
     )
 
 
-def attend(model: layers.Model, x: Operand, block: str, shape: LatentShape) -> Operand:
-    """Returns the input of `attn_output`."""
+def attend(
+    model: layers.Model,
+    x: Operand,
+    block: str,
+    shape: LatentShape,
+    choose: Callable[[Operand], Selection] | None = None,
+) -> Operand:
+    """Returns the input of `attn_output`. `choose` makes it sparse, and gets the queries' normed latent."""
     ops, weights, rotated = model.ops, model.weights, shape.rope.dims
     cell = _apart(
         weights.stored(f"{block}.attn_kv_a_mqa", shape.rank + rotated, x.width), shape.rank, rotated
@@ -82,11 +90,12 @@ def attend(model: layers.Model, x: Operand, block: str, shape: LatentShape) -> O
     to_queries = _apart(weights.stored(f"{block}.{name}", query_rows, x.width), shape.plain_dims, rotated)
     queries, *rotated_queries = dense.matmul(ops, x, *to_queries)
 
+    chosen = choose(x) if choose else None
     into_latent, from_latent = _head_matrices(weights, block, shape)
     queries = dense.head_matmul(ops, activations.quantize(ops, queries), into_latent)
     gain = weights.floats(f"{block}.attn_kv_a_norm", shape.rank)
     mixed = latent_attention(
-        ops, queries, latents, gain, shape.scale, shape.rope, *rotated_queries, *rotated_keys
+        ops, queries, latents, gain, shape.scale, shape.rope, *rotated_queries, *rotated_keys, chosen=chosen
     )
     return activations.quantize(ops, dense.head_matmul(ops, mixed, from_latent))
 

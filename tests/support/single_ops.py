@@ -4,7 +4,7 @@ import numpy as np
 from backends import constant, started
 
 from strata.kernels.graph.expert_layout import ExpertShape
-from strata.kernels.graph.program import Limits
+from strata.kernels.graph.program import Limits, Pass
 from strata.kernels.graph.trace import Operand, Rows, Trace
 from strata.kernels.ops import experts, sampling
 from strata.kernels.quant.formats import F32
@@ -65,18 +65,18 @@ class SingleOp:
         """Interleaved with the other slots', and in descending order."""
         return list(range(self.limits.pages - 1 - slot, -1, -self.limits.slots))
 
-    def run(self, *segments, dtype=np.float32):
-        """A segment is (slot, start, end). Returns each output's rows."""
+    def run(self, *segments, dtype=np.float32, drafts=0, kind=Pass.STEP):
+        """A segment is (slot, start, end), and its last rows are `drafts`. Returns each output's rows."""
         backend, batch = self.backend, self.backend.batch
         slots = np.concatenate([np.full(end - start, slot) for slot, start, end in segments])
         positions = np.concatenate([np.arange(start, end) for _, start, end in segments])
         rows, first = len(slots), 0
         batch.slots[:rows], batch.positions[:rows] = slots, positions
         for index, (_, start, end) in enumerate(segments):
-            batch.set_segment(index, first, end - start, end - start, 0)
+            batch.set_segment(index, first, end - start, end - start - drafts, index * drafts)
             first += end - start
         batch.seal(rows, 0, 1, len(segments))
-        backend.prepare(rows)
+        backend.prepare(rows, kind)
         for buffer, data in self._inputs.items():
             if buffer in self.program.buffers:
                 backend.write(backend.address_of(buffer), np.ascontiguousarray(data[slots, positions]))

@@ -12,7 +12,8 @@ from topologies import DEVICES
 
 from strata.kernels import abi
 from strata.kernels.ops import reference
-from strata.kernels.ops.attention import ATTENTION, INDEX, Attention, AttentionShape
+from strata.kernels.ops.attention import ATTENTION, Attention, AttentionShape
+from strata.kernels.ops.indexer import INDEX
 from strata.kernels.ops.rope import ANGLES, Rope, Yarn, rotation
 
 LENGTH, SLOTS, INDEX_DIM = 520, 3, 32

@@ -11,72 +11,95 @@ from topologies import DEVICES
 
 from strata.kernels import abi, native
 from strata.kernels.graph.trace import Matrix
-from strata.kernels.ops import activations, dense, reference
+from strata.kernels.ops import activations, dense, indexer, reference
 from strata.kernels.ops.latent_attention import LATENT_ATTENTION, latent_attention
 from strata.kernels.ops.rope import Rope
 from strata.kernels.quant.formats import FORMATS
 from strata.tools.bench.random_weights import random_weights
 
 LENGTH = 540  # into a third split
-CASES = [  # heads, rank, rotated dimensions, int8
-    pytest.param(5, 512, 64, False, id="real widths"),
-    pytest.param(37, 64, 32, True, id="many heads, int8"),
-    pytest.param(20, 160, 0, False, id="no RoPE"),
-]
+CASES = {  # heads, rank, rotated dimensions, int8, the budget of blocks
+    "real widths": (5, 512, 64, False, 0),
+    "many heads, int8": (37, 64, 32, True, 0),
+    "sparse, no RoPE": (34, 96, 0, False, 70),
+}
+INDEX_HEADS, INDEX_DIM = 20, 64
 
 
 class Layer:
-    def __init__(self, heads, rank, dims, int8):
+    def __init__(self, case):
+        heads, rank, dims, self.int8, self.budget = CASES[case]
         normal = functools.partial(np.random.default_rng(0).standard_normal, dtype=np.float32)
         self.inputs = [normal((2, LENGTH, count, width)) for count in (heads, 1) for width in (rank, dims)]
-        self.gain, self.scale, self.int8 = 1 + 0.2 * normal(rank), 1.5 / np.sqrt(rank), int8
+        self.gain, self.scale = 1 + 0.2 * normal(rank), 1.5 / np.sqrt(rank)
         self.rope = Rope(1e4, dims, adjacent_pairs=True)
+        shapes = [(INDEX_HEADS, INDEX_DIM), (INDEX_HEADS, 1), (INDEX_DIM,), (INDEX_DIM,)]
+        self.index_inputs = [3 * normal((2, LENGTH, *shape)) for shape in shapes]
+        self.index_constants = normal(INDEX_DIM), normal(INDEX_DIM), normal((abi.BLOCK, INDEX_DIM))
 
-    def start(self, name):
-        op = SingleOp(rows=LENGTH, context=1024, slots=2, int8_kv=self.int8)
+    def trace(self):
+        op, chosen = SingleOp(rows=LENGTH, context=1024, slots=2, int8_kv=self.int8), None
+        if self.budget:
+            inputs = *map(op.input, self.index_inputs), *map(floats, self.index_constants)
+            chosen = indexer.choose_weighted_blocks(op.ops, *inputs, self.budget)
         queries, rotated_queries, latents, rotated_keys = (
             op.input(x) if x.size else None for x in self.inputs
         )
-        out = latent_attention(
-            op.ops, queries, latents, floats(self.gain), self.scale, self.rope, rotated_queries, rotated_keys
+        rotated = self.rope, rotated_queries, rotated_keys
+        return op, latent_attention(
+            op.ops, queries, latents, floats(self.gain), self.scale, *rotated, chosen=chosen
         )
+
+    def start(self, name):
+        op, out = self.trace()
         return op.start("auto" if name == "cpu" else name, out.values, out.blocks)
+
+    def mask(self, slot):
+        if not self.budget:
+            return reference.causal_mask(LENGTH)
+        (queries, weights, keys, gates), (gain, bias, by_place) = (
+            (x[slot] for x in self.index_inputs),
+            self.index_constants,
+        )
+        gates = gates + np.tile(by_place, (LENGTH // abi.BLOCK, 1))
+        terms = indexer.POOL_TERMS.reference(keys, gates, gain, bias, indexer.LAYER_NORM_EPSILON)
+        sums = terms.reshape(-1, abi.BLOCK, 2, INDEX_DIM).sum(axis=1)
+        return indexer.INDEX.reference(queries, sums[:, 0] / sums[:, 1], self.budget, weights)
 
     def expected(self, slot):
         queries, rotated_queries, latents, rotated_keys = (x[slot] for x in self.inputs)
         angles = reference.rope_angles(np.arange(LENGTH), 2 * np.pi * self.rope.turns_per_position())
         turned = [reference.rotate(each, angles, True) for each in (rotated_queries, rotated_keys)]
-        latents = reference.norm(latents, self.gain, EPSILON)
-        return LATENT_ATTENTION.reference(queries, turned[0], latents, turned[1], self.scale).reshape(
-            LENGTH, -1
-        )
+        inputs = queries, turned[0], reference.norm(latents, self.gain, EPSILON), turned[1]
+        return LATENT_ATTENTION.reference(*inputs, self.scale, self.mask(slot)).reshape(LENGTH, -1)
 
 
 layer_of = functools.cache(Layer)
 
 
 @functools.cache
-def in_one_batch(name, *case):
-    op = layer_of(*case).start(name)
+def in_one_batch(name, case):
+    op = layer_of(case).start(name)
     return op.run((1, 0, LENGTH)), op.backend.digests(1, op.pages(1), LENGTH)
 
 
-@pytest.mark.parametrize(("heads", "rank", "dims", "int8"), CASES)
+@pytest.mark.parametrize("case", CASES)
 @pytest.mark.parametrize("name", DEVICES)
-def test_it_agrees_with_its_reference(name, heads, rank, dims, int8):
-    (found, blocks), _ = in_one_batch(name, heads, rank, dims, int8)
-    expected = layer_of(heads, rank, dims, int8).expected(1)
+def test_it_agrees_with_its_reference(name, case):
+    (found, blocks), _ = in_one_batch(name, case)
+    expected = layer_of(case).expected(1)
     errors = np.linalg.norm(found - expected, axis=1) / np.linalg.norm(expected, axis=1)
-    assert errors.max() < (3e-2 if int8 else 3e-3)
+    # Keys in fp16 now and then swap two blocks whose scores are nearly tied.
+    assert np.quantile(errors, 0.97 if "sparse" in case else 1) < (3e-2 if "int8" in case else 3e-3)
     codes = blocks.view(abi.dtype(abi.ActivationBlock))["codes"]
     np.testing.assert_array_equal(codes, activation_blocks(found)["codes"])
 
 
-@pytest.mark.parametrize(("heads", "rank", "dims", "int8"), CASES)
+@pytest.mark.parametrize("case", CASES)
 @pytest.mark.parametrize("name", BACKENDS)
-def test_no_batch_changes_a_bit(name, heads, rank, dims, int8):
-    (expected, _), state = in_one_batch("cuda" if name == "cuda" else "cpu", heads, rank, dims, int8)
-    op, other = layer_of(heads, rank, dims, int8).start(name), 0
+def test_no_batch_changes_a_bit(name, case):
+    (expected, _), state = in_one_batch("cuda" if name == "cuda" else "cpu", case)
+    op, other = layer_of(case).start(name), 0
     for page in op.pages(1):  # NaN, from a sequence that went wrong
         op.backend.write_page(page, np.full(op.program.page_bytes, 0xFF, np.uint8))
     for turn, (start, end) in enumerate(pairwise([0, 1, 4, 33, 255, 256, 259, 280, 510, 516, LENGTH])):

@@ -6,7 +6,7 @@ from backends import BACKENDS, activation_blocks
 from single_ops import EPSILON, SingleOp, floats
 
 from strata.kernels import abi
-from strata.kernels.graph.program import Program
+from strata.kernels.graph.program import Pass, Program
 from strata.kernels.ops import activations, dense, experts, recurrent, reference, streams
 
 ROWS = 40
@@ -142,7 +142,30 @@ def test_convolution_and_delta_rule(name):
     mixed = reference.convolve(x, taps).reshape(ROWS, -1, 32)
     *both, values = np.split(mixed * reference.sigmoid(mixed), [2, 4], axis=1)
     queries, keys = (np.tile(each / np.linalg.norm(each, axis=-1, keepdims=True), (1, 2, 1)) for each in both)
-    keeps = np.exp(rates * np.log1p(np.exp(decays + biases)))
+    keeps = np.exp(rates * np.log1p(np.exp(decays + biases)))[..., None]
     assert_close(
         found[1], recurrent.DELTA.reference(queries, keys, values, keeps, reference.sigmoid(strengths))
     )
+
+
+def test_the_delta_rule_with_a_decay_for_each_channel(name):
+    shape, op = recurrent.DeltaNet(key_heads=3, heads=3, dim=64), SingleOp()
+    x, taps, decays = normal(3, ROWS, 192), normal(3, abi.TAPS, 192), normal(ROWS, 3, 64)
+    strengths, rates, biases = normal(ROWS, 3), -abs(normal(3, 1)) - 0.5, normal(3, 64) - 3
+    inputs, gates = [op.input([each]) for each in x], (op.input([decays]), op.input([strengths]))
+    constants = [floats(each) for each in taps], floats(rates), floats(biases)
+    out = recurrent.channel_delta_rule(op.ops, shape, inputs, *gates, *constants, bound=-5)
+    (found,) = outputs(op.start(name, out.values))
+
+    mixed = np.array([reference.convolve(*each) for each in zip(x, taps, strict=True)]).reshape(
+        3, ROWS, 3, 64
+    )
+    mixed *= reference.sigmoid(mixed)
+    mixed[:2] /= np.linalg.norm(mixed[:2], axis=-1, keepdims=True)
+    keeps = np.exp(-5 * reference.sigmoid(-rates * (decays + biases)))
+    assert_close(found, recurrent.DELTA.reference(*mixed, keeps, reference.sigmoid(strengths)))
+
+    # Eleven drafts, of which nine are accepted and replayed.
+    assert op.run((0, 0, 24), drafts=11)[0].tobytes() == found[:24].tobytes()
+    op.run((0, 13, 22), kind=Pass.KEEP)
+    assert op.run((0, 22, ROWS))[0].tobytes() == found[22:].tobytes()

@@ -1,0 +1,138 @@
+"""The indexers of sparse attention. Each keeps one key for every block of positions, and chooses by those."""
+
+import functools
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from strata.kernels import abi
+from strata.kernels.abi import BLOCK, INDEX_ROWS, PAGE, PAGE_BLOCKS, IndexArgs
+from strata.kernels.cuda.launcher import Launcher
+from strata.kernels.cuda.modules import Module, module
+from strata.kernels.cuda.sizing import ceil
+from strata.kernels.graph.buffer import Buffer, Region
+from strata.kernels.graph.kv_layout import IndexLayout
+from strata.kernels.graph.op import OpType, Runtime
+from strata.kernels.graph.trace import Rows, Trace
+from strata.kernels.ops import reference
+from strata.kernels.ops.recurrent import convolve
+from strata.kernels.ops.rope import Rope, rotation
+from strata.kernels.quant.reference import exponential
+
+LAYER_NORM_EPSILON = 1e-6
+
+
+@dataclass(frozen=True)
+class Selection:
+    """The blocks that each row attends to; see list_length in attention.h."""
+
+    blocks: Buffer
+    budget: int  # the most complete blocks in a list
+
+
+def choose_blocks(
+    ops: Trace, queries: Rows, keys: Rows, query_gain: Buffer, key_gain: Buffer, rope: Rope, budget: int
+) -> Selection:
+    """A block's key is the mean of its raw keys. That and the queries are normed and rotated."""
+    dim = keys.width
+    mean = Buffer(Region.WEIGHTS, 4 * BLOCK * dim, lambda: np.full(BLOCK * dim, 1 / BLOCK, np.float32))
+    pooled = convolve(ops, keys, mean, "indexer", silu=False)
+    ropes = {"rope": rotation(ops, rope), "key_rope": rotation(ops, rope, shift=1 - BLOCK)}
+    return _choose(ops, queries, pooled, dim, budget, query_gain=query_gain, key_gain=key_gain, **ropes)
+
+
+def choose_weighted_blocks(
+    ops: Trace,
+    queries: Rows,
+    head_weights: Rows,
+    keys: Rows,
+    gates: Rows,
+    key_gain: Buffer,
+    key_bias: Buffer,
+    place_bias: Buffer,
+    budget: int,
+) -> Selection:
+    """Each head's score has a weight, which may be negative.
+
+    The keys get a layer norm. In each channel, a block's key is their mean under the softmax of
+    gates + place_bias. `place_bias` is a constant, float32 [BLOCK][dim].
+    """
+    dim, terms = keys.width, ops.rows(2 * keys.width)
+    ops.add(
+        POOL_TERMS,
+        keys=keys.values,
+        gates=gates.values,
+        gain=key_gain,
+        bias=key_bias,
+        terms=terms.values,
+        dim=dim,
+        epsilon=LAYER_NORM_EPSILON,
+    )
+
+    def taps() -> NDArray[np.float32]:
+        """At a block's last row, each tap meets the row at its own place in the block."""
+        assert place_bias.content
+        bias = place_bias.content().view(np.float32).reshape(BLOCK, dim)
+        return np.tile(exponential(bias - bias.max(axis=0)), 2)
+
+    pooled = convolve(ops, terms, Buffer(Region.WEIGHTS, 4 * BLOCK * 2 * dim, taps), "indexer", silu=False)
+    return _choose(ops, queries, pooled, dim, budget, weights=head_weights.values, is_ratio=True)
+
+
+def _choose(ops: Trace, queries: Rows, pooled: Rows, dim: int, budget: int, **fields: Any) -> Selection:
+    chosen, layout = ops.scratch(4 * (budget // PAGE_BLOCKS + 1) * PAGE_BLOCKS), IndexLayout(dim)
+    ops.add(
+        INDEX,
+        queries=queries.values,
+        pooled=pooled.values,
+        page_table=ops.page_table,
+        keys=Buffer(Region.INDEX, layout.page_bytes, part=None if ops.drafts else "indexer", layout=layout),
+        scores=ops.scratch(4 * ops.slot_pages * PAGE_BLOCKS, INDEX_ROWS),
+        chosen=chosen,
+        index_stride=Runtime.INDEX_STRIDE,
+        heads=queries.width // dim,
+        dim=dim,
+        slot_pages=ops.slot_pages,
+        budget=budget,
+        epsilon=ops.epsilon,
+        **fields,
+    )
+    return Selection(chosen, budget)
+
+
+def _index_module(args: IndexArgs) -> Module:
+    return module("indexer", DIM=args.dim, HEADS=args.heads)
+
+
+def _launch_index(cuda: Launcher, args: IndexArgs) -> None:
+    launch = functools.partial(cuda.launch, _index_module(args))
+    launch("index_prepare", (cuda.rows, args.heads + 1), 32, args)
+    for first in range(0, cuda.rows, INDEX_ROWS):
+        count = min(INDEX_ROWS, cuda.rows - first)
+        if args.slot_pages * PAGE > args.budget * BLOCK:
+            warps = min(count, 8)
+            grid = (min(args.slot_pages, max(16, 512 // count)), ceil(count, warps))
+            launch("index_scores", grid, 32 * warps, args, first)
+        launch("index_choose", count, abi.CHOOSE_THREADS, args, first)
+
+
+def _terms_module(args: abi.PoolTermsArgs) -> Module:
+    return module("pool_terms", DIM=args.dim)
+
+
+INDEX = OpType(
+    name="index",
+    args=IndexArgs,
+    modules=lambda args, target: [_index_module(args)],
+    launch=_launch_index,
+    reference=reference.index,
+)
+POOL_TERMS = OpType(
+    name="pool_terms",
+    args=abi.PoolTermsArgs,
+    modules=lambda args, target: [_terms_module(args)],
+    launch=lambda cuda, args: cuda.launch(_terms_module(args), "pool_terms", cuda.rows, 32, args),
+    reference=reference.pool_terms,
+)
