@@ -64,10 +64,22 @@ class Device(Table, frozen=True):
         return _parse_size("device.expert_cache", self.expert_cache)
 
 
+class Memory(Table, frozen=True):
+    experts: str | Literal[0] = "auto"
+    pinned: str | Literal[0] = "auto"
+
+    def experts_size(self) -> tuple[int | None, float | None]:
+        return _parse_size("memory.experts", self.experts)
+
+    def pinned_size(self) -> tuple[int | None, float | None]:
+        return _parse_size("memory.pinned", self.pinned)
+
+
 class Planner(Table, frozen=True):
     pcie_share: Share | Auto = "auto"
     route_prior: Annotated[float, Meta(ge=0, le=100)] = 0.0
     profile: Name | None = None
+    remember: bool = True
 
 
 class Prefill(Table, frozen=True):
@@ -112,6 +124,7 @@ class Config(Table, frozen=True):
     model: Model = Model()
     cpu: Cpu = Cpu()
     device: list[Device] | None = None  # None takes the GPUs that are found; an empty list takes none
+    memory: Memory = Memory()
     planner: Planner = Planner()
     prefill: Prefill = Prefill()
     speculation: Speculation = Speculation()
@@ -232,6 +245,8 @@ def _is_local(source: str, folder: Path) -> bool:
 def _refuse_unsupported(config: Config) -> None:
     devices = config.device or []
     config.prefill.parked_size()
+    config.memory.experts_size()
+    config.memory.pinned_size()
     _check_roles([device.role for device in devices])
     is_split = any(device.role == "stage" for device in devices)
     for number, device in enumerate(devices):

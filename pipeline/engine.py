@@ -178,6 +178,8 @@ class Engine:
     def close(self) -> None:
         """Fails the requests in flight, saves the planner's profile and ends the workers."""
         self._close()
+        for file in self.model_file.files.values():
+            file.close()
 
     def __enter__(self) -> Self:
         return self

@@ -12,6 +12,7 @@ from strata.pipeline.launch.resolve import preview
 from strata.pipeline.launch.speeds import Speeds
 from strata.shm.sizes import size
 from strata.workers.memory_plan import MemoryPlan
+from strata.workers.memory_plan.ram import disk_bytes
 from strata.workers.specs import DeviceSpec
 
 CHOOSE_ONE = "choose one: put its type or file name after a colon"
@@ -50,4 +51,6 @@ def _describe(variant: ModelVariant, memory: MemoryPlan, speeds: Speeds | None) 
         facts.append(f"{size(variant.download_bytes)} to download")
     if speeds:
         facts.insert(0, f"about {float(f'{decode_speed(memory, speeds):.2g}'):g} tokens/s")
-    return f"{variant.name} fits: {', '.join(facts)}"
+    on_disk = disk_bytes(memory)
+    verb = f"runs with {size(on_disk)} of its experts on disk" if on_disk else "fits"
+    return f"{variant.name} {verb}: {', '.join(facts)}"

@@ -19,8 +19,8 @@ from strata.shm.sizes import size
 from strata.workers import messages
 from strata.workers.channel import Channel
 from strata.workers.memory_plan import ARENA, MemoryPlan, vram
+from strata.workers.planner.history import earlier_uses
 from strata.workers.planner.placement import frequencies_from, start_planner
-from strata.workers.planner.profile import read_profile
 from strata.workers.specs import PLANNER, PRIMARY, SUPERVISOR, WorkerSpec
 
 _PROGRESS_EXPERTS = 256  # between two messages
@@ -31,15 +31,6 @@ def open_files(memory: MemoryPlan) -> ExpertFiles:
     return open_expert_files(
         memory.weights, memory.program.experts, memory.first_layer, not memory.arena.complete
     )
-
-
-def earlier_uses(memory: MemoryPlan) -> NDArray[np.float64]:
-    """By key, from the profile if there is one."""
-    layout, profile = memory.program.experts, memory.run.profile
-    uses = read_profile(profile, memory.trunk_experts) if profile else None
-    if uses is None:
-        return np.zeros(layout.layers * layout.experts)
-    return np.pad(uses, (0, layout.layers * layout.experts - len(uses)), "mean")  # for an MTP layer
 
 
 def open_store(

@@ -65,6 +65,7 @@ class RunSpec(Struct, frozen=True, kw_only=True):
     pcie_share: float | None = None  # None: by measured speeds
     route_prior: float = 0.0
     profile: str | None = None  # read at the start if it exists, written at the end
+    history: str | None = None  # the folder of what earlier runs of the model learned
     expert_ram_bytes: int | None = None  # the RAM that holds experts; None for all of them
     pinned_bytes: int | None = None  # the most RAM to pin for experts; None for what the driver grants
     offloaded_bytes: int = 0  # of KV pages and snapshots in RAM

@@ -29,6 +29,9 @@ class ReadableFile(ABC):
         if end > self.size:
             raise bad_file(self.path, f"is truncated: it has {self.size:,} bytes, and {what} needs {end:,}")
 
+    def close(self) -> None:  # noqa: B027  (most have nothing to close)
+        """Optional: a file also closes when it is collected."""
+
     @abstractmethod
     def read(self, offset: int, size: int) -> NDArray[np.uint8]: ...
 
@@ -44,13 +47,17 @@ class WeightFile(ReadableFile):
             raise InputError(f"{path} does not exist", code="model_not_found") from None
         except OSError as error:
             raise bad_file(path, f"cannot be opened: {error.strerror}") from None
-        weakref.finalize(self, os.close, self.descriptor)
+        self._close = weakref.finalize(self, os.close, self.descriptor)
         self.status = status = os.fstat(self.descriptor)
         if not stat.S_ISREG(status.st_mode):
             raise bad_file(path, "is not a regular file")
         self.size = status.st_size
         if os.pread(self.descriptor, len(_LFS_POINTER), 0) == _LFS_POINTER:
             raise bad_file(path, f"is a Git LFS pointer of {self.size} bytes: run `git lfs pull`")
+
+    def close(self) -> None:
+        self._close()
+        self.descriptor = -1  # its number may be given to another file
 
     @property
     def location(self) -> Path:

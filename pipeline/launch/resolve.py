@@ -13,9 +13,12 @@ from strata.pipeline.launch.devices import choose_device
 from strata.pipeline.launch.machine import Machine
 from strata.shm import wsl
 from strata.shm.errors import InputError
+from strata.shm.sizes import size
 from strata.workers.memory_plan import MemoryPlan, plan_memory
-from strata.workers.memory_plan.fitting import AGENT_CONTEXT, Automatic, check_fit, fit, with_prefix_cache
+from strata.workers.memory_plan.fitting import AGENT_CONTEXT, Automatic, check_fit
 from strata.workers.memory_plan.kv_pool import LEAST_RESERVED_PAGES
+from strata.workers.memory_plan.ram import Asked, disk_bytes, fit_in_ram
+from strata.workers.planner.history import history_folder
 from strata.workers.specs import DeviceSpec, RunSpec
 
 # Ceilings of the automatic sizes. `fit` lowers them to what the memory allows.
@@ -39,7 +42,7 @@ def resolve(
     mtp_path = _resolve_mtp(config, path, progress)
     file = GgufFile(path, mtp_path)
     memory = _plan_run(config, machine, device, file, mtp_path, batch_job)
-    _announce(config, memory.run, _context_ceiling(config, file))
+    _announce(config, machine, memory, _context_ceiling(config, file))
     return memory
 
 
@@ -82,14 +85,16 @@ def _plan_run(
         pcie_share=None if config.planner.pcie_share == "auto" else config.planner.pcie_share,
         route_prior=config.planner.route_prior if device else 0.0,
         profile=config.planner.profile,
+        history=str(history_folder(file)) if config.planner.remember else None,
+        pinned_bytes=Asked(*config.memory.pinned_size()).of(machine.available_bytes),
         speculation_rows=1 if config.speculation.drafter == "none" else config.speculation.window,
         drafter="suffix" if config.speculation.drafter == "none" else config.speculation.drafter,
         min_p=config.speculation.min_p,
         patience_s=config.supervisor.patience_s,
     )
     auto = Automatic(config.model.context == "auto", config.job.slots == "auto", roles=config.device is None)
-    memory = fit(plan_memory(run, file), machine.available_bytes, auto)
-    memory = with_prefix_cache(memory, machine.available_bytes, *config.prefill.parked_size())
+    experts, prefix_cache = Asked(*config.memory.experts_size()), Asked(*config.prefill.parked_size())
+    memory = fit_in_ram(plan_memory(run, file), machine.available_bytes, auto, experts, prefix_cache)
     check_fit(memory, machine.available_bytes, f". {wsl.RAM_ADVICE}" if machine.wsl else "")
     threads, spin = choose_threads(config, memory.run.device, machine)  # `fit` may have dropped helpers
     return memory.with_run(replace(memory.run, threads=threads, spin=spin))
@@ -102,8 +107,17 @@ def choose_threads(config: Config, device: DeviceSpec | None, machine: Machine) 
     return threads, threads + others <= machine.running_threads
 
 
-def _announce(config: Config, run: RunSpec, context_ceiling: int) -> None:
+def _announce(config: Config, machine: Machine, memory: MemoryPlan, context_ceiling: int) -> None:
     """Tells of choices that a user would not expect."""
+    run, total = memory.run, memory.program.experts.total_bytes
+    if run.expert_ram_bytes is not None:
+        rest = (
+            f"about {size(on_disk)} stay on disk"
+            if (on_disk := disk_bytes(memory))
+            else "VRAM holds the rest"
+        )
+        advice = f". {wsl.RAM_ADVICE}" if machine.wsl and on_disk and config.memory.experts == "auto" else ""
+        display.say(f"RAM holds {size(run.expert_ram_bytes)} of {size(total)} of experts, and {rest}{advice}")
     if run.context < min(context_ceiling, AGENT_CONTEXT):
         display.say(
             f"the memory allows a context of only {run.context:,} tokens; "

@@ -19,6 +19,7 @@ def settings(model, topology=CPU_ALONE, **dotted):
     """Engine overrides for a small run. In keywords, `__` stands for the dot."""
     small = {"model.source": str(model), "model.context": 256, "sampling.max_tokens": 8}
     small["sampling.temperature"] = 0  # the tiny Qwen models would get their family's sampling
+    small["planner.remember"] = False  # or one test's hits would depend on the tests before it
     return small | topology | {key.replace("__", "."): value for key, value in dotted.items()}
 
 

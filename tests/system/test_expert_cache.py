@@ -57,6 +57,26 @@ def test_a_saved_profile_warms_the_next_start(model, tmp_path):
         assert [sum(layer) for layer in saved["uses"]] == [runs * 61 * 4] * 3
 
 
+def test_by_default_a_run_starts_warm_and_a_damaged_history_is_passed_over(model, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    overrides = half_cached(model)
+    del overrides["planner.remember"]
+    hits = []
+    for runs in range(2):
+        with Engine(overrides=overrides) as engine:
+            hits.append(hit_rate(engine.generate([9], **LOOP | {"max_tokens": 1})))
+            engine.generate([9], **LOOP)
+        (costs,) = tmp_path.glob("strata/history/*/costs-*.json")
+        assert json.loads(costs.read_text())[0]["cpu_ns_per_byte"] > 0
+        if runs == 0:
+            costs.write_text('[{"cpu_ns_per_byte": -1}]')
+    assert hits[0] < hits[1] == 1
+    (profile := costs.with_name("profile.json")).write_text("torn")
+    with Engine(overrides=overrides | {"device": []}) as engine:
+        engine.generate([9], max_tokens=1)
+    assert [sum(layer) for layer in json.loads(profile.read_text())["uses"]] == [4] * 3
+
+
 @pytest.mark.parametrize(
     ("content", "cause"),
     [

@@ -5,6 +5,7 @@
 - `kv_pool`: how much KV there can be, and how much of it is borrowed from the expert cache.
 - `throughput`: whether memory pays better as KV or as expert cache.
 - `layer_split`: which layers each stage takes.
+- `ram`: how the RAM is shared between experts, the prefix cache and other programs.
 - `fitting`: the values of the "auto" keys, and the refusal of a run that cannot fit.
 """
 

@@ -15,7 +15,6 @@ AGENT_CONTEXT = 32768  # a coding agent's first prompt alone can have 20,000 tok
 _SMALLEST_CONTEXT = 4096
 _USEFUL_CHUNK = 256  # below it prefill is slow, so the context shrinks first
 _SMALLEST_CHUNK = 16  # smaller batches need no less memory
-_PREFIX_CACHE_BYTES = 8 << 30  # the most that it takes unasked
 _STATE_SHARE = 0.05  # of the devices' memory, for the slots' recurrent state; experts make more of the rest
 
 
@@ -45,18 +44,6 @@ def fit(largest: MemoryPlan, ram_bytes: int, auto: Automatic) -> MemoryPlan:
     return _shrink(largest.replan(stages), ram_bytes, auto)
 
 
-def with_prefix_cache(
-    memory: MemoryPlan, ram_bytes: int, asked_bytes: int | None, asked_share: float | None
-) -> MemoryPlan:
-    """Gives the prefix cache its RAM: a size, a share of what the run leaves, or by default a quarter."""
-    if asked_bytes is None:
-        spare = max(0, ram_bytes - sum(memory.ram.values()))
-        asked_bytes = (
-            min(spare // 4, _PREFIX_CACHE_BYTES) if asked_share is None else int(asked_share * spare)
-        )
-    return memory.with_run(replace(memory.run, offloaded_bytes=asked_bytes))
-
-
 def check_fit(memory: MemoryPlan, ram_bytes: int, ram_advice: str = "") -> None:
     for stage in memory.stages:
         if device := stage.run.device:
@@ -66,7 +53,7 @@ def check_fit(memory: MemoryPlan, ram_bytes: int, ram_advice: str = "") -> None:
         items = ", ".join(f"{item} {size(count)}" for item, count in needs.items())
         raise InputError(
             f"the run needs {size(total)} of RAM ({items}), but {size(ram_bytes)} is available; "
-            f"use a smaller quantization, model.context or job.slots{ram_advice}",
+            f"free some, or use a smaller quantization, model.context or job.slots{ram_advice}",
             "out_of_memory",
         )
 

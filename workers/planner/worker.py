@@ -9,10 +9,10 @@ from strata.kernels.offload.planner import Planner, PlanServer
 from strata.shm import segment
 from strata.workers import messages
 from strata.workers.channel import Channel
-from strata.workers.expert_setup import earlier_uses, open_store
+from strata.workers.expert_setup import open_store
 from strata.workers.memory_plan import ARENA, MemoryPlan, plan_memory
+from strata.workers.planner import history
 from strata.workers.planner.placement import CostTracker, start_planner
-from strata.workers.planner.profile import write_profile
 from strata.workers.specs import PLANNER, SUPERVISOR, WorkerSpec
 
 _IDLE_NS = 100_000_000
@@ -20,9 +20,10 @@ _IDLE_NS = 100_000_000
 
 def run(spec: WorkerSpec, channel: Channel) -> None:
     memory = plan_memory(spec.run)
-    uses = earlier_uses(memory)
+    uses = history.earlier_uses(memory)
     if (planners := _start_planners(memory, uses, spec, channel)) is None:
         return
+    history.restore_costs(memory, planners)
     channel.send(SUPERVISOR, messages.Ready(PLANNER))
 
     server = PlanServer(planners)
@@ -32,9 +33,7 @@ def run(spec: WorkerSpec, channel: Channel) -> None:
         busy = server.serve(spin_ns * busy, _IDLE_NS)
         for tracker in trackers:
             tracker.update()
-    if spec.run.profile:
-        new_uses = np.concatenate([planner.uses for planner in planners])
-        write_profile(spec.run.profile, memory.trunk_experts, uses + new_uses)
+    history.save(memory, planners)
 
 
 def _start_planners(

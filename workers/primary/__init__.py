@@ -3,6 +3,7 @@
 from strata.workers import messages
 from strata.workers.channel import Channel
 from strata.workers.memory_plan import plan_memory
+from strata.workers.planner import history
 from strata.workers.primary.core import EngineCore
 from strata.workers.primary.pipeline_runner import open_runner
 from strata.workers.specs import PRIMARY, SUPERVISOR, WorkerSpec
@@ -11,7 +12,8 @@ _PAUSE_S = 0.01  # before background work starts, since the next request often f
 
 
 def run(spec: WorkerSpec, channel: Channel) -> None:
-    runner = open_runner(plan_memory(spec.run), spec, channel)
+    memory = plan_memory(spec.run)
+    runner = open_runner(memory, spec, channel)
     if runner is None:
         return
     core = EngineCore(runner, spec.run, channel)
@@ -30,3 +32,5 @@ def run(spec: WorkerSpec, channel: Channel) -> None:
             must_wake = core.prefixes.has_background_work or core.is_preparing
             wait_s, has_paused = _PAUSE_S if must_wake else None, True
     runner.drain()  # or the stages would wait to hand on their rows
+    if spec.run.device is None:  # it is then its own planner
+        history.save(memory, [runner.exchanges[0].own_planner])
