@@ -22,7 +22,7 @@ def run(spec: WorkerSpec, channel: Channel) -> None:
     channel.send(PLANNER, messages.CacheOffer(spec.name, offered_bytes))
 
     cache_bytes, is_direct = 0, False
-    for _ in range(2 if device.role == "peer" else 1):  # they come in either order
+    for _ in range(2 if device.role == "peer" else 1):  # the two messages come in either order
         match channel.receive(None):
             case messages.Placement(offsets):
                 arena = stage.part_of(segment.attach(spec.segments[ARENA]))

@@ -72,7 +72,7 @@ class PrimaryLayer {
     machine_.jobs.run(machine_.pool, args_.shape, buffers(), nullptr);
   }
 
-  // Returns whether a plan is needed.
+  // Tells the planner what the gate chose. Returns whether the primary must wait for a plan.
   bool post(int misses, i64 start_ns) {
     Mailbox& mailbox = exchange_.mailbox(args_.layer);
     mailbox.operand_bytes = misses && !exchange_.own_planner

@@ -63,7 +63,7 @@ EXPORT bool serve_misses(Machine* machine, MissClient* clients, int count, u8* a
   const u32* needed_jobs = &first->exchange->hub->needed_jobs;
   machine->pool.give_way_to(needed_jobs);
   const auto with_misses = [&] { return std::find_if(first, end, std::mem_fn(&MissClient::has_misses)); };
-  const auto with_hint = [&] {  // warming is for threads that would spin anyway
+  const auto with_hint = [&] {  // only threads that would spin anyway follow hints
     return std::find_if(first, end,
                         [&](MissClient& each) { return spin_ns && each.latest_hint() != each.hint; });
   };
@@ -80,7 +80,7 @@ EXPORT bool serve_misses(Machine* machine, MissClient* clients, int count, u8* a
   return true;
 }
 
-// As serve_queue.
+// See serve_helper_queue.
 EXPORT bool serve_as_helper(Machine* machine, const Exchange* exchange, const HelperMemory* memory,
                             u8* activated, i64 spin_ns, i64 idle_ns) {
   CpuHelper helper = {*machine, *memory, activated};

@@ -63,7 +63,7 @@ INLINE void copy_operands(const ExpertsArgs& args, int rows, int operand_bytes, 
   for (int i = first; i < rows * (operand_bytes / 16); i += stride) target[i] = source[i];
 }
 
-// A wide batch's operands, ahead of post().
+// A large batch's operands, ahead of post().
 KERNEL(256) send_operands(const ExpertsArgs args, const Batch* batch, int operand_bytes) {
   await_previous_kernel();
   copy_operands(args, batch->rows, operand_bytes, blockIdx.x * blockDim.x + threadIdx.x,
@@ -113,7 +113,7 @@ INLINE void receive_plan(const ExpertsArgs& args, const Batch* batch, i64* blobs
 INLINE int elapsed_ns(i64 from, i64 to) { return max(min(to - from, 1'000'000'000LL), 0LL); }
 
 // One block. Rings the planner, takes its plan if an expert is lacking, and lists the primary's work.
-// For a narrow batch it also sends the operands (operand_bytes > 0) and chooses the experts
+// For a small batch it also sends the operands (operand_bytes > 0) and chooses the experts
 // (gate.routers > 0), which saves two launches.
 KERNEL(1024)
 post(const ExpertsArgs args, const GateArgs gate, const Batch* batch, int operand_bytes, int item_rows) {

@@ -1,4 +1,4 @@
-// One round on a CUDA helper, around the primary's own matmuls, which is why its rows have the same bits:
+// One round on a CUDA helper. It uses the primary's matmul kernels, so its results have the same bits:
 //   take_round, gate and up, activate, down, return_rows
 // The helper's buffers have a row for each entry of the round. The other side is pinned RAM, or for a peer
 // the primary's memory.
@@ -31,7 +31,7 @@ INLINE void copy_rows(int count, int bytes, Source source, Target target) {
 KERNEL(256) take_round(const ExpertsArgs args, const Round* round, Return* back, int operand_bytes) {
   await_previous_kernel();
   const i64 start_ns = clock_ns();
-  // All that a narrow round needs to know is asked for at once: one trip over the link.
+  // These loads are issued together, so that a small round costs one round trip over the link.
   const int thread = blockIdx.x * blockDim.x + threadIdx.x, threads = gridDim.x * blockDim.x;
   const uint4 counts = __ldcv(reinterpret_cast<const uint4*>(&round->entries));
   const i64 operands = __ldcv(reinterpret_cast<const i64*>(&round->operands));

@@ -18,7 +18,7 @@ struct RoundRecorder {
   i64 ready_ns = queue.assigned_ns;  // only the first round can be late
   i64 clock_offset_ns = LLONG_MAX;
 
-  // The round has returned, which the host may have been slow to see: so the least offset is the best.
+  // The host notices the end of a round with some delay, so the smallest offset between the clocks is best.
   void record(const Round& round) {
     if (round.entries == 0) return;
     const RoundTimes& times = round.times;
@@ -85,7 +85,7 @@ struct CudaHelper : CudaHelperSetup {
     next.top_k = exchange.top_k;
   }
 
-  // A kernel that fails rings nobody, so the driver is asked now and then.
+  // A kernel that fails never rings its doorbell, so the driver is asked now and then.
   bool await(int lane, const Exchange& exchange) {
     constexpr i64 check_ns = 100'000'000;
     for (i64 waited = 0; !error && !exchange.failed(); waited += check_ns) {
@@ -105,7 +105,7 @@ struct CudaHelper : CudaHelperSetup {
 
 }  // namespace
 
-// As serve_helper_queue.
+// See serve_helper_queue.
 EXPORT bool serve_as_cuda_helper(CudaHelperSetup* helper, const Exchange* exchange, i64 spin_ns,
                                  i64 idle_ns) {
   CudaHelper& self = *static_cast<CudaHelper*>(helper);

@@ -61,7 +61,8 @@ class ArenaLayout:
         return np.cumsum(sizes) - sizes
 
     def _sizes(self, keys: NDArray[np.int64]) -> NDArray[np.int64]:
-        return np.array([shape.blob_bytes for shape in self.experts.shapes])[keys // self.experts.experts]
+        by_layer = np.array([shape.blob_bytes for shape in self.experts.shapes], np.int64)
+        return by_layer.take(keys // self.experts.experts)
 
 
 def _whole_pages(size: int) -> int:

@@ -13,7 +13,7 @@ struct HelperMemory {
   u8* cache;
   const u8* operands;  // the exchange's
   float* results;      // likewise
-  u8* primary_cache;   // a peer's way into the primary's memory, or null
+  u8* primary_cache;   // a peer's mapping of it, or null
   int index;           // among its primary's helpers
 
   const u8* operands_of(const HelperQueue& queue) const {
@@ -24,7 +24,7 @@ struct HelperMemory {
   }
 };
 
-// A span of the rows that are on the queue.
+// A span of the timeline, for the layer that is in the queue.
 inline Span span_of(const Exchange& exchange, const HelperQueue& queue, Activity activity, i64 ready_ns,
                     i64 start_ns, i64 end_ns, i64 bytes = 0) {
   return {activity, short(queue.layer), peek(exchange.header->started), ready_ns, start_ns, end_ns, bytes};
@@ -41,8 +41,8 @@ bool serve_helper_queue(Helper& helper, const Exchange& exchange, HelperQueue& q
   const auto has_rows = [&](u32) { return peek(queue.assigned) != peek(queue.computed); };
   const auto has_news = [&](u32) { return has_rows(0) || peek(queue.ordered) != started; };
   for (const i64 begin = now_ns();; spin_ns = exchange.spin_ns) {
-    const bool is_filling = started != peek(queue.filled), is_late = now_ns() - begin > idle_ns;
-    if (is_late && !is_filling) return true;
+    const bool is_filling = started != peek(queue.filled), is_time_up = now_ns() - begin > idle_ns;
+    if (is_time_up && !is_filling) return true;
     if (is_filling) {
       if (helper.has_failed() || exchange.failed()) return false;
       wait_until(queue.news, {spin_ns, fill_check_ns, fill_check_ns}, has_rows);

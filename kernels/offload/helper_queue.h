@@ -1,4 +1,4 @@
-// Where the planner leaves work for one helper or peer: the experts to compute now, and those to take in.
+// Where the planner leaves work for one helper or peer: the experts to compute now, and those to copy in.
 // Python reads this header.
 #pragma once
 
@@ -20,15 +20,15 @@ struct Fill {
   i64 source;
   i64 target;
   i64 bytes;
-  i64 due_ns;  // its slot in the schedule; the planner orders it then
-  u32 step;    // and the layer, when it is ordered
+  i64 due_ns;  // when the schedule lets it start
+  u32 step;    // with the layer: when the helper was told to start it
   int layer;
 };
 
 struct HelperQueue {
   static constexpr u32 MOST_FILLS = 16;  // under way
 
-  // Set by the helper, or kept for it.
+  // The helper's own state and totals.
   alignas(64) i64 direct;  // it reads and writes rows in the primary's own memory
   i64 lookups;
   i64 fill_bytes;

@@ -1,5 +1,5 @@
-// Some of a helper_queue's entries: as many as a CUDA helper takes through its kernels at once. It lies in
-// pinned RAM. Python reads this header.
+// A round is as many entries as a CUDA helper computes with one graph launch. It lies in pinned RAM.
+// Python reads this header.
 #pragma once
 
 #include "kernels/graph/types.h"

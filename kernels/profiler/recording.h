@@ -30,7 +30,7 @@ struct Span {
   i64 amount;  // a transfer's bytes, or a step's rows
 };
 
-// One writer's first so many spans, and as many of its latest.
+// One writer's first KEPT spans, and its latest KEPT.
 struct alignas(64) Lane {
   static constexpr u64 KEPT = 8192;
 
@@ -61,6 +61,6 @@ struct CapturedPhase {
 };
 
 struct Recording {
-  PhaseLog phases[2];           // of narrow batches and of wide ones, so that neither crowds the other out
+  PhaseLog phases[2];           // of small batches and of large ones, so that neither crowds the other out
   Lane lanes[HELPER_LANE + 1];  // and one for each further helper
 };

@@ -34,7 +34,7 @@ def recording_bytes(helpers: int) -> int:
 
 
 def read_lane(memory: Bytes, lane: int) -> tuple[NDArray[Any], range]:
-    """Its spans, and the steps that it may have lost some of."""
+    """Its spans, and the steps whose spans may have been overwritten."""
     start = 2 * _LOG.itemsize + lane * _LANE.itemsize
     spans = memory[start : start + _LANE.itemsize].view(_LANE)["spans"][0].copy()
     lost = range(0)

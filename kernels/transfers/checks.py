@@ -1,4 +1,4 @@
-"""Judges phases and schedules. It shares no code with the scheduler."""
+"""Checks phases and schedules. It shares no code with the scheduler."""
 
 import numpy as np
 from numpy.typing import NDArray
@@ -59,8 +59,10 @@ def validate(phase: Phase, starts: NDArray[np.int64]) -> None:
 
 
 def lower_bound(phase: Phase) -> int:
-    """No schedule is shorter. For a side: any set of its transfers, with the least that must come before
-    one of them and the least that must follow."""
+    """No schedule is shorter than the longest chain of dependencies, or than any side's load.
+
+    The load of a set of transfers counts with the shortest chain before any of them, and the shortest after.
+    """
     sizes = phase.transfers["bytes"]
     heads, tails = _chains(phase)
     bound = int((heads + sizes + tails).max(initial=0))

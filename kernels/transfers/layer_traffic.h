@@ -1,8 +1,7 @@
-// Puts one layer's transfers through the exchange scheduler, and starts the helpers' as it says.
+// Schedules one layer's transfers, when several devices have some.
 //
-// Each device takes its own transfers in the order of its lists, so what the schedule settles is who goes
-// first. Helpers get a prompt's rows in its order. Their fills wait for their slots: so they take turns at
-// the RAM, and leave it alone while the primary fetches what it is waiting for.
+// The schedule decides the order in which helpers get their rows, and when each of their fills starts. So
+// fills take turns at the RAM, and do not slow down a fetch that the primary is waiting for.
 #pragma once
 
 #include "kernels/offload/helper_caches.h"
@@ -13,7 +12,7 @@ class LayerTraffic {
  public:
   LayerTraffic(const CacheTables& tables, HelperCaches& helpers) : tables_(tables), helpers_(helpers) {}
 
-  // A narrow batch's rows are too few to be worth an order.
+  // A small batch has too few rows for their order to matter.
   static bool orders_rows(const Plan& plan, int rows) { return plan.helpers && rows > SMALL_BATCH_ROWS; }
 
   void schedule(const Exchange& exchange, const Plan& plan, u32 step, int rows, double link_ns_per_byte) {
@@ -27,7 +26,7 @@ class LayerTraffic {
       });
       busy_links += has_fills;
     }
-    // One link alone needs no order, and only a recording wants its phase.
+    // A single link needs no schedule, unless the run is recorded.
     if (!with_rows && busy_links < (exchange.recording ? 1 : 2)) return;
 
     const i64 start_ns = now_ns();
@@ -60,7 +59,7 @@ class LayerTraffic {
   static constexpr int HOST = 0, OWN_DEVICE = 1, FIRST_HELPER = 2;  // endpoints
   static constexpr i64 ROWS_ADDRESS = i64(1) << 44;                 // past any arena
 
-  // What the layer waits for goes ahead: first the rows, which set whole devices to work, then the fetches.
+  // What the layer waits for goes first: the helpers' rows, and then the primary's fetches.
   void list_transfers(const Exchange& exchange, const Plan& plan, int with_rows) {
     phase_.clear();
     urgent_.clear();
@@ -97,7 +96,7 @@ class LayerTraffic {
     for (const int before : urgent_) phase_.order(before, transfer);
   }
 
-  // Returns the last dispatch. Fills need only follow that, as returns use the other side of the link.
+  // Returns the last transfer of inputs. Fills need only follow that, as results use the link's other side.
   int add_rows(const Exchange& exchange, int helper) {
     const HelperQueue& queue = tables_.helper_queues[helper];
     const int own = FIRST_HELPER + helper, other = queue.direct ? OWN_DEVICE : HOST;

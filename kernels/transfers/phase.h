@@ -1,5 +1,4 @@
-// The transfers that the exchange scheduler orders together. Time is counted in bytes: a link moves one a
-// tick.
+// The transfers that the scheduler orders together. Time is in ticks, and a link moves one byte a tick.
 // Python reads this header.
 #pragma once
 
@@ -9,8 +8,8 @@
 
 constexpr int MAX_ENDPOINTS = 64;
 
-// It holds its source's send side and each target's receive side for `bytes` ticks. With no target it holds
-// nothing, and stands for work between two transfers; with no bytes either, it joins its dependencies.
+// A transfer occupies its source's send side and each target's receive side for `bytes` ticks. One without
+// targets occupies nothing: it stands for work between two transfers, or with no bytes, joins dependencies.
 struct Transfer {
   u64 targets;  // a bit for each endpoint
   i64 bytes;

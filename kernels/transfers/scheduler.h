@@ -1,5 +1,5 @@
-// The exchange scheduler: it takes the ready transfer of the highest priority, and gives it the earliest
-// slot.
+// A list scheduler for transfers: it takes the ready transfer of the highest priority, and gives it the
+// earliest time at which its sides are free. docs/exchange.md has the terms.
 #pragma once
 
 #include <algorithm>
@@ -84,7 +84,7 @@ class Scheduler {
 
   // Ties go to the stream that the phase names first.
   struct Entry {
-    i64 priority;  // when it was last looked at
+    i64 priority;  // when it was last updated
     int stream;
     bool operator<(const Entry& other) const {
       return priority != other.priority ? priority < other.priority : stream > other.stream;
@@ -113,7 +113,7 @@ class Scheduler {
       if (!transfer.targets) continue;
       streams_[nodes_[index].stream].count++;
       used_ |= transfer.targets | u64(1) << transfer.source;
-      press(transfer, transfer.bytes);
+      add_pressure(transfer, transfer.bytes);
     }
     int first = 0;
     for (Stream& stream : streams_) {
@@ -126,8 +126,8 @@ class Scheduler {
   }
 
   int stream_of(const Transfer& transfer) {
-    for (u64 place = mixed(mixed(transfer.targets) + transfer.source);; place++) {
-      int& stream = stream_table_[place & (stream_table_.size() - 1)];
+    for (u64 hash = mixed(mixed(transfer.targets) + transfer.source);; hash++) {
+      int& stream = stream_table_[hash & (stream_table_.size() - 1)];
       if (stream < 0) {
         stream = int(streams_.size());
         streams_.push_back({transfer.targets, int(transfer.source), 0, 0, 0});
@@ -145,9 +145,9 @@ class Scheduler {
     }
   }
 
-  // It can start at once, and a longer transfer of another stream waits for it. Pressure cannot see that
-  // other sides idle until it is over, so these go first, the shortest ahead, as in Johnson's rule. Each
-  // takes along the first transfer that it releases, lest a later one leave a gap too short for that.
+  // An opener can start at once, and a longer transfer of another stream depends on it. That stream's sides
+  // idle until the opener ends, which pressure does not show. So openers go first, the shortest ahead, as in
+  // Johnson's rule.
   bool is_opener(int index) const {
     const int stream = nodes_[index].stream;
     for (int edge = nodes_[index].first_edge; stream >= 0 && edge >= 0; edge = edges_[edge].next) {
@@ -157,6 +157,7 @@ class Scheduler {
     return false;
   }
 
+  // An opener's first dependent is placed right after it. Else later openers could take that time.
   void place_openers() {
     std::ranges::sort(openers_, {}, [&](int index) { return std::pair(transfers_[index].bytes, index); });
     for (const int opener : openers_) {
@@ -171,17 +172,17 @@ class Scheduler {
     }
   }
 
-  void press(const Transfer& transfer, i64 bytes) {
+  void add_pressure(const Transfer& transfer, i64 bytes) {
     const bool combined = priority_ == STATIC_COMBINED || priority_ == REMAINING_COMBINED;
-    const auto press_side = [&](Direction direction, int endpoint) {
+    const auto add_to_side = [&](Direction direction, int endpoint) {
       pressure_[direction][endpoint] += bytes;
       if (combined) pressure_[1 - direction][endpoint] += bytes;
     };
-    press_side(SEND, transfer.source);
-    each_endpoint(transfer.targets, [&](int target) { press_side(RECEIVE, target); });
+    add_to_side(SEND, transfer.source);
+    each_endpoint(transfer.targets, [&](int target) { add_to_side(RECEIVE, target); });
   }
 
-  // It never rises, which is what lets the queue be lazy.
+  // A priority never rises, so the queue need only update the entry at its top.
   i64 priority_of(const Stream& stream) const {
     if (priority_ == WAVES) return -(stream.taken_bytes / wave_bytes_);
     i64 pressure = pressure_[SEND][stream.source];
@@ -215,7 +216,7 @@ class Scheduler {
     released_.clear();
   }
 
-  // An entry's priority is at least the true one. So a top entry that is up to date is truly the highest.
+  // A stored priority is never below the current one. So if the top entry is up to date, it is the highest.
   int take_next() {
     for (i64 current; (current = priority_of(streams_[queue_[0].stream])) != queue_[0].priority;) {
       lower_top({current, queue_[0].stream});
@@ -234,14 +235,14 @@ class Scheduler {
   }
 
   void lower_top(Entry entry) {
-    size_t place = 0;
-    for (size_t child = 1; child < queue_.size(); child = 2 * place + 1) {
+    size_t parent = 0;
+    for (size_t child = 1; child < queue_.size(); child = 2 * parent + 1) {
       child += child + 1 < queue_.size() && queue_[child] < queue_[child + 1];
       if (queue_[child] < entry) break;
-      queue_[place] = queue_[child];
-      place = child;
+      queue_[parent] = queue_[child];
+      parent = child;
     }
-    queue_[place] = entry;
+    queue_[parent] = entry;
   }
 
   void place(int index) {
@@ -258,7 +259,7 @@ class Scheduler {
 
     streams_[node.stream].taken_bytes += transfer.bytes;
     if (priority_ == REMAINING_COMBINED || priority_ == REMAINING_DIRECTIONAL)
-      press(transfer, -transfer.bytes);
+      add_pressure(transfer, -transfer.bytes);
     release_followers(index);
   }
 

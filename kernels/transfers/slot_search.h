@@ -7,13 +7,13 @@
 
 #include "kernels/graph/types.h"
 
-// When one side of an endpoint is busy: sorted intervals. They lie in short blocks, so that filling an early
-// gap does not move all that follows.
+// The times at which one side of an endpoint is busy, as sorted intervals. They are stored in short blocks,
+// so that filling an early gap does not move all later intervals.
 class Side {
  public:
   void clear() { used_ = 0; }
 
-  // The one search: puts the cursor on the first interval that ends after `time`.
+  // Puts the cursor on the first interval that ends after `time`.
   void seek(i64 time) {
     if (used_ == 0) add_block(0);
     const auto is_over = [&](const Interval& interval) { return interval.end <= time; };
@@ -59,16 +59,16 @@ class Side {
   using Block = std::vector<Interval>;
   static constexpr size_t BLOCK_INTERVALS = 128;
 
-  void add_block(size_t place) {
+  void add_block(size_t index) {
     if (used_ == blocks_.size()) blocks_.emplace_back().reserve(BLOCK_INTERVALS);
     blocks_[used_++].clear();
-    std::rotate(blocks_.begin() + place, blocks_.begin() + used_ - 1, blocks_.begin() + used_);
+    std::rotate(blocks_.begin() + index, blocks_.begin() + used_ - 1, blocks_.begin() + used_);
   }
 
-  void split(size_t place) {
-    add_block(place + 1);
-    blocks_[place + 1].assign(blocks_[place].begin() + BLOCK_INTERVALS / 2, blocks_[place].end());
-    blocks_[place].resize(BLOCK_INTERVALS / 2);
+  void split(size_t index) {
+    add_block(index + 1);
+    blocks_[index + 1].assign(blocks_[index].begin() + BLOCK_INTERVALS / 2, blocks_[index].end());
+    blocks_[index].resize(BLOCK_INTERVALS / 2);
   }
 
   std::vector<Block> blocks_;  // those from used_ on are spare
@@ -89,9 +89,8 @@ inline i64 take_slot(std::span<Side* const> sides, i64 time, i64 ticks) {
   return time;
 }
 
-// What the earlier searches over one set of sides have ruled out. Sides only fill up, so a search may begin
-// where that of a transfer no longer than its own ended. Without this each would cross all the old gaps
-// again.
+// Remembers which gaps were too short for a stream's earlier transfers. Gaps only shrink, so a transfer that
+// is at least as long can skip them. Without this, every search would cross all the old gaps again.
 class SearchMemory {
  public:
   void clear() { floor_ = count_ = 0; }
@@ -101,7 +100,7 @@ class SearchMemory {
     if (release < floor_) count_ = 0;
     i64 time = release;
     for (int i = 0; i < count_ && steps_[i].ticks <= ticks; i++) time = std::max(time, steps_[i].until);
-    if (time == release) floor_ = release;  // this search will say nothing of earlier times
+    if (time == release) floor_ = release;  // this search learns nothing about earlier times
     return time;
   }
 
@@ -129,7 +128,7 @@ class SearchMemory {
     count_--;
   }
 
-  // Nothing of `ticks` or more can start from floor_ up to `until`. Both ascend.
+  // No transfer of `ticks` or more can start between floor_ and `until`. Both fields ascend in steps_.
   struct Step {
     i64 ticks;
     i64 until;

@@ -154,6 +154,7 @@ def test_metrics_count_requests_and_tokens(server):
     assert grown["strata_first_token_seconds_count",] == 1
     assert sum(value for key, value in grown.items() if key[0] == "strata_expert_lookups_total") > 0
     assert server.metrics()["strata_healthy",] == 1
+    assert server.metrics()["strata_disk_read_bytes_total", "background"] > 0
 
 
 IMAGE = user([{"type": "image_url", "image_url": {"url": "data:,"}}])

@@ -15,7 +15,7 @@ from strata.shm import segment
 from strata.shm.sizes import size
 
 _TOUCH_BYTES = 256 << 20  # for one task
-_DRIVE_SECONDS, _DRIVE_THREADS, _READ_BYTES = 2.0, 32, 1 << 20
+_DRIVE_SECONDS, _DRIVE_THREADS, _READ_BYTES = 1.0, 32, 1 << 20
 
 
 @contextmanager
