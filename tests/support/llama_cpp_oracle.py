@@ -1,9 +1,10 @@
 """Runs llama.cpp's tools and models. As a script, it renews `recorded/`:
 
-    python tests/support/llama_cpp_oracle.py LLAMA_CPP_SOURCE
+    python tests/support/llama_cpp_oracle.py LLAMA_CPP_SOURCE ARCHITECTURE
 
-That folder holds a tiny qwen4exp model that llama.cpp converted, quantized and split, and llama.cpp's logits
-for it. They stand in where llama-cpp-python is missing, since conda-forge's build lacks the architecture.
+That folder holds tiny models that llama.cpp converted and quantized, and llama.cpp's logits for them. No
+package holds its converter, so the tests cannot make them anew. Renewing qwen4exp needs llama-cpp-python,
+since conda-forge's build lacks that architecture.
 """
 
 import ctypes
@@ -15,8 +16,10 @@ import sys
 import tempfile
 from pathlib import Path
 
+import gguf
 import numpy as np
 import pytest
+from safetensors.numpy import load_file, save_file
 from tiny_models import END_OF_TEXT, VOCABULARY, tiny_checkpoint
 
 RECORDED = Path(__file__).parents[1] / "recorded"
@@ -35,6 +38,41 @@ _SMALLEST = {
     "shared_expert_intermediate_size": 32,
     "heads_per_ngram": 1,
 }
+_SMALLEST_NEWER = {
+    "hidden_size": 64,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 1,
+    "intermediate_size": 32,
+    "moe_intermediate_size": 32,
+}
+# llama.cpp always rounds the ends of YaRN's ramp to whole pairs. gpt-oss and transformers do not.
+ROUNDED_YARN = {"yarn": 128.0}
+_OWN_SIZES = {
+    "glm4moe": {"n_routed_experts": 8, "n_group": 2, "topk_group": 1, "num_experts_per_tok": 2},
+    "minimax-m2": {"num_local_experts": 6, "scoring_func": "sigmoid"},
+    "gpt-oss": {"num_local_experts": 6, **ROUNDED_YARN},
+    "gemma4": {"num_experts": 6, "global_head_dim": 128, "vocab_size": 299},  # the converter cuts the rest
+    "deepseek2": {
+        "n_routed_experts": 8,
+        "n_group": 2,
+        "topk_group": 1,
+        "num_experts_per_tok": 2,
+        "mtp": False,
+        "num_key_value_heads": 2,
+        "scoring_func": "sigmoid",
+        "q_lora_rank": 32,
+        "kv_lora_rank": 64,
+        "v_head_dim": 32,
+    },
+}
+PROMPT = "Pack my box with five dozen liquor jugs, quickly; then wave, and zip off!!!"  # far past the window
+
+
+def tool_logits(model, scratch):
+    """The prompt's ids, and their logits."""
+    run_tool("llama-results", "-m", model, "-p", PROMPT, "-o", scratch / "out.gguf", "-t", 1, "-c", 256)
+    results = {tensor.name: tensor.data for tensor in gguf.GGUFReader(scratch / "out.gguf").tensors}
+    return results["tokens"].tolist(), results["logits"].reshape(len(results["tokens"]), -1)
 
 
 def library_logits(path):
@@ -72,24 +110,56 @@ def split(source, stem, tensors):
     return next(stem.parent.glob(f"{stem.name}-00001-of-*.gguf"))
 
 
+def _subclasses(base):
+    return [each for child in base.__subclasses__() for each in (child, *_subclasses(child))]
+
+
 def _convert(source_tree, folder, target):
     sys.path[:0] = [str(source_tree), str(source_tree / "gguf-py")]
     for name in [name for name in sys.modules if name.partition(".")[0] == "gguf"]:
         del sys.modules[name]  # the released package lacks qwen4exp
+    from conversion import load_all_models
     from conversion.base import ModelBase, TextModel
 
+    load_all_models()
+
     TextModel.get_vocab_base_pre = lambda self, tokenizer: "qwen35"  # it knows tokenizers by a hash
+    for model in _subclasses(TextModel):
+        model.set_vocab = TextModel._set_vocab_gpt2  # every tiny model has Qwen's kind of tokenizer
     # It knows sparse layers only by the published config's word, which transformers would replace.
     config = (folder / "config.json").read_text().replace("indexed_attention", "full_attention")
-    ModelBase.load_hparams = staticmethod(lambda *_: json.loads(config))
+    ModelBase.load_hparams = staticmethod(lambda *_, **__: json.loads(config))
     sys.argv = ["convert", str(folder), "--outfile", str(target), "--outtype", "f32"]
     runpy.run_path(str(source_tree / "convert_hf_to_gguf.py"), run_name="__main__")
 
 
-if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as scratch:
-        whole, small = Path(scratch, "whole.gguf"), Path(scratch, "small.gguf")
-        _convert(Path(sys.argv[1]), tiny_checkpoint(Path(scratch, "tiny"), "qwen4exp", **_SMALLEST), whole)
+def _unstack_experts(path):
+    """The tiny MTP layer is saved with stacked experts, and GLM's converter takes only separate ones."""
+    tensors = load_file(path)
+    for prefix in [name.removesuffix("gate_up_proj") for name in tensors if name.endswith("gate_up_proj")]:
+        gates, ups = np.split(tensors.pop(f"{prefix}gate_up_proj"), 2, axis=1)
+        for part, stacked in (("gate", gates), ("up", ups), ("down", tensors.pop(f"{prefix}down_proj"))):
+            tensors |= {f"{prefix}{n}.{part}_proj.weight": each.copy() for n, each in enumerate(stacked)}
+    save_file(tensors, path)
+
+
+def _record(source_tree, architecture, scratch):
+    whole, small = scratch / "whole.gguf", scratch / "small.gguf"
+    sizes = _SMALLEST if architecture == "qwen4exp" else _SMALLEST_NEWER | _OWN_SIZES[architecture]
+    folder = tiny_checkpoint(scratch / "tiny", architecture, **sizes)
+    if architecture == "glm4moe":
+        _unstack_experts(folder / "model.safetensors")
+    _convert(source_tree, folder, whole)
+    if architecture == "qwen4exp":
         first = split(library_quantize(whole, small, "Q5_K_M"), RECORDED / "qwen4exp", 60)
         assert first == RECORDED_MODEL
         np.save(RECORDED_LOGITS, library_logits(first).astype(np.float16))
+        return
+    run_tool("llama-quantize", whole, model := RECORDED / f"{architecture}.gguf", "Q5_K_M", 1)
+    ids, logits = tool_logits(model, scratch)
+    np.savez(RECORDED / f"{architecture}-logits.npz", ids=ids, logits=logits.astype(np.float16))
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as temporary:
+        _record(Path(sys.argv[1]), sys.argv[2], Path(temporary))

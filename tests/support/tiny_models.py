@@ -197,7 +197,12 @@ def tiny_checkpoint(folder, architecture, seed=0, mtp=True, yarn=None, **config_
         "gemma4": ("Gemma4TextConfig", _GEMMA),
     }[architecture]
     if yarn:
-        scaling = {"rope_type": "yarn", "factor": yarn, "original_max_position_embeddings": 64}
+        scaling = {
+            "rope_type": "yarn",
+            "factor": yarn,
+            "original_max_position_embeddings": 64,
+            "truncate": True,
+        }
         defaults = defaults | {"rope_parameters": defaults["rope_parameters"] | scaling}
     config = getattr(transformers, config_class)(**copy.deepcopy({**_COMMON, **defaults, **config_overrides}))
     model = transformers.AutoModelForCausalLM.from_config(config, experts_implementation="eager")

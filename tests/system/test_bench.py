@@ -8,6 +8,7 @@ from contextlib import closing
 
 import numpy as np
 import pytest
+from bare import Bare
 from typer.testing import CliRunner
 
 from strata.kernels.quant.formats import FORMATS
@@ -50,6 +51,26 @@ def test_the_stand_in_counts_upwards(stand_in):
     model = llama_cpp.Llama(str(stand_in), n_ctx=64, n_threads_batch=1, logits_all=True, verbose=False)
     model.eval(list(range(2040, 2056)))
     assert model.scores[:16].argmax(axis=1).tolist() == list(range(2041, 2057))
+
+
+@pytest.mark.parametrize("kind", ["gpt-oss-120b", "glm-4.5-air"])
+def test_stand_ins_of_other_families_count_upwards_too(kind, tmp_path):
+    bench(
+        "stand-in",
+        path := tmp_path / "model.gguf",
+        "--kind",
+        kind,
+        "--layers",
+        2,
+        "--vocab",
+        2048,
+        "--experts",
+        10,
+    )
+    assert Bare("cpu", path).read(0, range(1000, 1008), [0, 8]).argmax(axis=1).tolist() == [
+        *range(1001, 1009)
+    ]
+    path.unlink()
 
 
 def test_windows_have_the_rows_that_they_are_listed_under(stand_in):

@@ -1,14 +1,13 @@
-"""The hybrid architectures on files as llama.cpp's tools leave them, and beside its logits."""
+"""Files as llama.cpp's tools leave them, and beside its logits."""
 
 import shutil
 
-import gguf
 import llama_cpp_oracle as oracle
 import numpy as np
 import pytest
 from bare import Bare
 from oracle import row_errors
-from tiny_models import DENSE_POSITIONS, HYBRIDS
+from tiny_models import DENSE_POSITIONS, HYBRIDS, WINDOW
 from topologies import DEVICES
 
 from strata.kernels.graph.program import Pass
@@ -17,6 +16,7 @@ from strata.model.gguf.writer import PendingTensor
 from strata.tools.bench.scratch_gguf import write_scratch_gguf
 
 needs_tools = pytest.mark.skipif(not shutil.which("llama-quantize"), reason="needs llama.cpp's tools on PATH")
+IN_OLDER_BUILDS = ("glm4moe", "minimax-m2", "gpt-oss", "gemma4", "deepseek2")  # such as conda-forge's
 MERGED = {
     "attn_qkv_gate": ("attn_qkv", "attn_gate"),
     "ssm_beta_alpha": ("ssm_beta", "ssm_alpha"),
@@ -28,7 +28,7 @@ MERGED = {
 
 
 def logits(backend, path, ids=oracle.IDS):
-    return Bare(backend, path).read(0, ids, [0, len(ids)])
+    return Bare(backend, path).read(0, ids, [*range(0, len(ids), 64), len(ids)])
 
 
 def assert_agree(found, expected, median):
@@ -94,10 +94,23 @@ def test_qwen35_as_llama_cpp_quantizes_splits_and_runs_it(backend, tiny_gguf, tm
     oracle.run_tool("llama-quantize", model, tmp_path / "small.gguf", "Q4_K_M", 1)
     first = oracle.split(tmp_path / "small.gguf", tmp_path / "split", 30)
     assert {"Q4_K", "Q6_K"} < {tensor.type_name for tensor in GgufFile(first).tensors.values()}
-    prompt = "Pack my box with five dozen liquor jugs, quickly."
-    oracle.run_tool(
-        "llama-results", "-m", first, "-p", prompt, "-o", tmp_path / "out.gguf", "-t", 1, "-c", 256
-    )
-    results = {tensor.name: tensor.data for tensor in gguf.GGUFReader(tmp_path / "out.gguf").tensors}
-    ids = results["tokens"].tolist()
-    assert_agree(logits(backend, first, ids), results["logits"].reshape(len(ids), -1), 0.08)
+    ids, expected = oracle.tool_logits(first, tmp_path)
+    assert_agree(logits(backend, first, ids), expected, 0.08)
+
+
+@pytest.mark.parametrize("architecture", IN_OLDER_BUILDS)
+@pytest.mark.parametrize("backend", DEVICES)
+def test_files_that_llama_cpp_converted_quantized_and_ran(backend, architecture):
+    recorded = np.load(oracle.RECORDED / f"{architecture}-logits.npz")
+    assert len(recorded["ids"]) > 2 * WINDOW
+    found = logits(backend, oracle.RECORDED / f"{architecture}.gguf", recorded["ids"].tolist())
+    assert_agree(found, recorded["logits"], 0.05)
+
+
+@needs_tools
+@pytest.mark.parametrize("architecture", IN_OLDER_BUILDS)
+def test_llama_cpp_runs_a_conversion_as_strata_does(architecture, tiny_gguf, tmp_path):
+    changes = {"gpt-oss": oracle.ROUNDED_YARN, "deepseek2": {"mtp": False}}  # older builds refuse that layer
+    model = tiny_gguf(architecture, **changes.get(architecture, {}))
+    ids, expected = oracle.tool_logits(model, tmp_path)
+    assert_agree(logits("cpu", model, ids), expected, 0.005)

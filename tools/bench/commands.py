@@ -15,7 +15,11 @@ app.command()(server)
 def stand_in(
     path: Annotated[Path, typer.Argument(dir_okay=False, help="The GGUF file to write.")],
     kind: Annotated[
-        str, typer.Option(help="qwen3-30b (18.8 GB), flash-next-q2_0 (38 GB) or flash-next-iq2_xs (40 GB).")
+        str,
+        typer.Option(
+            help="qwen3-30b, flash-next-q2_0, flash-next-iq2_xs, gpt-oss-120b, glm-4.5-air, glm-4.7-flash, "
+            "minimax-m2 or gemma-4-26b."
+        ),
     ] = "qwen3-30b",
     layers: Annotated[
         int | None, typer.Option(min=1, max=1024, show_default="the model's", help="Layers.")

@@ -31,7 +31,7 @@ NAMES = {name: f"stand-in for {kind.model}, random weights" for name, kind in KI
 FIRST_ID = 1000  # prompts start here or above
 
 _REVISION_KEY, _REVISION = "strata.stand_in_revision", 2  # raise it when stand-ins become easier or harder
-_NORM_SPREAD = 0.33  # of a norm's weights around their mean
+_NORM_SPREAD = 0.33  # of a norm's weights, relative to their mean
 _ROUTER_GAIN, _DOWN_GAIN = 2.5, 0.55  # the size of a matrix's outputs, for inputs of size 1
 _BIAS_SPREAD = 0.002
 
@@ -119,7 +119,7 @@ class TensorMaker:
         if len(shape) == 1 and "ffn_gate_inp_shexp" not in name:
             mean = next((gain for pattern, gain in self._kind.gains.items() if re.search(pattern, name)), 1.0)
             varies = "norm" in name and name.startswith("blk.") and ".nextn." not in name
-            return weights.gains(name, shape, mean, _NORM_SPREAD if varies else 0)
+            return weights.gains(name, shape[0], self._config.hidden_size, mean, _NORM_SPREAD * varies)
         if name.endswith("ffn_gate_inp.weight"):
             return weights.normal(name, shape, float_type or "F32", _ROUTER_GAIN / math.sqrt(shape[-1]))
         if not planned.is_matrix:

@@ -3,6 +3,11 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from strata.model.architectures.deepseek2 import DeepseekConfig
+from strata.model.architectures.gemma4 import GemmaConfig
+from strata.model.architectures.glm4moe import GlmConfig
+from strata.model.architectures.gpt_oss import GptOssConfig
+from strata.model.architectures.minimax_m2 import MiniMaxConfig
 from strata.model.architectures.qwen3moe import Qwen3Config
 from strata.model.architectures.qwen4exp import FlashNextConfig
 from strata.model.convert.config import Config
@@ -68,11 +73,20 @@ def _flash_next(name: str, gate_and_up: Mapping[str, int]) -> Kind:
         "ssm_a$": -0.05,
     }
     # The fourth layer is the first with attention. The n-gram table has a fortieth of the real one's rows.
-    return Kind(f"Qwen3.8-Flash-Next {name}", config, types, gains, 0.9, 4, {"ngram_vocab_size_base": 2})
+    return Kind(
+        f"Qwen3.8-Flash-Next {name}",
+        config,
+        types,
+        gains,
+        update=0.9,
+        least_layers=4,
+        sizes={"ngram_vocab_size_base": 2},
+    )
 
 
 QWEN3 = "qwen3-30b"
 _QUIET_ATTENTION = {"attn_norm": 0.02}  # random attention would blur the tokens, and so the routing
+_Q4_K_M = {r"token_embd|^output\.": "Q8_0", r"[13579]\.(attn_v|ffn_down_exps)": "Q6_K", "": "Q4_K"}
 KINDS = {
     QWEN3: Kind(
         "Qwen3-30B-A3B",
@@ -90,9 +104,132 @@ KINDS = {
             max_position_embeddings=40960,
             rope_theta=1e6,
         ),
-        {r"token_embd|^output\.": "Q8_0", r"[13579]\.(attn_v|ffn_down_exps)": "Q6_K", "": "Q4_K"},
+        _Q4_K_M,
         _QUIET_ATTENTION,
     ),
     "flash-next-q2_0": _flash_next("Q2_0", {"Q2_0": 48}),
     "flash-next-iq2_xs": _flash_next("IQ2_XS", {"IQ2_S": 34, "IQ2_XXS": 11, "IQ1_M": 3}),
+    "gpt-oss-120b": Kind(
+        "gpt-oss-120b",
+        GptOssConfig(
+            vocab_size=201088,
+            hidden_size=2880,
+            num_hidden_layers=36,
+            num_attention_heads=64,
+            num_key_value_heads=8,
+            intermediate_size=2880,
+            num_local_experts=128,
+            num_experts_per_tok=4,
+            max_position_embeddings=131072,
+            rope_type="yarn",
+            factor=32.0,
+            original_max_position_embeddings=4096,
+            truncate=False,
+        ),
+        {"_exps": "MXFP4", "": "Q8_0"},
+        _QUIET_ATTENTION,
+        update=0.4,
+        least_layers=2,
+    ),
+    # As Q4_K_M, where rows that are no multiple of 256 get Q5_0 or Q8_0.
+    "glm-4.5-air": Kind(
+        "GLM-4.5-Air",
+        GlmConfig(
+            vocab_size=151552,
+            hidden_size=4096,
+            num_hidden_layers=46,
+            num_attention_heads=96,
+            num_key_value_heads=8,
+            head_dim=128,
+            intermediate_size=10944,
+            moe_intermediate_size=1408,
+            num_local_experts=128,
+            num_experts_per_tok=8,
+            max_position_embeddings=131072,
+            rope_theta=1e6,
+            attention_bias=True,
+        ),
+        {
+            r"token_embd|^output\.": "Q5_K",
+            r"[13579]\.ffn_down": "Q8_0",
+            "ffn_down": "Q5_0",
+            r"[13579]\.attn_v": "Q6_K",
+            "": "Q4_K",
+        },
+        _QUIET_ATTENTION,
+        update=0.3,
+        least_layers=2,
+    ),
+    "glm-4.7-flash": Kind(
+        "GLM-4.7-Flash",
+        DeepseekConfig(
+            vocab_size=154880,
+            hidden_size=2048,
+            num_hidden_layers=47,
+            num_attention_heads=20,
+            num_key_value_heads=20,
+            q_lora_rank=768,
+            kv_lora_rank=512,
+            qk_nope_head_dim=192,
+            qk_rope_head_dim=64,
+            v_head_dim=256,
+            intermediate_size=10240,
+            moe_intermediate_size=1536,
+            num_local_experts=64,
+            num_experts_per_tok=4,
+            routed_scaling_factor=1.8,
+            max_position_embeddings=202752,
+            rope_theta=1e6,
+        ),
+        {"attn_k_b": "Q8_0"} | _Q4_K_M,
+        {"attn_kv_a_norm": 0.1},
+        update=0.35,
+        least_layers=2,
+    ),
+    "minimax-m2": Kind(
+        "MiniMax-M2",
+        MiniMaxConfig(
+            vocab_size=200064,
+            hidden_size=3072,
+            num_hidden_layers=62,
+            num_attention_heads=48,
+            num_key_value_heads=8,
+            intermediate_size=1536,
+            num_local_experts=256,
+            num_experts_per_tok=8,
+            max_position_embeddings=196608,
+            rotary_dim=64,
+        ),
+        _Q4_K_M | {r"token_embd|^output\.": "Q5_K"},
+        _QUIET_ATTENTION,
+    ),
+    "gemma-4-26b": Kind(
+        "Gemma 4 26B-A4B",
+        GemmaConfig(
+            vocab_size=262144,
+            hidden_size=2816,
+            num_hidden_layers=30,
+            num_attention_heads=16,
+            num_key_value_heads=8,
+            num_global_key_value_heads=2,
+            attention_k_eq_v=True,
+            sliding_window=1024,
+            intermediate_size=2112,
+            moe_intermediate_size=704,
+            num_local_experts=128,
+            num_experts_per_tok=8,
+            max_position_embeddings=262144,
+            final_logit_softcapping=30.0,
+            hidden_size_per_layer_input=0,
+        ),
+        {r"token_embd|^output\.": "Q5_K", r"[13579]\.ffn_down": "Q8_0", "ffn_down": "Q5_0", "": "Q4_K"},
+        # Its embedding is multiplied by 53, and norms set the size of all that is added to the residual.
+        {
+            r"post_ffw_norm\.": 8.0,
+            "post_attention_norm": 1.0,
+            "attn_q_norm": 0.06,
+            r"ffn_gate_inp\.scale": 53.0,
+        },
+        least_layers=2,
+    ),
 }

@@ -44,10 +44,10 @@ class RandomMatrices:
         return PendingTensor(name, shape, type_name, pieces)
 
 
-def gains(name: str, shape: tuple[int, ...], size: float, spread: float) -> PendingTensor:
-    """Their root mean square is `size`. `spread` is relative to their mean."""
-    noise = np.random.default_rng(zlib.crc32(name.encode())).standard_normal(shape)
-    return computed(name, shape, "F32", lambda: size * (1 + spread * noise) / math.hypot(1, spread))
+def gains(name: str, count: int, period: int, size: float, spread: float) -> PendingTensor:
+    """They repeat after `period`, for each residual stream. `size` is their root mean square."""
+    noise = np.resize(np.random.default_rng(zlib.crc32(name.encode())).standard_normal(period), count)
+    return computed(name, (count,), "F32", lambda: size * (1 + spread * noise) / math.hypot(1, spread))
 
 
 def normal(name: str, shape: tuple[int, ...], type_name: str, spread: float) -> PendingTensor:
