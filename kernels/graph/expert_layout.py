@@ -114,4 +114,6 @@ class ExpertLayout:
         return self.top_k * self.largest_blob
 
     def native_layers(self) -> "ctypes.Array[ExpertLayer]":
-        return (ExpertLayer * self.layers)(*(shape.native() for shape in self.shapes))
+        layers: ctypes.Array[ExpertLayer] = (ExpertLayer * self.layers)()
+        layers[:] = [shape.native() for shape in self.shapes]
+        return layers

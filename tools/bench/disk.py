@@ -57,7 +57,9 @@ def run(options: Options) -> None:
     runs = _list_runs(options, file)
     context = max(each.figure.context for each in runs)
     fixed = {"model.source": str(file.paths[0]), "model.context": context, "job.slots": 1}
-    config = Config.load(None, fixed | {"speculation.drafter": "none"} | options.overrides)
+    config = Config.load(
+        None, fixed | {"speculation.drafter": "none", "planner.remember": False} | options.overrides
+    )
     device = choose_device(config)
     gpu = device.index if device and device.is_gpu else None
     if options.vram and gpu is None:
