@@ -12,6 +12,7 @@ from strata.kernels.cuda.sizing import GEMM_BLOCK, GEMV_ROW_COUNTS, Block, Grid,
 from strata.kernels.quant.formats import BF16, FORMATS_BY_ID, Format
 
 _SMALL_GEMM_ROWS = 32  # up to here, spreading a tile's spans over warps beats sharing its inputs
+_FEW_LOGITS_ROWS = 64  # a prompt's chunk mostly uses one of them; only a job's batches have more
 _SHARING_WARPS, _BFLOAT_WARPS = 4, 10
 
 
@@ -28,10 +29,11 @@ def launch_matmul(cuda: Launcher, args: MatmulArgs) -> None:
     rows, matrices = args.streams * cuda.rows_of(args), args.matrix[: args.matrices]
     bfloats, others = ([m for m in matrices if (m.type == BF16.id) == wanted] for wanted in (True, False))
     gemv = sizing.gemv_block(args.columns, rows, with_bfloats=bool(bfloats))
+    has_few_logits = args.outputs_only and cuda.logits_rows <= _FEW_LOGITS_ROWS
     if others and rows in GEMV_ROW_COUNTS and gemv.fits and not args.head_rows:
         parts = _tiles(bfloats) + sum(gemv.parts(matrix.rows) for matrix in others)
         _launch(cuda, _gemv(cuda.target, rows), args, parts, gemv, gemv.tiles, cuda.shared_tiles)
-    elif rows <= _SMALL_GEMM_ROWS or args.outputs_only or args.head_rows % (GEMM_BLOCK.tiles * TILE_ROWS):
+    elif rows <= _SMALL_GEMM_ROWS or has_few_logits or args.head_rows % (GEMM_BLOCK.tiles * TILE_ROWS):
         for alike in filter(None, (others, bfloats)):
             _launch_small(cuda, _with_only(args, alike), rows)
     else:

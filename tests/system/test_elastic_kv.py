@@ -49,7 +49,8 @@ def test_kv_borrows_from_the_expert_cache_and_gives_back(tiny_gguf, request, bac
 @pytest.mark.parametrize("backend", DEVICES)
 @pytest.mark.parametrize("architecture", ["qwen3moe", "qwen35moe"])
 def test_hundreds_of_rows_in_one_batch_keep_the_bits_of_a_lone_request(tiny_gguf, backend, architecture):
-    model, prompts = tiny_gguf(architecture, "Q8_0"), [random_ids(1 + seed % 5, seed) for seed in range(300)]
+    model = tiny_gguf(architecture, "Q8_0", vocab_size=1280)  # so that a GPU's head takes the large GEMM
+    prompts = [random_ids(1 + seed % 5, seed) for seed in range(300)]
     options = {"max_tokens": 4, "temperature": 1.0, "seed": 1, "presence_penalty": 0.5}
     changes = {"job__slots": 300, "speculation__drafter": "none"}
     with Engine(overrides=settings(model, on_device(backend), **COMMON, **changes), batch_job=True) as engine:
