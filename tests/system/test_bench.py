@@ -121,10 +121,25 @@ def test_the_peer_runs_every_setting_and_explains_a_failure(tiny_gguf):
 @pytest.mark.parametrize("peer", ["--no-peer", pytest.param("--peer", marks=needs_peer)])
 def test_batch_runs_whole_jobs(tiny_gguf, peer):
     output = bench(
-        "batch", tiny_gguf("qwen3moe", "Q8_0"), "--prompts", 3, "--max-tokens", 1, "--repeats", 2, peer
+        "batch",
+        tiny_gguf("qwen3moe", "Q8_0"),
+        "--prompts",
+        3,
+        "--max-tokens",
+        1,
+        "--repeats",
+        2,
+        "--set",
+        "device=[]",
+        peer,
     )
     assert re.search(r"3 prompts of [\d,]+ tokens \([1-9]\d* cached\), and 3 generated", output)
+    assert re.search(r"job / one request +[\d.]+x(?s:.*)with prefill +[\d.]+ +[1-9]", output)
     assert "median of 2 runs" in output and ("llama.cpp / Strata" in output) == (peer == "--peer")
+
+
+def test_row_cost_runs_a_job_on_an_engine(tiny_gguf):
+    assert re.search(r"\n *300( +[\d.]+){4} MiB", bench("row-cost", tiny_gguf("qwen3moe", "Q8_0"), 300))
 
 
 def test_rows_measures_a_job_and_its_resume():

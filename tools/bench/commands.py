@@ -215,9 +215,20 @@ def windows(
 @app.command()
 def batch(
     model: Annotated[str, typer.Argument(help="A .gguf file, a folder or a hub id.")],
-    prompts: Annotated[int, typer.Option(min=1, help="Passages of Python's manual to explain.")] = 200,
+    prompts: Annotated[int, typer.Option(min=1, help="Rows of the job.")] = 256,
+    prompt_tokens: Annotated[
+        int | None,
+        typer.Option(
+            min=1,
+            show_default="passages of Python's manual to explain; 64 for a stand-in",
+            help="Make each row so many tokens from a different place in the text.",
+        ),
+    ] = None,
     max_tokens: Annotated[int, typer.Option(min=1, help="The longest answer.")] = 64,
     repeats: Annotated[int, typer.Option(min=1, help="Timed rounds, after a short one to warm up.")] = 3,
+    vram_share: Annotated[
+        float, typer.Option(min=0, max=1, help="The share of the experts that each side keeps on the GPU.")
+    ] = 0.25,
     cores: Annotated[
         int | None, typer.Option(min=1, show_default="all", help="Confine both sides to the same cores.")
     ] = None,
@@ -226,7 +237,7 @@ def batch(
         list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Change Strata's config.")
     ] = None,
 ) -> None:
-    """Time a batch job on the CPU, in turns with llama.cpp's parallel sequences."""
+    """Time a batch job against one request's decode, and in turns with llama.cpp's parallel sequences."""
     from strata.pipeline.config import parse_override
     from strata.tools.bench.batch import Options, run
 
@@ -235,8 +246,10 @@ def batch(
         Options(
             model=model,
             prompts=prompts,
+            prompt_tokens=prompt_tokens,
             max_tokens=max_tokens,
             repeats=repeats,
+            vram_share=vram_share,
             cores=cores,
             peer=peer,
             overrides=changes,
@@ -255,6 +268,23 @@ def rows(
     from strata.tools.bench.machinery import run
 
     run(counts or [100_000, 1_000_000], suffix)
+
+
+@app.command("row-cost")
+def row_cost(
+    model: Annotated[str, typer.Argument(help="A .gguf file, a folder or a hub id; a small one shows most.")],
+    counts: Annotated[
+        list[int] | None, typer.Argument(min=1, show_default="3000 30000", help="The sizes of the jobs.")
+    ] = None,
+    overrides: Annotated[
+        list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Change Strata's config.")
+    ] = None,
+) -> None:
+    """Measure what a short row costs in a small job and in a large one, with the engine running."""
+    from strata.pipeline.config import parse_override
+    from strata.tools.bench.row_cost import run
+
+    run(model, counts or [3000, 30_000], dict(map(parse_override, overrides or [])))
 
 
 @app.command()

@@ -66,7 +66,9 @@ class _Model:
         parameters = llama_cpp.llama_context_default_params()
         parameters.n_ctx = self._load.context * setting.sequences
         parameters.n_batch = (
-            self._load.context if setting.sequences == 1 else max(self._load.context, parameters.n_batch)
+            self._load.context
+            if setting.sequences == 1
+            else max(self._load.context, parameters.n_batch, setting.ubatch)
         )
         parameters.n_seq_max, parameters.kv_unified = setting.sequences, setting.unified
         parameters.n_ubatch = setting.ubatch

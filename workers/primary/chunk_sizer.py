@@ -22,9 +22,10 @@ class ChunkSizer:
     again, and the requests that decode wait longer for each token.
     """
 
-    def __init__(self, ceiling: int, refill_seconds: Callable[[int], float]) -> None:
+    def __init__(self, ceiling: int, refill_seconds: Callable[[int], float], batch_job: bool = False) -> None:
         """`refill_seconds` is the cost of the experts that a batch of so many rows would evict."""
         self._ceiling = ceiling
+        self._latency_counts = not batch_job
         self._refill_seconds = refill_seconds
         self._samples: dict[int, deque[tuple[int, int, float]]] = {}
         self._costs: list[float] | None = None
@@ -47,7 +48,9 @@ class ChunkSizer:
         widths = [self._ceiling, *(width for width in powers if width >= narrowest)]
         seconds = {width: self._seconds(rows, attended, width, decoding) for width in widths}
         best = min(widths, key=seconds.__getitem__)
-        return min(w for w in widths if seconds[w] <= _TOLERANCE * seconds[best]) if decoding else best
+        if decoding and self._latency_counts:
+            return min(width for width in widths if seconds[width] <= _TOLERANCE * seconds[best])
+        return best
 
     def _seconds(self, rows: int, attended: int, width: int, decoding: int) -> float:
         if self._costs is None:
