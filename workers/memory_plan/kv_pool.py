@@ -22,6 +22,7 @@ _RAM_SHARE = 0.5  # of the spare RAM, for KV that lies there; the prefix cache n
 _JOB_SLOTS_CPU = 256  # the CPU is bound by arithmetic well before that
 _JOB_ROW_PAGES = 1024 // PAGE  # the pool holds rows of this length in every slot, if the memory allows
 _JOB_STATE_SHARE = 1 / 3  # of the devices' memory, for the recurrent state of a job's slots
+_JOB_PINNED_SHARE = 0.15  # of memory.pinned
 _TYPICAL_ROW_PAGES = 256 // PAGE
 
 
@@ -38,6 +39,8 @@ def with_job_slots(memory: MemoryPlan, device_bytes: int) -> MemoryPlan:
     that it is the number that pays best."""
     run, program = memory.run, memory.program
     slots = MAX_LOGITS_ROWS if run.device and run.device.is_gpu else _JOB_SLOTS_CPU
+    if run.pinned_bytes:  # each logits row has a line of biases in pinned RAM
+        slots = min(slots, max(1, int(_JOB_PINNED_SHARE * run.pinned_bytes) // (4 * program.vocabulary)))
     if state_bytes := program.state_bytes:
         slots = max(1, min(slots, int(_JOB_STATE_SHARE * device_bytes) // state_bytes))
         if run.device and run.device.is_gpu:

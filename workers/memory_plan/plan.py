@@ -109,6 +109,8 @@ class MemoryPlan:
         }
         if self.run.device:
             needs["processes"] += self.exchange.activated_bytes
+        if self.run.device and self.run.device.is_gpu:  # the logit biases; unpinned, they are barely touched
+            needs["processes"] += 4 * self.program.limits.logits_rows * self.program.vocabulary
         needs["processes"] += sum(
             stage.exchange.total_bytes + stage.handoff.total_bytes for stage in self.stages[:-1]
         )
