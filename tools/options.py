@@ -26,9 +26,12 @@ StatsOption = Annotated[bool, typer.Option("--stats", help="Show speeds, timings
 def load_config(model: str | None, path: Path | None, assignments: list[str] | None) -> "Config":
     """The config file, if there is one, changed by --set and by the MODEL argument."""
     from strata.pipeline.config import Config, parse_override
+    from strata.pipeline.display import say
 
     if path is None and DEFAULT_CONFIG.exists():
         path = DEFAULT_CONFIG
+        if model is not None:
+            say(f"using {path} of this folder, with {model} as its model")
     overrides = dict(map(parse_override, assignments or []))
     if model is not None:
         overrides["model.source"] = model

@@ -103,8 +103,8 @@ def run(
         results = output or loaded.job.output
         on_ray = Ray(ray, actors) if ray else None
         failed_rows = answer_rows(loaded, Path(rows), Path(results) if results else None, extras, on_ray)
-    elif output or schema or system:
-        raise InputError("each of --schema, --system and --output needs --prompt, --prompts or job.prompts")
+    elif output or schema:
+        raise InputError("each of --schema and --output needs --prompt, --prompts or job.prompts")
     else:
         open_chat(loaded, extras)
         failed_rows = 0
@@ -173,8 +173,9 @@ def answer_rows(config: Config, prompts: Path, output: Path | None, extras: Extr
 
 def open_chat(config: Config, extras: Extras) -> None:
     extras.check()
+    system = Task.load(config.job).system
     with _engine(_with_one_slot(config), extras) as engine:
-        converse(engine)
+        converse(engine, system, config.job.thinking)
 
 
 def score_file(config: Config, path: Path, extras: Extras) -> None:

@@ -117,20 +117,20 @@ def stored_tensors(folder: Path, wanted: Callable[[str], bool] | None = None) ->
 def copy_tensors(
     tensors: dict[str, StoredTensor], target: Path, progress: Callable[[int, int], None]
 ) -> None:
-    """Writes a safetensors file of these alone."""
+    """Writes a safetensors file of these alone. It goes on from what an earlier call for them left."""
     entries, total = {}, 0
     for name, tensor in tensors.items():
         entries[name] = _Entry(tensor.dtype, tensor.shape, (total, total + tensor.nbytes))
         total += tensor.nbytes
-    header, done = msgspec.json.encode(entries), 0
-    with target.open("wb") as file:
-        file.write(len(header).to_bytes(8, "little") + header)
-        for tensor in tensors.values():
-            for start in range(0, tensor.nbytes, _COPY_BYTES):
-                done += file.write(
-                    tensor.file.read(tensor.offset + start, min(_COPY_BYTES, tensor.nbytes - start)).data
-                )
-                progress(done, total)
+    header = msgspec.json.encode(entries)
+    header = len(header).to_bytes(8, "little") + header
+    with target.open("ab") as file:
+        file.write(header[file.tell() :])
+        for name, tensor in tensors.items():
+            first, end = entries[name].data_offsets
+            while (done := file.tell() - len(header)) < end:
+                file.write(tensor.file.read(tensor.offset + done - first, min(_COPY_BYTES, end - done)).data)
+                progress(file.tell() - len(header), total)
 
 
 def tensors_in(file: ReadableFile) -> dict[str, StoredTensor]:

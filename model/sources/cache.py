@@ -66,9 +66,9 @@ def converted_mtp(
     target = _target(repository, quant, True, revision)
 
     def fetch_and_convert() -> None:
-        (folder := target.with_name("checkpoint")).mkdir(parents=True)
+        (folder := target.with_name("checkpoint")).mkdir(parents=True, exist_ok=True)
+        fetch(folder)  # if it is interrupted, the folder stays for the next attempt
         try:
-            fetch(folder)
             convert_mtp(folder, target, quant, progress)
         finally:
             shutil.rmtree(folder)
@@ -106,12 +106,12 @@ def _target(origin: str, quant: str, mtp: bool, version: object) -> Path:
 
 
 def _make(target: Path, write: Callable[[], None]) -> None:
-    """One process writes at a time, after removing older versions and what a killed attempt left."""
+    """One process writes at a time, after removing older versions."""
     family = target.parent.name.partition("-")[0]
     try:
         with FileLock(conversions_folder() / f"{family}.lock"):
             if not _opens(target):  # another process may have made it while we waited
-                for stale in conversions_folder().glob(f"{family}-*"):
+                for stale in set(conversions_folder().glob(f"{family}-*")) - {target.parent}:
                     shutil.rmtree(stale)
                 write()
     except OSError as error:

@@ -115,6 +115,7 @@ def test_a_dead_worker_ends_the_wait_for_the_keyboard(terminal):
 
 
 def test_through_pipes_the_reasoning_goes_to_standard_error(model, tmp_path):
-    done = strata("run", model, "--set", "device=[]", input="[[muse]]\n[[ok]]\n/exit\n[[ok]]\n", cwd=tmp_path)
+    typed = "[[muse]]\n[[ok]]\nso?\n/exit\n[[ok]]\n"
+    done = strata("run", model, "--set", "device=[]", "--system", "Be brief", input=typed, cwd=tmp_path)
     assert (done.returncode, done.stdout) == (0, "It is **sure**.\nFine.\n")
-    assert "Pondering." in done.stderr
+    assert "\nPondering." in done.stderr and "system=Be brief/" in done.stderr

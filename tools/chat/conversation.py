@@ -28,13 +28,13 @@ class ChatConsole(Protocol):
     def show(self, stream: Stream) -> None: ...
 
 
-def converse(engine: Engine) -> None:
+def converse(engine: Engine, system: str | None, thinking: bool | None) -> None:
     console: ChatConsole = Pipes(engine)
     if sys.stdin.isatty() and sys.stdout.isatty():
         from strata.tools.chat.terminal import Terminal  # slow to import
 
         console = Terminal(engine, _COMMANDS)
-    conversation = Conversation(engine, console)
+    conversation = Conversation(engine, console, system, thinking)
     say("Ctrl-C stops an answer, Ctrl-D leaves, /help lists the commands")
     try:
         while True:
@@ -44,11 +44,13 @@ def converse(engine: Engine) -> None:
 
 
 class Conversation:
-    def __init__(self, engine: Engine, console: ChatConsole) -> None:
+    def __init__(
+        self, engine: Engine, console: ChatConsole, system: str | None, thinking: bool | None
+    ) -> None:
         self._engine, self._console = engine, console
-        self._system: list[dict[str, Any]] = []
+        self._system = system
         self._turns: list[dict[str, Any]] = []
-        self._thinking: bool | None = None  # the model's own choice
+        self._thinking = thinking  # None leaves it to the model
 
     def handle(self, line: str) -> None:
         """Obeys a command, or answers a message. Raises EOFError for /exit."""
@@ -61,7 +63,7 @@ class Conversation:
                 self._turns = []
                 say("starting over")
             case ["/system", *text]:
-                self._system = [{"role": "system", "content": each} for each in text]
+                self._system = text[0] if text else None
                 say(f"the system prompt is {'set' if text else 'removed'}")
             case ["/think", "on" | "off" as choice]:
                 self._thinking = choice == "on"
@@ -81,7 +83,8 @@ class Conversation:
                 self._ask({"role": "user", "content": line})
 
     def _ask(self, message: dict[str, Any]) -> None:
-        request = Request(messages=[*self._system, *self._turns, message], thinking=self._thinking)
+        system = [{"role": "system", "content": self._system}] if self._system else []
+        request = Request(messages=[*system, *self._turns, message], thinking=self._thinking)
         try:
             with self._engine.stream(request) as stream, contextlib.suppress(KeyboardInterrupt):
                 self._console.show(stream)

@@ -75,10 +75,17 @@ def test_of_a_hub_checkpoint_only_the_mtp_tensors_are_fetched(hub, checkpoint, t
         without_mtp(whole, tmp_path / "trunk.gguf"),
         write_shards(checkpoint("qwen4exp"), hub.folder),
     )
+
+    def interrupt(task, done, total):
+        if task.endswith("MTP layer") and done > total / 2:
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        resolve_mtp(f"{REPOSITORY}:F32", trunk, interrupt)
     sidecar = resolve_mtp(f"{REPOSITORY}:F32", trunk)
     assert contents(GgufFile(trunk, mtp=sidecar)) == contents(GgufFile(whole))
     assert downloads(hub) == ["config.json", "model.safetensors.index.json"]
-    assert mtp_bytes < hub.sent_bytes < mtp_bytes + 100_000  # and two headers, the config and the index
+    assert mtp_bytes < hub.sent_bytes < 1.05 * mtp_bytes  # and the headers, the config and the index
     assert [path for path in (cache_folder() / "models").rglob("*/*") if path.is_file()] == [sidecar]
     hub.requests.clear()
     assert (resolve_mtp(f"{REPOSITORY}:F32", trunk, never), hub.requests) == (sidecar, [])
