@@ -18,6 +18,7 @@ from strata.tools.bench import compare, ram_limit, resources, vram_limit
 from strata.tools.bench.peer import Peer, cpu_settings, expert_bytes, gpu_settings, require_peer
 from strata.tools.bench.peer_messages import Load, Setting, Time
 from strata.tools.bench.workload import Figure, FreshPrompts, source_ids
+from strata.tools.statistics import show_statistics
 from strata.tools.tables import percent, print_table
 from strata.workers.messages import DiskUse, Statistics
 
@@ -76,6 +77,7 @@ def run(options: Options) -> None:
             if options.vram and gpu is not None:
                 limits.enter_context(vram_limit.smaller_card(gpu, options.vram))
             sides = {"Strata": (strata := _Strata(config, runs)).figures}
+        show_statistics(strata.statistics)
         strata.print_disk_use(drive_rate)
         for setting in _peer_settings(file, gpu, strata.statistics, options.prompt) if options.peer else []:
             ram_limit.drop_cached_pages(file.paths)
@@ -114,7 +116,10 @@ class _Strata:
             engine.generate(runs[0].prompt, max_tokens=1)
             self.figures[_LAUNCH_COLUMN] = [time.perf_counter() - start]
             resources.wait_until_loaded(engine)
-            self._loaded_s = time.perf_counter() - start
+            loaded_s = time.perf_counter() - start
+            display.say(
+                f"first token after {self.figures[_LAUNCH_COLUMN][0]:.1f} s, loaded after {loaded_s:.1f} s"
+            )
             for each in runs[1:]:
                 self._time(engine, each)
             self.statistics = engine.statistics()
@@ -142,7 +147,7 @@ class _Strata:
         assert ram
         held = (
             f"Of {size(self.statistics.expert_bytes)} of experts, {size(ram.bytes)} in RAM "
-            f"({size(ram.pinned_bytes)} pinned, loaded after {self._loaded_s:.1f} s); {ram.reads} reads"
+            f"({size(ram.pinned_bytes)} pinned); {ram.reads} reads"
         )
         print_table(columns, rows, held)
 
@@ -151,6 +156,7 @@ class _Strata:
         result = engine.generate(run.prompt, max_tokens=figure.decode + 1, ignore_eos=True, temperature=0)
         seconds = result.last_token_s - result.first_token_s if figure.decode else time.perf_counter() - start
         run.answer = result.tokens
+        display.say(f"{figure.name}: {figure.timed_tokens / seconds:,.1f} tokens/s")
         if run.is_timed:
             self.figures.setdefault(figure.name, []).append(figure.timed_tokens / seconds)
             old, new = (
