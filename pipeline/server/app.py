@@ -24,6 +24,7 @@ from strata.pipeline.server.connections import Connection, Connections
 from strata.pipeline.server.guard import Guard
 from strata.pipeline.server.handler import Handler
 from strata.pipeline.server.metrics import Metrics
+from strata.pipeline.server.page.routes import page_routes
 from strata.pipeline.server.replies import error_response, json_response
 from strata.pipeline.server.settings import Settings
 
@@ -82,6 +83,7 @@ def create_app(engine: Engine, settings: Settings) -> ASGIApp:
         Route("/tokenizer_info", show_tokenizer),
         Route("/health", show_health),
         Route("/metrics", show_metrics),
+        *page_routes(engine),
     ]
     return Guard(Starlette(routes=routes, exception_handlers={HTTPException: refuse}), settings)
 

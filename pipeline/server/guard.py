@@ -8,6 +8,7 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from strata.pipeline.protocols.errors import Rejection
+from strata.pipeline.server.page.routes import static_files
 from strata.pipeline.server.replies import error_response
 from strata.pipeline.server.settings import Settings, is_loopback
 
@@ -65,7 +66,7 @@ class Guard(CORSMiddleware):
 
 def _is_public(path: str) -> bool:
     """Whether the path is served without the API key."""
-    return path == "/health"
+    return path == "/health" or path in static_files()
 
 
 def _foreign(header: str, value: str) -> Rejection:
