@@ -88,6 +88,10 @@ def run(
         raise InputError("give only one of --prompt, --prompts and --chat")
     flags = {"template": template, "system": system, "schema": schema, "limit": limit}
     job_keys = {f"job.{key}": value for key, value in flags.items() if value is not None}
+    try:
+        f"{prompt}{template}{system}{schema}".encode()
+    except UnicodeEncodeError:
+        raise InputError("the text of an option is not UTF-8; check the terminal's locale") from None
     loaded = Config.load(load_config(model, config, overrides), job_keys)
     extras = Extras(stats, report)
     rows = None if chat or prompt is not None else prompts or loaded.job.prompts

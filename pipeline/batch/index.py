@@ -44,7 +44,7 @@ class Index:
     def __init__(self, source: Source, task: Task, encoding: str | None, limit: int | None) -> None:
         """Reads the source, once. Refuses one without rows, without a needed field, or with an id twice."""
         self.name = source.name
-        self.rows = 0
+        self.records = self.rows = 0
         self.total = 0  # the rows that are to run: those of the first `limit` records
         self.broken = 0
         self.first_broken: Row | None = None
@@ -135,6 +135,7 @@ class Index:
         self._database.execute("INSERT INTO records VALUES (?, ?, ?)", (number, record.line, pickled))
         if len(self.fields) <= MAX_COLUMNS and not record.fields.keys() <= self.fields.keys():
             self.fields.update(dict.fromkeys(record.fields))
+        self.records = number
         is_wanted = self._limit is None or number <= self._limit
         for row in self.maker.rows(number, record):
             self._add_row(number, row)

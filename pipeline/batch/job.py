@@ -13,7 +13,7 @@ from strata.pipeline.batch import settings, state
 from strata.pipeline.batch.answering import answer_rows
 from strata.pipeline.batch.index import Index
 from strata.pipeline.batch.inputs.sources import Source
-from strata.pipeline.batch.notices import describe_input
+from strata.pipeline.batch.notices import describe_input, describe_settings
 from strata.pipeline.batch.ordering import by_prefix
 from strata.pipeline.batch.outputs.result_file import ResultStream
 from strata.pipeline.batch.outputs.result_rows import Outcome
@@ -77,11 +77,14 @@ class Summary:
 
 
 class Job:
-    def __init__(self, config: Config, task: Task, index: Index, output: Store | ResultStream) -> None:
-        self.config = config  # with the settings that a resumed job began with
+    def __init__(
+        self, config: Config, inherited: settings.Settings, index: Index, output: Store | ResultStream
+    ) -> None:
+        self.config = config  # with `inherited`, the settings that a resumed job began with
         self.format = index.layout.format
         self.summary = Summary(index.total)
-        self._settings = settings.settings_of(config, task)
+        self._settings = settings.settings_of(config, index.maker.task)
+        self._inherited = inherited
         self._index = index
         self._output = output
         if isinstance(output, Store):
@@ -94,6 +97,8 @@ class Job:
 
     def run(self, runner: Runner) -> None:
         """Returns only if the output holds every row."""
+        for notice in describe_settings(self._index, self._inherited, runner.resolved):
+            display.say(notice)
         if isinstance(self._output, ResultStream):
             self._answer(runner, self._output.append, _now(), live=not self._output.is_terminal)
             return
@@ -152,7 +157,7 @@ class Job:
 @contextlib.contextmanager
 def open_job(config: Config, source: Source, path: Path | None) -> Iterator[Job]:
     """Makes every check that needs no engine. The output stays as it is until the job runs."""
-    task = Task.load(config.job)
+    task, inherited = Task.load(config.job), {}
     if path and source.path:
         _check_apart(source, source.path, path)
     with open_output(path) as output:
@@ -162,8 +167,8 @@ def open_job(config: Config, source: Source, path: Path | None) -> Iterator[Job]
                 config = Config.load(config, inherited)
                 task = task.with_data(config.job.data)
         with contextlib.closing(Index(source, task, config.job.encoding, config.job.limit)) as index:
-            job = Job(config, task, index, output)
-            for notice in describe_input(index):  # now, while someone may still be watching
+            job = Job(config, inherited, index, output)
+            for notice in describe_input(index):
                 display.say(notice)
             yield job
 

@@ -9,7 +9,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 from strata.model.text.chat import Tool
-from strata.pipeline.batch.records import Fields, as_text, is_blank
+from strata.pipeline.batch.records import Fields, as_text, is_blank, whole
 from strata.pipeline.config import Samples
 from strata.shm.errors import InputError
 from strata.workers.request import Request, SamplingParams
@@ -32,6 +32,8 @@ class RowKeys(SamplingParams, frozen=True, kw_only=True):
 KEYS = frozenset(RowKeys.__struct_fields__)
 
 _SAMPLING_KEYS = frozenset(SamplingParams.__struct_fields__)
+_SCHEMA_KEYWORDS = {"type", "properties", "items", "enum", "const", "$ref", "anyOf", "oneOf", "allOf"}
+_TEXT_KEYS = {"id", "prompt", "system", "stop", "tool_choice"}
 _FRACTIONS = {"temperature", "top_p", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty"}
 _FRACTION = re.compile(r"[-+]?(\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d{1,3})?")
 _WHOLE = re.compile(r"([-+]?\d{1,30})([.,]00?)?")  # 64.0 is 64, but 1.000 may be a thousand
@@ -55,11 +57,11 @@ def from_cell(key: str, cell: Any) -> Any:
         return None
     if key in ("prompt", "system") and not isinstance(cell, list):
         return as_text(cell)
+    if key == "id" and type(whole(cell)) is not int:
+        return as_text(cell).strip()
     if not isinstance(cell, str):
         return _without_nulls(cell)
     word = cell.strip()
-    if key == "id":
-        return word
     if word.startswith(("[", "{")):
         with contextlib.suppress(msgspec.DecodeError, RecursionError):
             return msgspec.json.decode(word)
@@ -70,6 +72,11 @@ def from_cell(key: str, cell: Any) -> Any:
     if key in _FRACTIONS and _FRACTION.fullmatch(word):
         return float(word.replace(",", "."))
     return int(match[1]) if (match := _WHOLE.fullmatch(word)) else word
+
+
+def from_json(key: str, value: Any) -> Any:
+    """A table that was saved as JSON may have its numbers and objects in quotes."""
+    return from_cell(key, value) if isinstance(value, str) and key not in _TEXT_KEYS else value
 
 
 def _without_nulls(value: Any) -> Any:
@@ -85,7 +92,13 @@ def bare_schema(schema: dict[str, Any]) -> dict[str, Any]:
     """Unwraps OpenAI's `response_format`, which as a schema would allow any JSON or none."""
     wrapper = schema.get("json_schema", schema)
     inner = wrapper.get("schema") if isinstance(wrapper, dict) and "properties" not in wrapper else None
-    return inner if isinstance(inner, dict) else schema
+    schema = inner if isinstance(inner, dict) else schema
+    if schema and _SCHEMA_KEYWORDS.isdisjoint(schema):  # such as an example of an answer
+        shape = '{"type": "object", "properties": {"label": {"type": "string"}}, "required": ["label"]}'
+        raise InputError(
+            f"the schema would allow any JSON; a JSON schema looks like {shape}", "invalid_schema"
+        )
+    return schema
 
 
 def parse_tools(tools: list[dict[str, Any]]) -> list[Tool]:

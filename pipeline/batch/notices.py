@@ -1,15 +1,18 @@
-"""Tells the user how a job has read its input, before the model loads."""
+"""Tells the user how a job has read its input and which settings it uses."""
 
 import difflib
 from collections.abc import Iterator
 
 from strata.pipeline.batch.index import Index
 from strata.pipeline.batch.records import key_name
+from strata.pipeline.batch.settings import CONTEXT, MAX_TOKENS, Settings
 
 _SHOWN_FIELDS = 100
+_SHOWN_SETTINGS = ("sampling.temperature", MAX_TOKENS, CONTEXT)
 
 
 def describe_input(index: Index) -> Iterator[str]:
+    """Before the model loads, while someone may still be watching."""
     maker = index.maker
     if not maker.openai:
         roles = maker.roles(tuple(index.fields))
@@ -22,3 +25,12 @@ def describe_input(index: Index) -> Iterator[str]:
     if (row := index.first_broken) and row.error:
         count = f"{index.broken:,} of {index.total:,} rows cannot run"
         yield f"{count}; the first is row {row.number}, on line {row.line}: {row.error[1]}"
+
+
+def describe_settings(index: Index, inherited: Settings, resolved: Settings) -> Iterator[str]:
+    """Once the engine has said how it samples."""
+    if shown := [f"{key} = {value}" for key, value in inherited.items() if key in _SHOWN_SETTINGS]:
+        yield f"the job keeps what it began with: {', '.join(shown)}"
+    has_own = "temperature" in index.maker.roles(tuple(index.fields)).keys
+    if index.rows > index.records and resolved.get("sampling.temperature") == 0 and not has_own:
+        yield "sampling is greedy, so the samples of a record are all the same; set sampling.temperature"

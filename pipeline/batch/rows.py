@@ -10,7 +10,7 @@ import msgspec
 import xxhash
 from msgspec import Struct
 
-from strata.pipeline.batch.keys import RowKeys, bare_schema, from_cell
+from strata.pipeline.batch.keys import RowKeys, bare_schema, from_cell, from_json
 from strata.pipeline.batch.records import Fields, Record, key_name, whole
 from strata.pipeline.batch.task import Task
 from strata.pipeline.checking import convert
@@ -116,11 +116,13 @@ class RowMaker:
         roles = self.roles(tuple(fields))
         row.carried = {name: fields[name] for name in roles.carried}
         cells = ((key, fields[name]) for key, name in roles.keys.items())
-        given = ((key, from_cell(key, cell)) for key, cell in cells) if self._from_table else cells
+        given = ((key, from_cell(key, c) if self._from_table else from_json(key, c)) for key, c in cells)
         # A table that is saved as JSON has null in its empty cells, and 64.0 for 64 in their columns.
         values = {key: whole(value) for key, value in given if value is not None}
         if type(values.get("id")) in (str, int):
             row.id = values["id"]
+        elif template and "id" in roles.keys and "id" not in values:  # its number may be another's id
+            row.id = values["id"] = f"row-{row.number}"
         if record.error:
             raise InputError(record.error[1], record.error[0])
         keys = _checked_beside_template(values) if template else convert(values, RowKeys)

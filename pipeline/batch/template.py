@@ -37,7 +37,7 @@ class RecordTemplate:
         ((_, found),) = bounded_map(_analyze, [(None, source)])
         if isinstance(found, str):
             raise InputError(found)
-        self._variables, optional = found
+        self._variables, optional, self._has_conditions = found
         if not self._variables:
             raise InputError(
                 "the template is neither a file nor a text that uses a field, as in "
@@ -81,6 +81,10 @@ class RecordTemplate:
     def _render(self, values: Fields | None) -> str | _Failure | None:
         if values is None:
             return None
+        if (
+            not self._has_conditions and values and all(map(is_blank, values.values()))
+        ):  # as in a row of totals
+            return "empty_prompt", "every field that the template uses is empty"
         try:
             prompt = self._compiled.render(values)
             prompt.encode()
@@ -112,8 +116,8 @@ def _environment() -> jinja2.Environment:
     return environment
 
 
-def _analyze(source: str) -> tuple[set[str], set[str]] | str:
-    """All variables, and those with an `is defined` test or a `default`. A string says what is wrong."""
+def _analyze(source: str) -> tuple[set[str], set[str], bool] | str:
+    """All variables, those that may be absent, and whether it has conditions. Or else what is wrong."""
     try:
         tree = _environment().parse(source)
         variables = meta.find_undeclared_variables(tree)
@@ -126,7 +130,8 @@ def _analyze(source: str) -> tuple[set[str], set[str]] | str:
     called = {id(call.node) for call in tree.find_all(nodes.Call)}
     printed = {name.name for name in tree.find_all(nodes.Name) if id(name) not in called}
     variables |= printed & tree.environment.globals.keys()  # type: ignore[union-attr]
-    return variables, {node.name for node in guarded if isinstance(node, nodes.Name)}
+    optional = {node.name for node in guarded if isinstance(node, nodes.Name)}
+    return variables, optional, bool(optional or any(tree.find_all((nodes.If, nodes.CondExpr, nodes.Or))))
 
 
 def _value(value: Any) -> Any:

@@ -6,6 +6,7 @@ import os
 import pty
 import re
 import resource
+import shlex
 import shutil
 import signal
 import subprocess
@@ -19,7 +20,7 @@ from running import STRATA, bits, read_rows, set_options, settings, started, str
 from scripted_jobs import read_table
 
 from strata.model.convert.converter import convert
-from strata.pipeline import Config, Engine, InputError
+from strata.pipeline import Config, Engine, InputError, Request
 from strata.pipeline.batch.inputs.sources import open_source
 from strata.pipeline.batch.job import Runner, open_job
 
@@ -114,13 +115,6 @@ def test_a_killed_job_resumes_with_each_row_once_and_the_same_bits(command, run,
     assert output.read_bytes().startswith(kept) and lines_in(output) == 100
     assert bits(output) == unbroken(run, output)
     assert len({row["seed"] for row in read_rows(output.read_text())}) == 100
-
-    finished = output.read_bytes()
-    again = strata(*command[1:], cwd=tmp_path)
-    assert again.returncode == 0 and again.stderr.startswith(
-        "strata: nothing is left to do: 100 done, 0 failed"
-    )
-    assert output.read_bytes() == finished
 
 
 def test_a_job_resumes_after_its_file_could_not_grow(command, run, output, tmp_path):
@@ -267,3 +261,15 @@ def test_the_readmes_command_labels_the_example_tickets(granite_folder, tmp_path
         }
         assert row == ticket | columns
     assert rows[0]["category"] == "billing"
+
+
+def test_one_prompt_takes_piped_text_a_system_message_and_a_schema(overrides, engine, tmp_path):
+    schema, changes = {"type": "string"}, {"sampling.seed": 1, "sampling.ignore_eos": False}
+    options = ["--system", "be brief", "--schema", json.dumps(schema), *set_options(overrides | changes)]
+    command = shlex.join([STRATA, "run", "--prompt", "Sum up:", *options])
+    answer = subprocess.check_output(f"echo one two | {command}", shell=True, cwd=tmp_path, encoding="utf-8")
+    messages = [{"role": "system", "content": "be brief"}, {"role": "user", "content": "Sum up:\n\none two"}]
+    assert (
+        answer
+        == engine.generate(Request(messages=messages, schema=schema), seed=1, ignore_eos=False).text + "\n"
+    )

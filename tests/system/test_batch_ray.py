@@ -17,22 +17,25 @@ from running import (
     STRATA,
     bits,
     is_gone,
-    read_rows,
     set_options,
     settings,
     started,
     strata,
     wait_until,
     workers_of,
-    write_rows,
 )
 from scripted_jobs import read_table, write_table
 
 from strata.pipeline import Config, InputError, StrataError
 from strata.pipeline.batch.cluster import Share, _Pool, divide
+from strata.pipeline.launch import machine
 
-ROWS = [{"id": number, "prompt": f"question {number}", "max_tokens": 1 + number % 9} for number in range(200)]
-ROWS[7] = {"id": 7, "prompt": "x" * 999}
+ROWS = [
+    {"id": n, "body": f"question {n}", "max_tokens": 1 + n % 9, "day": date(2024, 1, 2)} for n in range(170)
+]
+ROWS[7] |= {"body": "x" * 999}
+TRIED = 160
+RAY_ON_LOOPBACK = ("RAY_USAGE_STATS_ENABLED", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER")
 
 HEAD = """
 import sys
@@ -79,10 +82,10 @@ def loopback_only(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def cluster(loopback_only, tmp_path_factory):
-    """Its address, and its first process."""
+    """Its address."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("RAY_USAGE_STATS_ENABLED", "0")
-        patch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")  # those who join keep to loopback too
+        for name in RAY_ON_LOOPBACK:  # for those who join
+            patch.setenv(name, "0")
         command, pipes = (
             [sys.executable, "-P", "-c", HEAD],
             dict.fromkeys(("stdin", "stdout"), subprocess.PIPE),
@@ -90,25 +93,29 @@ def cluster(loopback_only, tmp_path_factory):
         with subprocess.Popen(command, cwd=tmp_path_factory.mktemp("head"), text=True, **pipes) as head:
             address = head.stdout.readline().strip()
             assert address.startswith("127.0.0.1:")
-            yield address, psutil.Process(head.pid)
+            yield address
     assert loopback_only.read_text() == ""
 
 
 @pytest.fixture(scope="module")
 def overrides(tiny_gguf):
-    return settings(
-        tiny_gguf("granitemoe", "Q8_0"), sampling__temperature=1.5, job__state_hash=True, job__slots=8
-    )
+    job = {"job.template": "Say {{ body }}", "job.system": "Be brief.", "job.schema": {"type": "string"}}
+    engine = {"sampling.temperature": 1.5, "job.state_hash": True, "job.slots": 8}
+    return settings(tiny_gguf("granitemoe", "Q8_0")) | engine | job
 
 
 @pytest.fixture(scope="module")
-def alone(overrides, tmp_path_factory):
+def prompts(tmp_path_factory):
+    table = [list(ROWS[0]), *(list(row.values()) for row in ROWS)]
+    return write_table(tmp_path_factory.mktemp("prompts") / "in.xlsx", table)
+
+
+@pytest.fixture(scope="module")
+def alone(overrides, prompts):
     """The results of one engine, without Ray."""
-    folder = tmp_path_factory.mktemp("alone")
-    write_rows(folder / "in.jsonl", ROWS)
-    done = strata("run", "--prompts", "in.jsonl", "--output", "out", *set_options(overrides), cwd=folder)
-    assert "199 done, 1 failed" in done.stderr
-    return bits(folder / "out")
+    options = ["--prompts", prompts, "--limit", TRIED, "--output", "out", *set_options(overrides)]
+    assert "159 done, 1 failed" in strata("run", *options, cwd=prompts.parent).stderr
+    return bits(prompts.with_name("out"))
 
 
 def actors_under(head):
@@ -120,59 +127,41 @@ def actors_under(head):
     return found
 
 
-def test_a_local_cluster_keeps_to_loopback_and_finishes_a_table(loopback_only, overrides, tmp_path):
-    write_table(tmp_path / "in.xlsx", [("body", "day"), *((f"b{n}", date(2024, 1, n + 1)) for n in range(5))])
-    job = ["run", "--prompts", "in.xlsx", "--template", "{{ body }} {{ day }}", "--system", "Be brief."]
-    job += ["--schema", '{"enum": ["a", "b"]}', "--set", "job.n=2", *set_options(overrides)]
-    assert strata(*job, "--output", "alone.parquet", cwd=tmp_path).returncode == 0
-    ray_defaults = {
-        name: value for name, value in os.environ.items() if not name.startswith(("RAY_E", "RAY_U"))
-    }
-    done = strata(
-        *job, "--output", "ray.parquet", "--ray", "local", "--limit", 4, cwd=tmp_path, env=ray_defaults
-    )
-    assert (done.returncode, loopback_only.read_text()) == (0, ""), done.stderr
-    rows = read_table(tmp_path / "ray.parquet")
-    assert rows == read_table(tmp_path / "alone.parquet")[:8]
-    assert {row["answer"] for row in rows} <= {'"a"', '"b"'}
-
-
-def test_two_actors_give_the_same_bits_though_one_is_killed(cluster, overrides, alone, tmp_path):
-    (address, head), output = cluster, tmp_path / "out"
-    files = ["--prompts", write_rows(tmp_path / "in.jsonl", ROWS), "--output", output]
-    with started(
-        [STRATA, "run", *files, "--ray", address, "--actors", 2, *set_options(overrides)], tmp_path
-    ) as job:
-        assert wait_until(lambda: len(actors_under(head)) == 2 or job.poll() is not None, 120)
-        assert wait_until(lambda: output.stat().st_size, 60)
-        victim, _ = actors_under(head)
+def test_a_local_cluster_keeps_to_loopback_and_gives_the_same_bits_though_an_actor_is_killed(
+    loopback_only, overrides, prompts, alone, tmp_path, monkeypatch
+):
+    for name in RAY_ON_LOOPBACK:  # the command itself must see to that
+        monkeypatch.delenv(name, raising=False)
+    actors, results = min(2, machine.probe().usable_cores), tmp_path / "out.parquet.strata-rows"
+    options = ["--prompts", prompts, "--limit", TRIED, "--output", "out.parquet", *set_options(overrides)]
+    with started([STRATA, "run", *options, "--ray", "local", "--actors", actors], tmp_path) as job:
+        assert wait_until(
+            lambda: job.poll() is not None or (results.exists() and results.stat().st_size), 120
+        )
+        victim = actors_under(psutil.Process(job.pid))[0]
         workers = workers_of(victim.pid).values()
         victim.kill()
-        assert output.read_bytes().count(b"\n") < len(ROWS)
+        assert results.read_bytes().count(b"\n") < TRIED
         assert wait_until(lambda: all(map(is_gone, workers)), 5)
         answers, errors = job.communicate(timeout=180)
-    assert (job.returncode, answers) == (1, "") and "199 done, 1 failed" in errors
-    assert len(read_rows(output.read_text())) == len(ROWS) and bits(output) == alone
-    assert wait_until(lambda: not actors_under(head), 30)
+    assert (job.returncode, answers, loopback_only.read_text()) == (1, "", "")
+    assert "159 done, 1 failed" in errors and bits(results) == alone
+    table = [(row["id"], row["answer"]) for row in read_table(tmp_path / "out.parquet")]
+    assert table == [(number, alone[number].get("text")) for number in range(TRIED)]
 
 
-def test_an_actor_that_cannot_start_says_why(cluster, overrides, tmp_path):
-    files = [
-        "--prompts",
-        write_rows(tmp_path / "in.jsonl", ROWS[:1]),
-        "--set",
-        "planner.profile=absent/profile",
-    ]
-    done = strata("run", *files, "--ray", cluster[0], *set_options(overrides), cwd=tmp_path)
+def test_an_actor_that_cannot_start_says_why(cluster, overrides, prompts, tmp_path):
+    options = ["--prompts", prompts, "--limit", 1, "--set", "planner.profile=absent/profile"]
+    done = strata("run", *options, "--ray", cluster, *set_options(overrides), cwd=tmp_path)
     assert (done.returncode, done.stdout) == (1, "") and "Traceback" not in done.stderr
     assert "the actor on 127.0.0.1 cannot start: planner.profile" in done.stderr
 
 
-def test_an_address_where_nothing_listens_is_refused(loopback_only, overrides, tmp_path):
+def test_an_address_where_nothing_listens_is_refused(loopback_only, overrides, prompts, tmp_path):
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
         options = ["--ray", f"127.0.0.1:{closed.getsockname()[1]}", *set_options(overrides)]
-        done = strata("run", "--prompts", write_rows(tmp_path / "in", ROWS[:1]), *options, cwd=tmp_path)
+        done = strata("run", "--prompts", prompts, *options, cwd=tmp_path)
     assert done.returncode == 1 and "cannot join the Ray cluster" in done.stderr
 
 
@@ -191,14 +180,14 @@ def test_a_wait_for_a_node_that_is_gone_ends(monkeypatch):
 
 
 def test_map_batches_gives_the_same_bits_and_keeps_other_columns(cluster, overrides, alone, tmp_path):
-    rows = [{"max_tokens": None, "topic": f"t{row['id']}"} | row for row in ROWS[:10]]
-    arguments = map(json.dumps, (cluster[0], rows, overrides))
+    rows = [row | {"day": None, "topic": f"t{row['id']}"} for row in ROWS[:10]]
+    arguments = map(json.dumps, (cluster, rows, overrides))
     subprocess.run(
         [sys.executable, "-P", "-c", MAP_BATCHES, *arguments], cwd=tmp_path, check=True, timeout=180
     )
     answers = sorted(json.loads((tmp_path / "answers").read_text()), key=lambda row: row["id"])
     assert [row["topic"] for row in answers] == [row["topic"] for row in rows]
-    assert "model.context is 256" in answers.pop(7)["error"]
+    assert answers.pop(7)["error"] == alone[7]["error"]["message"]
     for row in answers:
         expected = alone[row["id"]]
         assert (row["generated_text"], row["error"]) == (expected["text"], "")

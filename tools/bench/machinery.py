@@ -3,9 +3,9 @@
 import contextlib
 import csv
 import multiprocessing
+import os
 import re
 import tempfile
-import time
 from concurrent.futures import Future, ProcessPoolExecutor
 from pathlib import Path
 from types import SimpleNamespace
@@ -76,13 +76,13 @@ def _write_inputs(folder: Path, count: int) -> None:
 def _measure(folder: Path, count: int, suffix: str) -> tuple[float, float, int, int]:
     config = Config.load(None, {"model.source": folder / "model.gguf", **_JOB})
     runner = Runner.of(_instant_engine(config))
-    before, start = _peak_bytes(), time.process_time()
+    before, start = _peak_bytes(), _cpu_seconds()
     with open_source(folder / "in.csv") as source, open_job(config, source, folder / f"out.{suffix}") as job:
-        checks_s = time.process_time() - start
+        checks_s = _cpu_seconds() - start
         job.run(runner)
     if job.summary.done != count:
         raise StrataError(f"the job of {count} rows ended with {job.summary}")
-    return checks_s, time.process_time() - start, before, _peak_bytes()
+    return checks_s, _cpu_seconds() - start, before, _peak_bytes()
 
 
 def _instant_engine(config: Config) -> Engine:
@@ -108,6 +108,11 @@ def _instant_engine(config: Config) -> Engine:
     parts = {"config": config, "sampling": config.sampling, "spec": spec}
     parts["model_file"] = GgufFile(str(config.model.source))
     return cast(Engine, SimpleNamespace(**parts, submit=submit, together=contextlib.nullcontext))
+
+
+def _cpu_seconds() -> float:
+    """With that of the child that renders the template."""
+    return sum(os.times()[:4])
 
 
 def _peak_bytes() -> int:

@@ -1,5 +1,6 @@
 """Reads records from JSON Lines and JSON documents. A broken one does not affect its neighbours."""
 
+import json
 import re
 from collections.abc import Iterator
 from typing import Any, TextIO
@@ -10,6 +11,7 @@ from strata.pipeline.batch.inputs.text import check_text, lines
 from strata.pipeline.batch.records import MAX_NESTING, MAX_ROW_CHARACTERS, Fields, Record, is_blank, too_large
 from strata.shm.errors import InputError
 
+_DECODER = json.JSONDecoder(parse_constant=lambda _: None)  # Python and pandas write NaN for an empty cell
 _CHUNK_CHARACTERS = 1 << 16
 # Skips a string in one match if it ends in this chunk. Otherwise matches its opening quote.
 _OUTSIDE_STRING = re.compile(r'"(?:[^"\\\n]++|\\.)*+"|["\[\]{},\n]')
@@ -41,18 +43,33 @@ def _decode(source: str | None) -> Fields:
     check_text(source, "the row")
     too_deep = f"the row is nested more than {MAX_NESTING} levels deep"
     try:
-        value = msgspec.json.decode(source.strip().removesuffix(","))
-    except msgspec.DecodeError as error:
-        raise InputError(f"the row is not valid JSON: {error}", "invalid_json") from None
+        value = _DECODER.decode(source.strip().removesuffix(","))
+        if "\\ud" in source or "\\uD" in source:
+            msgspec.json.encode(value)  # refuses half of a surrogate pair
+    except ValueError as error:
+        raise InputError(
+            f"the row is not valid JSON: {getattr(error, 'msg', error)}", "invalid_json"
+        ) from None
     except RecursionError:
         raise InputError(too_deep, "row_too_deep") from None
     if isinstance(value, str):
         return {"prompt": value}
     if not isinstance(value, dict):
         raise InputError('a row must be a JSON object, such as {"prompt": "Hello"}', "invalid_json")
+    if _is_by_columns(value):
+        raise InputError(
+            'this is a table by columns; save it by rows, in pandas with orient="records"', "invalid_json"
+        )
     if source.count("[") + source.count("{") > MAX_NESTING and _is_too_deep(value):
         raise InputError(too_deep, "row_too_deep")
     return value
+
+
+def _is_by_columns(fields: Fields) -> bool:
+    """As pandas writes JSON by default: {"body": {"0": ..., "1": ...}, ...}."""
+    return bool(fields) and all(
+        isinstance(column, dict) and column and all(map(str.isdecimal, column)) for column in fields.values()
+    )
 
 
 def _is_too_deep(value: object) -> bool:

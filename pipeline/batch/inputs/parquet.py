@@ -17,22 +17,32 @@ _BUFFER_BYTES = 1 << 20  # without a buffer, a row group's whole column is read 
 def read_parquet(file: IO[bytes]) -> Contents:
     with _parsing():
         table = pyarrow.parquet.ParquetFile(file, buffer_size=_BUFFER_BYTES, pre_buffer=False)
+        ranges = _pandas_ranges(table)
     types = {field.name: field.type for field in table.schema_arrow}
     if len(types) < len(table.schema_arrow):
         raise InputError("two columns have the same name")
-    return Layout("Parquet", {name: name for name in types}, arrow_types=types), _records(table)
+    columns = {name: name for name in (*ranges, *types)}
+    return Layout("Parquet", columns, arrow_types=types), _records(table, ranges)
 
 
-def _records(table: Any) -> Iterator[Record]:
+def _pandas_ranges(table: Any) -> dict[str, range]:
+    """pandas stores an index of evenly spaced numbers, such as ids, only as a note in the metadata."""
+    indexes = (table.schema_arrow.pandas_metadata or {}).get("index_columns", ())
+    named = (index for index in indexes if isinstance(index, dict) and index.get("name"))
+    ranges = {str(index["name"]): range(index["start"], index["stop"], index["step"]) for index in named}
+    return {name: values for name, values in ranges.items() if len(values) == table.metadata.num_rows}
+
+
+def _records(table: Any, ranges: dict[str, range]) -> Iterator[Record]:
     with _parsing():
         batches = table.iter_batches(_BATCH_ROWS, use_threads=False)
-        for number, fields in enumerate((row for batch in batches for row in batch.to_pylist()), start=1):
-            yield Record(number, fields)
+        for place, fields in enumerate(row for batch in batches for row in batch.to_pylist()):
+            yield Record(place + 1, {name: values[place] for name, values in ranges.items()} | fields)
 
 
 @contextlib.contextmanager
 def _parsing() -> Iterator[None]:
     try:
         yield
-    except (pyarrow.ArrowException, OSError, ValueError, OverflowError) as error:
+    except (pyarrow.ArrowException, OSError, ValueError, OverflowError, KeyError) as error:
         raise InputError(f"cannot read it as Parquet: {error}") from None

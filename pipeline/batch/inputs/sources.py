@@ -37,7 +37,6 @@ class Source:
 
 
 def one_prompt(prompt: str) -> Source:
-    check_text(prompt, "the prompt")
     return Source("--prompt", lambda *_: (Layout("text"), iter([Record(1, {"prompt": prompt})])))
 
 

@@ -11,7 +11,7 @@ import openpyxl
 from openpyxl.cell.read_only import EMPTY_CELL
 
 from strata.pipeline.batch.inputs.header import HEADER_ROWS, Header, Wanted, find_header
-from strata.pipeline.batch.records import Contents, Layout, Record, as_text, is_blank, key_name, unique_name
+from strata.pipeline.batch.records import Contents, Layout, Record, is_blank, unique_name
 from strata.shm.errors import InputError
 
 _ESCAPED_CONTROL = re.compile(r"_x(00[01][0-9A-F])_")  # how the format stores a control character
@@ -38,7 +38,6 @@ def read_workbook(file: IO[bytes], wanted: Wanted) -> Contents:
 
 def _records(sheet: Any, header: Header, names: list[str], formulas: "_Formulas") -> Iterator[Record]:
     taken, width = {name.casefold() for name in names}, len(names)
-    id_name = next((name for name in names if key_name(name) == "id"), None)
     with _parsing():
         for number, cells in itertools.islice(enumerate(sheet.iter_rows(), start=1), header.index + 1, None):
             values = [_value(cell, formulas) for cell in cells]
@@ -49,8 +48,6 @@ def _records(sheet: Any, header: Header, names: list[str], formulas: "_Formulas"
             fields = dict(itertools.zip_longest(names[:width], values[:width]))
             beside = zip(names[width:], values[width:], strict=False)
             fields.update((name, value) for name, value in beside if value is not None)
-            if id_name and not isinstance(fields[id_name], int | None):
-                fields[id_name] = as_text(fields[id_name])
             yield Record(number, fields)
 
 

@@ -5,6 +5,7 @@ from datetime import UTC, date, datetime
 from decimal import Decimal
 
 import openpyxl
+import pandas
 import pyarrow.parquet
 import pytest
 from scripted_jobs import echo, read_table, run_job, write_table
@@ -72,6 +73,7 @@ def test_a_field_is_a_message_and_never_a_raw_text(job):
         ),
         ({"template": TEMPLATE, "schema": "{oops"}, "cannot read the schema"),
         ({"template": TEMPLATE, "schema": '{"type": "strng"}'}, "strng"),
+        ({"template": TEMPLATE, "schema": '{"label": "string"}'}, "would allow any JSON"),
         ({"template": TEMPLATE, "encoding": "ansi-ish"}, "job.encoding"),
     ],
 )
@@ -88,6 +90,28 @@ def test_a_record_without_a_field_fails_alone_unless_the_template_allows_for_it(
     assert (full["text"], lacking["error"]["code"]) == ('2 {"c": [true]} true', "missing_field")
     allowing = "{{ record['a'] }}{% if b %}!{% endif %}{{ note | default('?') }}"
     assert [row["answer"] for row in job(rows, ".jsonl", ".csv", template=allowing)[0]] == ["1!?", "2?"]
+
+
+def test_a_row_of_totals_is_not_put_to_the_model(job):
+    rows = [("id", "body", "amount"), (2, "a", 1), (None, None, 1)]
+    (_, total), requests = job(rows, ".xlsx", template="Classify: {{ body }}")
+    assert (len(requests), total["id"], total["error"]["code"]) == (1, "row-2", "empty_prompt")
+    assert job(rows, template="Classify: {{ body or 'nothing' }}")[0][1]["text"] == "Classify: nothing"
+
+
+def test_json_that_a_data_frame_wrote_is_read(job):
+    _, requests = job([("prompt", "max_tokens"), ("a", float("nan")), ("😀", "5")], ".jsonl")
+    assert [request.sampling.max_tokens for request in requests] == [None, 5]
+
+
+def test_a_data_frames_index_is_a_field_and_its_json_by_columns_is_refused(tmp_path):
+    frame = pandas.DataFrame({"body": ["a", "b"]}, pandas.RangeIndex(7, 9, name="id"))
+    frame.to_parquet(tmp_path / "in.parquet")
+    run_job(tmp_path / "in.parquet", tmp_path / "out.csv", job__template="{{ body }}")
+    assert read_table(tmp_path / "out.csv")[1] == {"id": "8", "body": "b", "answer": "b"}
+    frame.to_json(tmp_path / "in.json")
+    with pytest.raises(InputError, match="by columns"):
+        run_job(tmp_path / "in.json", tmp_path / "other.csv", job__template="{{ body }}")
 
 
 def test_a_field_with_the_name_of_a_key_is_data_if_the_template_prints_it(job, capsys):
@@ -176,7 +200,7 @@ def test_a_table_has_the_inputs_order_and_columns_and_the_schemas_fields(job, to
         ("s3", None),
     ]
     assert results[0]["urgent"] == ("true" if "sv" in to else True)
-    assert (results[1]["finish_reason"], results[3]["error"]) == ("length", "the prompt is empty")
+    assert results[1]["finish_reason"] == "length" and "is empty" in results[3]["error"]
 
 
 def test_a_csv_file_comes_back_in_its_own_dialect(tmp_path):
