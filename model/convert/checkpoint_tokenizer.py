@@ -1,7 +1,6 @@
 """Turns a checkpoint's tokenizer files into GGUF metadata."""
 
 import json
-import re
 import unicodedata
 from collections.abc import Callable
 from pathlib import Path
@@ -13,7 +12,7 @@ from gguf import TokenType
 from strata.model.convert.safetensors_folder import read_json, text_fields
 from strata.model.gguf.weight_file import bad_file
 from strata.model.text.pre_tokenizers import PRE_TOKENIZERS, SPACE_MARK
-from strata.model.text.tokenizer import RULE_KEYS, STOP_IDS_KEY
+from strata.model.text.tokenizer import BYTE_TOKEN, RULE_KEYS, STOP_IDS_KEY
 from strata.shm.errors import InputError
 
 TOKENIZER_FILES = (
@@ -25,7 +24,6 @@ TOKENIZER_FILES = (
 
 # Text on which the known pre-tokenizers all differ.
 _PROBE = "It'S  12345 cafe\u0301s\u0301, (we'll)\r\n\r\n\t\u4e2d\u6587 camelCase!\n/  x.y "
-_BYTE_TOKEN = re.compile("<0x[0-9A-F]{2}>")
 
 
 def tokenizer_metadata(folder: Path, vocabulary_size: int) -> dict[str, Any]:
@@ -81,7 +79,7 @@ def _rule_metadata(path: Path, tokenizer: tokenizers.Tokenizer, model: dict[str,
     )
 
 
-def _words(cut: Callable[[str], list[tuple[str, object]]]) -> list[str]:
+def _words(cut: Callable[[str], list[tuple[str, Any]]]) -> list[str]:
     return [word for word, _ in cut(_PROBE)]
 
 
@@ -91,7 +89,7 @@ def _vocabulary(path: Path, tokenizer: tokenizers.Tokenizer, size: int) -> tuple
     for text, index in tokenizer.get_vocab().items():
         if index >= size:
             raise bad_file(path, f"has the token id {index}, but the model has only {size} embeddings")
-        is_byte = has_byte_tokens and _BYTE_TOKEN.fullmatch(text)
+        is_byte = has_byte_tokens and BYTE_TOKEN.fullmatch(text)
         tokens[index], types[index] = text, (TokenType.BYTE if is_byte else TokenType.NORMAL).value
     for index, added in tokenizer.get_added_tokens_decoder().items():
         types[index] = (TokenType.CONTROL if added.special else TokenType.USER_DEFINED).value

@@ -16,11 +16,11 @@ def _gpt4_pattern(letters: str = r"\p{L}", digits: str = r"\p{N}") -> str:
     return "|".join((_CONTRACTION, words, digits, punctuation, *_SPACES)).replace(r"[\p{L}]", r"\p{L}")
 
 
-def _o200k_pattern() -> str:
+def _o200k_pattern(only: str = "", after_punctuation: str = r"\r\n/") -> str:
     """A word ends where lower case turns to upper, and keeps its contraction."""
-    upper, lower = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+    upper, lower = (rf"[{case}\p{{Lm}}\p{{Lo}}\p{{M}}{only}]" for case in (r"\p{Lu}\p{Lt}", r"\p{Ll}"))
     words = (f"{_BEFORE_WORD}{each}{_CONTRACTION}?" for each in (f"{upper}*{lower}+", f"{upper}+{lower}*"))
-    return "|".join((*words, r"\p{N}{1,3}", r" ?[^\s\p{L}\p{N}]+[\r\n/]*", *_SPACES))
+    return "|".join((*words, r"\p{N}{1,3}", rf" ?[^\s\p{{L}}\p{{N}}]+[{after_punctuation}]*", *_SPACES))
 
 
 _DEEPSEEK_WORDS = (
@@ -71,5 +71,6 @@ PRE_TOKENIZERS = {
     "minimax-m2": PreTokenizer((_o200k_pattern(),), composes=True),
     "deepseek-v3": _DEEPSEEK,
     "joyai-llm": _DEEPSEEK,
+    "kimi-k2": PreTokenizer((r"\p{Han}+|" + _o200k_pattern(r"&&[^\p{Han}]", r"\r\n"),), skips_merges=True),
     "gemma4": PreTokenizer(byte_level=False),
 }

@@ -17,6 +17,8 @@ Sink = Callable[[str], object]
 
 SPACES = re.compile(r"\s*")
 
+_FREE_REREADING = 100_000
+
 
 class Scanner:
     """A parser may rewind to any position since it last emitted something."""
@@ -34,6 +36,7 @@ class Scanner:
         self._at = 0
         self._dropped = 0  # characters before `_text`
         self._committed = 0  # the earliest position to which the parser may rewind
+        self._reread = 0  # characters that it has rewound over
         self._space = ""  # white space that is emitted only if more words follow
         self._last_kind: str | None = None
         self._seen: set[str] = set()  # the kinds that were emitted
@@ -56,7 +59,13 @@ class Scanner:
         """Whether the cursor is where a limit cut the answer off."""
         return self.cut_off and self._at == len(self._text)
 
+    @property
+    def has_patience(self) -> bool:
+        """False once false starts have cost several passes over the answer, so that parsing stays linear."""
+        return self._reread <= _FREE_REREADING + 4 * self.position
+
     def rewind(self, position: int) -> None:
+        self._reread += max(self.position - position, 0)
         self._at = position - self._dropped
 
     def take(self, length: int) -> str:

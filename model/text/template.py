@@ -13,7 +13,7 @@ import jinja2
 from jinja2.ext import Extension, loopcontrols
 from jinja2.nodes import Node
 from jinja2.parser import Parser
-from jinja2.sandbox import ImmutableSandboxedEnvironment
+from jinja2.sandbox import SandboxedEnvironment
 
 from strata.model.text.chat import Json, Reasoning, as_object
 from strata.model.text.formats import format_of
@@ -47,7 +47,8 @@ class ChatTemplate:
     def __init__(self, source: str, bos_token: str, eos_token: str) -> None:
         self._source, self._format = source, format_of(source)
         self._max_characters = _SMALL_PROMPT
-        environment = ImmutableSandboxedEnvironment(
+        # Some templates append to lists. They only ever see copies of the request.
+        environment = SandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
         )
         environment.filters.update(tojson=self._to_json, from_json=json.loads)
@@ -114,8 +115,14 @@ class ChatTemplate:
 
     @cached_property
     def _takes_late_system(self) -> bool:
-        turns = [("system", "a"), ("user", "b"), ("assistant", "c"), ("system", _PROBE), ("user", "d")]
-        return _PROBE in (self._try(turns, {}) or "")
+        turns = [
+            ("system", "a"),
+            ("user", "b"),
+            ("assistant", _PROBE),
+            ("system", _PROBE[::-1]),
+            ("user", "c"),
+        ]
+        return _PROBE[::-1] in (self._try(turns, {}) or "").partition(_PROBE)[2]
 
     def _try(self, turns: list[tuple[str, str]], variables: Json) -> str | None:
         try:

@@ -21,6 +21,7 @@ STOP_IDS_KEY = "strata.stop_token_ids"  # GGUF has room for one end token, and g
 
 # Where a file has these, they count in place of what its pre-tokenizer's name implies.
 RULE_KEYS = {"composes": "tokenizer.ggml.normalizer.nfc", "skips_merges": "tokenizer.strata.ignore_merges"}
+BYTE_TOKEN = re.compile("<0x[0-9A-F]{2}>")
 
 _NORMAL, _CONTROL, _USER_DEFINED, _BYTE = 1, 3, 4, 6  # GGUF's token types
 _END_TOKENS = ("<|im_end|>", "<|endoftext|>", "<|end_of_text|>")  # files name only one of these as the end
@@ -177,7 +178,7 @@ class Tokenizer:
         if kind not in (_NORMAL, _USER_DEFINED, _BYTE):
             return b""
         text = self._tokens[token]
-        if kind == _BYTE:
+        if kind == _BYTE and BYTE_TOKEN.fullmatch(text):
             return bytes.fromhex(text[3:5])
         if not self._rule.byte_level:
             return text.replace(SPACE_MARK, " ").encode()

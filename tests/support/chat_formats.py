@@ -32,6 +32,10 @@ def _json(name, arguments):
     return json.dumps({"name": name, "arguments": arguments}, ensure_ascii=False)
 
 
+def _token(words):
+    return f"<\uff5ctool {words}\uff5c>".replace(" ", "\u2581")
+
+
 def _tags(pattern, arguments):
     flags = {key: str(isinstance(value, str)).lower() for key, value in arguments.items()}
     return "".join(pattern.format(key, _bare(value), flags[key]) for key, value in arguments.items())
@@ -76,6 +80,28 @@ _CALLS = {
         ),
         "\n",
         f"\n</{DSML}function_calls>",
+    ),
+    "kimi": (
+        "<|tool_calls_section_begin|>",
+        lambda n, a: (
+            f"<|tool_call_begin|>functions.{n}:0<|tool_call_argument_begin|>{_bare(a)}<|tool_call_end|>"
+        ),
+        "",
+        "<|tool_calls_section_end|>",
+    ),
+    "deepseek-v3.1": (
+        _token("calls begin"),
+        lambda n, a: _token("call begin") + n + _token("sep") + _bare(a) + _token("call end"),
+        "",
+        _token("calls end"),
+    ),
+    "deepseek-v3": (
+        _token("calls begin"),
+        lambda n, a: (
+            f"{_token('call begin')}function{_token('sep')}{n}\n```json\n{_bare(a)}\n```{_token('call end')}"
+        ),
+        "\n",
+        _token("calls end"),
     ),
     "gemma": ("", lambda n, a: f"<|tool_call>call:{n}{_gemma(a)}<tool_call|>", "", ""),
 }

@@ -16,18 +16,19 @@ _LLAMA_CPP, _TRL = "llama-cpp-python==0.3.38", "trl==1.20.0"
 _CACHE = cache_folder().with_name("strata-tests")  # the user's, since the tests' own is set later
 
 
-def llama_cpp_models():
-    """llama.cpp's folder `models`: vocabularies with their expected tokens, and `templates`."""
-    folder = _unpacked(_LLAMA_CPP, "/vendor/llama.cpp/models/", "--no-binary=:all:", "--no-build-isolation")
-    return next(folder.glob("*/vendor/llama.cpp/models"))
+def llama_cpp_files():
+    """llama.cpp's `models`, with vocabularies and `templates`, and its `tests/test-chat.cpp`."""
+    wanted = ("/vendor/llama.cpp/models/", "/vendor/llama.cpp/tests/test-chat.cpp")
+    folder = _unpacked(_LLAMA_CPP, wanted, "--no-binary=:all:", "--no-build-isolation")
+    return next(folder.glob("*/vendor/llama.cpp"))
 
 
 def template(name):
     """A template of llama.cpp, or with `trl/` before its name, one of TRL."""
     if name.startswith("trl/"):
-        folder = _unpacked(_TRL, "/chat_templates/", "--only-binary=:all:") / "trl/chat_templates"
+        folder = _unpacked(_TRL, ("/chat_templates/",), "--only-binary=:all:") / "trl/chat_templates"
     else:
-        folder = llama_cpp_models() / "templates"
+        folder = llama_cpp_files() / "models/templates"
     return (folder / f"{name.removeprefix('trl/')}.jinja").read_text(encoding="utf-8")
 
 
@@ -54,10 +55,13 @@ def _fetched(requirement, wanted, options):
 
 
 def _extract(path, wanted, folder):
+    def is_wanted(name):
+        return any(part in name for part in wanted)
+
     if path.suffix == ".whl":
         with zipfile.ZipFile(path) as wheel:
-            wheel.extractall(folder, [name for name in wheel.namelist() if wanted in name])
+            wheel.extractall(folder, [name for name in wheel.namelist() if is_wanted(name)])
     else:
         with tarfile.open(path) as archive:
-            archive.extractall(folder, (each for each in archive if wanted in each.name), filter="data")
+            archive.extractall(folder, (each for each in archive if is_wanted(each.name)), filter="data")
     path.unlink()

@@ -111,6 +111,21 @@ def test_a_suffix_has_the_middle_filled_in(engine):
     assert TURN_END not in tokenized.tokens
 
 
+def test_a_format_of_control_tokens_and_sampling_from_the_config(tiny_gguf, tmp_path):
+    scripts = {"go": [b"<|channel|>", b"analysis", b"<|message|>", b"Hm."]}
+    (channel, _, message, _), controls = script_ids(scripts)[1]["go"], {297: "<|start|>", 298: "<|end|>"}
+    controls |= {channel: "<|channel|>", message: "<|message|>"}
+    metadata = {"tokenizer.chat_template": "{# <|channel|>analysis<|message|> #}{{ messages[0].content }}"}
+    source = tiny_gguf("qwen3moe", **FEW_EXPERTS)
+    model = write_reciter(source, tmp_path / "harmony.gguf", scripts, metadata, controls)
+    with Engine(overrides={"model.source": str(model), "device": [], "sampling.top_k": 1}) as engine:
+        assert engine.health().description.endswith("from the model's family and the config")
+        # The end token comes inside the reasoning, so the router opens the final channel.
+        result = engine.generate("[[go]]")
+        assert (result.reasoning, result.text, result.tokens.count(channel)) == ("Hm.", "Hm.", 2)
+        assert engine.generate("[[go]]", raw=True).text == "analysisHm."
+
+
 def nested(depth, leaf):
     return {"properties": {"a": nested(depth - 2, leaf)}} if depth > 0 else leaf
 

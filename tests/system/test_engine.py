@@ -32,7 +32,8 @@ def engine(model):
 
 
 def test_the_public_names():
-    assert pipeline.__all__ == ["Config", "Engine", "InputError", "Result", "StrataError"]
+    names = "Config Engine InputError Request Result SamplingParams StrataError Tool"
+    assert pipeline.__all__ == names.split()
 
 
 def test_a_result_adds_up(engine):

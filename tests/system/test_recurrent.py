@@ -12,7 +12,7 @@ from topologies import DEVICES, on_device, outcome, random_ids, scripted_drafts
 
 from strata.model.gguf.reader import GgufFile
 from strata.model.text.tokenizer import Tokenizer
-from strata.pipeline import Engine
+from strata.pipeline import Engine, Request
 from strata.workers import messages
 
 LAYERS, TOP_K, LENGTH = 6, 4, 24
@@ -194,12 +194,11 @@ def ask(server, messages):
     reply = client.chat(messages, stream=False, max_tokens=12)
     expected = cold.generate(messages, max_tokens=12)
     said = reply.choices[0].message
-    assert expected.text.strip()
-    assert (said.reasoning_content or "").strip() == expected.text.strip()
+    assert said.reasoning_content == expected.reasoning != ""
     return tokenizer.encode_chat(messages), reply.usage.prompt_tokens_details.cached_tokens
 
 
-def test_a_turn_without_the_last_thought_resumes_at_the_message_boundary(server):
+def test_a_turn_without_the_last_reasoning_resumes_at_the_message_boundary(server):
     client, tokenizer, _ = server
     tail = len(tokenizer.encode("assistant\n<think>\n"))
     messages, boundary = user("Which planet is the largest?"), 0
@@ -210,6 +209,17 @@ def test_a_turn_without_the_last_thought_resumes_at_the_message_boundary(server)
         assert client.engine.statistics().prompt.rounds == rounds + 1  # the snapshot took no batch
         boundary = len(tokens) - tail
         messages = [*messages, {"role": "assistant", "content": f"Jupiter, {turn}."}, *user("Are you sure?")]
+
+
+def test_reasoning_that_is_closed_at_its_budget_goes_on_as_from_cold(server):
+    client, tokenizer, cold = server
+    request = Request(messages=user("Why?"), reasoning_budget=5)
+    options = {"max_tokens": 30, "ignore_eos": True, "state_hash": True}
+    whole = client.engine.generate(request, **options)
+    closed = whole.reasoning_tokens
+    ids = tokenizer.encode_chat(request.messages) + whole.tokens[:closed]
+    rest = cold.generate(ids, **options | {"max_tokens": 30 - closed})
+    assert whole.text and (rest.tokens, rest.state_hash) == (whole.tokens[closed:], whole.state_hash)
 
 
 def test_a_long_system_prompt_serves_the_next_conversation(server):

@@ -24,7 +24,9 @@ def run(overrides: Mapping[str, object], depths: list[int]) -> None:
         model = source.resolve(str(overrides["model.source"]), progress)
     if not any(".ssm_" in name for name in GgufFile(model).tensors):
         base["prefill.parked"] = 0
-    with Engine(overrides={**base, "sampling.ignore_eos": True, **overrides}) as engine:
+    with Engine(
+        overrides={**base, "sampling.ignore_eos": True, "sampling.temperature": 0, **overrides}
+    ) as engine:
         ids = source_ids(GgufFile(engine.spec.model_path), None)
         if len(ids) < (needed := max(depths) + _ROOM + len(depths)):
             raise InputError(f"the benchmark needs {needed:,} tokens of text, and has {len(ids):,}")

@@ -59,4 +59,4 @@ def time_peer(model: Path, gpu: int, vram_share: float, threads: int) -> dict[st
 
 if __name__ == "__main__":
     with Engine(Config.load(None, msgspec.json.decode(sys.argv[1]))) as engine:
-        print(engine.generate(_PROMPT, max_tokens=1).tokens, flush=True)
+        print(engine.generate(_PROMPT, max_tokens=1, temperature=0).tokens, flush=True)

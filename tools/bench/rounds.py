@@ -77,7 +77,8 @@ class Rounds:
         time.sleep(_SETTLE_S)
         start = time.perf_counter()
         futures = [
-            self._engine.submit(prompt, max_tokens=figure.decode + 1, ignore_eos=True) for prompt in prompts
+            self._engine.submit(prompt, max_tokens=figure.decode + 1, ignore_eos=True, temperature=0)
+            for prompt in prompts
         ]
         results = [future.result() for future in futures]
         seconds, tokens = time.perf_counter() - start, figure.prompt

@@ -39,7 +39,7 @@ class _Totals:
 
 
 def run(overrides: Mapping[str, object], repeats: int) -> None:
-    base = {"model.context": 2048, "sampling.max_tokens": _MAX_TOKENS, **overrides}
+    base = {"model.context": 2048, "sampling.max_tokens": _MAX_TOKENS, "sampling.temperature": 0, **overrides}
     kinds = _prompts()
     totals = {kind: _Totals() for kind in kinds}
     for repeat in range(repeats):

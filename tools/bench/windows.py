@@ -66,7 +66,7 @@ def _measure(engine: Engine, text: list[int], rounds: int) -> dict[int, list[tup
     steps: dict[int, list[tuple[float, float]]] = {}
     before = engine.statistics().decode
     for rows in _ROWS * rounds:
-        answer = engine.generate(text, max_tokens=rows + 1, ignore_eos=True).tokens
+        answer = engine.generate(text, max_tokens=rows + 1, ignore_eos=True, temperature=0).tokens
         if answer != list(range(text[-1] + 1, text[-1] + rows + 2)):
             raise StrataError(f"the stand-in followed {text[-1]} with {answer}, and should count upwards")
         text += answer

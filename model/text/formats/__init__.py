@@ -8,11 +8,21 @@ from strata.model.text.formats.granite import Granite
 from strata.model.text.formats.harmony import Harmony
 from strata.model.text.formats.minimax import MiniMax
 from strata.model.text.formats.qwen import QwenJson, QwenXml
+from strata.model.text.formats.sections import DeepSeekV3, DeepSeekV31, Kimi
 
 PLAIN = ChatFormat()  # reasoning between <think> tags, and no tool calls
 
 # A template that shows several signatures belongs to the first.
-FORMATS = (Harmony(), Gemma(), MiniMax(), *DEEPSEEK_FORMATS, Glm(), QwenXml(), QwenJson(), Granite())
+FORMATS: tuple[ChatFormat, ...] = (
+    Harmony(),
+    Gemma(),
+    MiniMax(),
+    *DEEPSEEK_FORMATS,
+    DeepSeekV3(),
+    DeepSeekV31(),
+    Kimi(),
+)
+FORMATS += (Glm(), QwenXml(), QwenJson(), Granite())
 
 
 def format_of(template: str) -> ChatFormat:

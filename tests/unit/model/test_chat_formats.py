@@ -7,6 +7,7 @@ import pytest
 from chat_formats import BY_NAME, DSML, parsed, parser_for, written
 
 from strata.model.text.chat import join_deltas
+from strata.model.text.scanner import Scanner
 
 SCHEMAS = {
     "f": {
@@ -78,6 +79,9 @@ DROPPED = {
     "minimax": r"</?minimax:tool_call>|</invoke>|</parameter>",
     "deepseek": f"</?{DSML}function_calls>|</{DSML}invoke>|</{DSML}parameter>",
     "gemma": r"<\|tool_call>|<tool_call\|>|(?<=<\|tool_call>)call:|\}(?=<tool_call\|>)",
+    "kimi": r"<\|tool_calls_section_\w+\|>|<\|tool_call_(end|argument_begin)\|>",
+    "deepseek-v3.1": r"<.tool.(calls.begin|calls?.end|sep).>",
+    "deepseek-v3": r"<.tool.(calls.begin|calls?.end).>|```(json\n)?",
     "harmony": r"<\|end\|>|<\|start\|>assistant| <\|constrain\|>json",
 }
 
@@ -245,6 +249,14 @@ def test_json_beyond_repair_is_never_closed(arguments):
 )
 def test_what_is_no_call_stays_text(text):
     assert parts_of("qwen-xml", text) == ("", text, [])
+
+
+def test_a_model_that_loops_over_false_starts_costs_linear_time(monkeypatch):
+    steps, take = [], Scanner.take
+    monkeypatch.setattr(Scanner, "take", lambda self, length: steps.append(length) or take(self, length))
+    text = '<tool_call>{"a":"' * 3000
+    assert parsed("qwen-json", [text.encode()], SCHEMAS) == ("", text, [])
+    assert sum(steps) < 12 * len(text)
 
 
 def test_the_request_decides_what_is_a_marker():

@@ -31,6 +31,10 @@ TEMPLATES = {
     "MiniMax-M2": ("minimax", "open"),
     "google-gemma-4-31B-it": ("gemma", "optional"),
     "trl/gemma4_v10": ("gemma", "optional"),
+    "Kimi-K2-Thinking": ("kimi", "optional"),
+    "Kimi-K2-Instruct": ("kimi", "off"),
+    "trl/deepseekv3": ("deepseek-v3", "open"),
+    "deepseek-ai-DeepSeek-V3.1": ("deepseek-v3.1", "open"),
     "deepseek-ai-DeepSeek-V3.2": ("deepseek", "open"),
     "deepseek-ai-DeepSeek-V4": ("deepseek", "open"),
     "deepseek-ai-DeepSeek-V4-Flash-0731": ("deepseek", "open"),
@@ -69,8 +73,11 @@ def test_it_renders_as_transformers_does(name):
     from transformers.utils.chat_template_utils import render_jinja_template
 
     turns = [*ASKED, {"role": "assistant", "content": "Gone."}, {"role": "user", "content": "Again."}]
-    writes_calls = TEMPLATES[name][0] != "granite" and "from_json" not in template(name)
-    cases = [(ASKED[1:], []), (turns, TOOLS)] + [(history(call(1)), TOOLS)] * writes_calls
+    # Where a template leaves out past calls or the tools, or only llama.cpp runs it, we write more.
+    kind = TEMPLATES[name][0]
+    cases = [(ASKED[1:], []), (turns, [] if kind.startswith("deepseek-v3") else TOOLS)]
+    if kind not in ("granite", "kimi", "deepseek-v3", "deepseek-v3.1"):
+        cases.append((history(call(1)), TOOLS))
     source = template(name).replace("| from_json", "")  # a filter of llama.cpp's, for arguments in text
     for messages, tools in cases:
         names = {"bos_token": "<bos>", "eos_token": "<|endoftext|>", "enable_thinking": True}
@@ -119,9 +126,14 @@ def test_nothing_of_an_agents_history_is_lost(name):
     messages[1:1] = [{"role": "developer", "content": "Be kind."}]
     undescribed = [{"type": "function", "function": {"name": "run", "parameters": SCHEMA}}]
     prompt = rendered(name, messages, tools=undescribed, thinking=True)[0]
-    reasons = TEMPLATES[name][1] != "off" and TEMPLATES[name][0] != "granite"
+    reasons = TEMPLATES[name][1] != "off" and TEMPLATES[name][0] not in (
+        "granite",
+        "deepseek-v3",
+        "deepseek-v3.1",
+    )
     for text in ("One moment.", "second", "result c1", "result c2", *["I wonder."] * reasons):
         assert text in prompt
+    assert "lines" in prompt[: prompt.index("Go.")]  # so the tool is described
     assert "user" not in prompt[: prompt.index("Be kind.")][-20:].lower()
 
 

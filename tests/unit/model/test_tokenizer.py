@@ -229,7 +229,7 @@ def test_bad_messages_are_refused(variant, messages, message):
         ("{% if %}", "broken at line 1"),
         ("{{ raise_exception('roles must alternate') }}", "roles must alternate"),
         ("{{ messages[0].content + 1 }}", "refused the messages"),
-        ("{{ messages.append(1) }}", "unsafe"),
+        ("{{ messages.__class__.mro() }}", "unsafe"),
     ],
 )
 def test_a_bad_template_refuses_chats_but_not_raw_text(variant, template, message):

@@ -8,11 +8,12 @@ import unicodedata
 import pytest
 import tokenizers
 from chat_formats import byte_tokenizer, tokenizer_of
-from published import llama_cpp_models, template
+from published import llama_cpp_files, template
 from tokenizers import Regex, models, normalizers, pre_tokenizers, trainers
 
 from strata.model.convert.checkpoint_tokenizer import tokenizer_metadata
 from strata.model.gguf.reader import GgufFile
+from strata.model.text.pre_tokenizers import PRE_TOKENIZERS
 from strata.model.text.tokenizer import TooManyTokens
 
 TEXTS = [
@@ -33,12 +34,12 @@ GLM = rf"{_ENDINGS}|{_WORDS}\p{{L}}+|\p{{N}}{{1,3}}| ?[^\s\p{{L}}\p{{N}}]+[\r\n]
 
 @functools.cache
 def published(name):
-    return tokenizer_of(GgufFile(llama_cpp_models() / f"ggml-vocab-{name}.gguf").metadata)
+    return tokenizer_of(GgufFile(llama_cpp_files() / f"models/ggml-vocab-{name}.gguf").metadata)
 
 
 @pytest.mark.parametrize("name", ["gemma-4", "qwen35", "refact"])
 def test_llama_cpps_published_cases(name):
-    tokenizer, path = published(name), llama_cpp_models() / f"ggml-vocab-{name}.gguf"
+    tokenizer, path = published(name), llama_cpp_files() / f"models/ggml-vocab-{name}.gguf"
     texts = path.with_suffix(".gguf.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")
     lines = path.with_suffix(".gguf.out").read_text().splitlines()
     for text, line in zip(texts[: len(lines)], lines, strict=True):
@@ -85,6 +86,20 @@ def test_end_tokens(name, ends):
         metadata["tokenizer.ggml.eot_token_id"] = metadata["tokenizer.ggml.tokens"].index("<|end|>")
     tokenizer = tokenizer_of(metadata)
     assert set(map(tokenizer.piece, tokenizer.stop_ids)) == ends | {"<|endoftext|>"}
+
+
+@pytest.mark.parametrize(
+    ("name", "words"),
+    [
+        ("kimi-k2", ["中文", "かなWord", "Two's", " ", "123", "4", ".\n", "/x"]),
+        ("deepseek-v3", ["中文かな", "WordTwo", "'s", " ", "123", "4", ".\n", "/x"]),
+    ],
+)
+def test_words_of_the_families_that_have_no_published_cases(name, words):
+    text = "".join(words)
+    assert [
+        text[start:end] for _, (start, end) in PRE_TOKENIZERS[name].build().pre_tokenize_str(text)
+    ] == words
 
 
 def test_a_file_may_list_its_end_tokens():

@@ -9,6 +9,7 @@ import psutil
 import pytest
 from chat_formats import byte_tokenizer
 
+from strata.shm import limits
 from strata.workers import messages
 from strata.workers.request import Request
 from strata.workers.router import pool
@@ -41,7 +42,7 @@ def start(monkeypatch):
     started = []
 
     def start(step_seconds):
-        monkeypatch.setattr(pool, "STEP_SECONDS", step_seconds)
+        monkeypatch.setattr(limits, "STEP_SECONDS", step_seconds)
         monkeypatch.setattr(pool, "_QUICK_S", 0.02)
         started.append(Jobs())
         return started[0]
@@ -55,7 +56,7 @@ def start(monkeypatch):
     [
         (ENDLESS, "template_limit"),
         ({"template_variables": {"power": 9}}, "template_limit"),  # one call of native code
-        ({"schema": {"type": "string", "pattern": "(a|b.){1,30}x" * 20_000}}, "invalid_schema"),
+        ({"schema": {"type": "string", "pattern": r"\p{L}" * 42_000}}, "invalid_schema"),
     ],
 )
 def test_a_step_that_takes_too_long_fails_its_request_alone(start, fields, code):
