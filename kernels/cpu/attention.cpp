@@ -81,8 +81,7 @@ void prepare(const AttentionArgs& args, const Batch& batch, i64 index, int kv_he
   const float* values = args.new_values + source;
   float normed[MAX_HEAD_DIM];
   if (args.norm_values) {
-    const float factor = 1.0f / sqrtf(dot_product(values, values, dim) / float(dim) + args.epsilon);
-    for (int i = 0; i < dim; i += LANES) store(normed + i, load<Floats>(values + i) * factor);
+    normalize_without_gain(values, dim, args.epsilon, normed);
     values = normed;
   }
   const PageCache page = page_of(args, batch, index, row.position / PAGE, kv_head);
@@ -203,13 +202,7 @@ void attend_page(const AttentionArgs& args, const Batch& batch, i64 index, int k
 
 void finish(const AttentionArgs& args, float* total, i64 index, int head) {
   const int dim = args.head_dim;
-  if (args.sinks) {
-    float sink[MAX_PARTIAL];
-    std::fill_n(sink, dim, 0.0f);
-    sink[dim] = args.sinks[head];
-    sink[dim + 1] = 1;
-    fold_partial(total, sink, dim);
-  }
+  if (args.sinks) fold_sink(total, args.sinks[head], dim);
   const i64 start = (index * args.heads + head) * dim;
   store_normalized(total, dim, args.values + start, args.blocks + start / 32);
 }

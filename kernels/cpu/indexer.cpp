@@ -1,7 +1,6 @@
 // Chooses the blocks that sparse attention reads. A page's keys are [dim][PAGE_BLOCKS], so a lane is a block.
 #include "kernels/ops/indexer.h"
 
-#include <cmath>
 #include <numeric>
 
 #include "kernels/cpu/rope.h"
@@ -22,8 +21,7 @@ void prepare(const IndexArgs& args, const Row& row, i64 index) {
   }
   if (row.position % BLOCK != BLOCK - 1) return;
   float key[MAX_HEAD_DIM];
-  const float* pooled = args.pooled + index * args.dim * (1 + args.is_ratio);
-  for (int i = 0; i < args.dim; i++) key[i] = args.is_ratio ? pooled[i] / pooled[args.dim + i] : pooled[i];
+  std::copy_n(args.pooled + index * args.dim, args.dim, key);
   norm_and_rotate(args.key_rope, key, args.dim, args.key_gain, args.epsilon, index);
   u16* keys = keys_of(args, row, row.position / PAGE) + row.position % PAGE / BLOCK;
   for (int i = 0; i < args.dim; i++) keys[i * PAGE_BLOCKS] = to_half(key[i]);
@@ -94,22 +92,21 @@ void choose_blocks(Machine& machine, const IndexArgs& args) {
   }
 }
 
-void pool_terms(Machine& machine, const PoolTermsArgs& args) {
+void layer_norm(Machine& machine, const LayerNormArgs& args) {
   machine.each_row(machine.batch->rows, [&](i64 row) {
-    const float* key = args.keys + row * args.dim;
+    const float* x = args.x + row * args.dim;
+    float* out = args.out + row * args.dim;
     const float mean =
-        sum_of(args.dim, [&](int i, Floats sum) { return sum + load<Floats>(key + i); }) / args.dim;
-    float centred[MAX_HEAD_DIM];
-    for (int i = 0; i < args.dim; i++) centred[i] = key[i] - mean;
-    const float factor = 1.0f / sqrtf(dot_product(centred, centred, args.dim) / args.dim + args.epsilon);
-    for (int i = 0; i < args.dim; i++)
-      write_pool_terms(args, row, i, centred[i] * factor, [](float x) { return exponential(x); });
+        sum_of(args.dim, [&](int i, Floats sum) { return sum + load<Floats>(x + i); }) / args.dim;
+    for (int i = 0; i < args.dim; i++) out[i] = x[i] - mean;
+    rms_normalize(out, args.gain, args.dim, args.epsilon, out);
+    for (int i = 0; i < args.dim; i++) out[i] += args.bias[i];
   });
 }
 
 }  // namespace
 
-EXPORT void record_pool_terms(Machine* machine, const PoolTermsArgs* args) {
-  machine->record(pool_terms, *args);
+EXPORT void record_layer_norm(Machine* machine, const LayerNormArgs* args) {
+  machine->record(layer_norm, *args);
 }
 EXPORT void record_index(Machine* machine, const IndexArgs* args) { machine->record(choose_blocks, *args); }

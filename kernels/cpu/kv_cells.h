@@ -1,6 +1,8 @@
 // What both kinds of attention share: writing a cell, and merging partial results.
 #pragma once
 
+#include <algorithm>
+
 #include "kernels/cpu/matmul.h"
 #include "kernels/ops/attention.h"
 
@@ -29,6 +31,15 @@ inline void fold_partial(float* total, const float* partial, int dim) {
   }
   total[dim] = rises ? partial[dim] : total[dim];
   total[dim + 1] = fused(partial[dim + 1], add, total[dim + 1] * keep);
+}
+
+// A sink is one more score, whose value is zero.
+inline void fold_sink(float* total, float sink, int dim) {
+  float partial[MAX_HEAD_DIM + PARTIAL_TAIL];
+  std::fill_n(partial, dim, 0.0f);
+  partial[dim] = sink;
+  partial[dim + 1] = 1;
+  fold_partial(total, partial, dim);
 }
 
 // Divides by the sum of the weights, and writes the result in both forms.

@@ -42,9 +42,9 @@ INLINE void add_products(Floats (&sums)[PRODUCT_ROWS][Vectors], int count, Facto
 // Up to LATENT_QUERIES heads of one row.
 class Heads {
  public:
-  Heads(const LatentAttentionArgs& args, const Row& row, i64 first_query, int count)
+  Heads(const LatentAttentionArgs& args, const Batch& batch, i64 first_query, int count)
       : args_(args),
-        row_(row),
+        batch_(batch),
         index_(first_query / args.heads),
         count_(count),
         lanes_(divide_up(count, LANES) * LANES),
@@ -61,7 +61,7 @@ class Heads {
     std::fill_n(peaks_, lanes_, -INFINITY);
     std::fill_n(totals_, lanes_, 0.0f);
     std::fill_n(sums_[0], divide_up(count_, PRODUCT_ROWS) * PRODUCT_ROWS * MAX_PARTIAL, 0.0f);
-    const int end = std::min((split + 1) * LATENT_SPLIT, last_cell(row_.position, args_.budget) + 1);
+    const int end = std::min((split + 1) * LATENT_SPLIT, last_number(args_, batch_.row[index_]) + 1);
     for (int first = split * LATENT_SPLIT; first < end; first += LATENT_STEP) {
       const int cells = std::min(LATENT_STEP, end - first);
       widen(first, cells);
@@ -81,7 +81,9 @@ class Heads {
   // Repeats the last cell up to a multiple of PRODUCT_ROWS.
   void widen(int first, int cells) {
     for (int i = 0; i < divide_up(cells, PRODUCT_ROWS) * PRODUCT_ROWS; i++) {
-      const auto [page, cell] = attended_cell(args_, index_, row_.slot, first + std::min(i, cells - 1));
+      const int number = first + std::min(i, cells - 1);
+      const auto [page, cell] = args_.window ? windowed_cell(args_, batch_, index_, number)
+                                             : paged_cell(args_, index_, batch_.row[index_].slot, number);
       for (int block = 0; block < width_; block += 32) {
         float scale = 0;
         if (args_.int8) scale = load_halves(page.scales(block) + cell / LANES * LANES)[cell % LANES];
@@ -150,7 +152,7 @@ class Heads {
   }
 
   const LatentAttentionArgs& args_;
-  const Row row_;
+  const Batch& batch_;
   const int index_, count_, lanes_, width_;
   alignas(64) float queries_[MAX_WIDTH * LATENT_QUERIES];  // [width][lanes]
   alignas(64) float cells_[LATENT_STEP][MAX_WIDTH];
@@ -159,7 +161,8 @@ class Heads {
   alignas(64) float sums_[LATENT_QUERIES][MAX_PARTIAL];
 };
 
-void finish(const LatentAttentionArgs& args, const float* total, i64 query) {
+void finish(const LatentAttentionArgs& args, float* total, i64 query) {
+  if (args.sinks) fold_sink(total, args.sinks[query % args.heads], args.rank);
   store_normalized(total, args.rank, args.values + query * args.rank, args.blocks + query * (args.rank / 32));
 }
 
@@ -171,7 +174,7 @@ void attend_whole_rows(Machine& machine, const LatentAttentionArgs& args) {
               first = task % tiles * LATENT_QUERIES;  // the longest first
     const int count = std::min(LATENT_QUERIES, args.heads - first);
     const i64 first_query = i64(index) * args.heads + first;
-    Heads heads(args, batch.row[index], first_query, count);
+    Heads heads(args, batch, first_query, count);
     float totals[LATENT_QUERIES][MAX_PARTIAL];
     for (int split = 0; split <= last_split(args, batch.row[index]); split++) {
       heads.attend(split);
@@ -198,7 +201,7 @@ void attend_by_splits(Machine& machine, const LatentAttentionArgs& args) {
               split = task / tiles / batch.rows;
     if (split > last_split(args, batch.row[index])) return;
     const int count = std::min(tile, args.heads - first), first_query = index * args.heads + first;
-    Heads heads(args, batch.row[index], first_query, count);
+    Heads heads(args, batch, first_query, count);
     heads.attend(split);
     for (int head = 0; head < count; head++)
       std::copy_n(heads.partial(head), size,
@@ -214,7 +217,7 @@ void attend_by_splits(Machine& machine, const LatentAttentionArgs& args) {
 
 void latent_attention(Machine& machine, const LatentAttentionArgs& args) {
   const Batch& batch = *machine.batch;
-  machine.each_row(batch.rows, [&](int index) { prepare(args, batch.row[index], index); });
+  if (args.latents) machine.each_row(batch.rows, [&](int index) { prepare(args, batch.row[index], index); });
   (batch.rows <= SMALL_BATCH_ROWS ? attend_by_splits : attend_whole_rows)(machine, args);
 }
 

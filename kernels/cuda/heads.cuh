@@ -27,9 +27,11 @@ struct Head {
     float cosines[steps], sines[steps], squares = 0;
 #pragma unroll
     for (int step = 0; step < steps; step++) {
-      const int i = 32 * step + lane_index(), pair = rope.adjacent_pairs ? i / 2 : i < pairs ? i : i - pairs;
-      cosines[step] = i < rope.dims ? angles[pair] : 1.0f;
-      sines[step] = i < rope.dims ? angles[pairs + pair] : 0.0f;
+      const int i = 32 * step + lane_index() - rope.first, pair = rope.adjacent_pairs ? i / 2
+                                                                  : i < pairs         ? i
+                                                                                      : i - pairs;
+      cosines[step] = u32(i) < u32(rope.dims) ? angles[pair] : 1.0f;
+      sines[step] = u32(i) < u32(rope.dims) ? angles[pairs + pair] : 0.0f;
       squares = fused(numbers[step], numbers[step], squares);
     }
     const float factor = is_normed ? rsqrtf(warp_sum(squares) * (1.0f / Dim) + epsilon) : 1.0f;
@@ -40,7 +42,7 @@ struct Head {
 #pragma unroll
     for (int step = 0; step < steps; step++) {
       const int i = 32 * step + lane_index();
-      const int partner = rope.adjacent_pairs ? i ^ 1 : i < pairs ? i + pairs : i - pairs;
+      const int partner = rope.adjacent_pairs ? i ^ 1 : i < rope.first + pairs ? i + pairs : i - pairs;
       numbers[step] =
           shared[i] * cosines[step] + (partner > i ? -shared[partner] : shared[partner]) * sines[step];
     }

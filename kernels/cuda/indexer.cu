@@ -26,16 +26,12 @@ KERNEL(32) index_prepare(const IndexArgs args, const Batch* batch) {
   const Row row = batch->row[index];
   const bool is_query = blockIdx.y < HEADS;
   float* query = args.queries + (index * HEADS + blockIdx.y) * DIM;
-  const float* pooled = args.pooled + index * DIM * (1 + args.is_ratio);
+  const float* pooled = args.pooled + index * DIM;
   Head<DIM> head(is_query ? query : pooled, is_query ? args.query_gain : args.key_gain);
   if (index >= batch->rows || !(is_query || row.position % BLOCK == BLOCK - 1)) return;
   u16* key = keys_of(args, row, row.position / PAGE) + row.position % PAGE / BLOCK * DIM;
-#pragma unroll
-  for (int step = 0; step < DIM / 32; step++) {
-    if (args.is_ratio && !is_query) head.numbers[step] /= pooled[DIM + 32 * step + lane_index()];
-  }
-  const Rope rope = {is_query ? args.rope.angles : args.key_rope.angles, args.rope.dims,
-                     args.rope.adjacent_pairs};
+  Rope rope = args.rope;
+  if (!is_query) rope.angles = args.key_rope.angles;
   head.rotate(rope, index, args.epsilon, shared);
 #pragma unroll
   for (int step = 0; step < DIM / 32; step++) {

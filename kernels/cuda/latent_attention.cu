@@ -45,9 +45,9 @@ KERNEL(LATENT_THREADS) latent_splits(const LatentAttentionArgs args, const Batch
   const Row row = batch->row[index];
   if ((index >= batch->rows) | (blockIdx.x > last_split(args, row))) return;
   const int count = min(LATENT_QUERIES, args.heads - first_head);
-  LatentTile tile(args, i64(index) * args.heads + first_head, count);
+  LatentTile tile(args, *batch, i64(index) * args.heads + first_head, count);
   for (int split = blockIdx.x; split <= last_split(args, row); split += gridDim.x) {
-    const int last = last_cell(row.position, args.budget);
+    const int last = last_number(args, row);
     tile.attend(index, row.slot, split, last, last);
     float* partials =
         args.partials + ((i64(split) * gridDim.z + blockIdx.z) * args.heads + first_head) * PARTIAL;
@@ -87,21 +87,26 @@ KERNEL(32) latent_fold(const LatentAttentionArgs args, const Batch* batch, int f
       total = fold.merge(total, values[i]);
     }
   }
+  if (args.sinks) {
+    fold.next(args.sinks[blockIdx.x], 1.0f);
+    total = fold.merge(total, float4{});
+  }
   total = {total.x / fold.sum, total.y / fold.sum, total.z / fold.sum, total.w / fold.sum};
   store_both(total, (i64(index) * args.heads + blockIdx.x) * RANK + dimension, args.values, args.blocks);
 }
 
-// Prompts. A tile's queries may span several rows, unless each row has its own list of blocks.
+// Prompts. A tile's queries may span several rows, unless each row has its own list of cells.
 // Grid: [tiles, the longest first].
 KERNEL(LATENT_THREADS) latent_rows(const LatentAttentionArgs args, const Batch* batch) {
   await_previous_kernel();
   const int number = gridDim.x - 1 - blockIdx.x, row_tiles = divide_up(args.heads, LATENT_QUERIES);
-  const int first_query = args.budget ? number / row_tiles * args.heads + number % row_tiles * LATENT_QUERIES
-                                      : number * LATENT_QUERIES;
-  const int end_row = args.budget ? min(number / row_tiles + 1, batch->rows) : batch->rows;
+  const bool has_own_list = WINDOWED || args.budget;
+  const int first_query = has_own_list ? number / row_tiles * args.heads + number % row_tiles * LATENT_QUERIES
+                                       : number * LATENT_QUERIES;
+  const int end_row = has_own_list ? min(number / row_tiles + 1, batch->rows) : batch->rows;
   const int count = min(LATENT_QUERIES, end_row * args.heads - first_query);
   if (count <= 0) return;
-  LatentTile tile(args, first_query, count);
+  LatentTile tile(args, *batch, first_query, count);
   LatentMemory& memory = tile.memory;
   const int own_query = tile.softmax_query(), last_row = (first_query + count - 1) / args.heads;
   const Row own = batch->row[(first_query + min(own_query, count - 1)) / args.heads];
@@ -113,10 +118,10 @@ KERNEL(LATENT_THREADS) latent_rows(const LatentAttentionArgs args, const Batch* 
        row++) {  // a pass for each sequence, at its last row
     const Row last = batch->row[row];
     if (row < last_row && batch->row[row + 1].slot == last.slot) continue;
-    const int own_last = own.slot == last.slot ? last_cell(own.position, args.budget) : -1;
+    const int own_last = own.slot == last.slot ? last_number(args, own) : -1;
 #pragma unroll 1
     for (int split = 0; split <= last_split(args, last); split++) {
-      tile.attend(row, last.slot, split, last_cell(last.position, args.budget), own_last);
+      tile.attend(row, last.slot, split, last_number(args, last), own_last);
       const bool has_seen = own_last >= split * LATENT_SPLIT;
       if (has_seen) fold.next(tile.peak, tile.total);
       if (speaks) memory.fold_keeps[own_query] = has_seen ? fold.keep : -1.0f;
@@ -131,11 +136,18 @@ KERNEL(LATENT_THREADS) latent_rows(const LatentAttentionArgs args, const Batch* 
     }
   }
 
+  if (args.sinks) fold.next(args.sinks[(first_query + own_query) % args.heads], 1.0f);
+  __syncthreads();
+  if (speaks) memory.fold_keeps[own_query] = args.sinks ? fold.keep : 1.0f;
   if (speaks) memory.keeps[own_query] = fold.sum;
   __syncthreads();
   float* values = args.values + i64(first_query) * RANK;
   LatentSums::each([&](int query, int dimension, auto pair) {
-    const float2 out = {pair(totals)[0] / memory.keeps[query], pair(totals)[1] / memory.keeps[query]};
+    // Adding 0 turns -0 into 0, as a merge does.
+    const auto finished = [&](float total) {
+      return (total * memory.fold_keeps[query] + 0.0f) / memory.keeps[query];
+    };
+    const float2 out = {finished(pair(totals)[0]), finished(pair(totals)[1])};
     if (query < count) *reinterpret_cast<float2*>(values + query * RANK + dimension) = out;
   });
   __syncthreads();

@@ -1,5 +1,5 @@
 // One block attends with LATENT_QUERIES queries to one split of a sequence, on the tensor cores.
-// RANK, ROPE_DIMS, INT8 and BUFFERS (1 or 2, as shared memory allows) are set at compile time.
+// RANK, ROPE_DIMS, INT8, WINDOWED and BUFFERS (1 or 2, as shared memory allows) are set at compile time.
 //
 // A step's cells are brought to shared memory once, and serve as keys and as values. The threads take three
 // roles in turn. For scores, a warp has 16 queries and a quarter of the dimensions, which fit in its
@@ -59,6 +59,7 @@ struct LatentSums {
 
 struct LatentTile {
   const LatentAttentionArgs& args;
+  const Batch& batch;
   LatentMemory& memory;
   uint4 queries[KEY_CHUNKS];
   LatentSums sums;
@@ -68,8 +69,8 @@ struct LatentTile {
   static INLINE int key_dimension(int chunk) { return 16 * (4 * chunk + warp_index() % 4); }
 
   // A query's number is row * heads + head.
-  INLINE LatentTile(const LatentAttentionArgs& args, i64 first_query, int count)
-      : args(args), memory(*reinterpret_cast<LatentMemory*>(shared_memory)) {
+  INLINE LatentTile(const LatentAttentionArgs& args, const Batch& batch, i64 first_query, int count)
+      : args(args), batch(batch), memory(*reinterpret_cast<LatentMemory*>(shared_memory)) {
     const auto pair = [&](int side, int dimension) {
       const i64 query = first_query + min(16 * (warp_index() / 4) + 8 * side + lane_index() / 4, count - 1);
       if (dimension >= WIDTH) return 0u;
@@ -114,7 +115,9 @@ struct LatentTile {
   // Past the sequence's end a page may hold anything, even NaN, so the last cell stands in there.
   INLINE void ask_for(int buffer, int row, int slot, int first, int last) {
     const int line = threadIdx.x / 8;
-    const LatentCell found = attended_cell(args, row, slot, min(first + line, last));
+    const int number = min(first + line, last);
+    const LatentCell found =
+        WINDOWED ? windowed_cell(args, batch, row, number) : paged_cell(args, row, slot, number);
     const HeadCells<PAGE> page = {found.page.start, WIDTH};
     const int cell = found.cell;
 #pragma unroll

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from strata.kernels.abi import BLOCK, PAGE, PAGE_BLOCKS, RING_SLACK
+from strata.kernels.abi import BLOCK, MAX_DRAFTS, PAGE, PAGE_BLOCKS, RING_SLACK
 from strata.shm.segment import Bytes
 
 
@@ -88,6 +88,37 @@ class LatentLayout:
 
 
 @dataclass(frozen=True)
+class CompressedLayout:
+    """An fp16 row for each group of `ratio` positions that ends in the page, and at least one."""
+
+    dim: int
+    ratio: int
+
+    @property
+    def page_bytes(self) -> int:
+        return 2 * self.dim * max(PAGE // self.ratio, 1)
+
+    def valid_bytes(self, page: Bytes, cells: int, blocked: bool) -> bytes:
+        return page[: 2 * self.dim * (cells // min(self.ratio, PAGE))].tobytes()
+
+
+@dataclass(frozen=True)
+class RecentLayout:
+    """One slot's ring of rows; see RecentRows in ops/recent.h."""
+
+    span: int  # the positions that an op reads, its own included
+
+    @property
+    def rows(self) -> int:
+        return self.span + MAX_DRAFTS
+
+    def valid_bytes(self, ring: Bytes, positions: int, blocked: bool) -> bytes:
+        """The rows that the next position may read."""
+        needed = np.arange(max(positions + 1 - self.span, 0), positions)
+        return ring.reshape(self.rows, -1)[needed % self.rows].tobytes()
+
+
+@dataclass(frozen=True)
 class IndexLayout:
     """The fp16 key of each complete block: [dim][block] on the CPU, and [block][dim] on a GPU."""
 
@@ -103,4 +134,4 @@ class IndexLayout:
         return by_block[: cells // BLOCK].tobytes()
 
 
-Layout = KvLayout | RingLayout | LatentLayout | IndexLayout
+Layout = KvLayout | RingLayout | LatentLayout | CompressedLayout | RecentLayout | IndexLayout

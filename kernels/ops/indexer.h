@@ -26,32 +26,15 @@ struct IndexArgs {
   int dim;
   int slot_pages;
   int budget;
-  int is_ratio;  // `pooled` is [rows][numerators, denominators][dim]
   float epsilon;
 };
 
-// A block's key may be the mean of its rows' keys, weighted in each channel by a softmax over their gates.
-// This op makes each row's terms of the numerator and the denominator. A convolution then adds them up.
-constexpr float LARGEST_GATE =
-    60;  // so that no exponential overflows or vanishes; trained gates are far smaller
-struct PoolTermsArgs {
-  const float* keys;   // [rows][dim], which get a layer norm
-  const float* gates;  // [rows][dim]
-  const float* gain;   // [dim]
-  const float* bias;   // [dim]
-  float* terms;        // [rows][key * exp(gate), exp(gate)][dim]
+// The RMS norm of x less its mean, plus a bias.
+struct LayerNormArgs {
+  const float* x;     // [rows][dim]
+  const float* gain;  // [dim]
+  const float* bias;  // [dim]
+  float* out;         // [rows][dim]
   int dim;
   float epsilon;
 };
-
-// `normed` is the key without the gain and the bias.
-template <class Exponential>
-INLINE void write_pool_terms(const PoolTermsArgs& args, i64 row, int i, float normed,
-                             Exponential exponential) {
-  const float gate = args.gates[row * args.dim + i];
-  const float weight = exponential(gate > LARGEST_GATE    ? LARGEST_GATE
-                                   : gate < -LARGEST_GATE ? -LARGEST_GATE
-                                                          : gate);
-  args.terms[2 * row * args.dim + i] = (normed * args.gain[i] + args.bias[i]) * weight;
-  args.terms[(2 * row + 1) * args.dim + i] = weight;
-}

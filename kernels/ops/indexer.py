@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from strata.kernels import abi
 from strata.kernels.abi import BLOCK, INDEX_ROWS, PAGE, PAGE_BLOCKS, IndexArgs
@@ -17,11 +16,12 @@ from strata.kernels.graph.kv_layout import IndexLayout
 from strata.kernels.graph.op import OpType, Runtime
 from strata.kernels.graph.trace import Rows, Trace
 from strata.kernels.ops import reference
+from strata.kernels.ops.recent import Recent
 from strata.kernels.ops.recurrent import convolve
 from strata.kernels.ops.rope import Rope, rotation
-from strata.kernels.quant.reference import exponential
 
 LAYER_NORM_EPSILON = 1e-6
+_LAYER_NORM_MODULE = module("layer_norm")
 
 
 @dataclass(frozen=True)
@@ -57,28 +57,30 @@ def choose_weighted_blocks(
     """Each head's score has a weight, which may be negative.
 
     The keys get a layer norm. In each channel, a block's key is their mean under the softmax of
-    gates + place_bias. `place_bias` is a constant, float32 [BLOCK][dim].
+    gates + place_bias. `place_bias` is float32 [BLOCK][dim].
     """
-    dim, terms = keys.width, ops.rows(2 * keys.width)
+    dim, normed, recent = keys.width, ops.rows(keys.width), Recent(ops)
     ops.add(
-        POOL_TERMS,
-        keys=keys.values,
-        gates=gates.values,
+        LAYER_NORM,
+        x=keys.values,
         gain=key_gain,
         bias=key_bias,
-        terms=terms.values,
+        out=normed.values,
         dim=dim,
         epsilon=LAYER_NORM_EPSILON,
     )
+    pooled = recent.compress(normed, gates, place_bias, BLOCK, "indexer")
+    recent.save()
+    return _choose(ops, queries, pooled, dim, budget, weights=head_weights.values)
 
-    def taps() -> NDArray[np.float32]:
-        """At a block's last row, each tap meets the row at its own place in the block."""
-        assert place_bias.content
-        bias = place_bias.content().view(np.float32).reshape(BLOCK, dim)
-        return np.tile(exponential(bias - bias.max(axis=0)), 2)
 
-    pooled = convolve(ops, terms, Buffer(Region.WEIGHTS, 4 * BLOCK * 2 * dim, taps), "indexer", silu=False)
-    return _choose(ops, queries, pooled, dim, budget, weights=head_weights.values, is_ratio=True)
+def choose_pooled_blocks(
+    ops: Trace, queries: Rows, head_weights: Rows, pooled: Rows, key_gain: Buffer, rope: Rope, budget: int
+) -> Selection:
+    """Likewise, from keys that are pooled already. Those get an RMS norm, and the last dimensions turn."""
+    dim = pooled.width
+    ropes = {"rope": rotation(ops, rope, 0, dim), "key_rope": rotation(ops, rope, 1 - BLOCK, dim)}
+    return _choose(ops, queries, pooled, dim, budget, weights=head_weights.values, key_gain=key_gain, **ropes)
 
 
 def _choose(ops: Trace, queries: Rows, pooled: Rows, dim: int, budget: int, **fields: Any) -> Selection:
@@ -118,10 +120,6 @@ def _launch_index(cuda: Launcher, args: IndexArgs) -> None:
         launch("index_choose", count, abi.CHOOSE_THREADS, args, first)
 
 
-def _terms_module(args: abi.PoolTermsArgs) -> Module:
-    return module("pool_terms", DIM=args.dim)
-
-
 INDEX = OpType(
     name="index",
     args=IndexArgs,
@@ -129,10 +127,10 @@ INDEX = OpType(
     launch=_launch_index,
     reference=reference.index,
 )
-POOL_TERMS = OpType(
-    name="pool_terms",
-    args=abi.PoolTermsArgs,
-    modules=lambda args, target: [_terms_module(args)],
-    launch=lambda cuda, args: cuda.launch(_terms_module(args), "pool_terms", cuda.rows, 32, args),
-    reference=reference.pool_terms,
+LAYER_NORM = OpType(
+    name="layer_norm",
+    args=abi.LayerNormArgs,
+    modules=lambda args, target: [_LAYER_NORM_MODULE],
+    launch=lambda cuda, args: cuda.launch(_LAYER_NORM_MODULE, "layer_norm", cuda.rows, 32, args),
+    reference=reference.layer_norm,
 )

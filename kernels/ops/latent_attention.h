@@ -4,6 +4,7 @@
 #pragma once
 
 #include "kernels/ops/attention.h"
+#include "kernels/ops/recent.h"
 
 constexpr int MAX_LATENT_RANK = 512;
 constexpr int MAX_LATENT_ROPE_DIMS = 64;
@@ -14,13 +15,18 @@ constexpr int LATENT_STEP = 32;
 constexpr int LATENT_SPLIT = 4 * PAGE;
 constexpr int LATENT_QUERIES = 32;  // that share each cell once it is read
 
+// With a `window`, a row attends to that many recent cells and then to compressed rows, one for each complete
+// group of `ratio` positions; with a budget too, to those that are chosen. Another op has then written them
+// all, and `latents` is absent.
 struct LatentAttentionArgs {
+  RecentRows recent;          // fp16 cells, for the window
   Rope rope;                  // of the whole rotated part, which may be empty
   const float* queries;       // [rows][heads][rank]
   float* rotated_queries;     // [rows][heads][rope.dims], rotated in place
   const float* latents;       // [rows][rank], which this op norms
   const float* latent_gain;   // [rank]
   const float* rotated_keys;  // [rows][rope.dims], which this op rotates
+  const float* sinks;         // [heads], optional
   const int* page_table;      // [slots][slot_pages]
   const int* chosen;          // [rows][list_length], if there is a budget
   u8* cache;                  // this layer's part of page 0: HeadCells<PAGE>, as [cell][rank + rope.dims]
@@ -32,6 +38,9 @@ struct LatentAttentionArgs {
   int rank;
   int slot_pages;
   int budget;  // as in AttentionArgs
+  int window;
+  int ratio;
+  int splits;  // the most that a row has
   int int8;
   float epsilon;
   float scale;
@@ -47,14 +56,38 @@ INLINE LatentCell cell_at(const LatentAttentionArgs& args, int slot, int positio
   return {{args.cache + page * args.page_stride, args.rank + args.rope.dims}, position % PAGE};
 }
 
-// Cell `number` of those that row `index` of the batch attends to.
-INLINE LatentCell attended_cell(const LatentAttentionArgs& args, i64 index, int slot, int number) {
+// Where in its page the compressed row of a group lies. `position` is the group's last.
+INLINE int compressed_row(int position, int ratio) { return position % PAGE / ratio; }
+
+// Cell `number` of those that row `index` of the batch attends to, without a window.
+INLINE LatentCell paged_cell(const LatentAttentionArgs& args, i64 index, int slot, int number) {
   if (!args.budget) return cell_at(args, slot, number);
   const int block = args.chosen[index * list_length(args.budget) + number / BLOCK];
   return {{args.cache + block / PAGE_BLOCKS * args.page_stride, args.rank + args.rope.dims},
           block % PAGE_BLOCKS * BLOCK + number % BLOCK};
 }
 
+// Likewise, with a window.
+INLINE LatentCell windowed_cell(const LatentAttentionArgs& args, const Batch& batch, int index, int number) {
+  const Row& row = batch.row[index];
+  const int position = first_cell(row.position, args.window) + number, group = position - row.position - 1;
+  if (group < 0) return {{const_cast<u8*>(args.recent.at(batch, index, position)), args.rank}, 0};
+  if (args.budget) {
+    const int block = args.chosen[i64(index) * list_length(args.budget) + group];
+    return {{args.cache + block / PAGE_BLOCKS * args.page_stride, args.rank}, block % PAGE_BLOCKS};
+  }
+  const int last = (group + 1) * args.ratio - 1;
+  return {cell_at(args, row.slot, last).page, compressed_row(last, args.ratio)};
+}
+
+// The number of the last cell that a row attends to.
+INLINE int last_number(const LatentAttentionArgs& args, const Row& row) {
+  if (!args.window) return last_cell(row.position, args.budget);
+  const int groups = args.ratio ? (row.position + 1) / args.ratio : 0;
+  return row.position - first_cell(row.position, args.window) +
+         (args.budget && groups > args.budget ? args.budget : groups);
+}
+
 INLINE int last_split(const LatentAttentionArgs& args, const Row& row) {
-  return last_cell(row.position, args.budget) / LATENT_SPLIT;
+  return last_number(args, row) / LATENT_SPLIT;
 }

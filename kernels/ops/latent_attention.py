@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+from typing import Any
 
 from strata.kernels import abi
 from strata.kernels.abi import PAGE, SMALL_BATCH_ROWS
@@ -35,39 +36,57 @@ def latent_attention(
 
     Each head's query and result are as wide as a latent. The rotated parts have `rope.dims`, which may be 0.
     """
-    rank, heads, out = latents.width, queries.width // latents.width, ops.operand(queries.width)
-    layout, budget = LatentLayout(rank + rope.dims, ops.limits.int8_kv), chosen.budget if chosen else 0
-    partial_bytes = 4 * heads * (rank + abi.PARTIAL_TAIL)
-    partials = ops.scratch(_most_splits(ops.slot_pages, budget) * partial_bytes, SMALL_BATCH_ROWS)
-    partials.growth_pages = 0 if budget else abi.LATENT_SPLIT // PAGE
-    ops.add(
-        LATENT_ATTENTION,
+    layout, context = LatentLayout(latents.width + rope.dims, ops.limits.int8_kv), ops.slot_pages * PAGE
+    return attend_to_cells(
+        ops,
+        queries,
+        latents.width,
+        scale,
+        min(context, (chosen.budget + 1) * abi.BLOCK) if chosen else None,
+        chosen,
         rope=rotation(ops, rope),
-        queries=queries.values,
         rotated_queries=rotated_queries and rotated_queries.values,
         latents=latents.values,
         latent_gain=latent_gain,
         rotated_keys=rotated_keys and rotated_keys.values,
         page_table=ops.page_table,
         cache=Buffer(Region.PAGES, layout.page_bytes, part=None if ops.drafts else "kv", layout=layout),
+        page_stride=Runtime.PAGE_STRIDE,
+        int8=layout.int8,
+    )
+
+
+def attend_to_cells(
+    ops: Trace,
+    queries: Rows,
+    rank: int,
+    scale: float,
+    most_cells: int | None,
+    chosen: Selection | None,
+    **fields: Any,
+) -> Operand:
+    """Adds the op. `fields` say where the cells are. Without `most_cells`, a row reads its whole context."""
+    heads, out = queries.width // rank, ops.operand(queries.width)
+    splits = ceil(most_cells or ops.slot_pages * PAGE, abi.LATENT_SPLIT)
+    partials = ops.scratch(4 * splits * heads * (rank + abi.PARTIAL_TAIL), SMALL_BATCH_ROWS)
+    partials.growth_pages = 0 if most_cells else abi.LATENT_SPLIT // PAGE
+    ops.add(
+        LATENT_ATTENTION,
+        queries=queries.values,
         chosen=chosen and chosen.blocks,
         partials=partials,
         values=out.values,
         blocks=out.blocks,
-        page_stride=Runtime.PAGE_STRIDE,
         heads=heads,
         rank=rank,
         slot_pages=ops.slot_pages,
-        budget=budget,
-        int8=layout.int8,
+        budget=chosen and chosen.budget,
+        splits=splits,
         epsilon=ops.epsilon,
         scale=scale,
+        **fields,
     )
     return out
-
-
-def _most_splits(pages: int, budget: int) -> int:
-    return ceil(min(pages * PAGE, (budget + 1) * abi.BLOCK) if budget else pages * PAGE, abi.LATENT_SPLIT)
 
 
 def _shared_memory(args: abi.LatentAttentionArgs, target: Target) -> tuple[int, int]:
@@ -81,21 +100,27 @@ def _shared_memory(args: abi.LatentAttentionArgs, target: Target) -> tuple[int, 
 def _module(args: abi.LatentAttentionArgs, target: Target) -> Module:
     _, buffers = _shared_memory(args, target)
     return module(
-        "latent_attention", RANK=args.rank, ROPE_DIMS=args.rope.dims, INT8=args.int8, BUFFERS=buffers
+        "latent_attention",
+        RANK=args.rank,
+        ROPE_DIMS=args.rope.dims,
+        INT8=args.int8,
+        WINDOWED=args.window > 0,
+        BUFFERS=buffers,
     )
 
 
 def _launch(cuda: Launcher, args: abi.LatentAttentionArgs) -> None:
     launch, rows = functools.partial(cuda.launch, _module(args, cuda.target)), cuda.rows
     threads, (shared, _) = abi.LATENT_THREADS, _shared_memory(args, cuda.target)
-    launch("latent_prepare", (rows, ceil(args.heads + 2, 4)), 128, args)
+    if args.latents:
+        launch("latent_prepare", (rows, ceil(args.heads + 2, 4)), 128, args)
     tiles = ceil(args.heads, abi.LATENT_QUERIES)  # of one row
     if rows > _SPLIT_ROWS:
-        blocks = rows * tiles if args.budget else ceil(rows * args.heads, abi.LATENT_QUERIES)
+        blocks = rows * tiles if args.budget or args.window else ceil(rows * args.heads, abi.LATENT_QUERIES)
         launch("latent_rows", blocks, threads, args, shared_bytes=shared)
         return
     # Each block fills a multiprocessor, so more blocks than those would only wait.
-    blocks = min(_most_splits(args.slot_pages, args.budget), cuda.target.processors)
+    blocks = min(args.splits, cuda.target.processors)
     for first in range(0, rows, SMALL_BATCH_ROWS):
         count = min(SMALL_BATCH_ROWS, rows - first)
         launch("latent_splits", (blocks, tiles, count), threads, args, first, shared_bytes=shared)

@@ -78,6 +78,16 @@ def rotate(heads: Array, angles: Array, adjacent_pairs: bool = False) -> Array:
     return out
 
 
+def rotate_last(heads: Array, angles: Array) -> Array:
+    """Adjacent pairs of the last dimensions."""
+    kept, turned = np.split(heads, [-2 * angles.shape[-1]], axis=-1)
+    return np.dstack([kept, rotate(turned, angles, adjacent_pairs=True)])
+
+
+def unrotate_last(heads: Array, angles: Array) -> Array:
+    return rotate_last(heads, angles * [[1], [-1]])
+
+
 def causal_mask(rows: int, window: int = 0) -> Array:
     """[query][key]: whether the one sees the other."""
     distance = np.subtract.outer(np.arange(rows), np.arange(rows))
@@ -94,7 +104,7 @@ def attention(
     scores = np.where(mask, queries.swapaxes(0, 1) @ keys.swapaxes(1, 2) * scale, -np.inf)
     if sinks is not None:  # one more key, whose value is zero
         scores = np.dstack([scores, np.broadcast_to(sinks[:, None], scores.shape[:2])])
-    return np.asarray((softmax(scores)[..., : len(queries)] @ values).swapaxes(0, 1))
+    return np.asarray((softmax(scores)[..., : mask.shape[1]] @ values).swapaxes(0, 1))
 
 
 def latent_attention(
@@ -117,10 +127,23 @@ def index(queries: Array, block_keys: Array, budget: int, weights: Array | float
     return mask
 
 
-def pool_terms(keys: Array, gates: Array, gain: Array, bias: Array, epsilon: float) -> Array:
-    """[rows][the layer norm of the keys times exp(gates), exp(gates)][dim]"""
-    normed = norm(keys - keys.mean(axis=-1, keepdims=True), gain, epsilon) + bias
-    return np.stack([normed * np.exp(gates), np.exp(gates)], axis=1)
+def layer_norm(x: Array, gain: Array, bias: Array, epsilon: float) -> Array:
+    return np.asarray(norm(x - x.mean(axis=-1, keepdims=True), gain, epsilon) + bias)
+
+
+def compress(values: Array, gates: Array, place_bias: Array, overlaps: bool = False) -> Array:
+    """A row for each complete group. values and gates: [rows][width]. place_bias: [ratio][width]."""
+    rows = len(values) - len(values) % len(place_bias)
+    values, gates = (each[:rows].reshape(-1, *place_bias.shape) for each in (values, gates))
+    gates = gates + place_bias
+
+    def with_the_group_before(groups: Array, at_the_start: float) -> Array:
+        first, second = np.split(groups, 2, axis=-1)
+        return np.hstack([np.vstack([np.full_like(first[:1], at_the_start), first[:-1]]), second])
+
+    if overlaps:
+        values, gates = with_the_group_before(values, 0), with_the_group_before(gates, -np.inf)
+    return np.asarray((values * softmax(gates.swapaxes(1, 2)).swapaxes(1, 2)).sum(axis=1))
 
 
 def convolve(x: Array, taps: Array, dilation: int = 1) -> Array:

@@ -4,9 +4,10 @@
 
 #include "kernels/graph/types.h"
 
-// How an op rotates the first `dims` dimensions of a head.
+// How an op rotates `dims` dimensions of a head, from dimension `first` on.
 struct Rope {
   const float* angles;  // [rows][cos, sin][dims / 2]
+  int first;
   int dims;
   int adjacent_pairs;  // rotate (2i, 2i + 1) rather than (i, i + dims / 2)
 };

@@ -66,8 +66,11 @@ class Rope:
         return turns
 
 
-def rotation(ops: Trace, rope: Rope, shift: int = 0) -> dict[str, Any]:
-    """The struct Rope, for an op that rotates each row as if it stood `shift` positions further on."""
+def rotation(ops: Trace, rope: Rope, shift: int = 0, head_dim: int = 0) -> dict[str, Any]:
+    """The struct Rope, for an op that rotates each row as if it stood `shift` positions further on.
+
+    A head's first dimensions turn or, given `head_dim`, its last.
+    """
 
     def add_angles() -> Buffer:
         turns = ops.shared(rope, lambda: Buffer(Region.WEIGHTS, 4 * rope.dims, rope.turns_per_position))
@@ -76,7 +79,8 @@ def rotation(ops: Trace, rope: Rope, shift: int = 0) -> dict[str, Any]:
         return angles
 
     angles = ops.shared((rope, shift, ops.drafts), add_angles) if rope.dims else None
-    return {"angles": angles, "dims": rope.dims, "adjacent_pairs": rope.adjacent_pairs}
+    first = head_dim - rope.dims if head_dim else 0
+    return {"angles": angles, "first": first, "dims": rope.dims, "adjacent_pairs": rope.adjacent_pairs}
 
 
 def _powers(base: float, fractions: NDArray[np.float64]) -> NDArray[np.float64]:

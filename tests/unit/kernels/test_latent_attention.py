@@ -61,10 +61,10 @@ class Layer:
             (x[slot] for x in self.index_inputs),
             self.index_constants,
         )
-        gates = gates + np.tile(by_place, (LENGTH // abi.BLOCK, 1))
-        terms = indexer.POOL_TERMS.reference(keys, gates, gain, bias, indexer.LAYER_NORM_EPSILON)
-        sums = terms.reshape(-1, abi.BLOCK, 2, INDEX_DIM).sum(axis=1)
-        return indexer.INDEX.reference(queries, sums[:, 0] / sums[:, 1], self.budget, weights)
+        keys = indexer.LAYER_NORM.reference(keys, gain, bias, indexer.LAYER_NORM_EPSILON)
+        return indexer.INDEX.reference(
+            queries, reference.compress(keys, gates, by_place), self.budget, weights
+        )
 
     def expected(self, slot):
         queries, rotated_queries, latents, rotated_keys = (x[slot] for x in self.inputs)

@@ -1,0 +1,52 @@
+// What comes before and after latent attention when it reads a window and compressed rows.
+// A cell is both key and value, and its last dimensions are rotated. Cells are always fp16.
+// Python reads this header.
+#pragma once
+
+#include "kernels/ops/latent_attention.h"
+
+// Norms and rotates each query head, the row's own cell, and the compressed row of a group that ends.
+struct PrepareCellsArgs {
+  Rope rope;
+  Rope group_rope;           // at the position of the group's first row
+  float* queries;            // [rows][heads][dim], changed in place; their norm has no gain
+  const float* cells;        // [rows][dim]
+  const float* cell_gain;    // [dim]
+  u16* halves;               // [rows][dim]: the cells, for the window
+  const float* pooled;       // [rows][dim], if there is a ratio
+  const float* pooled_gain;  // [dim]
+  const int* page_table;
+  u8* cache;  // this layer's part of page 0; see compressed_row
+  i64 page_stride;
+  int heads;
+  int dim;
+  int ratio;
+  int slot_pages;
+  float epsilon;
+
+  INLINE bool ends_group(const Row& row) const { return ratio && (row.position + 1) % ratio == 0; }
+
+  // Null unless this row has a compressed row to write. If a group spans pages, all but the last get zeros.
+  INLINE u16* target(const Row& row) const {
+    if (!ends_group(row) && !(ratio > PAGE && row.position % PAGE == PAGE - 1)) return nullptr;
+    u8* page = cache + page_table[row.slot * slot_pages + row.position / PAGE] * page_stride;
+    return reinterpret_cast<u16*>(page) + compressed_row(row.position, ratio) * dim;
+  }
+};
+
+// The values were rotated along with the keys, so each head's result is turned back by its own position.
+struct UnrotateArgs {
+  Rope rope;                // of adjacent pairs, on whole blocks of 32
+  float* values;            // [rows][heads][dim], changed in place
+  ActivationBlock* blocks;  // the same, quantized
+  int heads;
+  int dim;
+};
+
+INLINE void unrotate_pair(const Rope& rope, i64 row, int pair, float& first, float& second) {
+  const float cosine = rope.angles[row * rope.dims + pair],
+              sine = rope.angles[row * rope.dims + rope.dims / 2 + pair];
+  const float x = first, y = second;
+  first = x * cosine + y * sine;
+  second = y * cosine - x * sine;
+}

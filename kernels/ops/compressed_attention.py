@@ -1,0 +1,138 @@
+"""Attention over a short window and over compressed rows, each of which stands for a group of positions.
+
+All heads share one cell, which is both key and value. So the work is that of latent attention.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+from strata.kernels import abi
+from strata.kernels.abi import BLOCK, PAGE
+from strata.kernels.cuda.launcher import Launcher
+from strata.kernels.cuda.modules import Module, module
+from strata.kernels.cuda.sizing import ceil
+from strata.kernels.graph.buffer import Buffer, Region
+from strata.kernels.graph.kv_layout import CompressedLayout
+from strata.kernels.graph.op import OpType, Runtime
+from strata.kernels.graph.trace import Operand, Rows, Trace
+from strata.kernels.ops import reference
+from strata.kernels.ops.indexer import choose_pooled_blocks
+from strata.kernels.ops.latent_attention import attend_to_cells
+from strata.kernels.ops.recent import Recent
+from strata.kernels.ops.rope import Rope, rotation
+
+
+@dataclass(frozen=True)
+class Compressor:
+    """The inputs of CompressArgs, and the gain of the norm that follows it."""
+
+    values: Rows
+    gates: Rows
+    place_bias: Buffer
+    gain: Buffer
+    ratio: int  # divides PAGE, or is a multiple of it
+
+
+@dataclass(frozen=True)
+class Indexer:
+    """Chooses `budget` of the compressed rows. Both ratios must then be BLOCK."""
+
+    queries: Rows
+    head_weights: Rows
+    keys: Compressor
+    budget: int
+
+
+def compressed_attention(
+    ops: Trace,
+    queries: Rows,
+    cells: Rows,
+    cell_gain: Buffer,
+    sinks: Buffer,
+    rope: Rope,
+    window: int,
+    compressor: Compressor | None = None,
+    indexer: Indexer | None = None,
+) -> Operand:
+    """One softmax covers the last `window` cells and the compressed rows of all complete groups."""
+    dim, recent, ratio = cells.width, Recent(ops), compressor.ratio if compressor else 0
+    heads, halves, own_rope = queries.width // dim, ops.scratch(2 * dim), rotation(ops, rope, head_dim=dim)
+
+    def pool(inputs: Compressor, width: int, part: str) -> Rows:
+        overlaps = inputs.values.width > width
+        return recent.compress(inputs.values, inputs.gates, inputs.place_bias, inputs.ratio, part, overlaps)
+
+    pages: dict[str, Any] = {}
+    groups: dict[str, Any] = {}
+    if compressor:
+        layout = CompressedLayout(dim, ratio)
+        cache = Buffer(
+            Region.PAGES, layout.page_bytes, part=None if ops.drafts else "compressed", layout=layout
+        )
+        pages = {
+            "cache": cache,
+            "page_table": ops.page_table,
+            "page_stride": Runtime.PAGE_STRIDE,
+            "ratio": ratio,
+        }
+        groups = {
+            "pooled": pool(compressor, dim, "compressed").values,
+            "pooled_gain": compressor.gain,
+            "group_rope": rotation(ops, rope, 1 - ratio, head_dim=dim),
+        }
+    ops.add(
+        PREPARE_CELLS,
+        rope=own_rope,
+        queries=queries.values,
+        cells=cells.values,
+        cell_gain=cell_gain,
+        halves=halves,
+        heads=heads,
+        dim=dim,
+        slot_pages=ops.slot_pages,
+        epsilon=ops.epsilon,
+        **pages,
+        **groups,
+    )
+
+    chosen, most_groups = None, ops.slot_pages * PAGE // ratio if ratio else 0
+    if indexer:
+        assert ratio == indexer.keys.ratio == BLOCK
+        keys = pool(indexer.keys, indexer.queries.width // indexer.head_weights.width, "indexer")
+        chosen = choose_pooled_blocks(
+            ops, indexer.queries, indexer.head_weights, keys, indexer.keys.gain, rope, indexer.budget
+        )
+        most_groups = min(most_groups, indexer.budget)
+    fields = {"recent": recent.keep(halves, 2 * dim, window, "kv"), "window": window, "sinks": sinks}
+    out = attend_to_cells(ops, queries, dim, dim**-0.5, window + most_groups, chosen, **fields, **pages)
+    ops.add(UNROTATE, rope=own_rope, values=out.values, blocks=out.blocks, heads=heads, dim=dim)
+    recent.save()
+    return out
+
+
+def _module(args: Any) -> Module:
+    return module("compressed_attention", DIM=args.dim)
+
+
+def _launch_prepare(cuda: Launcher, args: abi.PrepareCellsArgs) -> None:
+    cuda.launch(_module(args), "prepare_cells", (cuda.rows, ceil(args.heads + 2, 4)), 128, args)
+
+
+def _launch_unrotate(cuda: Launcher, args: abi.UnrotateArgs) -> None:
+    cuda.launch(_module(args), "unrotate", (cuda.rows, ceil(args.heads * args.rope.dims, 4 * 128)), 128, args)
+
+
+PREPARE_CELLS = OpType(
+    name="prepare_cells",
+    args=abi.PrepareCellsArgs,
+    modules=lambda args, target: [_module(args)],
+    launch=_launch_prepare,
+    reference=reference.rotate_last,
+)
+UNROTATE = OpType(
+    name="unrotate",
+    args=abi.UnrotateArgs,
+    modules=lambda args, target: [_module(args)],
+    launch=_launch_unrotate,
+    reference=reference.unrotate_last,
+)
