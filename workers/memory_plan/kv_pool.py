@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from strata.kernels.abi import MAX_LOGITS_ROWS, PAGE
 from strata.kernels.graph.buffer import Region
+from strata.kernels.graph.program import Program
 from strata.kernels.graph.workspace import Workspace
 from strata.workers.memory_plan import vram
 from strata.workers.memory_plan.plan import MemoryPlan
@@ -44,12 +45,7 @@ def with_job_slots(memory: MemoryPlan, device_bytes: int) -> MemoryPlan:
     if state_bytes := program.state_bytes:
         slots = max(1, min(slots, int(_JOB_STATE_SHARE * device_bytes) // state_bytes))
         if run.device and run.device.is_gpu:
-            room = device_bytes - program.sizes[Region.WEIGHTS]
-            asked = memory.asked_cache_bytes or room
-            slot_bytes = state_bytes + _TYPICAL_ROW_PAGES * program.page_bytes
-            slots = ThroughputModel(program).best_count(
-                slots, lambda count: min(asked, room - count * slot_bytes)
-            )
+            slots = _best_slots(memory, device_bytes, slots)
     return memory.replan(replace(run, slots=max(slots, run.slots)))
 
 
@@ -80,6 +76,22 @@ def with_pool(memory: MemoryPlan, ram_bytes: int) -> MemoryPlan:
     return memory.replan(replace(run, kv_pages=pages, reserved_pages=reserved))
 
 
+def _best_slots(memory: MemoryPlan, device_bytes: int, most: int) -> int:
+    """For a GPU, if the slots' state and the KV of short rows come out of the expert cache."""
+    program = memory.program
+    room = device_bytes - program.sizes[Region.WEIGHTS] - program.scratch_bytes(program.limits.rows, 1)
+    slot_bytes = program.state_bytes + _TYPICAL_ROW_PAGES * program.page_bytes
+    most = max(1, min(most, (room - _least_cache_bytes(program)) // slot_bytes))
+    asked = memory.asked_cache_bytes or room
+    return ThroughputModel(program).best_count(most, lambda count: min(asked, room - count * slot_bytes))
+
+
+def _least_cache_bytes(program: Program) -> int:
+    """A prefill streams the next layer's experts in while it uses this layer's, so both need room."""
+    experts = program.experts
+    return min(2 * experts.experts * experts.largest_blob, experts.total_bytes // 16)
+
+
 def _reservable_pages(stage: MemoryPlan, least: int) -> int:
     """VRAM that the expert cache has no use for goes to the KV."""
     device, program = stage.run.device, stage.program
@@ -96,10 +108,11 @@ def _rooms(memory: MemoryPlan, ram_bytes: int) -> list[_Room]:
     rooms = []
     for stage in memory.stages:
         if (device := stage.run.device) and device.free_bytes is not None:
-            # A prefill streams the next layer's experts in while it uses this layer's, so both need room.
-            experts = stage.program.experts
-            least_cache = min(2 * experts.experts * experts.largest_blob, experts.total_bytes // 16)
-            spare = vram.room(device, device.free_bytes) - stage.device_bytes(0) - least_cache
+            spare = (
+                vram.room(device, device.free_bytes)
+                - stage.device_bytes(0)
+                - _least_cache_bytes(stage.program)
+            )
             rooms.append(_Room(spare, stage.context_bytes, stage.program.page_bytes))
     needs = memory.ram
     if kv_bytes := needs.get("KV", 0) + needs.get("paged KV", 0):
