@@ -24,6 +24,7 @@ _JOB_SLOTS_CPU = 256  # the CPU is bound by arithmetic well before that
 _JOB_ROW_PAGES = 1024 // PAGE  # the pool holds rows of this length in every slot, if the memory allows
 _JOB_STATE_SHARE = 1 / 3  # of the devices' memory, for the recurrent state of a job's slots
 _JOB_PINNED_SHARE = 0.15  # of memory.pinned
+_SLOTS_TOLERANCE = 1.1  # slots cannot be given back, so more of them must promise a clear gain
 _TYPICAL_ROW_PAGES = 256 // PAGE
 
 
@@ -36,8 +37,7 @@ class _Room(NamedTuple):
 
 
 def with_job_slots(memory: MemoryPlan, device_bytes: int) -> MemoryPlan:
-    """As many slots as a batch has logits rows. Recurrent state takes memory even in a free slot, so with
-    that it is the number that pays best."""
+    """A free slot costs next to nothing, so a job gets the most, unless each slot has recurrent state."""
     run, program = memory.run, memory.program
     slots = MAX_LOGITS_ROWS if run.device and run.device.is_gpu else _JOB_SLOTS_CPU
     if run.pinned_bytes:  # each logits row has a line of biases in pinned RAM
@@ -83,7 +83,9 @@ def _best_slots(memory: MemoryPlan, device_bytes: int, most: int) -> int:
     slot_bytes = program.state_bytes + _TYPICAL_ROW_PAGES * program.page_bytes
     most = max(1, min(most, (room - _least_cache_bytes(program)) // slot_bytes))
     asked = memory.asked_cache_bytes or room
-    return ThroughputModel(program).best_count(most, lambda count: min(asked, room - count * slot_bytes))
+    return ThroughputModel(program).best_count(
+        most, lambda count: min(asked, room - count * slot_bytes), _SLOTS_TOLERANCE
+    )
 
 
 def _least_cache_bytes(program: Program) -> int:
@@ -108,11 +110,8 @@ def _rooms(memory: MemoryPlan, ram_bytes: int) -> list[_Room]:
     rooms = []
     for stage in memory.stages:
         if (device := stage.run.device) and device.free_bytes is not None:
-            spare = (
-                vram.room(device, device.free_bytes)
-                - stage.device_bytes(0)
-                - _least_cache_bytes(stage.program)
-            )
+            needed = stage.device_bytes(0) + _least_cache_bytes(stage.program)
+            spare = vram.room(device, device.free_bytes) - needed
             rooms.append(_Room(spare, stage.context_bytes, stage.program.page_bytes))
     needs = memory.ram
     if kv_bytes := needs.get("KV", 0) + needs.get("paged KV", 0):

@@ -30,13 +30,16 @@ class ThroughputModel:
         for index, part in enumerate(parts):
             self._costs[index] *= error ** (_LEARNING_RATE * part / sum(parts))
 
-    def best_count(self, most: int, cache_bytes: Callable[[int], float]) -> int:
+    def best_count(self, most: int, cache_bytes: Callable[[int], float], tolerance: float = 1) -> int:
         """The number of requests, up to `most`, that generates the most tokens a second.
 
-        `cache_bytes` gives the size of the expert cache beside so many requests.
+        `cache_bytes` gives the size of the expert cache beside so many requests. A smaller number wins if
+        its tokens take at most `tolerance` times as long.
         """
         counts = {max(1, round(most * 0.8**power)) for power in range(4 * most.bit_length())} | {1}
-        return min(counts, key=lambda count: sum(self._seconds(count, cache_bytes(count))) / count)
+        per_token = {count: sum(self._seconds(count, cache_bytes(count))) / count for count in counts}
+        acceptable = tolerance * min(per_token.values())
+        return min(count for count in counts if per_token[count] <= acceptable)
 
     def _seconds(self, rows: int, cache_bytes: float) -> list[float]:
         used_share = 1 - (1 - self._routed_share) ** rows
