@@ -80,8 +80,8 @@ class Batch:
         start = (output * abi.TOKEN_SETS + kind) * self._set_bytes
         return self._token_sets[start : start + self._set_bytes]
 
-    def seal(self, rows: int, outputs: int, step: int, runs: int = 0) -> None:
-        _HEADER.pack_into(self._bytes, 0, rows, outputs, step, runs)
+    def seal(self, rows: int, outputs: int, step: int, segments: int = 0) -> None:
+        _HEADER.pack_into(self._bytes, 0, rows, outputs, step, segments)
 
     def dump(self, rows: int) -> bytes:
         """All that a pass over so many rows reads, but for the logit biases."""

@@ -71,12 +71,12 @@ class Backend(abc.ABC):
             return self._starts[buffer.region] + self.program.scratch(self._capacity)[0][buffer]
         return self._starts[buffer.region] + buffer.offset
 
-    def read_page(self, place: int, into: Bytes) -> None:
-        for address, part in self._page_parts(place):
+    def read_page(self, page: int, into: Bytes) -> None:
+        for address, part in self._page_parts(page):
             self.read_into(into[part], address)
 
-    def write_page(self, place: int, data: Bytes) -> None:
-        for address, part in self._page_parts(place):
+    def write_page(self, page: int, data: Bytes) -> None:
+        for address, part in self._page_parts(page):
             self.write(address, data[part])
         self._forget_resident()
 
@@ -85,10 +85,10 @@ class Backend(abc.ABC):
             self.copy(to, origin, part.stop - part.start)
         self._forget_resident()
 
-    def write_page_table(self, slot: int, places: list[int]) -> None:
+    def write_page_table(self, slot: int, pages: list[int]) -> None:
         table = self.program.page_table
         line = self.address_of(table) + slot * (table.size // self.program.limits.slots)
-        self.write(line, np.array(places, np.int32))
+        self.write(line, np.array(pages, np.int32))
 
     def resize_kv(self, pages: int) -> None:
         """Opens the pages with the highest so many numbers. A step must follow before any closes again."""
@@ -111,15 +111,15 @@ class Backend(abc.ABC):
             self.address_of(self.program.logits(self._pass)) + first * row_bytes, count * row_bytes
         )
 
-    def digests(self, slot: int, places: list[int], positions: int) -> list[tuple[str, bytes]]:
+    def digests(self, slot: int, pages: list[int], positions: int) -> list[tuple[str, bytes]]:
         """Each piece of a sequence's state, in the order of the layers: its part's name, and its digest."""
         digests = {buffer: xxhash.xxh3_128() for buffer in self.program.buffers if buffer.part}
-        for start, place in zip(range(0, positions, PAGE), places, strict=False):
+        for start, page in zip(range(0, positions, PAGE), pages, strict=False):
             for region in (Region.PAGES, Region.INDEX):
-                page = self.read(self._address_in(region, place), self.program.strides[region])
+                data = self.read(self._address_in(region, page), self.program.strides[region])
                 for buffer, digest in digests.items():
                     if buffer.region is region and buffer.layout:
-                        own = page[buffer.offset :][: buffer.size]
+                        own = data[buffer.offset :][: buffer.size]
                         digest.update(buffer.layout.valid_bytes(own, positions - start, self.blocked_kv))
         for buffer, digest in digests.items():
             if buffer.region is Region.STATES and positions:
@@ -216,14 +216,12 @@ class Backend(abc.ABC):
     def _address_in(self, region: Region, number: int) -> int:
         return self._starts[region] + number * self._strides[region]
 
-    def _page_parts(self, place: int) -> list[tuple[int, slice]]:
+    def _page_parts(self, page: int) -> list[tuple[int, slice]]:
         """Where each part of a page lies on the device, and in a copy."""
         kv_bytes, all_bytes = self.program.strides[Region.PAGES], self.program.page_bytes
         parts = {Region.PAGES: slice(0, kv_bytes), Region.INDEX: slice(kv_bytes, all_bytes)}
         return [
-            (self._address_in(region, place), part)
-            for region, part in parts.items()
-            if part.stop > part.start
+            (self._address_in(region, page), part) for region, part in parts.items() if part.stop > part.start
         ]
 
     def _forget_resident(self) -> None:

@@ -39,10 +39,12 @@ def script(monkeypatch, tmp_path):
     return scripted_drafts(monkeypatch, tmp_path, [prompt for prompt, _ in REQUESTS])
 
 
-@pytest.mark.parametrize("batch", [4, 64])
-def test_drafts_change_no_bit(plain, model, script, batch):
+@pytest.mark.parametrize("window", [4, 64])
+def test_drafts_change_no_bit(plain, model, script, window):
     backend, expected, stop, stopped = plain
-    with Engine(overrides=settings(model, on_device(backend), speculation__window=batch, **COMMON)) as engine:
+    with Engine(
+        overrides=settings(model, on_device(backend), speculation__window=window, **COMMON)
+    ) as engine:
         for wrong_every in (None, 1, 3):
             script(expected, wrong_every)
             before = engine.statistics()
@@ -56,7 +58,7 @@ def test_drafts_change_no_bit(plain, model, script, batch):
             assert {None: accepted == offered, 1: accepted == 0, 3: 0 < accepted < offered}[wrong_every]
             kept_rows = sum(r.usage.prompt_tokens - r.usage.cached_tokens + LENGTH - 1 for r in results)
             assert sum(r.lookups.total for r in results) == (kept_rows + offered - accepted) * TOP_K * LAYERS
-        assert set(after.drafts.windows) >= {1, 2, batch}
+        assert set(after.drafts.windows) >= {1, 2, window}
 
         # Each of these ends inside a batch whose drafts are all right.
         script(expected)
@@ -107,7 +109,7 @@ def test_other_requests_change_no_bit(plain, model, context, parked):
     assert (statistics.running, statistics.waiting, statistics.used_pages) == (0, 0, 0)
 
 
-def test_answers_flow_while_a_long_prompt_is_read_and_a_cancel_frees_its_slot(model):
+def test_decode_goes_on_during_a_long_prefill_and_a_cancel_frees_its_slot(model):
     changes = {"model__context": 8192, "prefill__chunk": 16, "job__slots": 2, "speculation__drafter": "none"}
     with Engine(overrides=settings(model, **COMMON, **changes)) as engine:
         long = engine.submit(random_ids(8000, seed=0))

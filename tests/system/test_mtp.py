@@ -1,4 +1,4 @@
-"""The MTP drafter: its guesses are the layer's own, they save steps, and they change no answer."""
+"""The MTP drafter: its drafts are the layer's own, they save steps, and they change no answer."""
 
 import re
 
@@ -85,7 +85,7 @@ def eager_drafts(monkeypatch):
     measure = Speculation.measure
     monkeypatch.setattr("strata.workers.primary.speculation.mtp._LEARNING_RATE", 0)
     monkeypatch.setattr("strata.workers.primary.speculation.policy._PRIOR_COST", 0)
-    monkeypatch.setattr(Speculation, "measure", lambda self, rows, drafts, _: measure(self, rows, drafts, 1))
+    monkeypatch.setattr(Speculation, "measure", lambda self, batch, _: measure(self, batch, 1))
 
 
 @pytest.mark.usefixtures("eager_drafts")
@@ -95,10 +95,10 @@ def test_drafts_keep_to_a_grammar_up_to_its_end(tiny_gguf):
         0, [5, 6], 100, messages.SamplingParams(), [TURN_END, END_OF_TEXT], "start: /(yes, |no, ){5}done/"
     )
     outcomes = []
-    for batch in (1, 6):
+    for rows in (1, 6):
         sent = []
         core = local_core(
-            tiny_gguf("qwen35moe"), sent, context=128, chunk=16, speculation_rows=batch, drafter="mtp"
+            tiny_gguf("qwen35moe"), sent, context=128, chunk=16, speculation_rows=rows, drafter="mtp"
         )
         core.handle(messages.Vocabulary(msgspec.msgpack.encode(metadata)))
         outcomes.append(answer(core, sent, start))
@@ -110,15 +110,15 @@ def test_drafts_keep_to_a_grammar_up_to_its_end(tiny_gguf):
 
 @pytest.mark.usefixtures("eager_drafts")
 @pytest.mark.parametrize("architecture", HYBRIDS)
-def test_the_guesses_are_those_of_transformers(checkpoint, tiny_gguf, monkeypatch, architecture):
+def test_the_drafts_are_those_of_transformers(checkpoint, tiny_gguf, monkeypatch, architecture):
     """Through chunks, accepted drafts and rejected ones, the layer is given the right rows."""
-    guessed, take_guesses = [], MtpDrafter._take_drafts
+    drafted, take_drafts = [], MtpDrafter._take_drafts
 
-    def note_guesses(drafter, generations):
-        take_guesses(drafter, generations)
-        guessed.extend((list(each.tokens), list(drafter.chains[each].tokens)) for each in generations)
+    def note_drafts(drafter, generations):
+        take_drafts(drafter, generations)
+        drafted.extend((list(each.tokens), list(drafter.chains[each].tokens)) for each in generations)
 
-    monkeypatch.setattr(MtpDrafter, "_take_drafts", note_guesses)
+    monkeypatch.setattr(MtpDrafter, "_take_drafts", note_drafts)
     core = local_core(tiny_gguf(architecture), [], context=128, chunk=7, speculation_rows=4, drafter="mtp")
     allowed = [40, 41]
     params = messages.SamplingParams(logit_bias=dict.fromkeys(allowed, 100))
@@ -129,12 +129,12 @@ def test_the_guesses_are_those_of_transformers(checkpoint, tiny_gguf, monkeypatc
     def best(logits):
         return allowed[logits[allowed].argmax()]
 
-    first_logits = reference_mtp_logits(checkpoint(architecture), guessed[-1][0])
-    firsts = [(chain[0], best(first_logits[len(text) - 2])) for text, chain in guessed if len(chain) == 1]
+    first_logits = reference_mtp_logits(checkpoint(architecture), drafted[-1][0])
+    firsts = [(chain[0], best(first_logits[len(text) - 2])) for text, chain in drafted if len(chain) == 1]
     assert len(firsts) < 99  # so some were accepted
     assert {ours for ours, _ in firsts} == set(allowed)
     assert [ours for ours, _ in firsts] == [theirs for _, theirs in firsts]
-    deeper = [(text, chain) for text, chain in guessed if len(chain) > 1]
+    deeper = [(text, chain) for text, chain in drafted if len(chain) > 1]
     for text, chain in deeper[:: len(deeper) // 4]:
         assert chain[-1] == best(reference_mtp_logits(checkpoint(architecture), text, chain[:-1])[-1])
 

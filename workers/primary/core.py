@@ -74,10 +74,8 @@ class EngineCore:
         self._commit(batch)
 
         ended = time.perf_counter()
-        if batch.decodes and self._speculation:
-            self._speculation.measure(
-                len(batch.sequences), batch.rows - len(batch.sequences), ended - launched
-            )
+        if self._speculation and batch.decodes:
+            self._speculation.measure(batch, ended - launched)
         self._stats.observe(batch, counts, ended - began)
         return True
 

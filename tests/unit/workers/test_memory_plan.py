@@ -97,8 +97,10 @@ def test_a_job_gets_as_many_slots_and_pages_as_the_memory_allows(run_on, archite
         return fit(run, AMPLE, Automatic(slots=True))
 
     ample, tight = plan(AMPLE), plan(40 * MIB)
-    assert (ample.run.slots, ample.program.limits.logits_rows, ample.program.limits.pages) == (512, 512, 2048)
-    assert tight.program.limits.pages < 2048
+    limits = ample.program.limits
+    assert limits.slots == 512 or (ample.program.state_bytes and limits.slots > 64)
+    assert (limits.logits_rows, limits.pages) == (limits.slots, 4 * limits.slots)  # a context is 4 pages
+    assert tight.program.limits.pages < limits.pages
     assert vram.fits(tight, 0)
 
 

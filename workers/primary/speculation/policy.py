@@ -58,8 +58,9 @@ class Speculation:
         if self._mtp and chained:
             self._lengthen(self._mtp, [each for each in chained if each[0].drafts], room, rows, cost)
 
-    def measure(self, rows: int, drafts: int, seconds: float) -> None:
-        """Takes the time of a decode step of `rows` rows and `drafts` more."""
+    def measure(self, batch: ScheduledBatch, seconds: float) -> None:
+        """Learns from the time of a decode step."""
+        rows, drafts = len(batch.sequences), batch.rows - len(batch.sequences)
         cost, plain = self._draft_costs.get(rows, _PRIOR_COST), self._plain_seconds.get(rows)
         if drafts == 0:
             # A stall, such as the first step's, must not make drafts look free for long.
