@@ -33,7 +33,7 @@ expect.set_options(timeout=30_000)
 def server(tiny_gguf, tmp_path_factory):
     path = tmp_path_factory.mktemp("page") / "scripted.gguf"
     model = write_reciter(tiny_gguf("qwen3moe"), path, SCRIPTS, {"tokenizer.chat_template": TEMPLATE})
-    with serving(settings(model, CPU_DEVICE, sampling__max_tokens=20), api_key=KEY) as client:
+    with serving(settings(model, CPU_DEVICE, memory__experts="50%"), api_key=KEY) as client:
         yield client
 
 
@@ -129,6 +129,7 @@ def test_the_monitor_follows_the_engine(page, server):
     say(page, "[[markdown]]")
     finished_answer(page)
     expect(page.locator("#tiers li").first).to_contain_text("%")
+    expect(page.locator("#disk-bytes")).to_contain_text("MiB")
     expect(page.locator("#ram")).to_contain_text("Experts")
     expect(page.locator("#cache .legend")).to_contain_text("GPU")
     totals = server.engine.statistics()

@@ -25,6 +25,12 @@ class Work(Struct):
     seconds: float
 
 
+class Disk(Struct):
+    lookups: int
+    bytes: int
+    wait_s: float
+
+
 class CacheMap(Struct):
     layers: int
     experts: int
@@ -43,6 +49,7 @@ class Snapshot(Struct, kw_only=True):
     prefill: Work
     decode: Work
     lookups: list[Share]
+    disk: Disk
     # In bytes.
     vram: list[Share]
     ram: list[Share]
@@ -72,6 +79,7 @@ def snapshot(engine: Engine) -> Snapshot:
         prefill=_work(totals.prompt),
         decode=_work(totals.decode),
         lookups=_lookups(totals),
+        disk=_disk(totals),
         vram=on_devices if has_gpu else [],
         ram=[*ram, Share("All else", "pale", max(rest, 0))],
         cache=_cache_map(totals),
@@ -90,6 +98,13 @@ def _lookups(totals: Statistics) -> list[Share]:
         Share("Fetched to GPU", "teal", lookups.pcie),
         Share("CPU", "blue", lookups.cpu),
     ]
+
+
+def _disk(totals: Statistics) -> Disk:
+    prefill, decode = totals.prompt.disk, totals.decode.disk
+    return Disk(
+        prefill.lookups + decode.lookups, prefill.bytes + decode.bytes, prefill.wait_s + decode.wait_s
+    )
 
 
 def _cache_map(totals: Statistics) -> CacheMap:

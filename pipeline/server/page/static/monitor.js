@@ -4,7 +4,7 @@ import { request } from "./api.js";
 import { element, find, number, sleep } from "./dom.js";
 
 const POLL_MS = 1000;
-const CHART_POINTS = 121;
+const CHART_POINTS = 61;
 const speeds = Array(CHART_POINTS).fill(0);
 
 const percent = (part, whole) => `${number(whole ? (100 * part) / whole : 0)}%`;
@@ -61,6 +61,13 @@ function showTiers(now, before) {
   showBar(find("#tiers"), "Where experts ran", note, recent, (value) => percent(value, total));
 }
 
+function showDisk({ disk, lookups }) {
+  find("#disk").hidden = disk.bytes === 0;
+  find("#disk-share").value = percent(disk.lookups, sum(lookups.map(({ value }) => value)));
+  find("#disk-bytes").value = size(disk.bytes);
+  find("#disk-wait").value = `${number(disk.wait_s, 1)} s`;
+}
+
 function showCache({ layers, experts, holders, cells }) {
   const canvas = find("#cache-map");
   const holderOf = Uint8Array.from(atob(cells), (letter) => letter.charCodeAt(0));
@@ -110,6 +117,7 @@ function show(now, before) {
   find("#kv").value = percent(now.used_kv_pages, now.kv_pages);
   showSpeeds(now, before);
   showTiers(now, before);
+  showDisk(now);
   showMemory(find("#vram"), "VRAM", now.vram);
   showMemory(find("#ram"), "RAM", now.ram);
   showCache(now.cache);
