@@ -14,6 +14,11 @@ _PART_BYTES = 256 << 10
 _STRIP_ROWS = 32  # gate and up alternate in a blob by so many rows
 
 
+def open_file(weights: Weights, path: Path) -> OpenFile:
+    file = weights.file.files[path]
+    return OpenFile(str(path), file.descriptor, file.status)
+
+
 def open_expert_files(
     weights: Weights, layout: ExpertLayout, first_layer: int = 0, avoids_page_cache: bool = False
 ) -> ExpertFiles:
@@ -23,9 +28,7 @@ def open_expert_files(
     parts = [
         list(_parts(source, shape, paths)) for source, shape in zip(sources, layout.shapes, strict=False)
     ]
-    files = [weights.file.files[path] for path in paths]
-    opened = [OpenFile(str(file.path), file.descriptor, file.status) for file in files]
-    return ExpertFiles(layout, opened, parts, avoids_page_cache)
+    return ExpertFiles(layout, [open_file(weights, path) for path in paths], parts, avoids_page_cache)
 
 
 def _parts(source: ExpertSource, shape: ExpertShape, paths: list[Path]) -> Iterator[abi.BlobPart]:

@@ -12,7 +12,7 @@ from strata.kernels.offload.exchange import Exchange
 from strata.kernels.offload.expert_files import ExpertFiles
 from strata.kernels.offload.expert_store import ExpertStore
 from strata.kernels.runtime.backend import Backend
-from strata.model.expert_loader import open_expert_files
+from strata.model.expert_loader import open_expert_files, open_file
 from strata.shm import segment
 from strata.shm.segment import Bytes
 from strata.shm.sizes import size
@@ -95,6 +95,8 @@ def start_device(
 
 
 def _finish_loading(memory: MemoryPlan, files: ExpertFiles, channel: Channel) -> None:
+    for path in memory.weights.file.files:  # the trunk may lie in a shard without experts
+        open_file(memory.weights, path).check_unchanged()
     if memory.arena.complete:
         return
     files.drop_cached_pages()  # of the trunk

@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+from collections.abc import Callable
 from pathlib import Path
 
 from strata.kernels import native
@@ -13,9 +14,14 @@ from strata.shm.segment import Bytes
 
 
 class NgramTable:
-    def __init__(self, source: NgramSource, kind: Format, path: Path, descriptor: int) -> None:
-        """`descriptor` is the open model file, which the caller keeps open. `path` names it in errors."""
-        self.source, self.format, self._path = source, kind, path
+    def __init__(
+        self, source: NgramSource, kind: Format, path: Path, descriptor: int, check: Callable[[], None]
+    ) -> None:
+        """`descriptor` is the open model file, which the caller keeps open. `path` names it in errors.
+
+        `check` raises if the file has been changed.
+        """
+        self.source, self.format, self._path, self._check = source, kind, path, check
         source.descriptor = descriptor
 
     @property
@@ -32,3 +38,4 @@ class NgramTable:
         if problem := native.host().gather_ngrams(ctypes.byref(self.source), *addresses):
             reason = "it was truncated while in use" if problem < 0 else os.strerror(problem)
             raise StrataError(f"cannot read the n-gram table in {self._path}: {reason}")
+        self._check()

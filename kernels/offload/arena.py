@@ -62,7 +62,8 @@ class ArenaLayout:
 
     def _sizes(self, keys: NDArray[np.int64]) -> NDArray[np.int64]:
         by_layer = np.array([shape.blob_bytes for shape in self.experts.shapes], np.int64)
-        return by_layer.take(keys // self.experts.experts)
+        sizes: NDArray[np.int64] = by_layer[keys // self.experts.experts]
+        return sizes
 
 
 def _whole_pages(size: int) -> int:

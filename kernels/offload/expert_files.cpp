@@ -53,6 +53,11 @@ std::string read_blocks(const ModelFile& file, i64 start, i64 needed, u8* buffer
   return "";
 }
 
+bool report(const std::string& problem, u8* error) {
+  problem.copy(reinterpret_cast<char*>(error), READ_ERROR_BYTES - 1);
+  return false;
+}
+
 }  // namespace
 
 std::string read_part(const ExpertFiles& files, const BlobPart& part, int expert, u8* buffer, u8* blob) {
@@ -75,14 +80,19 @@ std::string read_part(const ExpertFiles& files, const BlobPart& part, int expert
   return "";
 }
 
-// Reads a whole expert on this thread. On failure it writes the reason to error[READ_ERROR_BYTES].
+// These two return false after writing the reason to error[READ_ERROR_BYTES].
+
+EXPORT bool check_file(const ModelFile* file, u8* error) {
+  const std::string change = find_change(*file);
+  return change.empty() || report(text(file->name) + " " + change, error);
+}
+
+// Reads a whole expert on this thread.
 EXPORT bool read_expert(const ExpertFiles* files, int key, u8* buffer, u8* blob, u8* error) {
   const int layer = key / files->experts;
   for (int part = files->first_part[layer]; part < files->first_part[layer + 1]; part++) {
     const std::string problem = read_part(*files, files->parts[part], key % files->experts, buffer, blob);
-    if (problem.empty()) continue;
-    problem.copy(reinterpret_cast<char*>(error), READ_ERROR_BYTES - 1);
-    return false;
+    if (!problem.empty()) return report(problem, error);
   }
   return true;
 }

@@ -7,7 +7,6 @@ import threading
 import weakref
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -27,11 +26,29 @@ READ_MODES = {
 _THREADS = 16
 
 
-@dataclass(frozen=True)
 class OpenFile:
-    name: str
-    descriptor: int
-    status: os.stat_result  # from when its header was read
+    """A file of the model, which must stay as it was when its header was read."""
+
+    def __init__(self, name: str, descriptor: int, status: os.stat_result) -> None:
+        """The caller keeps the descriptor open."""
+        self.link = Path(f"/proc/self/fd/{descriptor}")  # the same file, even if it is replaced or deleted
+        self._name, self._target = (
+            ctypes.create_string_buffer(os.fsencode(text)) for text in (name, self.link.readlink())
+        )
+        self.native = abi.ModelFile(
+            name=ctypes.addressof(self._name),
+            target=ctypes.addressof(self._target),
+            size=status.st_size,
+            modified_ns=status.st_mtime_ns,
+            changed_ns=status.st_ctime_ns,
+            links=status.st_nlink,
+            mode=status.st_mode,
+            descriptor=descriptor,
+        )
+
+    def check_unchanged(self) -> None:
+        """Call it after a read, and before the bytes are used."""
+        _call_or_raise(native.host().check_file, ctypes.byref(self.native))
 
 
 class ExpertFiles:
@@ -44,8 +61,8 @@ class ExpertFiles:
     ) -> None:
         """`parts` has each layer's. With `avoids_page_cache`, the kernel keeps no copy of what is read."""
         self._layout = layout
-        self._names: list[ctypes.Array[ctypes.c_char]] = []
-        self._files = (abi.ModelFile * len(files))(*(self._open(file, avoids_page_cache) for file in files))
+        self._originals = files  # they own the names
+        self._files = (abi.ModelFile * len(files))(*(self._reopen(file, avoids_page_cache) for file in files))
         self.mode: int = abi.DIRECT_READS if avoids_page_cache else abi.BUFFERED_READS
         if any(file.drops_pages for file in self._files):
             self.mode = abi.DROPPED_READS
@@ -68,10 +85,8 @@ class ExpertFiles:
             if not hasattr(own, "blob"):
                 own.buffer = segment.private(self.native.buffer_bytes)
                 own.blob = np.zeros(self._layout.largest_blob, np.uint8)
-            error = ctypes.create_string_buffer(abi.READ_ERROR_BYTES)
             addresses = map(native.address, (own.buffer, own.blob))
-            if not native.host().read_expert(ctypes.byref(self.native), key, *addresses, error):
-                raise StrataError(error.value.decode(errors="replace"))
+            _call_or_raise(native.host().read_expert, ctypes.byref(self.native), key, *addresses)
             deliver(
                 int(offsets[key]), own.blob[: self._layout.shapes[key // self._layout.experts].blob_bytes]
             )
@@ -84,31 +99,26 @@ class ExpertFiles:
         for file in self._files:
             os.posix_fadvise(file.descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
 
-    def _open(self, file: OpenFile, avoids_page_cache: bool) -> abi.ModelFile:
-        link = f"/proc/self/fd/{file.descriptor}"  # the same file, even if it was replaced or deleted
-        direct = _open_direct(link) if avoids_page_cache else None
-        descriptor = os.open(link, os.O_RDONLY) if direct is None else direct
-        weakref.finalize(self, os.close, descriptor)
-        drops_pages = avoids_page_cache and direct is None
-        if drops_pages:  # read-ahead would leave pages behind
-            os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_RANDOM)
-        self._names += (
-            ctypes.create_string_buffer(os.fsencode(text)) for text in (file.name, Path(link).readlink())
-        )
-        return abi.ModelFile(
-            name=ctypes.addressof(self._names[-2]),
-            target=ctypes.addressof(self._names[-1]),
-            size=file.status.st_size,
-            modified_ns=file.status.st_mtime_ns,
-            changed_ns=file.status.st_ctime_ns,
-            links=file.status.st_nlink,
-            mode=file.status.st_mode,
-            descriptor=descriptor,
-            drops_pages=drops_pages,
-        )
+    def _reopen(self, file: OpenFile, avoids_page_cache: bool) -> abi.ModelFile:
+        """With a descriptor of its own, since O_DIRECT and read-ahead would affect all who share one."""
+        own, direct = abi.ModelFile.from_buffer_copy(file.native), None
+        if avoids_page_cache:
+            direct = _open_direct(file.link)
+            own.drops_pages = direct is None
+        own.descriptor = os.open(file.link, os.O_RDONLY) if direct is None else direct
+        weakref.finalize(self, os.close, own.descriptor)
+        if own.drops_pages:  # read-ahead would leave pages behind
+            os.posix_fadvise(own.descriptor, 0, 0, os.POSIX_FADV_RANDOM)
+        return own
 
 
-def _open_direct(path: str) -> int | None:
+def _call_or_raise(function: Callable[..., bool], *arguments: object) -> None:
+    error = ctypes.create_string_buffer(abi.READ_ERROR_BYTES)
+    if not function(*arguments, error):
+        raise StrataError(error.value.decode(errors="replace"))
+
+
+def _open_direct(path: Path) -> int | None:
     """None if the file system refuses direct reads. Some say so only at the first read."""
     try:
         descriptor = os.open(path, os.O_RDONLY | os.O_DIRECT)

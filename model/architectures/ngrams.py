@@ -1,7 +1,10 @@
 """Checks a model's n-gram table and its hash constants."""
 
+import functools
+
 from strata.kernels.abi import MAX_NGRAM, MAX_NGRAM_HEADS, NgramSource
 from strata.kernels.graph.ngram_table import NgramTable
+from strata.model.expert_loader import open_file
 from strata.model.weights import Weights
 
 _TABLE = "per_layer_token_embd"
@@ -37,4 +40,9 @@ def ngram_table(weights: Weights) -> NgramTable:
         type=tensor.format.id,
         width=heads * dim,
     )
-    return NgramTable(source, tensor.format, tensor.path, weights.descriptor(tensor))
+    file = functools.cache(
+        lambda: open_file(weights, tensor.path)
+    )  # a model may be planned before it is here
+    return NgramTable(
+        source, tensor.format, tensor.path, weights.descriptor(tensor), lambda: file().check_unchanged()
+    )

@@ -210,6 +210,15 @@ def test_a_damaged_file_fails_the_run_by_name_and_gives_no_wrong_token(
     assert tokens == right[: len(tokens)]
 
 
+def test_a_rewritten_ngram_table_fails_the_run_even_if_ram_holds_every_expert(tiny_gguf, tmp_path):
+    copy = shutil.copyfile(tiny_gguf("qwen4exp", "Q8_0"), tmp_path / "copy.gguf")
+    with threaded_run(copy) as run:
+        run.loaded()
+        rewrite(copy)
+        with pytest.raises(StrataError, match=r"copy\.gguf was rewritten"):
+            run.answer([[9]], 1)
+
+
 @pytest.mark.parametrize("change", ["unlink", "replace", "rename", "chmod"])
 def test_a_file_that_is_deleted_replaced_or_moved_is_still_read(copy, total, expected, change):
     other = copy.with_name("other.gguf")
