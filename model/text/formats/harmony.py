@@ -11,7 +11,7 @@ import re
 from strata.model.text.chat import Json, Reasoning
 from strata.model.text.formats.base import ChatFormat
 from strata.model.text.grammar import Constraint, Rules, literal
-from strata.model.text.loose_json import BrokenJson, JsonReader
+from strata.model.text.loose_json import BrokenJson, JsonReader, dump
 from strata.model.text.scanner import Scan, Scanner, Sink, discard
 
 _START, _CHANNEL, _CONSTRAIN, _MESSAGE, _END = (
@@ -33,8 +33,7 @@ class Harmony(ChatFormat):
     call_openers = ("to=functions.",)
 
     def adapt(self, messages: list[Json], tools: list[Json], source: str) -> tuple[list[Json], list[Json]]:
-        """The template wants a description for each tool, and one call in a message, with its result next."""
-        tools = [tool | {"function": {"description": ""} | tool["function"]} for tool in tools]
+        """The template takes one call in a message, with its result next."""
         adapted: list[Json] = []
         waiting: list[Json] = []  # calls that go before their results
         for message in messages:
@@ -46,7 +45,7 @@ class Harmony(ChatFormat):
                 waiting = list(message.get("tool_calls", []))
                 message = _with_thinking(message)
             adapted.append(message)
-        return adapted, tools
+        return adapted, list(map(_printable, tools))
 
     def open_answer(self, prompt: str, reasons: bool, unwanted: bool, start: str) -> tuple[str, Reasoning]:
         return (prompt + _FINAL + start, "off") if start else (prompt, "optional")
@@ -108,6 +107,24 @@ class Harmony(ChatFormat):
             header = rules.terminal(f"({channel} {recipient} | {recipient} {channel}) {header_end}")
             lasts.append(f"{header} {rules.arguments(tool)}")
         return rules.grammar(f"({earlier} {literal(_START + 'assistant')})* ({' | '.join(lasts)})")
+
+
+def _printable(tool: Json) -> Json:
+    """The template fails on a tool without a description, and on a choice whose default is no string."""
+    function = {"description": ""} | tool["function"]
+    schema = function.get("parameters", {})
+    if isinstance(properties := schema.get("properties"), dict):
+        properties = {name: _with_default_as_text(each) for name, each in properties.items()}
+        function["parameters"] = schema | {"properties": properties}
+    return tool | {"function": function}
+
+
+def _with_default_as_text(schema: object) -> object:
+    if not isinstance(schema, dict) or isinstance(schema.get("default", ""), str):
+        return schema
+    return (
+        schema | {"default": dump(schema["default"])} if schema.get("enum") or schema.get("oneOf") else schema
+    )
 
 
 def _with_thinking(message: Json) -> Json:

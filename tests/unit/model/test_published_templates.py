@@ -137,6 +137,15 @@ def test_nothing_of_an_agents_history_is_lost(name):
     assert "user" not in prompt[: prompt.index("Be kind.")][-20:].lower()
 
 
+@every_template
+def test_it_takes_any_parameter(name):
+    choices = [{"enum": [1, 2], "default": 1}, {"oneOf": [{"type": "null"}], "default": None}, {}, True]
+    schemas = [{"properties": {"odd_one": each}} for each in choices]
+    for schema in schemas:
+        tools = [{"type": "function", "function": {"name": "run", "parameters": schema}}]
+        assert "odd_one" in rendered(name, ASKED, tools=tools)[0]
+
+
 @pytest.mark.parametrize(
     ("name", "levels"),
     [
