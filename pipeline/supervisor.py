@@ -18,8 +18,8 @@ from strata.workers.specs import PRIMARY, ROUTER, SUPERVISOR, RunSpec
 T = TypeVar("T")
 Question = messages.Generate | messages.Score | messages.Tokenize | messages.Describe | messages.AskStatistics
 
-_TICK_S = 0.2  # between looks at the processes
-_LAST_WORDS_S = 0.2  # a worker's Failed may arrive just after its exit
+_TICK_S = 0.2  # between checks of the processes
+_FAILURE_WAIT_S = 0.2  # a worker's Failed message may arrive just after its exit
 _STOP_S = 3.0  # for an orderly exit, before the kill
 _CLOSE_S = 30.0
 
@@ -45,7 +45,7 @@ class Supervisor:
     def __init__(
         self, run: RunSpec, segment_sizes: Mapping[str, int], progress: display.ShowProgress
     ) -> None:
-        self.failure: StrataError | None = None  # why no request can be served, once that is so
+        self.failure: StrataError | None = None  # once set, every request fails with it
         self.descriptions: dict[str, str] = {}  # of the workers that are ready
         self.processes = Processes()
         self._run = run
@@ -53,16 +53,18 @@ class Supervisor:
         self._channel = Channel(self._run_id, SUPERVISOR)
         self._progress = progress
         self._pending: dict[int, _Pending[Any]] = {}
-        self._lock = threading.Lock()  # over `failure` and `_pending`
+        self._lock = threading.Lock()  # guards `failure` and `_pending`
         self._silent_ticks = dict.fromkeys(run.workers, 0)
-        self._settled = threading.Event()  # all are ready, or all are gone
-        self._thread = threading.Thread(target=self._live, args=(segment_sizes,), name="strata", daemon=True)
+        self._started = threading.Event()  # set when all workers are ready, or all are gone
+        self._thread = threading.Thread(
+            target=self._supervise, args=(segment_sizes,), name="strata", daemon=True
+        )
 
     def start(self) -> None:
         """Returns when every worker is ready."""
         try:
             self._thread.start()
-            self._settled.wait()
+            self._started.wait()
             if self.failure:
                 raise self.failure
         except BaseException:
@@ -103,12 +105,12 @@ class Supervisor:
             if threading.current_thread() is not self._thread:
                 self._thread.join(_CLOSE_S)
 
-    def _live(self, segment_sizes: Mapping[str, int]) -> None:
+    def _supervise(self, segment_sizes: Mapping[str, int]) -> None:
         try:
             self.processes.spawn(self._run, self._run_id, segment_sizes)
             self._watch()
             self._fail(StrataError("the engine is closed"))
-            if self._settled.is_set():
+            if self._started.is_set():
                 self._stop_in_order()
         except StrataError as error:
             self._fail(error)
@@ -117,7 +119,7 @@ class Supervisor:
         finally:
             self.processes.kill()
             self._channel.close()
-            self._settled.set()
+            self._started.set()
 
     def _watch(self) -> None:
         """Returns on Stop, and raises when the run cannot go on."""
@@ -131,12 +133,12 @@ class Supervisor:
 
     def _check_workers(self) -> None:
         if deaths := self.processes.deaths():
-            deadline = time.monotonic() + _LAST_WORDS_S
+            deadline = time.monotonic() + _FAILURE_WAIT_S
             while (left := deadline - time.monotonic()) > 0 and (message := self._channel.receive(left)):
                 self._handle(message)
             raise StrataError("; ".join(deaths))
         for name in self._silent_ticks:
-            # Ticks, unlike the clock, stand still while this process is itself suspended.
+            # Counting ticks rather than time means that a pause of this process is no false alarm.
             self._silent_ticks[name] += 1
             if self._silent_ticks[name] * _TICK_S > self._run.patience_s:
                 raise StrataError(
@@ -169,7 +171,7 @@ class Supervisor:
             case messages.Ready():
                 self.descriptions[message.worker] = message.description
                 if len(self.descriptions) == len(self._run.workers):
-                    self._settled.set()
+                    self._started.set()
             case messages.Failed(bad_input=True):
                 raise InputError(message.reason)
             case messages.Failed():

@@ -1,6 +1,7 @@
 """Says whether each model of a source can run here, from headers alone. `init` and `doctor` print it."""
 
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 from strata.model.sources import resolve as source
@@ -16,6 +17,7 @@ from strata.workers.memory_plan.ram import disk_bytes
 from strata.workers.specs import DeviceSpec
 
 CHOOSE_ONE = "choose one: put its type or file name after a colon"
+_PARALLEL_HEADERS = 4  # each takes a dozen requests, and a repository may have 30 types
 
 
 @dataclass(frozen=True)
@@ -29,21 +31,26 @@ def verdicts(
 ) -> Iterator[Verdict]:
     """Raises InputError if the source cannot be listed. With `speeds`, each verdict has an estimate."""
     assert config.model.source
-    for variant in sorted(source.variants(config.model.source), key=lambda variant: variant.download_bytes):
-        try:
-            memory = preview(config, machine, device, variant.header())
-        except InputError as error:
-            if error.code == "download_failed":
-                raise
-            verb = "does not fit" if error.code == "out_of_memory" else "cannot run"
-            yield Verdict(False, f"{variant.name} {verb}: {error}")
-        else:
-            yield Verdict(True, _describe(variant, memory, speeds))
+    variants = sorted(source.variants(config.model.source), key=lambda variant: variant.download_bytes)
+    pool = ThreadPoolExecutor(_PARALLEL_HEADERS)
+    try:
+        for variant, header in [(variant, pool.submit(variant.header)) for variant in variants]:
+            try:
+                memory = preview(config, machine, device, header.result())
+            except InputError as error:
+                if error.code == "download_failed":
+                    raise
+                verb = "does not fit" if error.code == "out_of_memory" else "cannot run"
+                yield Verdict(False, f"{variant.name} {verb}: {error}")
+            else:
+                yield Verdict(True, _describe(variant, memory, speeds))
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)
 
 
 def _describe(variant: ModelVariant, memory: MemoryPlan, speeds: Speeds | None) -> str:
     run = memory.run
-    facts = [f"{size(sum(memory.ram.values()) - run.offloaded_bytes)} of RAM"]
+    facts = [f"up to {size(sum(memory.ram.values()) - run.offloaded_bytes)} of RAM"]
     if run.device and run.device.is_gpu:
         facts.append(f"{cached_share(memory):.0%} of the experts in VRAM")
     facts.append(f"a context of {run.context:,}")

@@ -46,7 +46,7 @@ def main() -> NoReturn:
     os.environ.update(_NO_THREAD_POOLS)
 
     channel = Channel(spec.run_id, spec.name)
-    threading.Thread(target=_beat, args=(spec, channel), name="heartbeat", daemon=True).start()
+    threading.Thread(target=_send_heartbeats, args=(spec, channel), name="heartbeat", daemon=True).start()
     failure = _run(spec, channel)
     if failure:
         channel.send(SUPERVISOR, failure)
@@ -67,7 +67,10 @@ def _run(spec: WorkerSpec, channel: Channel) -> Failed | None:
 
 
 def _die_with_supervisor(spec: WorkerSpec) -> None:
-    """The kernel ends the worker, even inside a GPU call. The router, which makes none, first says why."""
+    """Has the kernel kill this worker when the supervisor dies, which works even inside a GPU call.
+
+    The router makes no GPU calls, so it gets a signal that it can catch, and prints the reason.
+    """
 
     def report_and_exit() -> NoReturn:
         signal.sigwait({signal.SIGUSR1})
@@ -81,15 +84,15 @@ def _die_with_supervisor(spec: WorkerSpec) -> None:
         death_signal = signal.SIGUSR1
         # A handler would not run if the signal came just before the main thread slept inside ZeroMQ.
         signal.pthread_sigmask(signal.SIG_BLOCK, {death_signal})  # later threads inherit this
-        threading.Thread(target=report_and_exit, name="last words", daemon=True).start()
+        threading.Thread(target=report_and_exit, name="supervisor watch", daemon=True).start()
     if ctypes.CDLL(None, use_errno=True).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(death_signal)):
         raise OSError(ctypes.get_errno(), "prctl(PR_SET_PDEATHSIG) failed")
     if os.getppid() != spec.supervisor_pid:  # it died before the line above
         os.kill(os.getpid(), death_signal)
 
 
-def _beat(spec: WorkerSpec, channel: Channel) -> None:
-    """Native calls release the interpreter, so a busy worker beats on; a frozen one does not."""
+def _send_heartbeats(spec: WorkerSpec, channel: Channel) -> None:
+    """Native calls release the GIL, so a busy worker keeps sending these, and only a frozen one stops."""
     while True:
         channel.send(SUPERVISOR, Alive(worker=spec.name))
         time.sleep(min(1.0, spec.run.patience_s / 4))

@@ -12,7 +12,7 @@ ROUTER, PLANNER, CPU_EXPERTS, PRIMARY, SUPERVISOR = "router", "planner", "cpu", 
 class DeviceSpec(Struct, frozen=True, kw_only=True):
     backend: BackendName
     role: Literal["primary", "helper", "peer", "stage"] = "primary"
-    name: str = PRIMARY  # of its worker: else the role, and its number in the config
+    name: str = PRIMARY  # of its worker: "primary", or the role and its number in the config
     index: int = 0  # CUDA's ordinal
     threads: int = 1  # of a `cpu` backend
     free_bytes: int | None = None  # of a GPU, before the run
@@ -67,8 +67,8 @@ class RunSpec(Struct, frozen=True, kw_only=True):
     profile: str | None = None  # read at the start if it exists, written at the end
     history: str | None = None  # the folder of what earlier runs of the model learned
     expert_ram_bytes: int | None = None  # the RAM that holds experts; None for all of them
-    pinned_bytes: int | None = None  # the most RAM to pin for experts; None for what the driver grants
-    offloaded_bytes: int = 0  # of KV pages and snapshots in RAM
+    pinned_bytes: int | None = None  # the most RAM to pin; None for what the driver grants
+    offloaded_bytes: int = 0  # the prefix cache's RAM, for KV pages and snapshots
     speculation_rows: int = 1  # a request's next token and its drafts; 1 turns speculation off
     drafter: Literal["auto", "suffix", "mtp"] = "suffix"  # "auto": both, where the model has an MTP layer
     min_p: float = 0.0  # the least chance of acceptance for which a draft is tried
