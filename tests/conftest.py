@@ -9,6 +9,7 @@ import pytest
 from tiny_models import GRANITE, tiny_checkpoint
 
 from strata.model.convert.converter import convert
+from strata.tools.bench import hooks
 
 # Pinned before XDG_CACHE_HOME moves, so that tests find the models that are downloaded already.
 _USER_CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
@@ -23,6 +24,19 @@ def _has_gpu():
     # In a child, so that the test process itself never holds a CUDA context.
     probe = "import cupy; assert cupy.cuda.runtime.getDeviceCount()"
     return subprocess.run([sys.executable, "-P", "-c", probe], capture_output=True).returncode == 0
+
+
+def pytest_addoption(parser):
+    parser.addoption("--gpu-as", type=int, metavar="SM", help="Take an older card's code paths: 75 or 86.")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def older_card(pytestconfig):
+    architecture = pytestconfig.getoption("--gpu-as")
+    card = {"card": {"architecture": architecture}} if architecture else {}
+    hooks.install(**card)
+    with hooks.in_workers(**card):
+        yield
 
 
 def pytest_runtest_setup(item):

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 from collections import Counter
 from types import SimpleNamespace
 from xml.etree import ElementTree
@@ -12,8 +13,9 @@ import numpy as np
 import pytest
 from test_bench import SHORT, bench, needs_peer
 
+from strata.pipeline import Engine
 from strata.shm.errors import InputError
-from strata.tools.bench import compare, peer, resources, rounds, stand_in, table, vram_limit
+from strata.tools.bench import compare, hooks, peer, resources, rounds, stand_in, table, vram_limit
 from strata.tools.bench.drifting_embedding import embedding_and_head
 from strata.tools.bench.peer_messages import Close, Load, Reply, Setting, Time
 
@@ -111,8 +113,8 @@ def test_a_total_of_vram_is_filled_and_not_exceeded(tiny_gguf, tmp_path, monkeyp
     *cached, layers = json.loads((tmp_path / "out.json").read_text())["peers"]
     assert [side["vram_bytes"] for side in cached] == [88 * MIB] * 4  # all but the slack
     assert (layers["name"], layers["vram_bytes"]) == ("llama.cpp: 2 of 3 layers on the GPU", 84 * MIB)
-    # The slowest setting drops out after one round.
-    assert [len(side["rates"]["decode"]) for side in cached[:3]] == [3, 3, 1]
+    # Slow settings drop out after one round.
+    assert [len(side["rates"]["decode"]) for side in cached] == [3, 1, 1, 3]
 
 
 @pytest.mark.parametrize(("total", "message"), [("12GB", "--vram needs a GPU"), ("50%", "such as 12GB")])
@@ -156,12 +158,42 @@ def test_the_table_adds_a_row_to_its_report_and_the_chart_draws_it(tiny_gguf, tm
     assert {"<a> & b", "2.5x", "qwen3moe-Q8_0", f"{decode['strata'] / decode['peer']:.1f}x"} <= set(texts)
     with pytest.raises(InputError, match="is not a report"):
         bench("chart", chart, tmp_path / "other.svg")
-    with pytest.raises(InputError, match="no row 'third'; the rows are quarter"):
+    with pytest.raises(InputError, match="no row 'third'; the rows are desktop"):
         bench("table", tmp_path, "--row", "third")
 
 
+def test_the_mtp_row_scripts_its_drafts_and_needs_no_peer(tmp_path, monkeypatch):
+    path, report = tmp_path / "mtp.gguf", tmp_path / "table.json"
+    stand_in.write_stand_in(path, "flash-next-q2_0", layers=4, vocabulary=2100, experts=10, mtp=True)
+    short = {"prompts": [], "decode": 24, "depth": 4, "overrides": {"device": [], "speculation.window": 2}}
+    monkeypatch.setitem(table.ROWS, "cpu", table.Row("{model}", None, short, right_drafts=0.75))
+    output = bench("table", tmp_path, "--row", "cpu", "--cpu-model", path, "--json", report)
+    accepted, offered = map(int, re.search(r"(\d+) of (\d+) drafts accepted", output).groups())
+    assert 0 < accepted < offered  # left alone, the stand-in's drafts are all right
+    lines = json.loads(report.read_text())["lines"]
+    assert [(n["work"], n["peer"]) for n in lines] == [
+        ("decode", None),
+        ("decode, MTP drafts 75% right", None),
+    ]
+    with pytest.raises(InputError, match="none with a figure of llama"):
+        bench("chart", report, tmp_path / "chart.svg")
+
+
+@pytest.mark.gpu
+def test_a_small_card_gives_the_same_tokens(tiny_gguf):
+    overrides = {"model.source": str(tiny_gguf("qwen3moe", "Q8_0")), "device.0.expert_cache": "50%"}
+    answers = {}
+    for card in ({}, {"card": {"architecture": 75, "processors": 32}}):
+        with hooks.in_workers(**card), Engine(overrides=overrides) as engine:
+            result = engine.generate(list(range(5, 60)), max_tokens=4, ignore_eos=True, temperature=0)
+            answers["as sm_75 with 32 SMs" in engine.health().description] = result.tokens
+    assert answers[True] == answers[False]
+
+
 def test_a_written_stand_in_frees_its_space_for_the_next_even_while_it_is_open(tmp_path, monkeypatch):
-    monkeypatch.setattr(table.stand_in, "write_stand_in", lambda path, *_: path.write_bytes(bytes(MIB)))
+    monkeypatch.setattr(
+        table.stand_in, "write_stand_in", lambda path, *_, **sizes: path.write_bytes(bytes(MIB))
+    )
     with contextlib.closing(table._StandIns(tmp_path)) as files, files.path("first").open() as reader:
         second = files.path("second")
         assert os.fstat(reader.fileno()).st_blocks == 0

@@ -156,8 +156,7 @@ def table(
         list[str] | None,
         typer.Option(
             show_default="all that can run here",
-            help="quarter, six-cores, eighth, half, deep, all, launch, flash-next, flash-next-iq2 or cpu; "
-            "repeatable.",
+            help="A row of docs/benchmarks.md, such as desktop-30b; repeatable.",
         ),
     ] = None,
     cpu_model: Annotated[str | None, typer.Option(help="The model for the row without a GPU.")] = None,
@@ -165,11 +164,35 @@ def table(
     json: Annotated[
         Path | None, typer.Option(dir_okay=False, help="The report to write, or to add these rows to.")
     ] = None,
+    peer: Annotated[bool, typer.Option(help="Time llama.cpp too.")] = True,
+    peer_avx2: Annotated[
+        Path | None,
+        typer.Option(
+            exists=True,
+            dir_okay=False,
+            show_default="its own build",
+            help="llama.cpp's libggml-cpu.so built for AVX2, for the rows that keep Strata to AVX2.",
+        ),
+    ] = None,
+    overrides: Annotated[
+        list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Change Strata's config.")
+    ] = None,
 ) -> None:
     """Measure the headline table beside llama.cpp, and print each row as it is done."""
-    from strata.tools.bench.table import run
+    from strata.pipeline.config import parse_override
+    from strata.tools.bench.table import Options, run
 
-    run(folder, row or [], cpu_model, repeats, json)
+    options = Options(
+        folder=folder,
+        rows=row or [],
+        cpu_model=cpu_model,
+        repeats=repeats,
+        report=json,
+        peer=peer,
+        peer_avx2=peer_avx2,
+        overrides=dict(map(parse_override, overrides or [])),
+    )
+    run(options)
 
 
 @app.command()

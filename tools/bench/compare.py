@@ -41,6 +41,7 @@ class Options:
     text: Path | None = None
     peer: bool = True
     peer_threads: int | None = None
+    peer_library: Path | None = None  # another build of its libggml-cpu.so
     peer_layers: bool = True  # whether it also tries whole layers on the GPU where it could have a cache
     one_text: bool = False  # whether each round of decode goes on from the one before
     overrides: dict[str, object] = field(default_factory=dict)
@@ -144,7 +145,7 @@ class _Comparison:
             self._time(rounds, [])
             return engine, rounds
 
-        peer.finish_loading()
+        self._version = peer.finish_loading()
         display.say("fitting llama.cpp into the VRAM")
         fit = vram_limit.PeerFit(peer, self._file, self._ids, total, loaded_bytes)
         settings = fit.for_decode(self._options.depth) if self._options.decode else []
@@ -154,9 +155,10 @@ class _Comparison:
             peer.ask(setting)
         rounds.run([peer], self._options.repeats, prunes=True)
         _measure_vram_by_closing(peer, rounds)
-        peers = self._start_peers([layers])
-        self._time(rounds, peers)
-        _measure_vram_by_closing(peers[0], rounds)
+        if self._options.peer_layers or not cached.cache_bytes:
+            peers = self._start_peers([layers])
+            self._time(rounds, peers)
+            _measure_vram_by_closing(peers[0], rounds)
         return engine, rounds
 
     def _start_strata(self) -> tuple[Engine, Rounds]:
@@ -201,6 +203,7 @@ class _Comparison:
             cpu_layers=cpu_layers,
             threads=self._threads,
             context=max(figure.context for figure in self._figures),
+            cpu_library=str(library.resolve()) if (library := self._options.peer_library) else None,
             announces=announces,
         )
 
@@ -214,10 +217,9 @@ def _measure_vram_by_closing(peer: Peer, rounds: Rounds) -> None:
 
 
 def _base_config(options: Options) -> Config:
-    """A slot a request and no speculation, as the peer runs, unless the overrides say otherwise."""
-    config = Config.load(
-        None, {"job.slots": options.requests, "speculation.drafter": "none", **options.overrides}
-    )
+    """Runs as the peer does, unless the overrides say otherwise."""
+    like_peer = {"job.slots": options.requests, "speculation.drafter": "none", "planner.remember": False}
+    config = Config.load(None, like_peer | options.overrides)
     if config.model.source is not None:
         raise InputError("both sides read MODEL, so model.source cannot be set")
     if len(config.device or []) > 1:

@@ -23,6 +23,7 @@ def time_strata(model: Path, gpu: int, vram_share: float) -> float:
         "model.source": str(model),
         "model.context": _CONTEXT,
         "job.slots": 1,
+        "planner.remember": False,  # earlier runs read the same ids
         "device.0.index": gpu,
         "device.0.expert_cache": f"{100 * vram_share:f}%",
     }

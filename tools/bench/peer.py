@@ -21,6 +21,7 @@ from strata.tools.bench.peer_messages import Load, Reply, Request, Setting
 _PATIENCE_S = 1800
 _CPU_SHARES = (0.0, 0.3)  # of its cache's misses
 _LOG_LINES = 8
+SHORT_PROMPT = 31  # a longer batch has all its experts computed on the GPU, whatever the CPU share
 
 
 def require_peer(optional: bool = True) -> None:
@@ -72,10 +73,22 @@ def gpu_settings(file: GgufFile, vram_share: float, longest_prompt: int) -> list
                 ubatch=ubatch,
                 cache_bytes=budget,
                 cpu_share=share,
+                longest_prompt=SHORT_PROMPT if share else None,
             )
             for share in _CPU_SHARES
         ]
     return settings
+
+
+def _environment(load: Load) -> dict[str, str]:
+    variables = dict(os.environ)
+    if load.gpu is None:  # even with no layers there, a CUDA build would send prompts to any GPU that it sees
+        variables["CUDA_VISIBLE_DEVICES"] = ""
+    if load.cpu_library and (package := importlib.util.find_spec("llama_cpp")):
+        others = str(Path(str(package.origin)).parent / "lib")  # the libraries that it needs
+        for name, first in (("LD_PRELOAD", load.cpu_library), ("LD_LIBRARY_PATH", others)):
+            variables[name] = ":".join(filter(None, [first, variables.get(name)]))
+    return variables
 
 
 class Peer:
@@ -85,14 +98,12 @@ class Peer:
         self.settings = settings
         self._load, self._first_cpus = load, os.sched_getaffinity(0)
         self._log = tempfile.TemporaryFile()  # noqa: SIM115 (closed in `close`)
-        # Even with no layers there, a CUDA build would send prompts to any GPU that it can see.
-        hidden = {"CUDA_VISIBLE_DEVICES": ""} if load.gpu is None else {}
         self._process = subprocess.Popen(
             [sys.executable, "-P", "-m", "strata.tools.bench.peer_process"],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=self._log,
-            env=os.environ | hidden,
+            env=_environment(load),
         )
         self._send(load)
 
@@ -116,6 +127,10 @@ class Peer:
     def finish_loading(self) -> str:
         """Returns the peer's version."""
         version = self._receive().version
+        if library := self._load.cpu_library:
+            if library not in Path(f"/proc/{self._process.pid}/maps").read_text():  # the loader only warns
+                raise InputError(f"llama.cpp could not preload {library}")
+            version += f" with {library}"
         for setting in self.settings:
             self.ask(setting)
         return version

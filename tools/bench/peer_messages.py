@@ -12,6 +12,7 @@ class Load(Struct, frozen=True, tag=True, kw_only=True):
     threads: int
     context: int
     pinned: bool = True  # else those experts are mapped, which starts sooner and copies more slowly
+    cpu_library: str | None = None  # another build of its libggml-cpu.so
     announces: bool = False  # whether an extra reply says that the weights have their buffers
 
 
@@ -25,7 +26,7 @@ class Setting(Struct, frozen=True, tag=True, kw_only=True):
     cache_bytes: int = 0
     cpu_share: float = 0.0
     decodes: bool = True  # false if another setting decodes in the same way
-    reads_prompts: bool = True  # false if it is there for decode alone
+    longest_prompt: int | None = None  # beyond which another setting reads prompts at least as fast
     sequences: int = 1  # each has the whole of `Load.context`
     unified: bool = False  # whether they share one KV cache
 

@@ -14,7 +14,7 @@ from strata.tools.bench.report import Side
 from strata.tools.bench.workload import Figure, FreshPrompts
 
 _SETTLE_S = 0.1  # for the last side's threads to stop spinning
-_HOPELESS = 0.75  # of the peer's best rate, for a setting's better run of two
+_HOPELESS = 0.85  # of the peer's best rate, for a setting's better run of two
 
 
 class Rounds:
@@ -48,7 +48,9 @@ class Rounds:
 
     @staticmethod
     def _takes_part(setting: Setting, figure: Figure) -> bool:
-        return setting.decodes if figure.decode else setting.reads_prompts
+        return (
+            setting.decodes if figure.decode else figure.prompt <= (setting.longest_prompt or figure.prompt)
+        )
 
     def _time(self, figure: Figure, entrants: list[tuple[Peer, Setting]]) -> list[tuple[Side, float]]:
         sources = self._prompts[: None if figure.decode else 1]

@@ -84,9 +84,12 @@ def is_stand_in(file: GgufFile) -> bool:
     return file.metadata.get("general.name") in NAMES.values()
 
 
-def is_whole(file: GgufFile, kind: str) -> bool:
-    """Whether it is that stand-in as this version writes it, with the real model's sizes and no MTP layer."""
-    real, keys = KINDS[kind].config.metadata(), ("block_count", "vocab_size", "expert_count")
+def is_current(file: GgufFile, kind: str, layers: int | None, mtp: bool) -> bool:
+    """Whether it is what `write_stand_in` would write now."""
+    real, keys = (
+        resized(KINDS[kind], layers, mtp=mtp).metadata(),
+        ("block_count", "vocab_size", "expert_count"),
+    )
     expected = {name: value for name, value in real.items() if name.partition(".")[2] in keys}
     expected |= {"general.name": NAMES[kind], _REVISION_KEY: _REVISION}
     return all(file.metadata.get(name) == value for name, value in expected.items())

@@ -4,7 +4,7 @@ import os
 import sys
 from collections.abc import Sequence
 from contextlib import closing, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -12,62 +12,52 @@ from strata.model.gguf.reader import GgufFile
 from strata.pipeline import Config, InputError, StrataError, display
 from strata.pipeline.launch import machine
 from strata.pipeline.launch.devices import choose_device
-from strata.tools.bench import compare, launch, stand_in
+from strata.tools.bench import compare, hooks, launch, stand_in
 from strata.tools.bench.peer import PeerPool, require_peer
-from strata.tools.bench.report import check_writable, print_report
+from strata.tools.bench.report import Report, check_writable, print_report
+from strata.tools.bench.stand_in_kinds import KINDS
 from strata.tools.bench.table_report import Line, print_lines, read_lines, write_lines
+from strata.tools.bench.table_rows import FLASH_NEXT, ROWS, Row
 
-
-@dataclass(frozen=True)
-class Row:
-    setup: str
-    kind: str | None  # of stand-in; None: the real model, without a GPU
-    options: dict[str, Any] = field(default_factory=dict)  # of the comparison
-
-
-_USUAL: dict[str, Any] = {"prompts": None, "decode": 128, "depth": 512}
-_DECODE = {"prompts": [], "peer_layers": False}  # the first row shows how whole layers decode
-_IN_12_GB = {"prompts": [4096], "vram_total": 12 * 10**9}
+_USUAL: dict[str, Any] = {"decode": 128, "depth": 512}
 _LAUNCH_SHARE = 0.25
-
-# In an order that lets a row use the peers of the one before.
-ROWS = {
-    "quarter": Row("30B stand-in, 25% in VRAM", stand_in.QWEN3),
-    "six-cores": Row("30B stand-in, 25%, 6 cores", stand_in.QWEN3, {"cores": 6}),
-    "eighth": Row("30B stand-in, 12.5% in VRAM", stand_in.QWEN3, {**_DECODE, "vram_share": 0.125}),
-    "half": Row("30B stand-in, 50% in VRAM", stand_in.QWEN3, {**_DECODE, "vram_share": 0.5}),
-    "deep": Row(
-        "30B stand-in, 25%, depth of 32K", stand_in.QWEN3, {**_DECODE, "depth": 32768, "one_text": True}
-    ),
-    "all": Row("30B stand-in, all in VRAM", stand_in.QWEN3, {**_DECODE, "vram_share": 1}),
-    "launch": Row("30B stand-in, 25% in VRAM", stand_in.QWEN3),
-    "flash-next": Row("Flash-Next Q2_0 stand-in, 12 GB", "flash-next-q2_0", _IN_12_GB),
-    "flash-next-iq2": Row("Flash-Next IQ2_XS stand-in, 12 GB", "flash-next-iq2_xs", _IN_12_GB),
-    "cpu": Row("{model}, no GPU", None, {"prompts": [512], "overrides": {"device": []}}),
-}
+_UNSCALED_VRAM = 2 * 10**9  # CUDA's own, and a prompt's buffers, which do not shrink with the layers
 
 
-def run(folder: Path, names: Sequence[str], cpu_model: str | None, repeats: int, report: Path | None) -> None:
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    folder: Path
+    rows: Sequence[str]  # none: all that can run
+    cpu_model: str | None
+    repeats: int
+    report: Path | None
+    peer: bool
+    peer_avx2: Path | None  # its CPU library for the rows that keep to AVX2
+    overrides: dict[str, object]
+
+
+def run(options: Options) -> None:
     """A row that fails does not stop the others. The report keeps the rows that are not measured now."""
-    require_peer(optional=False)
-    device = choose_device(Config.load())
+    device, report = choose_device(Config.load()), options.report
     gpu = device.index if device else None
-    rows = _chosen(names, gpu is not None, cpu_model is not None)
+    rows = _chosen(options.rows, gpu is not None, options.cpu_model is not None)
+    if any(_has_peer(row, options) for row in rows.values()):
+        require_peer()
     if report:
         check_writable(report)
     lines = read_lines(report) if report and report.exists() else []
     failed = []
-    with closing(_StandIns(folder)) as files, closing(PeerPool()) as pool:
+    with closing(_StandIns(options.folder)) as files, closing(PeerPool()) as pool:
         for name, row in rows.items():
             display.say(f"row {name}")
             try:
-                if row.kind is None or row.kind != files.kind or name == "launch":
+                if row.kind != files.kind or name == "launch" or not (row.kind and _has_peer(row, options)):
                     pool.close()
-                if name == "launch" and row.kind and gpu is not None:
-                    measured = [_launch_line(row, files.path(row.kind), gpu)]
+                model = str(files.path(row.kind, row.layers) if row.kind else options.cpu_model)
+                if name == "launch" and gpu is not None:
+                    measured = [_launch_line(row, Path(model), gpu, options.peer)]
                 else:
-                    model = str(files.path(row.kind) if row.kind else cpu_model)
-                    measured = _compared_lines(name, row, model, repeats, pool)
+                    measured = _compared_lines(name, row, _comparison(row, model, options), pool)
             except StrataError as error:
                 display.say(f"row {name} failed: {error}")
                 failed.append(name)
@@ -76,12 +66,8 @@ def run(folder: Path, names: Sequence[str], cpu_model: str | None, repeats: int,
             print_lines(measured)
             sys.stdout.flush()
             lines = [line for line in lines if line.row != name] + measured
-            lines = [
-                line
-                for key in dict.fromkeys([*ROWS, *(n.row for n in lines)])
-                for line in lines
-                if line.row == key
-            ]
+            order = list(dict.fromkeys([*ROWS, *(line.row for line in lines)]))
+            lines.sort(key=lambda line: order.index(line.row))
             if report:
                 write_lines(report, lines)
     if len({line.row for line in lines}) > 1:
@@ -102,11 +88,49 @@ def _chosen(names: Sequence[str], has_gpu: bool, has_model: bool) -> dict[str, R
     return {name: row for name, row in possible.items() if name in names or not names}
 
 
-def _compared_lines(name: str, row: Row, model: str, repeats: int, pool: PeerPool) -> list[Line]:
-    report = compare.run(compare.Options(model=model, repeats=repeats, **_USUAL | row.options), pool)
+def _has_peer(row: Row, options: Options) -> bool:
+    return options.peer and not (row.card or row.right_drafts)
+
+
+def _comparison(row: Row, model: str, options: Options) -> compare.Options:
+    chosen = compare.Options(model=model, repeats=options.repeats, **_USUAL | row.options)
+    total = chosen.vram_total
+    if total and row.kind and row.layers:
+        unscaled = _UNSCALED_VRAM + GgufFile(Path(model)).tensors["output.weight"].nbytes
+        total = unscaled + (total - unscaled) * row.layers // KINDS[row.kind].config.num_hidden_layers
+    return replace(
+        chosen,
+        vram_total=total,
+        peer=_has_peer(row, options),
+        peer_library=options.peer_avx2 if row.avx2 else None,
+        overrides=chosen.overrides | ({"cpu.isa": "avx2"} if row.avx2 else {}) | options.overrides,
+    )
+
+
+def _compared_lines(name: str, row: Row, options: compare.Options, pool: PeerPool) -> list[Line]:
+    with hooks.in_workers(**{"card": row.card} if row.card else {}):
+        lines = _lines(name, row, _compare(options, pool))
+    if row.right_drafts:
+        with hooks.in_workers(drafts={"right": row.right_drafts}):
+            drafting = replace(options, overrides=options.overrides | {"speculation.drafter": "mtp"})
+            report = _compare(drafting, pool)
+        (plain,), (line,), drafts = lines, _lines(name, row, report), report.strata_statistics.drafts
+        gain = line.strata / plain.strata
+        print(f"{drafts.accepted} of {drafts.offered} drafts accepted: {gain:.2f}x as fast")
+        line.work = f"decode, MTP drafts {row.right_drafts:.0%} right"
+        lines.append(line)
+    return lines
+
+
+def _compare(options: compare.Options, pool: PeerPool) -> Report:
+    report = compare.run(options, pool)
     print_report(report)
     if report.vram_total and (report.strata.vram_bytes or 0) > report.vram_total:
         raise StrataError("Strata held more VRAM than the total")
+    return report
+
+
+def _lines(name: str, row: Row, report: Report) -> list[Line]:
     return [
         Line(
             row=name,
@@ -114,28 +138,27 @@ def _compared_lines(name: str, row: Row, model: str, repeats: int, pool: PeerPoo
             work=work,
             strata=verdict.strata,
             peer=verdict.peer,
-            peer_setting=verdict.peer_setting.removeprefix("llama.cpp: "),
+            peer_setting=(verdict.peer_setting or "").removeprefix("llama.cpp: "),
             hardware=f"{report.hardware}; {report.cores} cores",
         )
         for work, verdict in report.verdicts().items()
-        if verdict.peer and verdict.peer_setting
     ]
 
 
-def _launch_line(row: Row, model: Path, gpu: int) -> Line:
+def _launch_line(row: Row, model: Path, gpu: int, has_peer: bool) -> Line:
     found = machine.probe()
     strata = launch.time_strata(model, gpu, _LAUNCH_SHARE)
-    peers = launch.time_peer(model, gpu, _LAUNCH_SHARE, compare.peer_threads(found, gpu))
+    peers = launch.time_peer(model, gpu, _LAUNCH_SHARE, compare.peer_threads(found, gpu)) if has_peer else {}
     for setting, seconds in peers.items():
         print(f"llama.cpp's first token with {setting}: {seconds:.1f} s")
-    best = min(peers, key=peers.__getitem__)
+    best = min(peers, key=peers.__getitem__, default="")
     return Line(
         row="launch",
         setup=row.setup,
         work="launch to first token",
         unit="s",
         strata=strata,
-        peer=peers[best],
+        peer=peers.get(best),
         peer_setting=best,
         hardware=f"{compare.hardware(found, gpu)}; {found.usable_cores} cores",
     )
@@ -149,16 +172,17 @@ class _StandIns:
         self._written: Path | None = None
         self.kind: str | None = None
 
-    def path(self, kind: str) -> Path:
-        path = self._folder / f"{kind}.gguf"
-        if kind != self.kind:
+    def path(self, kind: str, layers: int | None = None) -> Path:
+        path = self._folder / (f"{kind}-{layers}-layers.gguf" if layers else f"{kind}.gguf")
+        mtp = kind == FLASH_NEXT  # one file serves all its rows, as neither side loads that layer unasked
+        if path != self._written:
             self.close()
         if not path.exists():
             with display.progress_bars() as progress:
-                stand_in.write_stand_in(path, kind, progress)
+                stand_in.write_stand_in(path, kind, progress, layers=layers, mtp=mtp)
             self._written = path
-        elif not stand_in.is_whole(GgufFile(path), kind):
-            raise InputError(f"{path} is not the whole stand-in {kind}; move it away")
+        elif not stand_in.is_current(GgufFile(path), kind, layers, mtp):
+            raise InputError(f"{path} is not the stand-in that this version would write; move it away")
         self.kind = kind
         return path
 

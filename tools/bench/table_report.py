@@ -16,13 +16,15 @@ class Line(Struct, kw_only=True):
     work: str
     unit: Literal["tok/s", "s"] = "tok/s"
     strata: float
-    peer: float
+    peer: float | None  # None: the row has no figure of llama.cpp
     peer_setting: str
     hardware: str
 
     @property
-    def ratio(self) -> float:
+    def ratio(self) -> float | None:
         """How many times as fast Strata is."""
+        if self.peer is None:
+            return None
         return self.strata / self.peer if self.unit == "tok/s" else self.peer / self.strata
 
 
@@ -39,7 +41,7 @@ def read_lines(path: Path) -> list[Line]:
         raise InputError(f"cannot read {path}: {error.strerror}") from None
     except msgspec.DecodeError as error:
         raise InputError(f"{path} is not a report of `strata bench table`: {error}") from None
-    if not all(line.strata > 0 and line.peer > 0 for line in lines):
+    if not all(line.strata > 0 and (line.peer is None or line.peer > 0) for line in lines):
         raise InputError(f"{path} holds a figure that is not above zero")
     return lines
 
@@ -57,7 +59,8 @@ def write_lines(path: Path, lines: list[Line]) -> None:
 def print_lines(lines: list[Line]) -> None:
     header = ("setup", "work", "Strata", "llama.cpp", "unit", "speed ratio", "llama.cpp's best setting")
     cells = [
-        (n.setup, n.work, f"{n.strata:,.1f}", f"{n.peer:,.1f}", n.unit, f"{n.ratio:.2f}x", n.peer_setting)
+        (n.setup, n.work, f"{n.strata:,.1f}", peer, n.unit, ratio, n.peer_setting)
         for n in lines
+        for peer, ratio in [(f"{n.peer:,.1f}", f"{n.ratio:.2f}x") if n.peer else ("-", "-")]
     ]
     print_table(header, cells, " and ".join(dict.fromkeys(line.hardware for line in lines)))

@@ -11,7 +11,7 @@ from strata.pipeline.config import Device
 from strata.shm.errors import InputError, StrataError
 from strata.shm.sizes import size
 from strata.tools.bench import resources
-from strata.tools.bench.peer import Peer, expert_bytes, gpu_settings
+from strata.tools.bench.peer import SHORT_PROMPT, Peer, expert_bytes, gpu_settings
 from strata.tools.bench.peer_messages import Close, Setting, Time
 
 _CPU_SHARES = (0.0, 0.3, 0.6)
@@ -81,7 +81,12 @@ class PeerFit:
             raise InputError(f"llama.cpp needs {size(self._total - spare)} of VRAM without any experts")
         settings = [self._cached(_DECODE_UBATCH, spare, share) for share in _CPU_SHARES]
         useful = settings if settings[0].cache_bytes else settings[:1]
-        return [msgspec.structs.replace(setting, reads_prompts=False) for setting in useful]
+        return [
+            msgspec.structs.replace(
+                setting, longest_prompt=SHORT_PROMPT if setting.cpu_share else setting.ubatch
+            )
+            for setting in useful
+        ]
 
     def for_prompts(self, longest: int) -> tuple[Setting, Setting]:
         """With the largest ubatch that fits: an expert cache, and whole layers, which need another load."""
@@ -91,8 +96,8 @@ class PeerFit:
                 raise InputError(f"llama.cpp needs {size(self._total - spare)} of VRAM without any experts")
             ubatch //= 2
         layers = gpu_settings(self._file, min(1, spare / self._expert_bytes), longest)[0]
-        cached = self._cached(ubatch, spare, 0.0)
-        cached = msgspec.structs.replace(cached, name=f"{cached.name}, for prompts", decodes=False)
+        cached = self._cached(ubatch, spare, 0.0)  # it must decode too, as only decode fills the cache
+        cached = msgspec.structs.replace(cached, name=f"{cached.name}, for prompts")
         return cached, msgspec.structs.replace(layers, ubatch=ubatch)
 
     def _spare(self, ubatch: int, tokens: int) -> int:
