@@ -14,7 +14,8 @@ from strata.kernels import native
 from strata.kernels.graph.buffer import Buffer, Region
 from strata.kernels.graph.expert_layout import ExpertShape
 from strata.kernels.graph.trace import Matrix
-from strata.kernels.quant.formats import BF16, F16, F32
+from strata.kernels.quant.formats import BF16, F16, F32, FORMATS
+from strata.kernels.quant.reference_formats import unpack
 from strata.model.gguf.reader import GgufFile, Tensor, block_of
 from strata.shm.errors import InputError
 from strata.shm.segment import Bytes
@@ -184,7 +185,7 @@ class Weights:
 
     def floats(self, name: str, *shape: int, transposed: bool = False, factor: float = 1.0) -> Buffer:
         """A norm's weights, a bias, a router or a convolution, widened to float32."""
-        tensor = self._float_tensor(name, shape)
+        tensor = self._typed(name, shape, *FORMATS)
 
         def content() -> NDArray[np.float32]:
             values = self.widened(tensor) * np.float32(factor)
@@ -303,7 +304,7 @@ class Weights:
     def _find(self, name: str) -> Tensor | None:
         return self._tensors.get(f"{name}.weight") or self._tensors.get(name)
 
-    def _float_tensor(self, name: str, shape: tuple[int, ...], *types: str) -> Tensor:
+    def _typed(self, name: str, shape: tuple[int, ...], *types: str) -> Tensor:
         tensor, types = self.tensor(name, shape), types or ("F32", "F16", "BF16")
         if tensor.type_name not in types:
             raise self.refusal(f"{tensor.name} is {tensor.type_name}, but must be {' or '.join(types)}")
@@ -315,7 +316,7 @@ class Weights:
         """A matrix's scale and bias, if it has them."""
         self._used.add(f"{name}.input_scale")  # for hardware that rounds the inputs to FP4 as well
         scale, bias = (
-            self._float_tensor(each, shape, *types) if self.has(each) else None
+            self._typed(each, shape, *types) if self.has(each) else None
             for each, shape in ((f"{name}.scale", scale_shape), (f"{name}.bias", bias_shape))
         )
         return scale, bias
@@ -327,6 +328,14 @@ class Weights:
 
     def widened(self, tensor: Tensor) -> NDArray[np.float32]:
         data = self.file.read(tensor)
+        if tensor.format.quantized:
+            parts = unpack(tensor.format, data[None])
+            minimums = 0 if parts.minimums is None else parts.minimums[..., None]
+            return (
+                (parts.scales[..., None] * parts.codes.astype(np.float32) - minimums)
+                .astype(np.float32)
+                .ravel()
+            )
         if tensor.format == BF16:
             return (data.view(np.uint16).astype(np.uint32) << 16).view(np.float32)
         return data.view({F32: np.float32, F16: np.float16}[tensor.format]).astype(np.float32)

@@ -30,9 +30,11 @@ void activate_strip(const ActivateArgs& args, i64 row, int first, int count) {
       y = normed;
     }
     for (int i = 0; i < count; i += LANES) {
-      Floats term = y ? load<Floats>(y + i) * factor : splat<Floats>(factor);
+      Floats x = args.x ? load<Floats>(args.x + start + i) * args.x_scale : Floats{};
+      Floats term = y ? load<Floats>(y + i) : splat<Floats>(1.0f);
+      if (args.limit > 0) clamp_gated(args.limit, x, term);
+      term *= factor;
       if (args.x) {
-        const Floats x = load<Floats>(args.x + start + i) * args.x_scale;
         term *= args.gelu ? x * activation(gelu_logit(x), false) : activation(x, args.silu);
       }
       store(out + i, stream ? load<Floats>(out + i) + term : term);

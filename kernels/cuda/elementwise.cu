@@ -23,7 +23,13 @@ KERNEL(128) activate_rows(const ActivateArgs args, const Batch* batch) {
     float4 y = args.y ? load4(args.y + index) : ones;
     if (args.gain)
       y = y * rsqrtf(__fdividef(head_squares(y, args.head_dim), args.head_dim) + args.epsilon) * gain;
-    const float4 scaled = x * args.x_scale;
+    float4 scaled = x * args.x_scale;
+    if (args.limit > 0) {
+      clamp_gated(args.limit, scaled.x, y.x);
+      clamp_gated(args.limit, scaled.y, y.y);
+      clamp_gated(args.limit, scaled.z, y.z);
+      clamp_gated(args.limit, scaled.w, y.w);
+    }
     sum = fused(!args.x ? ones : args.gelu ? gelu(scaled) : activation(scaled, args.silu), y, sum);
   }
   const float factor = __fdividef(args.row_gate ? activation(row_gate, false) : 1.0f, args.streams);

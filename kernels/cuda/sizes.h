@@ -29,3 +29,5 @@ constexpr int PROMPT_WARPS = 4;  // of a block of attention_rows
 
 constexpr int CONVOLUTION_TILE = 16;
 constexpr int DELTA_THREADS = 128, DELTA_COLUMNS = 32;
+
+constexpr int STREAM_TILE_ROWS = 4, STREAM_TILE_LOGITS = 12;  // of a block of mixed_streams.cu's logits_large

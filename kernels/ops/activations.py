@@ -24,19 +24,30 @@ def silu(ops: Trace, x: Rows, scale: float = 1.0) -> Operand:
     return _activate(ops, x, x=x.values, silu=True, x_scale=scale)
 
 
-def swiglu(ops: Trace, gate: Rows, up: Rows, row_gate: Rows | None = None) -> Operand:
-    """silu(gate) * up. `row_gate` has one number for each row, whose sigmoid scales that row."""
-    return _activate(ops, gate, x=gate.values, y=up.values, silu=True, row_gate=row_gate and row_gate.values)
+def swiglu(ops: Trace, gate: Rows, up: Rows, row_gate: Rows | None = None, limit: float = 0.0) -> Operand:
+    """silu(gate) * up. `row_gate` has one number for each row, whose sigmoid scales that row.
+
+    A `limit` clamps the gate to at most that, and up to within plus or minus that.
+    """
+    return _activate(
+        ops, gate, x=gate.values, y=up.values, silu=True, row_gate=row_gate and row_gate.values, limit=limit
+    )
 
 
-def geglu(ops: Trace, gate: Rows, up: Rows, row_gate: Rows | None = None) -> Operand:
+def geglu(ops: Trace, gate: Rows, up: Rows, row_gate: Rows | None = None, limit: float = 0.0) -> Operand:
     """Like `swiglu`, with GELU's tanh form."""
-    return _activate(ops, gate, x=gate.values, y=up.values, gelu=True, row_gate=row_gate and row_gate.values)
+    return _activate(
+        ops, gate, x=gate.values, y=up.values, gelu=True, row_gate=row_gate and row_gate.values, limit=limit
+    )
 
 
 def sigmoid_gate(ops: Trace, gate: Rows, x: Rows) -> Operand:
     """sigmoid(gate) * x"""
     return _activate(ops, x, x=gate.values, y=x.values)
+
+
+def stream_mean(ops: Trace, x: Rows, streams: int) -> Operand:
+    return _activate(ops, x, streams, y=x.values)
 
 
 def gated_mean(ops: Trace, gate: Rows, x: Rows, streams: int) -> Operand:

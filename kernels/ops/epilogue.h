@@ -11,15 +11,19 @@ INLINE F gelu_logit(F x) {
   return x * fused(x * x, splat<F>(0.0713548163f), splat<F>(1.59576912f));
 }
 
-// An expert's hidden values. The comparisons let NaN through, so that it reaches the logits.
+// The comparisons let NaN through, so that it reaches the logits.
+template <class F>
+INLINE void clamp_gated(float limit, F& gate, F& up) {
+  const F most = splat<F>(limit);
+  gate = gate > most ? most : gate;
+  up = up > most ? most : up;
+  up = up < -most ? -most : up;
+}
+
+// An expert's hidden values.
 template <class F>
 INLINE F activate_gated(const ExpertLayer& layer, F gate, F up) {
-  if (layer.limit > 0) {
-    const F limit = splat<F>(layer.limit);
-    gate = gate > limit ? limit : gate;
-    up = up > limit ? limit : up;
-    up = up < -limit ? -limit : up;
-  }
+  if (layer.limit > 0) clamp_gated(layer.limit, gate, up);
   F logit = gate;
   if (layer.activation == GEGLU) logit = gelu_logit(gate);
   if (layer.activation == SHIFTED_SWIGLU) {

@@ -20,6 +20,7 @@ struct ActivateArgs {
   int gelu;
   int outputs_only;
   float x_scale;
+  float limit;  // if not 0, x is first clamped to at most this, and y to within plus or minus this
   float epsilon;
 };
 

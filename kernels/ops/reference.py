@@ -173,3 +173,22 @@ def agreement(a: Array, b: Array) -> Array:
     """Both are [rows][streams][width]."""
     score = (a * b).sum(axis=-1) / np.sqrt(a.shape[-1])
     return np.asarray(np.sign(score) * np.sqrt(np.maximum(np.abs(score), 1e-6)))
+
+
+def read_streams(
+    x: Array, matrix: Array, scales: Array, biases: Array, iterations: int, epsilon: float, mixing: float
+) -> tuple[Array, Array, Array]:
+    """x: [rows][streams][width]. Returns the block's input, the shares of its output, and the mix."""
+    rows, streams, _ = x.shape
+    logits = norm(x.reshape(rows, -1), 1.0, epsilon) @ matrix.T
+    read, write, mix = np.split(
+        logits * np.repeat(scales, [streams, streams, streams**2]) + biases, [streams, 2 * streams], axis=1
+    )
+    mix = softmax(mix.reshape(rows, streams, streams)) + mixing
+    for axis in [1, *[2, 1] * (iterations - 1)]:
+        mix = mix / (mix.sum(axis=axis, keepdims=True) + mixing)
+    return np.einsum("rs,rsw->rw", sigmoid(read) + mixing, x), 2 * sigmoid(write), mix
+
+
+def mix_streams(x: Array, added: Array, write: Array, mix: Array) -> Array:
+    return np.asarray(write[:, :, None] * added[:, None] + np.einsum("rij,riw->rjw", mix, x))

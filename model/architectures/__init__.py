@@ -1,36 +1,27 @@
 """The registry of model families. Each family is one file, named as its architecture is in GGUF."""
 
+from importlib import import_module
+
 from strata.kernels.graph.program import Limits, Program
-from strata.model.architectures import (
-    deepseek2,
-    gemma4,
-    glm4moe,
-    gpt_oss,
-    granitemoe,
-    minimax_m2,
-    qwen3moe,
-    qwen4exp,
-    qwen35moe,
-)
 from strata.model.architectures.architecture import Architecture
 from strata.model.gguf.reader import GgufFile
 from strata.model.weights import Weights
 from strata.shm.errors import InputError
 
 _FAMILIES = (
-    deepseek2,
-    granitemoe,
-    qwen3moe,
-    qwen35moe,
-    qwen4exp,
-    glm4moe,
-    minimax_m2,
-    gpt_oss,
-    gemma4,
+    "deepseek2",
+    "gemma4",
+    "glm4moe",
+    "glm5_next",
+    "gpt_oss",
+    "granitemoe",
+    "minimax_m2",
+    "qwen35moe",
+    "qwen3moe",
+    "qwen4exp",
 )
-ARCHITECTURES: dict[str, Architecture] = {
-    family.ARCHITECTURE.name: family.ARCHITECTURE for family in _FAMILIES
-}
+_DECLARED: list[Architecture] = [import_module(f"{__name__}.{name}").ARCHITECTURE for name in _FAMILIES]
+ARCHITECTURES = {architecture.name: architecture for architecture in _DECLARED}
 
 
 def architecture_of(file: GgufFile) -> Architecture:

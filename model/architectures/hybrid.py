@@ -11,6 +11,7 @@ from strata.kernels.ops.dense import matmul
 from strata.kernels.ops.recurrent import DeltaNet, delta_rule
 from strata.model.architectures.layers import Model, head_gains
 from strata.model.architectures.settings import attention_shape
+from strata.model.weights import Weights
 
 _DELTA_DIMS = (32, 64, 128)
 
@@ -31,14 +32,20 @@ def attention_shape_of(model: Model, recurrent: list[bool]) -> AttentionShape:
     return attention_shape(model.weights, recurrent.index(False) if False in recurrent else 0)
 
 
+def delta_dim(weights: Weights, key: str) -> int:
+    if (dim := weights.count(key)) not in _DELTA_DIMS:
+        raise weights.refusal(f"the delta rule's heads have {dim} dimensions, not one of {_DELTA_DIMS}")
+    return dim
+
+
 def delta_net(model: Model, x: Operand, block: str, silu_gate: bool) -> tuple[Operand, Matrix]:
     """Returns the result before the output matrix, and that matrix."""
     ops, weights, count = model.ops, model.weights, model.weights.count
     shape = DeltaNet(
-        key_heads=count("ssm.group_count"), heads=count("ssm.time_step_rank"), dim=count("ssm.state_size")
+        key_heads=count("ssm.group_count"),
+        heads=count("ssm.time_step_rank"),
+        dim=delta_dim(weights, "ssm.state_size"),
     )
-    if shape.dim not in _DELTA_DIMS:
-        raise weights.refusal(f"DeltaNet's heads have {shape.dim} dimensions, not one of {_DELTA_DIMS}")
     width = shape.heads * shape.dim
     parts = [
         *weights.stacked(f"{block}.", "attn_qkv_gate", x.width, attn_qkv=shape.channels, attn_gate=width),

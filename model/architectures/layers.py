@@ -174,9 +174,14 @@ def dense_ffn(model: Model, x: Operand, block: str, suffix: str = "", add_to: Ro
         rows["gate_inp"] = 1
     matrices = [weights.matrix(f"{block}.ffn_{name}{suffix}", count, x.width) for name, count in rows.items()]
     gate, up, *share = matmul(ops, x, *matrices)
-    assert model.activation in (abi.SWIGLU, abi.GEGLU) and not model.activation_limit
+    assert model.activation in (abi.SWIGLU, abi.GEGLU)
     activate = activations.geglu if model.activation == abi.GEGLU else activations.swiglu
-    return linear(model, activate(ops, gate, up, *share), f"{block}.ffn_down{suffix}", add_to)
+    return linear(
+        model,
+        activate(ops, gate, up, share[0] if share else None, model.activation_limit),
+        f"{block}.ffn_down{suffix}",
+        add_to,
+    )
 
 
 def sample(model: Model, normed: Operand, scale: float = 1.0) -> None:

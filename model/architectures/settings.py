@@ -63,6 +63,18 @@ def sliding_layers(weights: Weights, layers: int, period: int) -> list[bool]:
     return [(layer + 1) % period != 0 for layer in range(layers)]
 
 
+def swiglu_limit(weights: Weights) -> float:
+    """What every MLP clamps its gate and up values to; 0 for no limit."""
+    routed = weights.setting("swiglu_clamp_exp", 0.0)
+    both = (routed, weights.setting("swiglu_clamp_shexp", routed))
+    limit, *others = {each for value in both for each in (value if isinstance(value, list) else [value])} or {
+        0
+    }
+    if others or not isinstance(limit, int | float) or not 0 <= limit < math.inf:
+        raise weights.refusal("its swiglu_clamp keys are not one limit for all MLPs")
+    return limit
+
+
 def routing_rule(weights: Weights, sigmoid: bool) -> RoutingRule:
     """`sigmoid` is the family's default, for files that lack the key."""
     function = weights.optional_count("expert_gating_func") or (2 if sigmoid else 1)

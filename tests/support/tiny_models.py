@@ -16,7 +16,7 @@ from strata.tools.bench.scratch_gguf import write_scratch_gguf
 
 ARCHITECTURES = ("granitemoe", "qwen3moe")
 HYBRIDS = ("qwen35moe", "qwen4exp")  # with DeltaNet layers, and an MTP layer unless mtp=False
-NEWER = ("glm4moe", "minimax-m2", "gpt-oss", "gemma4", "deepseek2")
+NEWER = ("glm4moe", "minimax-m2", "gpt-oss", "gemma4", "deepseek2", "glm5-next")
 LIKE_GLM = ("glm4moe", "deepseek2")  # these have an MTP layer too, unless mtp=False
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 
@@ -134,6 +134,24 @@ _DEEPSEEK = {
         "mscale_all_dim": 1.0,
     },
 }
+_GLM5 = {
+    **{key: _DEEPSEEK[key] for key in ("intermediate_size", "moe_intermediate_size", "n_routed_experts")},
+    **{key: _DEEPSEEK[key] for key in ("q_lora_rank", "kv_lora_rank", "qk_nope_head_dim", "v_head_dim")},
+    "num_hidden_layers": 4,
+    "layer_types": ["linear_attention", "indexed_attention", "indexed_attention", "linear_attention"],
+    "indexer_types": ["full", "full", "shared", "full"],
+    "mlp_layer_types": ["dense", "sparse", "sparse", "sparse"],
+    "num_key_value_heads": 4,
+    "linear_num_heads": 4,
+    "linear_head_dim": 32,
+    "index_n_heads": 16,
+    "index_head_dim": 32,
+    "index_topk": 16,
+    "index_kpool": 4,
+    "swiglu_limit": 1.5,
+    "pad_token_id": None,
+}
+GLM5_MTP_SOURCE = 1  # transformers has no MTP layer for this family, so the tiny one is a copy of this layer
 _MINIMAX = {"head_dim": 64, "rotary_dim": 32, "intermediate_size": 96, "num_local_experts": 16}
 WINDOW = 24
 _GPT_OSS = {
@@ -194,6 +212,7 @@ def tiny_checkpoint(folder, architecture, seed=0, mtp=True, yarn=None, **config_
         "glm-4.7-flash": ("Glm4MoeLiteConfig", _DEEPSEEK | {"rope_parameters": None, "q_lora_rank": None}),
         "minimax-m2": ("MiniMaxM2Config", _MINIMAX),
         "gpt-oss": ("GptOssConfig", _GPT_OSS),
+        "glm5-next": ("Glm5NextTextConfig", _GLM5),
         "gemma4": ("Gemma4TextConfig", _GEMMA),
     }[architecture]
     if yarn:
@@ -205,11 +224,11 @@ def tiny_checkpoint(folder, architecture, seed=0, mtp=True, yarn=None, **config_
         }
         defaults = defaults | {"rope_parameters": defaults["rope_parameters"] | scaling}
     config = getattr(transformers, config_class)(**copy.deepcopy({**_COMMON, **defaults, **config_overrides}))
-    model = transformers.AutoModelForCausalLM.from_config(config, experts_implementation="eager")
+    model = _new_model(config)
     generator = torch.Generator().manual_seed(seed)
     _randomize(model.requires_grad_(False), config, generator)
     if architecture not in HYBRIDS:
-        model.model.norm.weight[::2] *= -1  # or a tied head would mostly repeat the last token
+        model.get_decoder().norm.weight[::2] *= -1  # or a tied head would mostly repeat the last token
     elif mtp:
         config.mtp_num_hidden_layers = 1
     model.save_pretrained(folder)
@@ -221,8 +240,36 @@ def tiny_checkpoint(folder, architecture, seed=0, mtp=True, yarn=None, **config_
             _mtp_name(name, config): tensor for name, tensor in layer.state_dict().items()
         }
         save_file({name: tensor.clone() for name, tensor in tensors.items()}, path, {"format": "pt"})
+    if architecture == "glm5-next" and mtp:
+        _add_glm5_mtp(Path(folder) / "model.safetensors", config, generator)
     _tokenizer(architecture).save_pretrained(folder)
     return Path(folder)
+
+
+def _new_model(config):
+    import transformers
+
+    if config.model_type != "glm5_next_text":
+        return transformers.AutoModelForCausalLM.from_config(config, experts_implementation="eager")
+    sizes = ("hidden_size", "intermediate_size", "projection_intermediate_size", "out_hidden_size")
+    vision = {"depth": 1, "num_heads": 1, "patch_size": 2, **dict.fromkeys(sizes, 8)}  # it always has a tower
+    return transformers.Glm5NextForConditionalGeneration(
+        transformers.Glm5NextConfig(text_config=config, vision_config=vision)
+    )
+
+
+def _add_glm5_mtp(path, config, generator):
+    import torch
+    from safetensors.torch import load_file, save_file
+
+    tensors, hidden = load_file(path), config.hidden_size
+    source, own = (f"model.language_model.layers.{n}." for n in (GLM5_MTP_SOURCE, config.num_hidden_layers))
+    copied = [name for name in tensors if name.startswith(source) and ".hc_" not in name]
+    tensors |= {name.replace(source, own): tensors[name].clone() for name in copied}
+    for name in ("enorm", "hnorm", "shared_head.norm"):
+        tensors[f"{own}{name}.weight"] = 0.5 + torch.rand(hidden, generator=generator)
+    tensors[f"{own}eh_proj.weight"] = torch.randn(hidden, 2 * hidden, generator=generator) / hidden**0.5
+    save_file(tensors, path, {"format": "pt"})
 
 
 def _randomize(module, config, generator):
@@ -276,7 +323,9 @@ def reference_model(folder):
     import torch
     import transformers
 
-    return transformers.AutoModelForCausalLM.from_pretrained(
+    has_tower = "vision_config" in (Path(folder) / "config.json").read_text()
+    auto = transformers.AutoModelForImageTextToText if has_tower else transformers.AutoModelForCausalLM
+    return auto.from_pretrained(
         folder,
         dtype=torch.float32,
         attn_implementation="eager",
@@ -317,7 +366,10 @@ def following(routed, tolerance=0.02):
 def assert_rows_agree(errors, architecture):
     """For an oracle that followed our routing. What is left is that K and V are fp16."""
     assert np.median(errors) < 2e-3
-    if architecture == "qwen4exp":  # its indexer can swap two blocks of keys that are nearly tied
+    if architecture in (
+        "qwen4exp",
+        "glm5-next",
+    ):  # the indexer can swap two blocks of keys that are nearly tied
         assert errors[DENSE_POSITIONS:].max() < 0.15
         errors = errors[:DENSE_POSITIONS]
     assert errors.max() < 1e-2

@@ -23,6 +23,7 @@ PROMPTS = [random_ids(length, seed=length) for length in (1, 40, 200)]
 TYPES = {"gate_exps.w": "MXFP4", r"blk\.1\.ffn_up_exps.w": "Q4_K", "exps.w": "MXFP4"}
 ROLES = {
     "deepseek2": ("stage 30%", "primary 30%"),
+    "glm5-next": ("stage 30%", "primary 30%"),
     "glm4moe": ("stage 30%", "primary 30%"),
     "minimax-m2": ("primary 20%", "peer 30%"),
     "gpt-oss": ("primary 20%", "helper 30%"),
@@ -40,7 +41,7 @@ def test_placement_and_scheduling_change_no_bit(backend, architecture, tiny_gguf
     with Engine(overrides=plain) as engine:
         expected = [engine.generate(prompt, **TWO_TOKENS) for prompt in continued + PROMPTS]
 
-    drafter = "mtp" if architecture in LIKE_GLM else "suffix"
+    drafter = "mtp" if architecture in (*LIKE_GLM, "glm5-next") else "suffix"
     changes = {"prefill__chunk": 37, "speculation__drafter": drafter, "speculation__min_p": 0}
     topology = devices(backend, *ROLES[architecture]) | {"planner.pcie_share": 0.4}
     with Engine(overrides=settings(model, topology, **common, **changes)) as engine:

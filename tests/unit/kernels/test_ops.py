@@ -7,7 +7,7 @@ from single_ops import EPSILON, SingleOp, floats
 
 from strata.kernels import abi
 from strata.kernels.graph.program import Pass, Program
-from strata.kernels.ops import activations, dense, experts, recurrent, reference, streams
+from strata.kernels.ops import activations, dense, experts, mixed_streams, recurrent, reference, streams
 
 ROWS = 40
 BATCHES = [(0, 1), (1, 6), (6, ROWS)]  # on a GPU, small and large batches take different kernels
@@ -108,6 +108,11 @@ def test_activations(name):
             activations.geglu(ops, gate, up),
             x / 2 * (1 + np.tanh((2 / np.pi) ** 0.5 * (x + 0.044715 * x**3))) * y,
         ),
+        (
+            activations.swiglu(ops, gate, up, limit=1.5),
+            activate(flat_x.clip(max=1.5), flat_y.clip(-1.5, 1.5), silu=True),
+        ),
+        (activations.stream_mean(ops, up, 4), y.mean(axis=1)),
         (activations.sigmoid_gate(ops, gate, up), activate(flat_x, flat_y)),
         (activations.gated_mean(ops, gate, up, 4), activate(x, y)),
         (activations.gated_head_norm(ops, gate, up, floats(gain), 64, silu=False), activate(flat_x, normed)),
@@ -115,6 +120,33 @@ def test_activations(name):
     op.start(name, *(out.values for out, _ in cases))
     for found, (_, expected) in zip(outputs(op), cases, strict=True):
         assert_close(found, expected)
+
+
+@pytest.mark.parametrize("width", [96, 2560])
+def test_mixed_streams(name, width):
+    x, added, op = normal(ROWS, 4, width), normal(ROWS, width), SingleOp()
+    weights = normal(24, 4 * width) / width**0.5, np.array([0.5, 1.0, 1.5]), normal(24)
+    rows, head = op.input([x]), (weights[0][:4], weights[1][:1], weights[2][:4])
+    alone, _ = mixed_streams.read_streams(
+        op.ops, rows, mixed_streams.StreamWeights(*map(floats, head), False), 20, 1e-3
+    )
+    read, coefficients = mixed_streams.read_streams(
+        op.ops, rows, mixed_streams.StreamWeights(*map(floats, weights)), 20, 1e-3
+    )
+    normed = dense.norm(op.ops, read, floats(np.ones(width)))
+    mixed_streams.mix_streams(op.ops, rows, op.input([added]), coefficients)
+    found = outputs(
+        op.start(name, alone.values, read.values, normed.values, activations.quantize(op.ops, rows).values)
+    )
+    expected, *shares = reference.read_streams(x, *weights, 20, EPSILON, 1e-3)
+    wanted = (
+        expected,
+        expected,
+        reference.norm(expected, 1.0, EPSILON),
+        reference.mix_streams(x, added, *shares),
+    )
+    for pair in zip(found, wanted, strict=True):
+        assert_close(*pair)
 
 
 def test_streams(name):
