@@ -1,7 +1,7 @@
 """DeepSeek V3 and R1, and GLM-4.7-Flash: latent attention, with GLM-4.5's experts and MTP layer."""
 
 import dataclasses
-from typing import Any
+from typing import Any, ClassVar
 
 import msgspec
 import numpy as np
@@ -45,7 +45,7 @@ def build(weights: Weights, limits: Limits) -> Program:
 
 class DeepseekConfig(GlmConfig, kw_only=True):
     architecture = "deepseek2"
-    model_types = ("deepseek_v3", "glm4_moe_lite")
+    model_types: ClassVar[tuple[str, ...]] = ("deepseek_v3", "glm4_moe_lite")
 
     q_lora_rank: Size | None = None
     kv_lora_rank: Size

@@ -35,7 +35,7 @@ def build(weights: Weights, limits: Limits) -> Program:
 
 class GlmConfig(Config, kw_only=True):
     architecture = "glm4moe"
-    model_types = ("glm4_moe",)
+    model_types: ClassVar[tuple[str, ...]] = ("glm4_moe",)
     aliases: ClassVar[dict[str, tuple[str, ...]]] = Config.aliases | {
         "num_local_experts": ("n_routed_experts",),
         "mtp_layers": ("num_nextn_predict_layers", "num_mtp_layers"),

@@ -4,7 +4,7 @@
 
 That folder holds tiny models that llama.cpp converted and quantized, and llama.cpp's logits for them. No
 package holds its converter, so the tests cannot make them anew. Renewing qwen4exp needs llama-cpp-python,
-since conda-forge's build lacks that architecture.
+since conda-forge's build lacks that architecture. The logits of glm5-next are transformers'.
 """
 
 import ctypes
@@ -20,7 +20,7 @@ import gguf
 import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
-from tiny_models import END_OF_TEXT, VOCABULARY, tiny_checkpoint
+from tiny_models import END_OF_TEXT, VOCABULARY, reference_logits, tiny_checkpoint
 
 RECORDED = Path(__file__).parents[1] / "recorded"
 RECORDED_MODEL, RECORDED_LOGITS = RECORDED / "qwen4exp-00001-of-00003.gguf", RECORDED / "qwen4exp-logits.npy"
@@ -52,6 +52,25 @@ _OWN_SIZES = {
     "minimax-m2": {"num_local_experts": 6, "scoring_func": "sigmoid"},
     "gpt-oss": {"num_local_experts": 6, **ROUNDED_YARN},
     "gemma4": {"num_experts": 6, "global_head_dim": 128, "vocab_size": 299},  # the converter cuts the rest
+    "glm5-next": {
+        **{
+            "n_routed_experts": 6,
+            "num_key_value_heads": 2,
+            "linear_num_heads": 2,
+            "q_lora_rank": 32,
+            "kv_lora_rank": 64,
+            "v_head_dim": 32,
+            "qk_nope_head_dim": 32,
+        },
+        # What the converter needs of a published config.
+        **{"first_k_dense_replace": 1, "mla_use_nope": True, "num_nextn_predict_layers": 1},
+        "linear_attn_config": {
+            "num_heads": 2,
+            "head_dim": 32,
+            "short_conv_kernel_size": 4,
+            "gate_lower_bound": -5.0,
+        },
+    },
     "deepseek2": {
         "n_routed_experts": 8,
         "n_group": 2,
@@ -114,7 +133,7 @@ def _subclasses(base):
     return [each for child in base.__subclasses__() for each in (child, *_subclasses(child))]
 
 
-def _convert(source_tree, folder, target):
+def _convert(source_tree, folder, target, outtype="f32"):
     sys.path[:0] = [str(source_tree), str(source_tree / "gguf-py")]
     for name in [name for name in sys.modules if name.partition(".")[0] == "gguf"]:
         del sys.modules[name]  # the released package lacks qwen4exp
@@ -129,7 +148,7 @@ def _convert(source_tree, folder, target):
     # It knows sparse layers only by the published config's word, which transformers would replace.
     config = (folder / "config.json").read_text().replace("indexed_attention", "full_attention")
     ModelBase.load_hparams = staticmethod(lambda *_, **__: json.loads(config))
-    sys.argv = ["convert", str(folder), "--outfile", str(target), "--outtype", "f32"]
+    sys.argv = ["convert", str(folder), "--outfile", str(target), "--outtype", outtype]
     runpy.run_path(str(source_tree / "convert_hf_to_gguf.py"), run_name="__main__")
 
 
@@ -149,6 +168,9 @@ def _record(source_tree, architecture, scratch):
     folder = tiny_checkpoint(scratch / "tiny", architecture, **sizes)
     if architecture == "glm4moe":
         _unstack_experts(folder / "model.safetensors")
+    if architecture == "glm5-next":  # conda-forge's build can neither quantize nor run it
+        np.save(RECORDED / "glm5-next-logits.npy", reference_logits(folder, IDS).astype(np.float16))
+        return _convert(source_tree, folder, RECORDED / "glm5-next.gguf", "q8_0")
     _convert(source_tree, folder, whole)
     if architecture == "qwen4exp":
         first = split(library_quantize(whole, small, "Q5_K_M"), RECORDED / "qwen4exp", 60)

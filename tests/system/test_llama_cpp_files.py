@@ -107,6 +107,21 @@ def test_files_that_llama_cpp_converted_quantized_and_ran(backend, architecture)
     assert_agree(found, recorded["logits"], 0.05)
 
 
+@pytest.mark.parametrize("backend", DEVICES)
+def test_glm5_as_llama_cpp_converted_it_agrees_with_transformers(backend):
+    found = logits(backend, oracle.RECORDED / "glm5-next.gguf")
+    assert_agree(found, np.load(oracle.RECORDED / "glm5-next-logits.npy"), 0.1)
+
+
+@pytest.mark.parametrize("backend", DEVICES)
+def test_glm5_agrees_with_llama_cpp(backend, tiny_gguf):
+    recorded = oracle.RECORDED / "glm5-next.gguf"
+    assert_agree(logits(backend, recorded), oracle.library_logits(recorded), 0.1)
+    assert_agree(
+        logits(backend, tiny_gguf("glm5-next")), oracle.library_logits(tiny_gguf("glm5-next")), 0.005
+    )
+
+
 @needs_tools
 @pytest.mark.parametrize("architecture", IN_OLDER_BUILDS)
 def test_llama_cpp_runs_a_conversion_as_strata_does(architecture, tiny_gguf, tmp_path):

@@ -18,7 +18,7 @@ def stand_in(
         str,
         typer.Option(
             help="qwen3-30b, flash-next-q2_0, flash-next-iq2_xs, gpt-oss-120b, glm-4.5-air, glm-4.7-flash, "
-            "minimax-m2 or gemma-4-26b."
+            "glm-5.3-flash, minimax-m2 or gemma-4-26b."
         ),
     ] = "qwen3-30b",
     layers: Annotated[

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from strata.model.architectures.deepseek2 import DeepseekConfig
 from strata.model.architectures.gemma4 import GemmaConfig
 from strata.model.architectures.glm4moe import GlmConfig
+from strata.model.architectures.glm5_next import Glm5Config
 from strata.model.architectures.gpt_oss import GptOssConfig
 from strata.model.architectures.minimax_m2 import MiniMaxConfig
 from strata.model.architectures.qwen3moe import Qwen3Config
@@ -185,6 +186,37 @@ KINDS = {
         {"attn_kv_a_norm": 0.1},
         update=0.35,
         least_layers=2,
+    ),
+    # The types of a published 2-bit file. The fourth layer is the first with attention or experts.
+    "glm-5.3-flash": Kind(
+        "GLM-5.3-Flash",
+        Glm5Config(
+            vocab_size=154880,
+            hidden_size=4096,
+            num_hidden_layers=45,
+            num_attention_heads=64,
+            num_key_value_heads=64,
+            q_lora_rank=1536,
+            kv_lora_rank=512,
+            qk_nope_head_dim=256,
+            v_head_dim=256,
+            intermediate_size=12288,
+            moe_intermediate_size=2048,
+            num_local_experts=288,
+            num_experts_per_tok=8,
+            max_position_embeddings=1048576,
+            index_kpool=4,
+        ),
+        {
+            r"token_embd|^output\.": "Q5_K",
+            "(gate|up)_exps": "IQ2_XXS",
+            "down_exps": {"IQ2_S": 1, "IQ3_XXS": 1},
+            r"ssm_[fg]_|ssm_beta|indexer|attn_(q_a|kv_a|[kv]_b)": "Q8_0",
+            "": "Q6_K",
+        },
+        {"attn_kv_a_norm": 0.02, "ssm_norm": 0.02, "ssm_a$": -1.0, r"hc_.*_(scale|base)": 0.1},
+        update=0.2,
+        least_layers=4,
     ),
     "minimax-m2": Kind(
         "MiniMax-M2",

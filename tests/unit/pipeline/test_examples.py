@@ -12,3 +12,7 @@ def test_an_example_is_a_valid_config_that_names_hub_ids(name):
     model = Config.load(EXAMPLES / name).model
     assert not model.source.startswith("/") and not model.mtp.startswith("/")
     assert model.kv_resident < model.context
+
+
+def test_the_example_for_a_model_larger_than_ram_is_a_valid_config():
+    assert Config.load(EXAMPLES / "glm-5.3-flash-16gb.toml").memory.experts == "auto"
