@@ -21,6 +21,7 @@ from strata.shm.errors import InputError
 from strata.shm.segment import Bytes
 
 _MOST_MTP_LAYERS = 16
+_MOST_MATRIX_ROWS = 1 << 25  # four times DeepSeek V3's
 # Keys that change a model's maths, with the values that do not. If the graph never reads one, and it has
 # another value, the file is refused.
 _NEUTRAL_SETTINGS: dict[str, tuple[object, ...]] = {
@@ -115,6 +116,7 @@ class Weights:
         self._metadata, self._tensors = metadata, tensors
         self._used: set[str] = set()
         self._read_settings: set[str] = set()
+        self._matrix_rows = 0
         self.expert_sources: list[ExpertSource] = []  # one for each layer of experts
 
     def count(self, key: str, default: int | None = None, layer: int | None = None) -> int:
@@ -211,7 +213,7 @@ class Weights:
     def head_matrices(self, name: str, heads: int, rows: int, columns: int) -> Matrix:
         """A matrix for each head, stacked."""
         return Stored(
-            self, self.tensor(name, (heads, rows, columns)), np.arange(heads * rows), range(columns)
+            self, self.tensor(name, (heads, rows, columns)), self._row_numbers(heads * rows), range(columns)
         ).matrix()
 
     def stacked(self, prefix: str, merged: str, columns: int, **rows: int) -> list[Stored]:
@@ -321,10 +323,19 @@ class Weights:
         )
         return scale, bias
 
+    def _row_numbers(self, count: int) -> NDArray[np.int64]:
+        """The limit keeps a wrong size in a config.json from filling the RAM."""
+        self._matrix_rows += count
+        if self._matrix_rows > _MOST_MATRIX_ROWS:
+            raise self.refusal(
+                f"its matrices have more than {_MOST_MATRIX_ROWS:,} rows, without the experts'"
+            )
+        return np.arange(count)
+
     def _plain(self, name: str, rows: int, columns: int) -> Stored:
         if columns % 32:
             raise self.refusal(f"{name}.weight has {columns} columns, not a multiple of 32")
-        return Stored(self, self.tensor(name, (rows, columns)), np.arange(rows), range(columns))
+        return Stored(self, self.tensor(name, (rows, columns)), self._row_numbers(rows), range(columns))
 
     def widened(self, tensor: Tensor) -> NDArray[np.float32]:
         data = self.file.read(tensor)

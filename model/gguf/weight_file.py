@@ -59,11 +59,6 @@ class WeightFile(ReadableFile):
         self._close()
         self.descriptor = -1  # its number may be given to another file
 
-    @property
-    def location(self) -> Path:
-        """A path that opens this same file again, even after it was replaced or deleted."""
-        return Path(f"/proc/self/fd/{self.descriptor}")
-
     def read(self, offset: int, size: int) -> NDArray[np.uint8]:
         data = np.empty(size, np.uint8)
         done = 0

@@ -19,7 +19,7 @@ from strata.kernels.quant.formats import FORMATS
 from strata.model.architectures import ARCHITECTURES, trace_model
 from strata.model.gguf.reader import GgufFile
 from strata.shm.errors import StrataError
-from strata.tools.bench.stand_in import NAMES, write_stand_in
+from strata.tools.bench.stand_in import write_stand_in
 
 LIMITS = Limits(rows=8192, context=262144, slots=8, pages=8192, mtp=True, resident_pages=64)
 SHARED_BYTES = {75: 64 * 1024, 86: 99 * 1024}  # the least that any card of that generation or later has
@@ -64,7 +64,7 @@ def real_shapes(tmp_path_factory):
     @functools.cache
     def trace(kind):
         path = tmp_path_factory.mktemp("stand-in") / "model.gguf"
-        write_stand_in(path, kind, layers=4, vocabulary=2048, experts=16)
+        write_stand_in(path, kind, layers=4, vocabulary=2048, experts=10)
         program, _ = trace_model(GgufFile(path), LIMITS)
         path.unlink()
         return program
@@ -72,7 +72,7 @@ def real_shapes(tmp_path_factory):
     return trace
 
 
-@pytest.mark.parametrize("kind", list(NAMES)[:2])
+@pytest.mark.parametrize("kind", ["qwen3-30b", "flash-next-q2_0", "gemma-4-26b", "glm-5.3-flash"])
 def test_launches_of_real_shapes_fit_the_card(kind, real_shapes):
     check_launches(real_shapes(kind), against_kernels=False)
 

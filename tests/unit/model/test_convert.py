@@ -116,6 +116,8 @@ def test_progress_ends_at_the_total(folder, target):
         ({"hidden_size": "wide"}, "bad config.json.*hidden_size"),
         ({"hidden_size": 48}, "the hidden size is 48, not a multiple of 32"),
         ({"hidden_size": 128}, r"has the shape \(300, 256\), but config.json implies \(300, 128\)"),
+        ({"num_attention_heads": 2**30, "num_key_value_heads": 2**30}, "more than 33,554,432 rows"),
+        ({"num_hidden_layers": 2**30}, "bad config.json.*num_hidden_layers"),
         ({"num_hidden_layers": 4}, "lacks the tensor model.layers.3."),
         ({"num_hidden_layers": 2}, "does not use, such as model.layers.2."),
     ],

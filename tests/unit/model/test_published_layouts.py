@@ -61,6 +61,15 @@ def test_nvfp4_with_its_scales_and_an_up_matrix_of_another_type(backend, tiny_gg
     assert np.median(row_errors(logits(source, backend), expected)) > 0.2
 
 
+def test_a_quantized_router_is_widened(tiny_gguf, tmp_path):
+    small = retype(tiny_gguf("qwen3moe", "Q4_0"), tmp_path / "small.gguf", {"gate_inp": "Q4_K"})
+
+    def widened(tensor):
+        return floats(tensor.name, values_of(tensor)) if "gate_inp" in tensor.name else tensor
+
+    assert logits(small).tobytes() == logits(rewrite(small, tmp_path / "wide.gguf", None, widened)).tobytes()
+
+
 def test_ollamas_layout_of_qwen35(tiny_gguf, tmp_path):
     plain = tiny_gguf("qwen35moe", mtp=False)
     metadata = {
