@@ -108,9 +108,10 @@ class Job:
                 raise StrataError(f"{self.config.model.source} was replaced while it loaded")
             for change in store.state.changed_circumstances(runner.backend):
                 display.say(f"{change}, so the remaining rows may differ from those of an unbroken run")
-        started = store.begin(store.state or self._new_state(runner), self._index).started
+        saved = settings.with_least_context(store.state or self._new_state(runner), runner.resolved)
+        store.begin(saved, self._index)
         for _ in range(_PASSES):
-            self._answer(runner, store.results.append, started, live=True)
+            self._answer(runner, store.results.append, saved.started, live=True)
             self.summary.recount(store.verify(self._index))
             if not self.summary.left:
                 store.write_table(self._index)

@@ -31,17 +31,24 @@ def sampling_settings(sampling: SamplingParams) -> Settings:
 def inherited(state: JobState, config: Config) -> Settings:
     """The job's own values for the keys that the config leaves open, whatever the defaults are today."""
     now = _config_settings(config) | {"job.data": config.job.data or None}
+    # An automatic context stays automatic. It was the most that fitted then, and may not fit today.
+    own = _in_effect(state) | {CONTEXT: state.settings.get(CONTEXT)}
     return {
-        key: value
-        for key, value in _in_effect(state).items()
-        if key in now and _is_open(now[key]) and not _is_open(value)
+        key: value for key, value in own.items() if key in now and _is_open(now[key]) and not _is_open(value)
     }
+
+
+def with_least_context(state: JobState, resolved: Settings) -> JobState:
+    """Keeps the smallest context under which rows ran, so that a larger one frees all that met it."""
+    if CONTEXT not in resolved or resolved[CONTEXT] >= state.resolved.get(CONTEXT, math.inf):
+        return state
+    return msgspec.structs.replace(state, resolved=state.resolved | {CONTEXT: resolved[CONTEXT]})
 
 
 def is_same(state: JobState, now: Settings) -> bool:
     """Whether a new job would get the settings of this one."""
     in_effect = _in_effect(state)
-    return all(value in (state.settings.get(key), in_effect.get(key)) for key, value in now.items())
+    return all(value in (state.settings.get(key), in_effect.get(key), "auto") for key, value in now.items())
 
 
 def changes(state: JobState, now: Settings) -> list[str]:
@@ -66,7 +73,8 @@ class Limits:
     @classmethod
     def of(cls, state: JobState, now: Settings) -> "Limits":
         before = _in_effect(state)
-        return cls({key: now[key] for key in (MAX_TOKENS, CONTEXT) if now[key] != before.get(key)}, before)
+        given = {key: now[key] for key in (MAX_TOKENS, CONTEXT) if not _is_open(now[key])}
+        return cls({key: value for key, value in given.items() if value != before.get(key)}, before)
 
     def frees(self, row: Written, own_max_tokens: int | None) -> bool:
         """Whether the row met a limit that is now higher."""

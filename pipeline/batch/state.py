@@ -88,12 +88,10 @@ def migrate(state: JobState, model: GgufFile) -> JobState:
         return state
     trained = model.metadata.get(f"{model.architecture}.context_length", _VERSION_1_AUTO_CONTEXT)
     sampling = {key: value for key, value in state.settings.items() if key.startswith("sampling.")}
-    resolved = {
-        **sampling,
-        "model.context": min(trained, _VERSION_1_AUTO_CONTEXT),
-        "job.data": _KEYS_SINCE_VERSION_2,  # a column with such a name was ignored
-    }
+    resolved = sampling | {"job.data": _KEYS_SINCE_VERSION_2}  # a column with such a name was ignored
     settings = state.settings | dict.fromkeys(sampling)
+    if settings.get("model.context") == "auto":
+        settings["model.context"] = min(trained, _VERSION_1_AUTO_CONTEXT)
     return msgspec.structs.replace(state, version=VERSION, settings=settings, resolved=resolved)
 
 

@@ -85,7 +85,7 @@ class Store:
         self._has_outdated = bool(counts.outdated)
         return counts
 
-    def begin(self, state: JobState, index: Index) -> JobState:
+    def begin(self, state: JobState, index: Index) -> None:
         """The first write. Rows go before the state changes, so that a crash in between loses nothing."""
         if self._starts_over:
             self.results.clear()
@@ -93,11 +93,9 @@ class Store:
             self.verify(index)
         if self.table and self.results.path == self.table.path:
             self.results.move(self.table.rows_path)
-        state = replace(state, settings=state.settings | self._limits.changed)
-        self._save(state)
+        self._save(replace(state, settings=state.settings | self._limits.changed))
         self._limits = Limits({}, {})
         self._is_finished = self._starts_over = self._has_outdated = False
-        return state
 
     def verify(self, index: Index) -> Counts:
         """Reads back what is at the path now, so that the counts are those of the file."""

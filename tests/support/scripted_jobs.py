@@ -21,6 +21,7 @@ from strata.pipeline.results import Usage
 from strata.workers.messages import Lookups
 
 MODEL = Path(__file__).parents[1] / "recorded/0.2.0/model.gguf"  # a job only takes its hash
+AUTO_CONTEXT = 1000
 
 
 def echo(request):
@@ -34,7 +35,7 @@ class ScriptedEngine:
 
     def __init__(self, config, script):
         self.config, self.sampling, self.requests, self._script = config, config.sampling, [], script
-        context = 1000 if config.model.context == "auto" else config.model.context
+        context = AUTO_CONTEXT if config.model.context == "auto" else config.model.context
         self.spec = SimpleNamespace(slots=1, context=context, device=None)
         self.model_file = GgufFile(config.model.source)
 

@@ -4,10 +4,13 @@ import json
 
 import psutil
 import pytest
+from running import bits, strata, write_rows
 from scripted_model import script_ids, write_reciter
 from tiny_models import FEW_EXPERTS, TURN_END
 
 from strata.pipeline import Engine, InputError, Request, Tool
+from strata.pipeline.batch.inputs.sources import open_source
+from strata.pipeline.batch.job import Runner, open_job
 
 CONTEXT = 512
 CALL = b"<tool_call>\n<function=sh>\n<parameter=cmd>\nls\n</parameter>\n</function>\n</tool_call>"
@@ -163,3 +166,19 @@ def test_endless_templates_stall_nobody_and_end_with_their_requests(engine):
     stream.close()
     assert stream.result.finish_reason == "cancelled"
     assert len(router.children()) == 1
+
+
+def test_a_job_and_one_prompt_keep_the_reasoning_apart(engine, tmp_path):
+    tools = [{"name": SHELL.name, "parameters": SHELL.schema}]
+    prompts = write_rows(
+        tmp_path / "in", [{"prompt": "[[whole]]", "stop": "STOP"}, {"prompt": "[[call]]", "tools": tools}]
+    )
+    with open_source(prompts) as source, open_job(engine.config, source, tmp_path / "out") as job:
+        job.run(Runner.of(engine))
+    whole, call = map(bits(tmp_path / "out").get, (1, 2))
+    assert (whole["reasoning"], whole["text"]) == ("a STOP b", "Yes ")
+    assert (call["reasoning"], call["tool_calls"]) == ("Look.", [{"name": "sh", "arguments": {"cmd": "ls"}}])
+    done = strata(
+        "run", engine.config.model.source, "--prompt", "[[whole]]", "--set", "device=[]", cwd=tmp_path
+    )
+    assert done.stdout == "Yes STOP no\n" and "a STOP b" in done.stderr

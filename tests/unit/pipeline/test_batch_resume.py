@@ -219,7 +219,14 @@ def test_a_resume_keeps_the_settings_that_it_does_not_name(run, output, tmp_path
     config = Config.load(None, {"model.source": MODEL})
     with open_source(tmp_path / "in.jsonl") as source, open_job(config, source, output) as job:
         sampling = job.config.sampling
-        assert (sampling.temperature, sampling.max_tokens, job.config.model.context) == (0.5, 20, 1000)
+        assert (sampling.temperature, sampling.max_tokens, job.config.model.context) == (0.5, 20, "auto")
+
+
+def test_an_automatic_context_may_shrink_between_runs_and_a_set_one_frees_the_rows(run, monkeypatch):
+    run(FEW[:1])
+    monkeypatch.setattr("scripted_jobs.AUTO_CONTEXT", 5)
+    assert (len(run(FEW[:2])), run.summary.failed) == (1, 1)
+    assert (len(run(model__context=1000)), run.summary.done) == (1, 2)
 
 
 def test_a_model_is_known_by_its_bytes(run, tmp_path):
