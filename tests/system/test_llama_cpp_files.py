@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 from bare import Bare
 from oracle import row_errors
-from tiny_models import DENSE_POSITIONS, HYBRIDS, WINDOW
+from tiny_configs import WINDOW
+from tiny_models import DENSE_POSITIONS, HYBRIDS
 from topologies import DEVICES
 
 from strata.kernels.graph.program import Pass
