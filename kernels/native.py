@@ -29,7 +29,8 @@ def cpu_kernels(isa: str) -> ctypes.CDLL:
 
 def supported_isas() -> list[str]:
     """The fastest first."""
-    return [isa for isa in ("avx512", "avx2") if getattr(host(), f"supports_{isa}")()] + ["portable"]
+    builds = ("avx512", "avxvnni", "avx2")
+    return [isa for isa in builds if getattr(host(), f"supports_{isa}")()] + ["portable"]
 
 
 def choose_isa(isa: str) -> str:

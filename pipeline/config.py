@@ -41,7 +41,7 @@ class Model(Table, frozen=True):
 
 class Cpu(Table, frozen=True):
     threads: Threads | Auto = "auto"
-    isa: Literal["auto", "avx512", "avx2", "portable"] = "auto"
+    isa: Literal["auto", "avx512", "avxvnni", "avx2", "portable"] = "auto"
 
 
 class Device(Table, frozen=True):

@@ -80,17 +80,21 @@ struct LayerKernels {
 };
 
 // Calls action(job, first, end, thread) for every piece of `units` strips or tiles of each job.
-// A few experts are each cut into one piece per thread, which that thread will have warmed. With many, a
-// thread takes whole experts, in pieces that are small enough to even out the end.
+// A few experts are each cut into one piece per thread, which that thread will have warmed. It takes its
+// piece in steps, so that faster cores can relieve it. With many experts, a thread takes whole ones, in
+// pieces that are small enough to even out the end.
 template <class Action>
 void each_piece(Pool& pool, const std::vector<ExpertJob>& jobs, int units, const Action& action) {
   const int count = jobs.size();
   const bool few = count <= 2 * Hint::MOST;
   const int pieces = few ? pool.threads() : std::clamp(divide_up(16 * pool.threads(), count), 4, 12);
-  pool.run(count * pieces, [&](int task, int thread) {
+  const int steps = few && pieces > 1 ? std::min(divide_up(units, pieces), divide_up(8, count)) : 1;
+  pool.run(count * pieces * steps, [&](int index, int thread) {
+    const int task = index / steps, step = index % steps;
     const ExpertJob& job = jobs[few ? task % count : task / pieces];
     const int piece = (few ? task / count + job.expert : task) % pieces;  // so the longer pieces take turns
-    const int first = units * piece / pieces, end = units * (piece + 1) / pieces;
+    const int start = units * piece / pieces, length = units * (piece + 1) / pieces - start;
+    const int first = start + length * step / steps, end = start + length * (step + 1) / steps;
     if (first < end) action(job, first, end, thread);
   });
 }

@@ -129,6 +129,27 @@ INLINE void store_codes(void* target, Ints codes) {
   _mm_storeu_si64(target, _mm_packs_epi16(shorts, shorts));
 }
 
+#if defined(__AVXVNNI__)
+
+template <class Format, int N>
+INLINE Ints dot(const Words (&codes)[N], const ActivationBlock& block, int half) {
+  __m256i sum = {};
+  if constexpr (Format::bias != 0) {
+    sum = _mm256_madd_epi16((__m256i)broadcast_word(block.half_sums),
+                            _mm256_set1_epi32(bias_factors<Format, N>(half)));
+  }
+  __m256i second = {};  // two short chains keep more products in flight than one long one
+#pragma GCC unroll 8
+  for (int word = 0; word < N; word++) {
+    __m256i& chain = word < 4 ? sum : second;
+    chain = _mm256_dpbusd_avx_epi32(chain, (__m256i)codes[word],
+                                    (__m256i)broadcast_word(block.codes + 16 * half + 4 * word));
+  }
+  return (Ints)sum + (Ints)second;
+}
+
+#else
+
 template <class Format, int N>
 INLINE Ints dot(const Words (&codes)[N], const ActivationBlock& block, int half) {
   // maddubs saturates on unsigned 8-bit codes, so those move their sign to the activation instead.
@@ -158,6 +179,8 @@ INLINE Ints dot(const Words (&codes)[N], const ActivationBlock& block, int half)
   }
   return sum;
 }
+
+#endif
 
 #else
 

@@ -10,6 +10,11 @@ EXPORT bool supports_avx2() {
   return has_f16c && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
 }
 
+EXPORT bool supports_avxvnni() {
+  unsigned eax, ebx, ecx, edx;
+  return supports_avx2() && __get_cpuid_count(7, 1, &eax, &ebx, &ecx, &edx) && (eax & bit_AVXVNNI);
+}
+
 EXPORT bool supports_avx512() {
   return supports_avx2() && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
          __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512dq") &&
@@ -17,5 +22,6 @@ EXPORT bool supports_avx512() {
 }
 #else
 EXPORT bool supports_avx2() { return false; }
+EXPORT bool supports_avxvnni() { return false; }
 EXPORT bool supports_avx512() { return false; }
 #endif

@@ -103,7 +103,10 @@ def _plan_run(
 def choose_threads(config: Config, device: DeviceSpec | None, machine: Machine) -> tuple[int, bool]:
     """The CPU worker's threads, and whether waiting threads may spin."""
     others = 0 if device is None else 1 + sum(each.threads for each in device.team)  # and the planner
-    threads = max(1, machine.usable_cores - others) if config.cpu.threads == "auto" else config.cpu.threads
+    # Threads that only poll take little from a core, so they can run on SMT siblings of those that compute.
+    polling = 0 if device is None else 1 + sum(each.is_gpu for each in device.team)
+    free = min(machine.usable_cores - (others - polling), machine.running_threads - others)
+    threads = max(1, free) if config.cpu.threads == "auto" else config.cpu.threads
     return threads, threads + others <= machine.running_threads
 
 

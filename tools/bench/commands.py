@@ -312,7 +312,7 @@ def row_cost(
 
 @app.command()
 def types(
-    isa: Annotated[str, typer.Option(help="auto, avx512, avx2 or portable.")] = "auto",
+    isa: Annotated[str, typer.Option(help="auto, avx512, avxvnni, avx2 or portable.")] = "auto",
     mib: Annotated[int, typer.Option(min=32, max=16384, help="MiB to read; well above the caches.")] = 1024,
 ) -> None:
     """Time the CPU's expert kernel for each weight type, beside the RAM's limit."""

@@ -81,8 +81,9 @@ def test_this_machine_can_be_probed():
     ("quota", "device", "threads", "expected"),
     [
         (None, None, "auto", (16, True)),
-        (None, DeviceSpec(backend="cuda"), "auto", (14, True)),
-        (None, DeviceSpec(backend="cpu", threads=4), "auto", (11, True)),
+        (None, DeviceSpec(backend="cuda"), "auto", (16, True)),  # the pollers take SMT siblings
+        (16.0, DeviceSpec(backend="cuda"), "auto", (14, True)),
+        (None, DeviceSpec(backend="cpu", threads=4), "auto", (12, True)),
         (None, None, 33, (33, False)),
         (2.0, None, "auto", (2, True)),
         (2.0, None, 4, (4, False)),
