@@ -75,7 +75,7 @@ def route(file: GgufFile, ids: list[int]) -> tuple[Routing, int]:
     batch = backend.batch
     batch.tokens[:], batch.positions[:], batch.segments[0] = ids, range(len(ids)), (0, len(ids), len(ids), 0)
     batch.earlier[1:, 0], batch.earlier[2:, 1] = ids[:-1], ids[:-2]
-    batch.seal(len(ids), outputs=0, step=1, runs=1)
+    batch.seal(len(ids), outputs=0, step=1, segments=1)
     backend.prepare(len(ids))
     exchange.start_step(1, len(ids), cache_begin=0)
     backend.run()
