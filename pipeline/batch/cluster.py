@@ -61,16 +61,17 @@ def require_ray() -> None:
 def ray_runner(config: Config, address: str, actors: int | None, rows_left: int) -> Iterator[Runner]:
     model = GgufFile(find_model(config))
     with contextlib.ExitStack() as joined:
-        if address == "local":
-            joined.enter_context(confined_to_loopback())
-        import ray
+        options = joined.enter_context(confined_to_loopback()) if address == "local" else {}
+        import ray  # only now, as it reads its environment variables on import
 
         joined.enter_context(contextlib.redirect_stdout(sys.stderr))  # Ray's notices are not result rows
         joined.callback(ray.shutdown)
         try:
             if place := _HOST_AND_PORT.fullmatch(address):  # Ray would retry for many minutes
                 socket.create_connection((place[1], int(place[2])), config.supervisor.patience_s).close()
-            ray.init(address, include_dashboard=False, logging_level=logging.ERROR, log_to_driver=False)
+            ray.init(
+                address, **options, include_dashboard=False, logging_level=logging.ERROR, log_to_driver=False
+            )
         except (OSError, OverflowError, ValueError, RuntimeError) as error:
             raise StrataError(f"cannot join the Ray cluster at {address}: {error}") from None
         share = divide(config, _living_nodes(), actors)

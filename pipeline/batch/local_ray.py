@@ -3,6 +3,7 @@
 import contextlib
 import os
 from collections.abc import Iterator
+from typing import Any
 from unittest import mock
 
 _ENVIRONMENT = {
@@ -13,8 +14,8 @@ _ENVIRONMENT = {
 
 
 @contextlib.contextmanager
-def confined_to_loopback() -> Iterator[None]:
-    """Enter it before Ray is imported. It has no options for this, so a Ray that differs fails here."""
+def confined_to_loopback() -> Iterator[dict[str, Any]]:
+    """Yields options for `ray.init`. Ray has none for the rest, so a Ray that differs fails here."""
     with mock.patch.dict(os.environ, _ENVIRONMENT):
         from ray._private import node, ray_constants
 
@@ -24,4 +25,6 @@ def confined_to_loopback() -> Iterator[None]:
             mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),
             mock.patch.object(node.Node, "start_api_server"),
         ):
-            yield
+            yield {
+                "resources": {"TPU": 0}
+            }  # it would ask Google's metadata address about a TPU that it finds

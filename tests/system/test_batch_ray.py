@@ -40,9 +40,10 @@ RAY_ON_LOOPBACK = ("RAY_USAGE_STATS_ENABLED", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER
 HEAD = """
 import sys
 from strata.pipeline.batch.local_ray import confined_to_loopback
-with confined_to_loopback():
+with confined_to_loopback() as options:
     import ray
-    ray.init("local", num_cpus=2, num_gpus=0, object_store_memory=200 << 20, include_dashboard=False)
+    small = {"num_cpus": 2, "num_gpus": 0, "object_store_memory": 200 << 20}
+    ray.init("local", **options, **small, include_dashboard=False)
     print(ray.get_runtime_context().gcs_address, flush=True)
     sys.stdin.read()
 """
