@@ -99,9 +99,7 @@ struct RoutingThread {
   }
 };
 
-void choose_experts(const GateArgs& args, bool prediction, int row) {
-  const RowRouting routing(args, args.router[prediction], prediction, row);
-  short* ids = args.router[prediction].ids + row * args.top_k;
+void find_best_experts(const GateArgs& args, const RowRouting& routing, short* ids) {
   float scores[MAX_EXPERTS];
   routing.fill_scores(RoutingThread{args.experts}, scores);
   // An insertion sort. It gives distinct valid ids even among NaNs, which then spoil the weights.
@@ -112,6 +110,17 @@ void choose_experts(const GateArgs& args, bool prediction, int row) {
     }
     if (rank < args.top_k) ids[rank] = expert;
     kept = std::min(kept + 1, args.top_k);
+  }
+}
+
+void choose_experts(const GateArgs& args, const Batch& batch, bool prediction, int row) {
+  const Router& router = args.router[prediction];
+  const RowRouting routing(args, router, prediction, row);
+  short* ids = router.ids + row * args.top_k;
+  if (router.by_token) {
+    std::copy_n(router.by_token + batch.row[row].token * args.top_k, args.top_k, ids);
+  } else {
+    find_best_experts(args, routing, ids);
   }
   if (prediction) return;
   float* weights = args.weights + row * args.top_k;
@@ -148,7 +157,7 @@ void gate(Machine& machine, const GateArgs& args) {
         router_logits(args, router, row, first_expert, std::min(args.experts, first_expert + task_experts));
       }
     });
-    machine.each_row(rows, [&](int row) { choose_experts(args, prediction, row); });
+    machine.each_row(rows, [&](int row) { choose_experts(args, *machine.batch, prediction, row); });
   }
 }
 

@@ -25,17 +25,15 @@ struct RoutingWarp {
   }
 };
 
-// One warp chooses a row's experts.
-INLINE void choose_experts(const GateArgs& args, bool prediction, i64 row) {
-  const Router router = prediction ? args.router[1] : args.router[0];
-  const RowRouting routing(args, router, prediction, row);
+// The whole warp searches, and lane r gets the expert of rank r.
+INLINE int best_experts(const GateArgs& args, const RowRouting& routing) {
   constexpr int per_lane = RoutingWarp::per_lane;
   float scores[per_lane];
   routing.fill_scores(RoutingWarp{}, scores);
   u32 keys[per_lane];
 #pragma unroll
   for (int i = 0; i < per_lane; i++) keys[i] = 32 * i + lane_index() < EXPERTS ? ordered_key(scores[i]) : 0;
-  int chosen = 0;  // lane r keeps rank r
+  int chosen = 0;
   for (int rank = 0; rank < args.top_k; rank++) {
     u32 best = 0;
     int expert = 0;
@@ -50,6 +48,17 @@ INLINE void choose_experts(const GateArgs& args, bool prediction, i64 row) {
     for (int i = 0; i < per_lane; i++) keys[i] = 32 * i + lane_index() == expert ? 0 : keys[i];
     chosen = lane_index() == rank ? expert : chosen;
   }
+  return chosen;
+}
+
+// One warp chooses a row's experts.
+INLINE void choose_experts(const GateArgs& args, const Batch* batch, bool prediction, i64 row) {
+  const Router router = prediction ? args.router[1] : args.router[0];
+  const RowRouting routing(args, router, prediction, row);
+  const int chosen =
+      router.by_token
+          ? router.by_token[batch->row[row].token * args.top_k + min(lane_index(), args.top_k - 1)]
+          : best_experts(args, routing);
   const float weight = routing.weight(chosen, __shfl_sync(WHOLE_WARP, chosen, 0));
   const float total = warp_sum(lane_index() < args.top_k ? weight : 0.0f);
   if (lane_index() < args.top_k) {

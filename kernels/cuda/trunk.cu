@@ -73,7 +73,7 @@ KERNEL(128) gate_large(const GateArgs args, const Batch* batch) {
 KERNEL(128) gate_choose(const GateArgs args, const Batch* batch) {
   await_previous_kernel();
   const int row = 4 * blockIdx.x + warp_index();
-  if (row < batch->rows) choose_experts(args, blockIdx.y, row);
+  if (row < batch->rows) choose_experts(args, batch, blockIdx.y, row);
 }
 
 struct WholeBlock {

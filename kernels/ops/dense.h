@@ -55,14 +55,16 @@ struct Router {
   const float* gain;            // [width], optional: x is then RMS-normed first
   const float* matrix;          // [experts][width]; absent if a matmul has made the logits
   const float* bias;            // [experts], optional; only with a matrix
-  const float* selection_bias;  // [experts], optional: added to sigmoid scores, for the choice alone
+  const float* selection_bias;  // [experts], optional: added to the scores, for the choice alone
+  const short* by_token;        // [vocabulary][top_k], optional: these are chosen, and scores only weigh them
   float* logits;                // [rows][experts]
   short* ids;                   // [rows][top_k]
 };
 
 enum Scoring {
-  SOFTMAX_SCORING,  // the top k logits, weighted by the softmax over those
-  SIGMOID_SCORING,  // the top k of sigmoid(logit) + selection bias, weighted by that sigmoid
+  SOFTMAX_SCORING,        // the top k logits, weighted by the softmax over those
+  SIGMOID_SCORING,        // the top k of sigmoid(logit) + selection bias, weighted by that sigmoid
+  ROOT_SOFTPLUS_SCORING,  // likewise, with sqrt(softplus(logit))
 };
 
 // Chooses each row's experts and their weights; see routing.h. Ties go to the lower id.

@@ -41,11 +41,17 @@ def gate(
     bias: Buffer | None = None,
     selection_bias: Buffer | None = None,
     rule: RoutingRule | None = None,
+    by_token: Buffer | None = None,
 ) -> Routing:
     """Chooses each row's experts. By default those are the top k logits, with the softmax over them."""
     layout = ops.experts
     routing = Routing(ops.scratch(2 * layout.top_k), ops.scratch(4 * layout.top_k))
-    router: dict[str, Any] = {"ids": routing.ids, "bias": bias, "selection_bias": selection_bias}
+    router: dict[str, Any] = {
+        "ids": routing.ids,
+        "bias": bias,
+        "selection_bias": selection_bias,
+        "by_token": by_token,
+    }
     if isinstance(matrix, Matrix):
         assert bias is None
         router["logits"] = matmul(ops, operand, matrix)[0].values

@@ -48,7 +48,12 @@ class RowRouting {
   INLINE float selection_bias(int expert) const {
     return router_.selection_bias ? router_.selection_bias[expert] : 0.0f;
   }
-  static INLINE float affinity(float logit) { return 1.0f / (exponential(-logit) + 1.0f); }
+  INLINE float affinity(float logit) const {
+    if (args_.scoring == SIGMOID_SCORING) return 1.0f / (exponential(-logit) + 1.0f);
+    // For a small power, adding 1 would round most of it away, so the logarithm's series takes over.
+    const float power = exponential(logit), series = power * (1.0f - power * (0.5f - power / 3.0f));
+    return sqrtf(logit > 20.0f ? logit : power >= 0.02f ? logarithm(1.0f + power) : series);
+  }
 
   // The sum of a group's two highest scores. It is never NaN, so groups always have an order.
   INLINE float group_score(int first, int size) const {
