@@ -10,6 +10,7 @@ from strata.shm.errors import InputError
 
 _FAMILIES = (
     "deepseek2",
+    "deepseek4",
     "gemma4",
     "glm4moe",
     "glm5_next",

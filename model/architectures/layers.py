@@ -129,25 +129,27 @@ def moe(
     *,
     shared: bool = False,
     scale: float = 1.0,
+    by_token: Buffer | None = None,
 ) -> Rows:
     """The routed experts and, with `shared`, the shared one. Without `add_to`, the result is new rows."""
-    routing = route(model, x, block)
+    routing = route(model, x, block, by_token)
     if shared:  # recorded between the gate and the experts, so it runs while the CPU computes the misses
         add_to = dense_ffn(model, x, block, "_shexp", add_to)
     return routed_experts(model, x, routing, block, add_to, scale)
 
 
-def route(model: Model, x: Operand, block: str) -> experts.Routing:
+def route(model: Model, x: Operand, block: str, by_token: Buffer | None = None) -> experts.Routing:
+    """`by_token` is a table of each token's experts, which the router then only weighs."""
     weights, name = model.weights, f"{block}.ffn_gate_inp"
     # BF16 routers stay BF16, for the tensor cores, unless a prediction has to apply another layer's norm.
     bias = weights.optional_floats(f"{name}.bias", model.experts)
     stays = weights.all_of_type("ffn_gate_inp", "BF16") and not x.normed and not bias
     matrix = (weights.plain_matrix if stays else weights.floats)(name, model.experts, x.width)
-    is_sigmoid = model.routing_rule.scoring == abi.SIGMOID_SCORING
+    is_biased = model.routing_rule.scoring != abi.SOFTMAX_SCORING and not by_token
     selection_bias = (
-        weights.optional_floats(f"{block}.exp_probs_b.bias", model.experts) if is_sigmoid else None
+        weights.optional_floats(f"{block}.exp_probs_b.bias", model.experts) if is_biased else None
     )
-    return experts.gate(model.ops, x, matrix, bias, selection_bias, model.routing_rule)
+    return experts.gate(model.ops, x, matrix, bias, selection_bias, model.routing_rule, by_token)
 
 
 def routed_experts(

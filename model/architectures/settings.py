@@ -10,7 +10,12 @@ from strata.kernels.ops.rope import Yarn
 from strata.model.weights import Weights
 
 # By GGUF's expert_gating_func. Softmax before or after the top k is the same once the weights are normalized.
-_SCORING = {1: abi.SOFTMAX_SCORING, 2: abi.SIGMOID_SCORING, 3: abi.SOFTMAX_SCORING}
+_SCORING = {
+    1: abi.SOFTMAX_SCORING,
+    2: abi.SIGMOID_SCORING,
+    3: abi.SOFTMAX_SCORING,
+    4: abi.ROOT_SOFTPLUS_SCORING,
+}
 
 
 def attention_shape(

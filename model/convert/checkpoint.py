@@ -117,7 +117,7 @@ class Checkpoint:
             problem = f"{name} is FP8, but is not a matrix with a scale for each block"
             raise InputError(f"{self._source}: {problem}", code="unsupported_model")
         blocks = tuple(-(-length // size) for length, size in zip(shape, self._fp8_block, strict=True))
-        scales = self.take(f"{name}_scale_inv", blocks)
+        scales = self.take([f"{name}_scale_inv", f"{name.removesuffix('.weight')}.scale"], blocks)
         return dataclasses.replace(tensor, shape=shape, scales=scales, block=self._fp8_block)
 
     def matrix(self, names: str | Sequence[str], shape: tuple[int, ...]) -> Reader:
@@ -147,12 +147,22 @@ class Checkpoint:
         def pieces() -> Iterator[NDArray[np.uint8]]:
             for expert in range(experts):
                 pairs = codes.row_bytes(expert * blocks, blocks).reshape(rows, -1, 16)[own_rows]
-                # In a checkpoint a byte holds weights 2i and 2i + 1 of its block; in GGUF, i and i + 16.
-                nibbles = np.stack([pairs & 15, pairs >> 4], axis=-1).reshape(*pairs.shape[:2], 32)
-                exponents = scales.row_bytes(expert * rows, rows)[own_rows, :, None]
-                yield np.concatenate([exponents, nibbles[..., :16] | nibbles[..., 16:] << 4], axis=-1)
+                yield _mxfp4_blocks(pairs, scales.row_bytes(expert * rows, rows)[own_rows])
 
         return Reader((experts, len(range(rows)[own_rows]), columns), pieces)
+
+    def mxfp4_matrix(self, names: Sequence[str], shape: tuple[int, ...]) -> Reader:
+        """Repacks one matrix. Its `.weight` has two codes in a byte, and its `.scale` the exponents."""
+        rows, columns = shape
+        codes = self.take(names, (rows, columns // 2))
+        scales = self.take([f"{name.removesuffix('.weight')}.scale" for name in names], (rows, columns // 32))
+        if codes.nbytes + scales.nbytes != rows * columns // 32 * 17:
+            raise InputError(f"{self._source}: {names[0]} is not stored as MXFP4", code="bad_model_file")
+
+        def pieces() -> Iterator[NDArray[np.uint8]]:
+            yield _mxfp4_blocks(codes.row_bytes(0, rows).reshape(rows, -1, 16), scales.row_bytes(0, rows))
+
+        return Reader(shape, pieces)
 
     def sharded(self, stem: str, shape: tuple[int, ...]) -> Reader:
         """A table that is one tensor, or is cut by rows into shard_0, shard_1 and so on."""
@@ -185,6 +195,12 @@ class Checkpoint:
 def text_name(name: str) -> str:
     """The name that a checkpoint without a vision tower would use."""
     return name.replace("model.language_model.", "model.", 1).replace("model.mtp.", "mtp.", 1)
+
+
+def _mxfp4_blocks(pairs: NDArray[np.uint8], exponents: NDArray[np.uint8]) -> NDArray[np.uint8]:
+    """In a checkpoint a byte holds weights 2i and 2i + 1 of its block; in GGUF, i and i + 16."""
+    nibbles = np.stack([pairs & 15, pairs >> 4], axis=-1).reshape(*pairs.shape[:2], 32)
+    return np.concatenate([exponents[..., None], nibbles[..., :16] | nibbles[..., 16:] << 4], axis=-1)
 
 
 def _all_rows(tensor: StoredTensor) -> tuple[StoredTensor, int, int]:

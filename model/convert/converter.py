@@ -8,7 +8,7 @@ from typing import Any
 import gguf
 from numpy.typing import NDArray
 
-from strata.kernels.quant.formats import FORMATS
+from strata.kernels.quant.formats import TYPES_BY_NAME
 from strata.model.convert.blueprint import PlannedTensor, planned_tensors, read_config
 from strata.model.convert.checkpoint import Checkpoint, Reader
 from strata.model.convert.checkpoint_tokenizer import tokenizer_metadata
@@ -60,7 +60,8 @@ def converted_sizes(config: Config, quant: str) -> dict[str, int]:
     """The bytes of each tensor that `convert` would write."""
     planned = planned_tensors(config).items()
     return {
-        name: FORMATS[_type_of(config, name, tensor, quant)].nbytes(tensor.shape) for name, tensor in planned
+        name: TYPES_BY_NAME[_type_of(config, name, tensor, quant)].nbytes(tensor.shape)
+        for name, tensor in planned
     }
 
 

@@ -17,8 +17,14 @@ from strata.shm.errors import InputError
 
 INDEX_FILE, SINGLE_FILE = "model.safetensors.index.json", "model.safetensors"
 FP8 = "F8_E4M3"
-_INTEGER_TYPE = "I64"  # of the n-gram hash's constants
-_ITEM_BYTES = {"F32": 4, "F16": 2, "BF16": 2, FP8: 1, "U8": 1, _INTEGER_TYPE: 8}
+_POWER_OF_TWO = "F8_E8M0"  # a byte that is only an exponent
+_INTEGERS = {
+    "U8": "<u1",
+    "I8": "<i1",
+    "I32": "<i4",
+    "I64": "<u8",
+}  # the n-gram hash's constants need all 64 bits
+_ITEM_BYTES = {"F32": 4, "F16": 2, "BF16": 2, FP8: 1, _POWER_OF_TWO: 1, "U8": 1, "I8": 1, "I32": 4, "I64": 8}
 _COPY_BYTES = 32 << 20
 _MOST_HEADER_BYTES = 100_000_000  # the format's own limit
 
@@ -45,13 +51,15 @@ class StoredTensor:
         return self.file.read(self.offset + first * size, count * size).reshape(count, size)
 
     def rows(self, first: int, count: int) -> NDArray[np.float32]:
-        if self.dtype in (_INTEGER_TYPE, "U8"):
+        if self.dtype in _INTEGERS:
             raise bad_file(self.file.path, f"holds weights of the shape {self.shape} as integers")
         data = self.row_bytes(first, count)
         if self.dtype == FP8:
             assert self.scales
             scales = self.scales.whole()[np.arange(first, first + count) // self.block[0]]
             return _fp8_values()[data] * scales.repeat(self.block[1], axis=1)[:, : self.shape[-1]]
+        if self.dtype == _POWER_OF_TWO:
+            return np.ldexp(np.float32(1), data.astype(np.int32) - 127)
         if self.dtype == "BF16":
             return np.left_shift(data.view(np.uint16), 16, dtype=np.uint32).view(np.float32)
         return data.view(np.float16).astype(np.float32) if self.dtype == "F16" else data.view(np.float32)
@@ -60,10 +68,9 @@ class StoredTensor:
         return self.rows(0, math.prod(self.shape[:-1]))
 
     def integers(self) -> list[int]:
-        if self.dtype != _INTEGER_TYPE:
-            raise bad_file(self.file.path, f"holds the n-gram hash as {self.dtype}, which has rounded it")
-        data = self.file.read(self.offset, self.nbytes)
-        return [int(value) for value in data.view(np.uint64)]
+        if self.dtype not in _INTEGERS:
+            raise bad_file(self.file.path, f"holds a table of integers as {self.dtype}, which has rounded it")
+        return [int(value) for value in self.file.read(self.offset, self.nbytes).view(_INTEGERS[self.dtype])]
 
 
 @functools.cache

@@ -19,6 +19,7 @@ from pathlib import Path
 import gguf
 import numpy as np
 import pytest
+from deepseek4_checkpoint import as_published
 from safetensors.numpy import load_file, save_file
 from tiny_models import END_OF_TEXT, VOCABULARY, reference_logits, tiny_checkpoint
 
@@ -70,6 +71,16 @@ _OWN_SIZES = {
             "short_conv_kernel_size": 4,
             "gate_lower_bound": -5.0,
         },
+    },
+    "deepseek4": {
+        "num_hidden_layers": 3,
+        "compress_ratios": [0, 4, 128],
+        "index_topk": 5,
+        "n_routed_experts": 6,
+        "q_lora_rank": 32,
+        "head_dim": 64,
+        "o_lora_rank": 32,
+        "index_head_dim": 32,
     },
     "deepseek2": {
         "n_routed_experts": 8,
@@ -171,6 +182,16 @@ def _record(source_tree, architecture, scratch):
     if architecture == "glm5-next":  # conda-forge's build can neither quantize nor run it
         np.save(RECORDED / "glm5-next-logits.npy", reference_logits(folder, IDS).astype(np.float16))
         return _convert(source_tree, folder, RECORDED / "glm5-next.gguf", "q8_0")
+    if architecture == "deepseek4":  # likewise; and the converter takes only FP4 experts
+        floats = {
+            name: each.astype(np.float32)
+            for name, each in as_published(folder, scratch / "published").items()
+        }
+        save_file(
+            load_file(folder / "model.safetensors") | floats, folder / "model.safetensors", {"format": "pt"}
+        )
+        np.save(RECORDED / "deepseek4-logits.npy", reference_logits(folder, IDS).astype(np.float16))
+        return _convert(source_tree, scratch / "published", RECORDED / "deepseek4.gguf", "q8_0")
     _convert(source_tree, folder, whole)
     if architecture == "qwen4exp":
         first = split(library_quantize(whole, small, "Q5_K_M"), RECORDED / "qwen4exp", 60)

@@ -120,6 +120,23 @@ _GLM5 = {
     "swiglu_limit": 1.5,
     "pad_token_id": None,
 }
+_DEEPSEEK4 = {
+    **{key: _DEEPSEEK[key] for key in ("moe_intermediate_size", "n_routed_experts", "q_lora_rank")},
+    **{key: _GLM5[key] for key in ("index_n_heads", "swiglu_limit")},
+    "num_hidden_layers": 4,
+    "compress_ratios": [0, 4, 128, 4],
+    "num_hash_layers": 2,
+    "num_key_value_heads": 1,
+    "head_dim": 128,
+    "qk_rope_head_dim": 32,
+    "sliding_window": 24,
+    "o_groups": 2,
+    "o_lora_rank": 64,
+    "index_head_dim": 64,
+    "index_topk": 12,
+    "compress_rope_theta": 40000.0,
+    "rope_parameters": {"rope_type": "yarn", "factor": 32.0, "original_max_position_embeddings": 256},
+}
 GLM5_MTP_SOURCE = 1  # transformers has no MTP layer for this family, so the tiny one is a copy of this layer
 _MINIMAX = {"head_dim": 64, "rotary_dim": 32, "intermediate_size": 96, "num_local_experts": 16}
 WINDOW = 24
@@ -163,6 +180,7 @@ CONFIGS = {
     "glm-4.7-flash": ("Glm4MoeLiteConfig", _DEEPSEEK | {"rope_parameters": None, "q_lora_rank": None}),
     "minimax-m2": ("MiniMaxM2Config", _MINIMAX),
     "gpt-oss": ("GptOssConfig", _GPT_OSS),
+    "deepseek4": ("DeepseekV4Config", _DEEPSEEK4),
     "glm5-next": ("Glm5NextTextConfig", _GLM5),
     "gemma4": ("Gemma4TextConfig", _GEMMA),
 }

@@ -20,7 +20,7 @@ from strata.tools.bench.scratch_gguf import write_scratch_gguf
 
 ARCHITECTURES = ("granitemoe", "qwen3moe")
 HYBRIDS = ("qwen35moe", "qwen4exp")  # with DeltaNet layers, and an MTP layer unless mtp=False
-NEWER = ("glm4moe", "minimax-m2", "gpt-oss", "gemma4", "deepseek2", "glm5-next")
+NEWER = ("glm4moe", "minimax-m2", "gpt-oss", "gemma4", "deepseek2", "glm5-next", "deepseek4")
 LIKE_GLM = ("glm4moe", "deepseek2")  # these have an MTP layer too, unless mtp=False
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 
@@ -116,11 +116,15 @@ def _add_glm5_mtp(path, config, generator):
 def _randomize(module, config, generator):
     adds_one = hasattr(config, "linear_num_key_heads")  # to every norm's weight but DeltaNet's
     buffers = [
-        each for each in module.named_buffers() if each[0].endswith(("correction_bias", "layer_scalar"))
+        each
+        for each in module.named_buffers()
+        if each[0].endswith(("correction_bias", "layer_scalar", "tid2eid"))
     ]
     for name, parameter in [*module.named_parameters(), *buffers]:
         if name.endswith("A_log"):
             parameter.uniform_(-5, 0, generator=generator)  # some heads remember a hundred tokens
+        elif name.endswith("tid2eid"):  # many rows name an expert twice, as in pruned models
+            parameter.random_(config.n_routed_experts, generator=generator)
         elif name.endswith("dt_bias"):
             parameter.uniform_(-1, 1, generator=generator)
         elif name.endswith(("bias", "sinks")):
@@ -187,6 +191,7 @@ def following(routed, tolerance=0.02):
 
     class Following(torch.overrides.TorchFunctionMode):
         group_size = 0
+        stray_rows = 0  # an indexer's near tie changes a row, and so its routing, by more than rounding
 
         def __torch_function__(self, function, types, args=(), kwargs=None):
             result = function(*args, **kwargs or {})
@@ -194,6 +199,7 @@ def following(routed, tolerance=0.02):
                 return result
             if args[0].ndim != 2:  # the two best experts of each group, or an indexer's blocks
                 self.group_size = args[0].shape[-1]
+                self.stray_rows = max(self.stray_rows, 3 * (result[1].shape[-1] != 2))
                 return result
             if result[1].shape[1:] != waiting[0].shape[1:]:  # the best groups: ours win a near tie
                 groups = torch.tensor(waiting[0][: len(args[0])].astype(np.int64)) // self.group_size
@@ -202,8 +208,9 @@ def following(routed, tolerance=0.02):
             ids = torch.tensor(waiting.pop(0)[: len(args[0])].astype(np.int64))
             ours, best = args[0].gather(1, ids), result[0]
             lowest = args[0].nan_to_num(neginf=math.inf).amin(dim=1)
-            assert (best.amin(dim=1) - ours.amin(dim=1) <= tolerance * (best.amax(dim=1) - lowest)).all()
-            return ours, ids
+            agrees = best.amin(dim=1) - ours.amin(dim=1) <= tolerance * (best.amax(dim=1) - lowest)
+            assert (~agrees).sum() <= self.stray_rows
+            return type(result)((ours, ids))
 
         def __exit__(self, *error):
             super().__exit__(*error)
@@ -216,7 +223,7 @@ def assert_rows_agree(errors, architecture):
     """For an oracle that followed our routing. What is left is that K and V are fp16."""
     assert np.median(errors) < 2e-3
     # An indexer can swap two nearly tied blocks of keys. That changes its row, and later rows a little.
-    if architecture in ("qwen4exp", "glm5-next"):
+    if architecture in ("qwen4exp", "glm5-next", "deepseek4"):
         assert np.sum(errors[DENSE_POSITIONS:] > 0.15) <= 2
         errors = errors[:DENSE_POSITIONS]
     assert errors.max() < 1e-2
@@ -226,6 +233,7 @@ def reference_logits(folder, ids, routed=()):
     import torch
 
     model = reference_model(folder)
+    routed = routed[getattr(model.config, "mlp_layer_types", []).count("hash_moe") :]  # those choose nothing
     with torch.no_grad(), following(routed):
         return model(torch.tensor([list(ids)])).logits[0].numpy()
 

@@ -22,6 +22,7 @@ TWO_TOKENS = {
 PROMPTS = [random_ids(length, seed=length) for length in (1, 40, 200)]
 TYPES = {"gate_exps.w": "MXFP4", r"blk\.1\.ffn_up_exps.w": "Q4_K", "exps.w": "MXFP4"}
 ROLES = {
+    "deepseek4": ("stage 30%", "primary 30%"),
     "deepseek2": ("stage 30%", "primary 30%"),
     "glm5-next": ("stage 30%", "primary 30%"),
     "glm4moe": ("stage 30%", "primary 30%"),

@@ -108,19 +108,18 @@ def test_files_that_llama_cpp_converted_quantized_and_ran(backend, architecture)
     assert_agree(found, recorded["logits"], 0.05)
 
 
+@pytest.mark.parametrize("architecture", ["glm5-next", "deepseek4"])
 @pytest.mark.parametrize("backend", DEVICES)
-def test_glm5_as_llama_cpp_converted_it_agrees_with_transformers(backend):
-    found = logits(backend, oracle.RECORDED / "glm5-next.gguf")
-    assert_agree(found, np.load(oracle.RECORDED / "glm5-next-logits.npy"), 0.1)
+def test_the_newest_families_as_llama_cpp_converted_them_agree_with_transformers(backend, architecture):
+    found = logits(backend, oracle.RECORDED / f"{architecture}.gguf")
+    assert_agree(found, np.load(oracle.RECORDED / f"{architecture}-logits.npy"), 0.1)
 
 
+@pytest.mark.parametrize("architecture", ["glm5-next", "deepseek4"])
 @pytest.mark.parametrize("backend", DEVICES)
-def test_glm5_agrees_with_llama_cpp(backend, tiny_gguf):
-    recorded = oracle.RECORDED / "glm5-next.gguf"
-    assert_agree(logits(backend, recorded), oracle.library_logits(recorded), 0.1)
-    assert_agree(
-        logits(backend, tiny_gguf("glm5-next")), oracle.library_logits(tiny_gguf("glm5-next")), 0.005
-    )
+def test_the_newest_families_agree_with_llama_cpp(backend, architecture, tiny_gguf):
+    for path, median in ((oracle.RECORDED / f"{architecture}.gguf", 0.1), (tiny_gguf(architecture), 0.005)):
+        assert_agree(logits(backend, path), oracle.library_logits(path), median)
 
 
 @needs_tools

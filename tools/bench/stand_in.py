@@ -117,6 +117,14 @@ class TensorMaker:
     def _make(self, name: str, planned: PlannedTensor) -> PendingTensor:
         shape, listed = planned.shape, self._kind.types[self._pattern_of(name)]
         float_type = listed if isinstance(listed, str) and not FORMATS[listed].quantized else None
+        if "tid2eid" in name:  # distinct experts for each token, all equally often
+            experts, generator = self._config.num_local_experts, np.random.default_rng(block_of(name))
+            ids = (
+                generator.random((shape[0], experts), np.float32)
+                .argpartition(shape[1] - 1)[:, : shape[1]]
+                .astype(np.int32)
+            )
+            return PendingTensor(name, shape, "I32", lambda: [ids])
         if name.endswith(".bias"):
             return weights.normal(name, shape, "F32", _BIAS_SPREAD)
         if len(shape) == 1 and "ffn_gate_inp_shexp" not in name:

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from strata.model.architectures.deepseek2 import DeepseekConfig
+from strata.model.architectures.deepseek4 import Deepseek4Config
 from strata.model.architectures.gemma4 import GemmaConfig
 from strata.model.architectures.glm4moe import GlmConfig
 from strata.model.architectures.glm5_next import Glm5Config
@@ -215,6 +216,38 @@ KINDS = {
             "": "Q6_K",
         },
         {"attn_kv_a_norm": 0.02, "ssm_norm": 0.02, "ssm_a$": -1.0, r"hc_.*_(scale|base)": 0.1},
+        update=0.2,
+        least_layers=4,
+    ),
+    # The types of a published 2-bit file. Four layers have every kind of attention and of routing.
+    "deepseek-v4-flash": Kind(
+        "DeepSeek-V4-Flash",
+        Deepseek4Config(
+            vocab_size=129280,
+            hidden_size=4096,
+            num_hidden_layers=43,
+            num_attention_heads=64,
+            num_key_value_heads=1,
+            head_dim=512,
+            q_lora_rank=1024,
+            o_groups=8,
+            o_lora_rank=1024,
+            intermediate_size=2048,
+            num_local_experts=256,
+            num_experts_per_tok=6,
+            max_position_embeddings=1048576,
+            compress_ratios=[0, 0, *[4, 128] * 20, 4],
+            rope_type="yarn",
+            factor=16.0,
+            original_max_position_embeddings=65536,
+        ),
+        {
+            "(gate|up)_exps": "IQ2_XXS",
+            "down_exps": "Q2_K",
+            "compressor_(kv|gate)|indexer.proj": "F16",
+            "": "Q8_0",
+        },
+        {r"attn_(kv_a|compressor)_norm": 0.02, r"hc_.*(scale|base)": 0.1},
         update=0.2,
         least_layers=4,
     ),

@@ -29,7 +29,9 @@ def show_model(source: str) -> None:
     summary += [("weights", _amount(tensors)), ("experts", _amount(experts)), ("trunk", _amount(trunk))]
     if table := file.tensors.get(NGRAM_TABLE):
         summary.append(("n-gram table, which stays on disk", _amount([table])))
-    if unsupported := sorted({tensor.type_name for tensor in tensors} - set(FORMATS)):
+    if unsupported := sorted(
+        {tensor.type_name for tensor in tensors} - {*FORMATS, "I32"}
+    ):  # I32 tables route
         summary.append(("unsupported types", ", ".join(unsupported)))
     metadata = [(_shown(key), _shown(value)) for key, value in file.metadata.items()]
 

@@ -100,7 +100,7 @@ def with_a_rounded_hash(tensors):
         ({"layer_types": ["linear_attention"]}, "1 layer types for 6 layers"),
         ({"layer_types": ["sliding_attention"] * 6}, "bad config.json.*sliding_attention"),
         ({"change_tensors": without_a_shard}, "the 12 shards of .* have 384 rows, .* implies 512"),
-        ({"change_tensors": with_a_rounded_hash}, "n-gram hash as F32"),
+        ({"change_tensors": with_a_rounded_hash}, "table of integers as F32"),
     ],
 )
 def test_what_would_convert_wrongly_is_refused(checkpoint, tmp_path, changes, message):
