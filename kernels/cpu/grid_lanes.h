@@ -160,9 +160,29 @@ class VbmiFinder {
   }
 };
 
+#elif defined(__AVXVNNI__)
+
+// The Intel processors that run this build have a fast gather instruction.
+template <class Format>
+class PlainFinder : public FinderBase<Format> {
+ public:
+  static constexpr int slices_at_once = 8;
+
+  explicit PlainFinder(const u8*) {}
+
+  INLINE void find(const BlockLanes& block, int quad, Words* entries) const {
+    const auto* table = reinterpret_cast<const int*>(grid_table<Format>.entries);
+    unrolled<2>([&](auto first) __attribute__((always_inline)) {
+      const Words indexes = this->index_pair(block, quad, first);
+      entries[first] = (Words)_mm256_i32gather_epi32(table, (__m256i)(indexes & 0xFFFFu), 4);
+      entries[first + 2] = (Words)_mm256_i32gather_epi32(table, (__m256i)(indexes >> 16), 4);
+    });
+  }
+};
+
 #else
 
-// A load for each lane. That beats the gather instruction, if the indexes were stored well ahead.
+// A load for each lane. On Zen that beats the gather instruction, if the indexes were stored well ahead.
 template <class Format>
 class PlainFinder : public FinderBase<Format> {
  public:
