@@ -51,7 +51,7 @@ class CpuBackend(Backend):
         return self._workspace_handle
 
     def wait(self) -> None:
-        self._library.machine_select(self._machine, self._recording)
+        self._library.machine_select(self._machine, self._graph_key)
         self._library.machine_run(self._machine)
 
     def copy(self, target: int, source: int, size: int) -> None:
@@ -78,6 +78,6 @@ class CpuBackend(Backend):
         return native.address(memory)
 
     def _record(self, ops: list[tuple[OpType, Any]]) -> None:
-        self._library.machine_select(self._machine, self._recording)
+        self._library.machine_select(self._machine, self._graph_key)
         for kind, args in ops:
             getattr(self._library, f"record_{kind.name}")(self._machine, ctypes.byref(args))

@@ -7,8 +7,8 @@
 #include "kernels/ops/attention.h"
 
 // Dimension i goes to first + i * stride.
-inline void write_cell(HeadCells<PAGE> cache, bool int8, int cell, int first, int stride,
-                       const float* values) {
+template <int Cells>
+void write_cell(HeadCells<Cells> cache, bool int8, int cell, int first, int stride, const float* values) {
   for (int start = 0; start < cache.head_dim; start += 32) {
     if (!int8) {
       for (int i = start; i < start + 32; i++) cache.halves()[first + i * stride] = to_half(values[i]);

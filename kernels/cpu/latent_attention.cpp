@@ -22,8 +22,13 @@ void prepare(const LatentAttentionArgs& args, const Row& row, i64 index) {
   for (int head = 0; head < args.heads; head++)
     norm_and_rotate(args.rope, args.rotated_queries + (index * args.heads + head) * dims, dims, nullptr, 0,
                     index);
-  const auto [page, own] = cell_at(args, row.slot, row.position);
-  write_cell(page, args.int8, own, own * (args.rank + dims), 1, cell);
+  const auto [block, own] = cell_at(args, row);
+  write_cell(block, args.int8, own, own * (args.rank + dims), 1, cell);
+}
+
+INLINE Floats splat_half(u16 half) {
+  const Halves halves = Halves{} + half;
+  return load_halves(&halves);
 }
 
 // sums[i][v] += the sum over k < count of factor(i, k) * vector v of line(k).
@@ -82,15 +87,14 @@ class Heads {
   void widen(int first, int cells) {
     for (int i = 0; i < divide_up(cells, PRODUCT_ROWS) * PRODUCT_ROWS; i++) {
       const int number = first + std::min(i, cells - 1);
-      const auto [page, cell] = args_.window ? windowed_cell(args_, batch_, index_, number)
-                                             : paged_cell(args_, index_, batch_.row[index_].slot, number);
-      for (int block = 0; block < width_; block += 32) {
-        float scale = 0;
-        if (args_.int8) scale = load_halves(page.scales(block) + cell / LANES * LANES)[cell % LANES];
-        for (int at = block; at < block + 32; at += LANES) {
+      const auto [block, cell] = args_.window ? windowed_cell(args_, batch_, index_, number)
+                                              : paged_cell(args_, index_, batch_.row[index_].slot, number);
+      for (int start = 0; start < width_; start += 32) {
+        const Floats scale = args_.int8 ? splat_half(block.scales(start)[cell]) : Floats{};
+        for (int at = start; at < start + 32; at += LANES) {
           const int index = cell * width_ + at;
           store(cells_[i] + at,
-                args_.int8 ? load_codes(page.codes() + index) * scale : load_halves(page.halves() + index));
+                args_.int8 ? load_codes(block.codes() + index) * scale : load_halves(block.halves() + index));
         }
       }
     }

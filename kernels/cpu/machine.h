@@ -29,7 +29,7 @@ struct Machine {
   Pool pool;
   const Batch* batch;
   using Ops = std::vector<std::function<void()>>;
-  std::map<int, Ops> recordings;
+  std::map<int, Ops> passes;  // by a key that the back end chooses
   Ops* ops = nullptr;
   Grouper grouper;
   std::vector<int> entries;

@@ -190,9 +190,7 @@ EXPORT Machine* machine_create(int threads, i64 spin_ns, const Batch* batch) {
 EXPORT void machine_destroy(Machine* machine) { delete machine; }
 
 // Chooses the list of ops that is recorded or run next.
-EXPORT void machine_select(Machine* machine, int recording) {
-  machine->ops = &machine->recordings[recording];
-}
+EXPORT void machine_select(Machine* machine, int key) { machine->ops = &machine->passes[key]; }
 
 EXPORT void machine_run(Machine* machine) {
   for (const auto& op : *machine->ops) op();

@@ -27,7 +27,7 @@ KERNEL(128) attention_prepare(const AttentionArgs args, const Batch* batch) {
   for (int step = 0; step < steps; step++)
     values[step] = is_query ? 0.0f : args.new_values[start + 32 * step + lane_index()];
   if (index >= batch->rows) return;
-  u8* block = RESIDENT ? block_on_device(args, own_block(args, row))
+  u8* block = RESIDENT ? block_on_device(args, block_of(args, row.slot, row.position))
                        : find_page(args, *batch, index, row, row.position / PAGE) +
                              row.position % PAGE / BLOCK * BLOCK_BYTES;
   head.rotate(args.rope, index, args.epsilon, shared[warp_index()]);

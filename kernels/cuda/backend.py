@@ -66,7 +66,7 @@ class CudaBackend(Backend):
         runtime.memsetAsync(address, 0, size, self._stream)
 
     def _launch(self) -> None:
-        runtime.graphLaunch(self._graphs[self._recording], self._stream)
+        runtime.graphLaunch(self._graphs[self._graph_key], self._stream)
 
     def _allocate(self, size: int, region: Region | None = None) -> int:
         # What belongs in RAM but cannot be pinned goes to the GPU, at the expense of the expert cache.
@@ -88,14 +88,14 @@ class CudaBackend(Backend):
                 raise
             while self._graphs:
                 runtime.graphExecDestroy(self._graphs.popitem()[1])
-            self._recorded = {self._recording}
+            self._recorded = {self._graph_key}
             self._capture(ops)
 
     def _capture(self, ops: list[tuple[OpType, Any]]) -> None:
         addresses = self._device_batch, self._shared_tiles
         launcher = Launcher(self._target, self._queues, self._capacity, self._can_miss, *addresses)
         host_batch = self._mapped(self.batch.memory)
-        self._graphs[self._recording] = self._queues[0].capture(lambda: launcher.launch_pass(host_batch, ops))
+        self._graphs[self._graph_key] = self._queues[0].capture(lambda: launcher.launch_pass(host_batch, ops))
 
 
 def _advance_clock(header: ExchangeHeader, backend: "weakref.ref[CudaBackend]") -> None:

@@ -11,24 +11,8 @@ using HeadCache = HeadCells<BLOCK>;
 constexpr int HEAD_BYTES = INT8 ? BLOCK * (HEAD_DIM + HEAD_DIM / 16) : 2 * BLOCK * HEAD_DIM;
 constexpr int BLOCK_BYTES = KV_HEADS * 2 * HEAD_BYTES;
 
-INLINE u8* block_in_pages(const AttentionArgs& args, u32 number) {
-  return args.cache + number / PAGE_BLOCKS * args.page_stride + number % PAGE_BLOCKS * BLOCK_BYTES;
-}
-
-INLINE int resident_place(const AttentionArgs& args, int number) {
-  const int place = number + args.resident.shift;
-  return place < args.resident.places ? place : place - args.resident.places;
-}
-
 INLINE u8* block_on_device(const AttentionArgs& args, int number) {
-  if (RESIDENT) return args.resident.blocks + i64(resident_place(args, number)) * BLOCK_BYTES;
-  return block_in_pages(args, number);
-}
-
-// The number of the block that a row writes.
-INLINE int own_block(const AttentionArgs& args, const Row& row) {
-  return args.page_table[row.slot * args.slot_pages + row.position / PAGE] * PAGE_BLOCKS +
-         row.position % PAGE / BLOCK;
+  return RESIDENT ? args.resident.block(number, BLOCK_BYTES) : block_in_pages(args, number, BLOCK_BYTES);
 }
 
 INLINE HeadCache keys_in(u8* block, int kv_head) { return {block + 2 * kv_head * HEAD_BYTES, HEAD_DIM}; }

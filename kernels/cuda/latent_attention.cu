@@ -1,17 +1,18 @@
 // Latent attention. The splits' partial results are folded in ascending order: in registers for prompts,
 // through memory for decode, with the same bits.
 #include "kernels/cuda/latent_tile.cuh"
+#include "kernels/cuda/resident.cuh"
 
 constexpr int PARTIAL = RANK + PARTIAL_TAIL;
 
 // A warp writes Dims numbers of a row's cell, from dimension `first` on.
 template <int Dims>
 INLINE void write_cell(const LatentAttentionArgs& args, const Row& row, int first, const Head<Dims>& part) {
-  const auto [page, cell] = cell_at(args, row.slot, row.position);
+  const auto [block, cell] = cell_at(args, row);
 #pragma unroll
   for (int step = 0; step < Dims / 32; step++) {
     const int i = first + 32 * step + lane_index();
-    write_number<INT8>(page, cell, i, cell * WIDTH + i, part.numbers[step]);
+    write_number<INT8>(block, cell, i, cell * WIDTH + i, part.numbers[step]);
   }
 }
 
@@ -36,6 +37,21 @@ KERNEL(128) latent_prepare(const LatentAttentionArgs args, const Batch* batch) {
 #pragma unroll
   for (int step = 0; step < ROPE_DIMS / 32; step++) query[32 * step + lane_index()] = part.numbers[step];
 #endif
+}
+
+// With pages in RAM, new cells are written there, so the device's copies of their blocks are out of date.
+// Grid: [rows, a thread each].
+KERNEL(128) forget_blocks(const LatentAttentionArgs args, const Batch* batch) {
+  await_previous_kernel();
+  const int index = blockIdx.x * blockDim.x + threadIdx.x;
+  if (index >= batch->rows) return;
+  args.resident
+      .tags[args.resident.line_of(block_of(args, batch->row[index].slot, batch->row[index].position))] = 0;
+}
+
+KERNEL(32) bring_blocks(const LatentAttentionArgs args, const Batch* batch) {
+  await_previous_kernel();
+  bring_listed_blocks(args, batch, args.budget, args.block_bytes);
 }
 
 // Decode, for up to SMALL_BATCH_ROWS rows from first_row on. Grid: [splits, strided][tiles of heads][rows].

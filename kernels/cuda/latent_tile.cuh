@@ -118,7 +118,7 @@ struct LatentTile {
     const int number = min(first + line, last);
     const LatentCell found =
         WINDOWED ? windowed_cell(args, batch, row, number) : paged_cell(args, row, slot, number);
-    const HeadCells<PAGE> page = {found.page.start, WIDTH};
+    const HeadCells<BLOCK> block = {found.block.start, WIDTH};
     const int cell = found.cell;
 #pragma unroll
     for (int start = 0; start < WIDTH; start += 64) {
@@ -126,11 +126,11 @@ struct LatentTile {
       if (WIDTH % 64 && at >= WIDTH) continue;
       u8* target = memory.cells[buffer][line] + 2 * at;
       if (INT8) {
-        const u32 scale = page.scales(at)[cell] * 0x10001u;
+        const u32 scale = block.scales(at)[cell] * 0x10001u;
         *reinterpret_cast<uint4*>(target) =
-            widen(page.codes() + cell * WIDTH + at, {scale, scale, scale, scale});
+            widen(block.codes() + cell * WIDTH + at, {scale, scale, scale, scale});
       } else {
-        start_copy(target, reinterpret_cast<const u8*>(page.halves() + cell * WIDTH + at));
+        start_copy(target, reinterpret_cast<const u8*>(block.halves() + cell * WIDTH + at));
       }
     }
   }

@@ -73,18 +73,21 @@ class RingLayout:
 
 @dataclass(frozen=True)
 class LatentLayout:
-    """A page is [cell][width] on every device, and then for int8 its scales, [width / 32][cell]."""
+    """On every device a block is [cell][width], and then for int8 its scales, [width / 32][cell]."""
 
     width: int
     int8: bool
 
     @property
     def page_bytes(self) -> int:
-        return PAGE * (self.width + self.width // 16 if self.int8 else 2 * self.width)
+        block_bytes = BLOCK * (self.width + self.width // 16 if self.int8 else 2 * self.width)
+        return PAGE_BLOCKS * -(-block_bytes // 16) * 16  # blocks are copied in pieces of 16 bytes
 
     def valid_bytes(self, page: Bytes, cells: int, blocked: bool) -> bytes:
-        numbers, scales = np.split(page, [PAGE * self.width * (1 if self.int8 else 2)])
-        return numbers.reshape(PAGE, -1)[:cells].tobytes() + scales.reshape(-1, PAGE, 2)[:, :cells].tobytes()
+        sizes = BLOCK * self.width * (1 if self.int8 else 2), BLOCK * self.width // 16 * self.int8
+        numbers, scales, _ = np.split(page.reshape(PAGE_BLOCKS, -1), np.cumsum(sizes), axis=1)
+        by_cell = scales.reshape(PAGE_BLOCKS, -1, BLOCK, 2).swapaxes(1, 2).reshape(PAGE, -1)
+        return numbers.reshape(PAGE, -1)[:cells].tobytes() + by_cell[:cells].tobytes()
 
 
 @dataclass(frozen=True)

@@ -64,7 +64,7 @@ enum TokenSet : int { ALLOWED_TOKENS, SEEN_TOKENS, BIASED_TOKENS, TOKEN_SETS };
 struct LogitsRow {
   u64 noise;  // a hash of (seed, position)
   int row;
-  int target;  // the token whose log-probability is wanted, or -1 for the picked one
+  int target;  // the token whose log-probability is wanted, or -1 for the sampled one
   float temperature;
   int top_k;  // 0: all
   float top_p;

@@ -38,12 +38,28 @@ INLINE int last_cell(int position, int budget) {
 // layers. It is at least as large as one layer's pages, so the blocks of one op never meet.
 struct Resident {
   u8* blocks;  // optional
-  int* tags;   // for each place: first_tag + the block's number, or 0
-  int places;
-  int shift;  // the place of this layer's block 0
+  int* tags;   // for each line: first_tag + the number of the block in it, or 0
+  int lines;
+  int shift;  // the line of this layer's block 0
   int first_tag;
-  int unused;
+
+  INLINE int line_of(int number) const {
+    return number + shift < lines ? number + shift : number + shift - lines;
+  }
+  INLINE u8* block(int number, int block_bytes) const { return blocks + i64(line_of(number)) * block_bytes; }
 };
+
+// These two take the struct of either kind of attention.
+template <class Args>
+INLINE u8* block_in_pages(const Args& args, u32 number, int block_bytes) {
+  return args.cache + number / PAGE_BLOCKS * args.page_stride + number % PAGE_BLOCKS * block_bytes;
+}
+
+// The number of the block that holds a position of a sequence.
+template <class Args>
+INLINE int block_of(const Args& args, int slot, int position) {
+  return args.page_table[slot * args.slot_pages + position / PAGE] * PAGE_BLOCKS + position % PAGE / BLOCK;
+}
 
 // A layer with a sliding window keeps its KV in a ring of pages for each slot, as recurrent state: page n of
 // a sequence is page n % ring_pages of the ring. A long chunk would overwrite cells that its own first rows

@@ -21,6 +21,7 @@ from strata.kernels.graph.op import OpType, Runtime
 from strata.kernels.graph.trace import Operand, Rows, Trace
 from strata.kernels.ops import reference
 from strata.kernels.ops.indexer import Selection, choose_blocks
+from strata.kernels.ops.resident import ResidentCache
 from strata.kernels.ops.rope import Rope, Yarn, rotation
 
 _PAGED_ROWS = 64  # fewer rows cannot fill the GPU unless a long context is split too
@@ -56,7 +57,7 @@ class Attention:
         self._ops = ops
         self._page = KvLayout(shape.kv_heads, shape.head_dim, ops.limits.int8_kv)
         self._list_pages = shape.budget // PAGE_BLOCKS + 1
-        self._residents = iter(self._plan_residents(layers))
+        self._resident = ResidentCache(ops, layers)
 
     def choose(self, queries: Rows, keys: Rows, query_gain: Buffer, key_gain: Buffer) -> Selection:
         """Runs this layer's indexer."""
@@ -86,7 +87,7 @@ class Attention:
         ops.add(
             ATTENTION,
             rope=rotation(ops, shape.rope),
-            resident=next(self._residents, None),
+            resident=self._resident.next_layer(self._page.page_bytes) if shape.budget else None,
             queries=queries.values,
             keys=keys.values,
             new_values=values.values,
@@ -132,28 +133,6 @@ class Attention:
         }
         cache = Buffer(Region.STATES, ring.pages * page.page_bytes, part=part, layout=ring)
         return {"cache": cache, "page_stride": Runtime.STATE_STRIDE, "window": window}
-
-    def _plan_residents(self, layers: int) -> list[dict[str, Any]]:
-        """See Resident in attention.h."""
-        limits = self._ops.limits
-        if not self.shape.budget or limits.resident_pages is None or limits.resident_pages >= limits.pages:
-            return []
-        pages = max(limits.resident_pages * layers, limits.pages)
-        places = pages * PAGE_BLOCKS
-        self._ops.resident_tags = Buffer(Region.RESIDENT, 4 * places)
-        cache = {
-            "blocks": Buffer(Region.RESIDENT, pages * self._page.page_bytes),
-            "tags": self._ops.resident_tags,
-        }
-        return [
-            cache
-            | {
-                "places": places,
-                "shift": i * places // layers,
-                "first_tag": 1 + i * limits.pages * PAGE_BLOCKS,
-            }
-            for i in range(layers)
-        ]
 
 
 def _prompt_memory(args: AttentionArgs, architecture: int) -> tuple[int, bool]:

@@ -19,6 +19,7 @@ from strata.kernels.ops import reference
 from strata.kernels.ops.indexer import choose_pooled_blocks
 from strata.kernels.ops.latent_attention import attend_to_cells
 from strata.kernels.ops.recent import Recent
+from strata.kernels.ops.resident import ResidentCache
 from strata.kernels.ops.rope import Rope, rotation
 
 
@@ -41,6 +42,7 @@ class Indexer:
     head_weights: Rows
     keys: Compressor
     budget: int
+    resident: ResidentCache
 
 
 def compressed_attention(
@@ -66,15 +68,12 @@ def compressed_attention(
     groups: dict[str, Any] = {}
     if compressor:
         layout = CompressedLayout(dim, ratio)
-        cache = Buffer(
-            Region.PAGES, layout.page_bytes, part=None if ops.drafts else "compressed", layout=layout
+        # Rows that every step reads must stay on the device, as an indexer's keys do.
+        region, stride = (
+            (Region.PAGES, Runtime.PAGE_STRIDE) if indexer else (Region.INDEX, Runtime.INDEX_STRIDE)
         )
-        pages = {
-            "cache": cache,
-            "page_table": ops.page_table,
-            "page_stride": Runtime.PAGE_STRIDE,
-            "ratio": ratio,
-        }
+        cache = Buffer(region, layout.page_bytes, part=None if ops.drafts else "compressed", layout=layout)
+        pages = {"cache": cache, "page_table": ops.page_table, "page_stride": stride, "ratio": ratio}
         groups = {
             "pooled": pool(compressor, dim, "compressed").values,
             "pooled_gain": compressor.gain,
@@ -103,6 +102,7 @@ def compressed_attention(
             ops, indexer.queries, indexer.head_weights, keys, indexer.keys.gain, rope, indexer.budget
         )
         most_groups = min(most_groups, indexer.budget)
+        pages |= {"resident": indexer.resident.next_layer(layout.page_bytes), "block_bytes": 2 * dim}
     fields = {"recent": recent.keep(halves, 2 * dim, window, "kv"), "window": window, "sinks": sinks}
     out = attend_to_cells(ops, queries, dim, dim**-0.5, window + most_groups, chosen, **fields, **pages)
     ops.add(UNROTATE, rope=own_rope, values=out.values, blocks=out.blocks, heads=heads, dim=dim)

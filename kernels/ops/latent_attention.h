@@ -19,6 +19,7 @@ constexpr int LATENT_QUERIES = 32;  // that share each cell once it is read
 // group of `ratio` positions; with a budget too, to those that are chosen. Another op has then written them
 // all, and `latents` is absent.
 struct LatentAttentionArgs {
+  Resident resident;          // only with a budget, and only a GPU uses it
   RecentRows recent;          // fp16 cells, for the window
   Rope rope;                  // of the whole rotated part, which may be empty
   const float* queries;       // [rows][heads][rank]
@@ -29,10 +30,10 @@ struct LatentAttentionArgs {
   const float* sinks;         // [heads], optional
   const int* page_table;      // [slots][slot_pages]
   const int* chosen;          // [rows][list_length], if there is a budget
-  u8* cache;                  // this layer's part of page 0: HeadCells<PAGE>, as [cell][rank + rope.dims]
-  float* partials;            // [splits][rows, up to SMALL_BATCH_ROWS][heads][rank + PARTIAL_TAIL]
-  float* values;              // [rows][heads][rank]
-  ActivationBlock* blocks;    // the same, quantized
+  u8* cache;        // this layer's part of page 0: blocks of HeadCells<BLOCK>, as [cell][rank + rope.dims]
+  float* partials;  // [splits][rows, up to SMALL_BATCH_ROWS][heads][rank + PARTIAL_TAIL]
+  float* values;    // [rows][heads][rank]
+  ActivationBlock* blocks;  // the same, quantized
   i64 page_stride;
   int heads;
   int rank;
@@ -40,20 +41,31 @@ struct LatentAttentionArgs {
   int budget;  // as in AttentionArgs
   int window;
   int ratio;
-  int splits;  // the most that a row has
+  int splits;       // the most that a row has
+  int block_bytes;  // a page has PAGE_BLOCKS blocks, unless its groups are longer than those
   int int8;
   float epsilon;
   float scale;
 };
 
 struct LatentCell {
-  HeadCells<PAGE> page;
+  HeadCells<BLOCK> block;
   int cell;
 };
 
-INLINE LatentCell cell_at(const LatentAttentionArgs& args, int slot, int position) {
-  const int page = args.page_table[slot * args.slot_pages + position / PAGE];
-  return {{args.cache + page * args.page_stride, args.rank + args.rope.dims}, position % PAGE};
+// Where a position's cell is written.
+INLINE LatentCell cell_at(const LatentAttentionArgs& args, const Row& row) {
+  u8* block = block_in_pages(args, block_of(args, row.slot, row.position), args.block_bytes);
+  return {{block, args.rank + args.rope.dims}, row.position % BLOCK};
+}
+
+// Where the block at some entry of a row's list is read.
+INLINE u8* chosen_block(const LatentAttentionArgs& args, i64 index, int entry) {
+  const int number = args.chosen[index * list_length(args.budget) + entry];
+#ifdef __CUDACC__
+  if (args.resident.blocks) return args.resident.block(number, args.block_bytes);
+#endif
+  return block_in_pages(args, number, args.block_bytes);
 }
 
 // Where in its page the compressed row of a group lies. `position` is the group's last.
@@ -61,10 +73,9 @@ INLINE int compressed_row(int position, int ratio) { return position % PAGE / ra
 
 // Cell `number` of those that row `index` of the batch attends to, without a window.
 INLINE LatentCell paged_cell(const LatentAttentionArgs& args, i64 index, int slot, int number) {
-  if (!args.budget) return cell_at(args, slot, number);
-  const int block = args.chosen[index * list_length(args.budget) + number / BLOCK];
-  return {{args.cache + block / PAGE_BLOCKS * args.page_stride, args.rank + args.rope.dims},
-          block % PAGE_BLOCKS * BLOCK + number % BLOCK};
+  u8* block = args.budget ? chosen_block(args, index, number / BLOCK)
+                          : block_in_pages(args, block_of(args, slot, number), args.block_bytes);
+  return {{block, args.rank + args.rope.dims}, number % BLOCK};
 }
 
 // Likewise, with a window.
@@ -72,12 +83,10 @@ INLINE LatentCell windowed_cell(const LatentAttentionArgs& args, const Batch& ba
   const Row& row = batch.row[index];
   const int position = first_cell(row.position, args.window) + number, group = position - row.position - 1;
   if (group < 0) return {{const_cast<u8*>(args.recent.at(batch, index, position)), args.rank}, 0};
-  if (args.budget) {
-    const int block = args.chosen[i64(index) * list_length(args.budget) + group];
-    return {{args.cache + block / PAGE_BLOCKS * args.page_stride, args.rank}, block % PAGE_BLOCKS};
-  }
+  if (args.budget) return {{chosen_block(args, index, group), args.rank}, 0};
   const int last = (group + 1) * args.ratio - 1;
-  return {cell_at(args, row.slot, last).page, compressed_row(last, args.ratio)};
+  u8* page = args.cache + args.page_table[row.slot * args.slot_pages + last / PAGE] * args.page_stride;
+  return {{page, args.rank}, compressed_row(last, args.ratio)};
 }
 
 // The number of the last cell that a row attends to.

@@ -15,6 +15,7 @@ from strata.kernels.graph.op import OpType, Runtime
 from strata.kernels.graph.trace import Operand, Rows, Trace
 from strata.kernels.ops import reference
 from strata.kernels.ops.indexer import Selection
+from strata.kernels.ops.resident import ResidentCache
 from strata.kernels.ops.rope import Rope, rotation
 
 _SPLIT_ROWS = 64  # fewer rows cannot fill the GPU unless a long context is split too
@@ -31,6 +32,7 @@ def latent_attention(
     rotated_keys: Rows | None = None,
     *,
     chosen: Selection | None = None,
+    resident: ResidentCache | None = None,
 ) -> Operand:
     """Norms the latents, rotates, appends to this layer's cache, and attends causally.
 
@@ -52,6 +54,8 @@ def latent_attention(
         page_table=ops.page_table,
         cache=Buffer(Region.PAGES, layout.page_bytes, part=None if ops.drafts else "kv", layout=layout),
         page_stride=Runtime.PAGE_STRIDE,
+        resident=resident and resident.next_layer(layout.page_bytes),
+        block_bytes=layout.page_bytes // abi.PAGE_BLOCKS,
         int8=layout.int8,
     )
 
@@ -114,6 +118,9 @@ def _launch(cuda: Launcher, args: abi.LatentAttentionArgs) -> None:
     threads, (shared, _) = abi.LATENT_THREADS, _shared_memory(args, cuda.target)
     if args.latents:
         launch("latent_prepare", (rows, ceil(args.heads + 2, 4)), 128, args)
+    if args.resident.blocks:
+        launch("forget_blocks", ceil(rows, 128), 128, args)
+        launch("bring_blocks", (rows, ceil(args.budget + 1, 8 if cuda.small else 32)), 32, args)
     tiles = ceil(args.heads, abi.LATENT_QUERIES)  # of one row
     if rows > _SPLIT_ROWS:
         blocks = rows * tiles if args.budget or args.window else ceil(rows * args.heads, abi.LATENT_QUERIES)

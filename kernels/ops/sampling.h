@@ -1,4 +1,4 @@
-// Picks one output's token, for the CPU and CUDA alike. All sums are integers, so their order is free.
+// Samples one logits row's token, for the CPU and CUDA alike. All sums are integers, so their order is free.
 //
 // A Team is the threads that share the work: one on a CPU, a block on a GPU. It offers
 //   each(count, action)         calls action(i) for this thread's share of 0 .. count - 1
@@ -43,7 +43,7 @@ class TokenSampler {
         host_sets_(args.token_sets + index * TOKEN_SETS * words_),
         sets_(args.near_sets + index * TOKEN_SETS * words_),
         candidates_(args.candidates + index * args.vocabulary),
-        pick_(args.samples[index]) {}
+        sampled_(args.samples[index]) {}
 
   INLINE void run() {
     for (int set = 0; set < TOKEN_SETS; set++) {  // a GPU thus reads them over the link only once
@@ -56,7 +56,7 @@ class TokenSampler {
       return finite ? candidate(logits_[token], token) : spoiled;
     });
     const int token = best == spoiled ? -1 : choose(best);
-    if (team_.leads()) pick_.token = token;
+    if (team_.leads()) sampled_.token = token;
     if (token >= 0 && output_.alternatives >= 0) report(best, output_.target >= 0 ? output_.target : token);
   }
 
@@ -155,7 +155,7 @@ class TokenSampler {
     u64 sum = 0;
     team_.each(vocabulary_, [&](int i) { sum += i64(exponential(logits_[i] - peak) * 0x1p40f); });
     const float normalizer = logarithm(float(team_.total(sum)) * 0x1p-40f);
-    if (team_.leads()) pick_.logprob = logits_[token] - peak - normalizer;
+    if (team_.leads()) sampled_.logprob = logits_[token] - peak - normalizer;
     for (int rank = 0; rank < output_.alternatives; rank++) {
       if (rank > 0) {
         best = best_of(vocabulary_, [&](int i) {
@@ -163,7 +163,7 @@ class TokenSampler {
           return other < best ? other : 0;
         });
       }
-      if (team_.leads()) pick_.alternatives[rank] = {token_of(best), score_of(best) - peak - normalizer};
+      if (team_.leads()) sampled_.alternatives[rank] = {token_of(best), score_of(best) - peak - normalizer};
     }
   }
 
@@ -176,7 +176,7 @@ class TokenSampler {
   const u32* const host_sets_;
   u32* const sets_;
   u64* const candidates_;
-  SampledToken& pick_;
+  SampledToken& sampled_;
   float peak_ = 0;
   int count_ = 0;
 };

@@ -44,7 +44,7 @@ class Backend(abc.ABC):
         self._capacity = 0
         self._pass = Pass.STEP
         self._recorded: set[int] = set()
-        self._recording = 0  # names the prepared capacity and pass
+        self._graph_key = 0  # of the recorded graph for the prepared pass and capacity
         self._loans: dict[int, int] = {}  # by capacity, for the pages that are open now
 
     def load(self) -> None:
@@ -177,9 +177,9 @@ class Backend(abc.ABC):
         if capacity not in self._loans:
             self._loans[capacity] = self._workspace.loan_bytes(capacity, self.open_pages)
         self._lend(self._loans[capacity], self._workspace.cache_end(self.open_pages))
-        self._recording = 2 * (capacity * len(Pass) + kind) + self._can_miss
-        if self._recording not in self._recorded:
-            self._recorded.add(self._recording)
+        self._graph_key = 2 * (capacity * len(Pass) + kind) + self._can_miss
+        if self._graph_key not in self._recorded:
+            self._recorded.add(self._graph_key)
             ops = self.program.pass_ops(kind, predicts=self._reads_ahead or self._can_miss)
             self._record([(op.type, self._bind(op)) for op in ops])
 

@@ -92,10 +92,10 @@ class Handoff:
         """Takes the rows out of a step that is over, with its lookups in this stage and those before."""
         if self._is_full:
             self._taken.wait(self._taker)
-        start_ns, places = time.monotonic_ns(), self._places(backend, backend.program.sent)
-        for address, memory in places:
+        start_ns, pieces = time.monotonic_ns(), self._pieces(backend, backend.program.sent)
+        for address, memory in pieces:
             backend.read_into(memory, address)
-        record("hand on", start_ns, sum(memory.nbytes for _, memory in places))
+        record("hand on", start_ns, sum(memory.nbytes for _, memory in pieces))
         self._by_row[: len(tally.by_row)], self._ids[: len(tally.ids)] = tally.by_row, tally.ids
         self._is_full = True
         self._given.ring()
@@ -103,20 +103,20 @@ class Handoff:
     def take(self, backend: Backend, record: Record) -> LookupCounts:
         """Waits for the rows, and puts them into the batch that the back end has prepared."""
         self._given.wait(self.giver)
-        start_ns, places = time.monotonic_ns(), self._places(backend, backend.program.received)
-        for address, memory in places:
+        start_ns, pieces = time.monotonic_ns(), self._pieces(backend, backend.program.received)
+        for address, memory in pieces:
             backend.write(address, memory)
-        record("hand in", start_ns, sum(memory.nbytes for _, memory in places))
+        record("hand in", start_ns, sum(memory.nbytes for _, memory in pieces))
         rows = backend.batch.rows
         lookups = self.layout.layers.stop * rows * backend.program.experts.top_k
         tally = LookupCounts(self._by_row[:rows].copy(), self._ids[:lookups].copy())
         self._taken.ring()
         return tally
 
-    def _places(self, backend: Backend, buffers: list[Buffer]) -> list[tuple[int, NDArray[Any]]]:
-        places, start, rows = [], 0, backend.batch.rows
+    def _pieces(self, backend: Backend, buffers: list[Buffer]) -> list[tuple[int, NDArray[Any]]]:
+        pieces, start, rows = [], 0, backend.batch.rows
         for buffer in buffers:
             size = buffer.size * min(rows, buffer.most_rows or rows)
-            places.append((backend.address_of(buffer), self._rows[start : start + size]))
+            pieces.append((backend.address_of(buffer), self._rows[start : start + size]))
             start += buffer.bytes_for(rows)
-        return places
+        return pieces

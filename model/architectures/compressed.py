@@ -7,6 +7,7 @@ from strata.kernels.graph.trace import Matrix, Operand, Rows
 from strata.kernels.ops import activations
 from strata.kernels.ops.compressed_attention import Compressor, Indexer, compressed_attention
 from strata.kernels.ops.dense import head_matmul, matmul
+from strata.kernels.ops.resident import ResidentCache
 from strata.kernels.ops.rope import Rope
 from strata.model.architectures import layers
 from strata.model.architectures.settings import yarn
@@ -24,6 +25,7 @@ class CompressedAttention:
             for key in ("head_count", "key_length")
         )
         self._ratios = weights.integers("attention.compress_ratios", model.layers)
+        self._resident = ResidentCache(model.ops, self._ratios[: model.layers].count(_INDEXED_RATIO))
         rotated = weights.count("rope.dimension_count")
         if unknown := set(self._ratios[: model.layers]).difference(_RATIOS):
             raise weights.refusal(f"it compresses by {min(unknown)}; supported are {_RATIOS}")
@@ -92,7 +94,7 @@ class CompressedAttention:
         to_weights = weights.matrix(f"{name}.proj", self._index_heads, x.width)
         head_weights, *pooling = matmul(self._model.ops, x, to_weights, *self._pooling_matrices(name, *shape))
         keys = self._compressor(name, pooling, *shape)
-        return Indexer(queries, head_weights, keys, weights.count("attention.indexer.top_k"))
+        return Indexer(queries, head_weights, keys, weights.count("attention.indexer.top_k"), self._resident)
 
     def _group_matrices(self, name: str) -> Matrix:
         """Each group of heads has its own. Files hold them stacked, or along a third axis."""

@@ -13,6 +13,7 @@ from strata.kernels.ops import activations
 from strata.kernels.ops.dense import matmul
 from strata.kernels.ops.indexer import Selection, choose_weighted_blocks
 from strata.kernels.ops.recurrent import DeltaNet, channel_delta_rule
+from strata.kernels.ops.resident import ResidentCache
 from strata.model.architectures import hybrid, latent, layers
 from strata.model.architectures.architecture import Architecture
 from strata.model.architectures.deepseek2 import DeepseekConfig
@@ -29,13 +30,16 @@ def build(weights: Weights, limits: Limits) -> Program:
     shape, dense_layers = latent.latent_shape(weights), layers.leading_dense_layers(model)
     kv_heads = weights.integers("attention.head_count_kv", model.layers)  # 0 for a KDA layer
     indexer = _Indexer(model)
+    resident = ResidentCache(model.ops, sum(map(bool, kv_heads[: model.layers])) + model.has_mtp)
 
     def mix_tokens(x: Operand, layer: int, add_to: Rows | None = None) -> Rows:
         block = f"blk.{layer}"
         if layer < model.layers and not kv_heads[layer]:
             mixed = _kda(model, x, block)
         else:
-            mixed = latent.attend(model, x, block, shape, functools.partial(indexer.choose, layer, x))
+            mixed = latent.attend(
+                model, x, block, shape, functools.partial(indexer.choose, layer, x), resident
+            )
         return layers.linear(model, mixed, f"{block}.attn_output", add_to)
 
     def feed_forward(x: Operand, layer: int, add_to: Rows | None = None) -> Rows:

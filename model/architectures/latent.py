@@ -17,6 +17,7 @@ from strata.kernels.graph.trace import Matrix, Operand
 from strata.kernels.ops import activations, dense
 from strata.kernels.ops.indexer import Selection
 from strata.kernels.ops.latent_attention import latent_attention
+from strata.kernels.ops.resident import ResidentCache
 from strata.kernels.ops.rope import Rope
 from strata.kernels.quant.formats import F32, Q8_0
 from strata.model.architectures import layers
@@ -73,6 +74,7 @@ def attend(
     block: str,
     shape: LatentShape,
     choose: Callable[[Operand], Selection] | None = None,
+    resident: ResidentCache | None = None,
 ) -> Operand:
     """Returns the input of `attn_output`. `choose` makes it sparse, and gets the queries' normed latent."""
     ops, weights, rotated = model.ops, model.weights, shape.rope.dims
@@ -95,7 +97,16 @@ def attend(
     queries = dense.head_matmul(ops, activations.quantize(ops, queries), into_latent)
     gain = weights.floats(f"{block}.attn_kv_a_norm", shape.rank)
     mixed = latent_attention(
-        ops, queries, latents, gain, shape.scale, shape.rope, *rotated_queries, *rotated_keys, chosen=chosen
+        ops,
+        queries,
+        latents,
+        gain,
+        shape.scale,
+        shape.rope,
+        *rotated_queries,
+        *rotated_keys,
+        chosen=chosen,
+        resident=resident,
     )
     return activations.quantize(ops, dense.head_matmul(ops, mixed, from_latent))
 

@@ -19,6 +19,7 @@ from strata.kernels.ops.compressed_attention import (
     compressed_attention,
 )
 from strata.kernels.ops.recent import COMPRESS
+from strata.kernels.ops.resident import ResidentCache
 from strata.kernels.ops.rope import Rope
 
 LENGTH, DIM, INDEX_HEADS, INDEX_DIM, ROPE = 530, 96, 20, 64, Rope(1e4, 32, adjacent_pairs=True)
@@ -42,13 +43,17 @@ class Layer:
             for width in [dim * (2 if self.budget else 1)]
         ]
 
-    def start(self, name):
-        op = SingleOp(rows=LENGTH, context=1024, slots=2)
+    def start(self, name, resident_pages=None):
+        op = SingleOp(rows=LENGTH, context=1024, slots=2, resident_pages=resident_pages)
         own, keys = (
             Compressor(op.input(values), op.input(gates), floats(bias), floats(gain), self.ratio)
             for values, gates, bias, gain in self.compressors
         )
-        indexer = Indexer(*map(op.input, self.index_inputs), keys, self.budget) if self.budget else None
+        indexer = (
+            Indexer(*map(op.input, self.index_inputs), keys, self.budget, ResidentCache(op.ops, 1))
+            if self.budget
+            else None
+        )
         inputs = op.input(self.queries), op.input(self.cells), floats(self.gain), floats(self.sinks)
         out = compressed_attention(op.ops, *inputs, ROPE, self.window, own if self.ratio else None, indexer)
         return op.start("auto" if name == "cpu" else name, out.values, out.blocks)
@@ -103,7 +108,7 @@ def test_it_agrees_with_its_reference(name, case):
 @pytest.mark.parametrize("name", BACKENDS)
 def test_neither_batches_nor_rejected_drafts_change_a_bit(name, case):
     (expected, _), state = in_one_batch("cuda" if name == "cuda" else "cpu", case)
-    op, other = layer_of(case).start(name), 0
+    op, other = layer_of(case).start(name, resident_pages=1), 0  # on a GPU, sparse KV now lies in RAM
     op.backend.write_state(
         1, np.full(op.program.state_bytes, 0xFF, np.uint8)
     )  # NaN, from an earlier sequence

@@ -13,6 +13,7 @@ from strata.kernels import abi, native
 from strata.kernels.graph.trace import Matrix
 from strata.kernels.ops import activations, dense, indexer, reference
 from strata.kernels.ops.latent_attention import LATENT_ATTENTION, latent_attention
+from strata.kernels.ops.resident import ResidentCache
 from strata.kernels.ops.rope import Rope
 from strata.kernels.quant.formats import FORMATS
 from strata.tools.bench.random_weights import random_weights
@@ -22,6 +23,7 @@ CASES = {  # heads, rank, rotated dimensions, int8, the budget of blocks
     "real widths": (5, 512, 64, False, 0),
     "many heads, int8": (37, 64, 32, True, 0),
     "sparse, no RoPE": (34, 96, 0, False, 70),
+    "sparse, int8": (3, 96, 0, True, 20),
 }
 INDEX_HEADS, INDEX_DIM = 20, 64
 
@@ -37,21 +39,32 @@ class Layer:
         self.index_inputs = [3 * normal((2, LENGTH, *shape)) for shape in shapes]
         self.index_constants = normal(INDEX_DIM), normal(INDEX_DIM), normal((abi.BLOCK, INDEX_DIM))
 
-    def trace(self):
-        op, chosen = SingleOp(rows=LENGTH, context=1024, slots=2, int8_kv=self.int8), None
+    def trace(self, resident_pages):
+        op, chosen = (
+            SingleOp(rows=LENGTH, context=1024, slots=2, int8_kv=self.int8, resident_pages=resident_pages),
+            None,
+        )
         if self.budget:
             inputs = *map(op.input, self.index_inputs), *map(floats, self.index_constants)
             chosen = indexer.choose_weighted_blocks(op.ops, *inputs, self.budget)
         queries, rotated_queries, latents, rotated_keys = (
             op.input(x) if x.size else None for x in self.inputs
         )
+        resident = ResidentCache(op.ops, 1) if chosen else None
         rotated = self.rope, rotated_queries, rotated_keys
         return op, latent_attention(
-            op.ops, queries, latents, floats(self.gain), self.scale, *rotated, chosen=chosen
+            op.ops,
+            queries,
+            latents,
+            floats(self.gain),
+            self.scale,
+            *rotated,
+            chosen=chosen,
+            resident=resident,
         )
 
-    def start(self, name):
-        op, out = self.trace()
+    def start(self, name, resident_pages=None):
+        op, out = self.trace(resident_pages)
         return op.start("auto" if name == "cpu" else name, out.values, out.blocks)
 
     def mask(self, slot):
@@ -99,7 +112,7 @@ def test_it_agrees_with_its_reference(name, case):
 @pytest.mark.parametrize("name", BACKENDS)
 def test_no_batch_changes_a_bit(name, case):
     (expected, _), state = in_one_batch("cuda" if name == "cuda" else "cpu", case)
-    op, other = layer_of(case).start(name), 0
+    op, other = layer_of(case).start(name, resident_pages=1), 0  # on a GPU, sparse KV now lies in RAM
     for page in op.pages(1):  # NaN, from a sequence that went wrong
         op.backend.write_page(page, np.full(op.program.page_bytes, 0xFF, np.uint8))
     for turn, (start, end) in enumerate(pairwise([0, 1, 4, 33, 255, 256, 259, 280, 510, 516, LENGTH])):

@@ -80,6 +80,7 @@ def test_every_type_in_the_trunk_agrees_with_its_dequantized_copy(backend, embed
 @pytest.mark.parametrize("name", BACKENDS)
 def test_neither_the_batch_nor_the_instruction_set_changes_a_bit(name, architecture, tiny_gguf):
     path = tiny_gguf(architecture, "Q8_0")
-    whole, cut = Bare(name if name == "cuda" else "cpu", path, mtp=False), Bare(name, path, mtp=False)
+    whole = Bare(name if name == "cuda" else "cpu", path, mtp=False)
+    cut = Bare(name, path, mtp=False, resident_pages=1 if name == "cuda" else None)  # sparse KV lies in RAM
     assert whole.read(0, IDS, [0, 64, 100]).tobytes() == cut.read(1, IDS, [0, 1, 3, 7, 20, 70, 100]).tobytes()
     assert whole.hash(0, 100) == cut.hash(1, 100)

@@ -1,0 +1,31 @@
+"""The GPU's cache of KV blocks, for sparse attention whose pages lie in RAM; see Resident in attention.h."""
+
+from typing import Any
+
+from strata.kernels.abi import PAGE_BLOCKS
+from strata.kernels.graph.buffer import Buffer, Region
+from strata.kernels.graph.trace import Trace
+
+
+class ResidentCache:
+    """One for all of a model's sparse layers, whose pages must be of one size."""
+
+    def __init__(self, ops: Trace, layers: int) -> None:
+        self._ops, self._layers, self._taken = ops, layers, 0
+
+    def next_layer(self, page_bytes: int) -> dict[str, Any] | None:
+        """The struct Resident, or None if the pages stay on the device."""
+        ops, limits, layer = self._ops, self._ops.limits, self._taken
+        if limits.resident_pages is None or limits.resident_pages >= limits.pages:
+            return None
+        self._taken += 1
+        pages = max(limits.resident_pages * self._layers, limits.pages)
+        lines = pages * PAGE_BLOCKS
+        ops.resident_tags = ops.resident_tags or Buffer(Region.RESIDENT, 4 * lines)
+        return {
+            "blocks": ops.shared(ResidentCache, lambda: Buffer(Region.RESIDENT, pages * page_bytes)),
+            "tags": ops.resident_tags,
+            "lines": lines,
+            "shift": layer * lines // self._layers,
+            "first_tag": 1 + layer * limits.pages * PAGE_BLOCKS,
+        }
