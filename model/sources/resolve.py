@@ -40,6 +40,7 @@ Check = Callable[[GgufFile], object]
 
 _WITH_QUANT = re.compile(r"(.+):([\w.-]+)")
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
+_USUAL_TYPES = ("Q4_K_M", "Q8_0")  # what llama.cpp takes from the hub if no type is named
 
 
 def resolve(source: str, progress: Progress | None = None, check: Check = lambda header: None) -> Path:
@@ -158,7 +159,7 @@ def _with_hub(name: str, use: Callable[[Repository], T]) -> T:
 
 
 def _from_hub(hub: Repository, quant: str | None, progress: Progress | None, check: Check) -> Path:
-    if shards := _choose_gguf(hub, quant):
+    if shards := _choose_gguf(hub, quant, defaults=_USUAL_TYPES):
         check(header := gguf_variant(hub, shards).header())
         return (
             hub.download([path.relative_to(hub.folder).as_posix() for path in header.paths], progress)
@@ -203,7 +204,9 @@ def _has_checkpoint(repository: Repository) -> bool:
     return SINGLE_FILE in repository.files or INDEX_FILE in repository.files
 
 
-def _choose_gguf(repository: Repository, quant: str | None, mtp: bool = False) -> list[str] | None:
+def _choose_gguf(
+    repository: Repository, quant: str | None, mtp: bool = False, defaults: tuple[str, ...] = ()
+) -> list[str] | None:
     """The shards of the GGUF model or sidecar that is meant, or None if it is the checkpoint."""
     if mtp and quant and (named := [file for file in repository.files if Path(file).name == quant]):
         return named[:1]
@@ -216,4 +219,5 @@ def _choose_gguf(repository: Repository, quant: str | None, mtp: bool = False) -
             f"{repository.name} holds no {what}: no {pattern} file, and no {SINGLE_FILE} or {INDEX_FILE}"
         )
         raise InputError(problem, code="model_not_found")
+    quant = quant or next((each for each in defaults if matching(sets, each)), None)
     return only_match(repository.name, sets, quant, "MTP sidecar" if mtp else "GGUF model")

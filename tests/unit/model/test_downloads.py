@@ -94,13 +94,27 @@ def test_a_damaged_download_is_refused_and_not_kept(hub):
     assert (downloads(hub), partials(hub)) == ([], [])
 
 
-def test_types_from_different_commits_both_open_offline(hub, monkeypatch):
+def test_types_from_different_commits_both_open_offline(hub, monkeypatch, tmp_path):
     first = resolve(Q4)
     hub.commit = "b" * 40
     second = resolve(Q8)
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
-    for spell in (str, str.lower):  # the second spelling has no record
-        assert [resolve(spell(source), never) for source in (Q4, Q8)] == [first, second]
+    assert [resolve(source, never) for source in (Q4, Q8)] == [first, second]
+    shutil.rmtree(tmp_path / "cache")  # Strata's own records, which another tool's downloads lack
+    assert [resolve(source, never) for source in (Q4, Q8)] == [first, second]
+
+
+def test_without_a_type_the_usual_one_is_fetched(hub, tmp_path):
+    model = hub.folder / "m-Q8_0.gguf"
+    assert resolve(REPOSITORY).name == model.name
+    rewrite(model, hub.folder / "m-Q4_K_M.gguf")
+    assert resolve(REPOSITORY).name == model.name  # a source keeps its meaning once it has been used
+    shutil.rmtree(tmp_path / "cache")
+    assert resolve(REPOSITORY).name == "m-Q4_K_M.gguf"
+    shutil.rmtree(tmp_path / "cache")
+    rewrite(model, hub.folder / "other-Q4_K_M.gguf")
+    with pytest.raises(InputError, match="2 GGUF models matching 'Q4_K_M'"):
+        resolve(REPOSITORY)
 
 
 def test_side_files_are_never_models(hub):
