@@ -60,7 +60,7 @@ class Scanner:
         return self.cut_off and self._at == len(self._text)
 
     @property
-    def has_patience(self) -> bool:
+    def may_retry(self) -> bool:
         """False once false starts have cost several passes over the answer, so that parsing stays linear."""
         return self._reread <= _FREE_REREADING + 4 * self.position
 

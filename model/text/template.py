@@ -65,6 +65,8 @@ class ChatTemplate:
             raise InputError(f"the template variable {reserved[0]} cannot be set", "unsupported_parameter")
         self._max_characters = max(max_characters, _SMALL_PROMPT)
         variables = self._reasoning_variables(chat) | chat.variables
+        if "enable_thinking" in variables:  # DeepSeek's own templates know it by a shorter name
+            variables.setdefault("thinking", variables["enable_thinking"])
         messages, tools = self._format.adapt(self._place_system(chat.messages), chat.tools, self._source)
         prompt = self._run(messages, chat.today, {"tools": tools or None} | variables)
         reasons, unwanted = self._format.reasons(self._source), variables.get("enable_thinking") is False
@@ -85,7 +87,7 @@ class ChatTemplate:
 
     @cached_property
     def _efforts(self) -> list[str]:
-        """The levels of effort that the template knows, lowest first."""
+        """The levels of effort that the template knows, lowest first. Each is tried out."""
         if "reasoning_effort" not in self._source:
             return []
 
@@ -93,11 +95,12 @@ class ChatTemplate:
             return self._try([("user", "a")], {"enable_thinking": True, "reasoning_effort": level})
 
         unknown = rendered(_PROBE)
-        if unknown and _PROBE in unknown.lower():  # it prints any word, and the model knows the usual three
+        if unknown and _PROBE in unknown.lower():  # the template prints any word; assume the usual three
             return ["low", "medium", "high"]
         named = [level for level in EFFORTS if re.search(f"[\"']{level}[\"']", self._source)]
         known = {level: prompt for level in named if (prompt := rendered(level)) is not None}
-        if known and unknown is not None and unknown not in known.values():  # its default has no name
+        # If an unknown word gives yet another prompt, the template has an unnamed default below its levels.
+        if known and unknown is not None and unknown not in known.values():
             lowest = EFFORTS.index(next(iter(known)))
             return [*EFFORTS[max(lowest - 1, 0) : lowest], *known]
         return list(known)

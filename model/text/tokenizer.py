@@ -18,6 +18,7 @@ from strata.model.text.template import ChatTemplate, Conversation, checked_messa
 from strata.shm.errors import InputError
 
 STOP_IDS_KEY = "strata.stop_token_ids"  # GGUF has room for one end token, and generation_config.json for many
+_OLLAMA_STOP_IDS_KEY = "tokenizer.ggml.eos_token_ids"
 
 # Where a file has these, they count in place of what its pre-tokenizer's name implies.
 RULE_KEYS = {"composes": "tokenizer.ggml.normalizer.nfc", "skips_merges": "tokenizer.strata.ignore_merges"}
@@ -88,9 +89,8 @@ class Tokenizer:
         self._bpe = self._build_bpe()
 
         self._bos, self._eos = self._special("bos"), self._special("eos")
-        wants_bos = (
-            self.metadata.get("tokenizer.ggml.add_bos_token") or not self._rule.byte_level
-        )  # as Gemma must
+        # Gemma, the only vocabulary that is not byte-level, needs a BOS whatever its file says.
+        wants_bos = self.metadata.get("tokenizer.ggml.add_bos_token") or not self._rule.byte_level
         self.start_ids = [self._bos] if wants_bos and self._bos is not None else []
         self._message_ends = self._ids_of(self.format.message_ends)
         stops = [self._eos, self._special("eot"), self._special("eom"), *self._listed_stops()]
@@ -263,9 +263,7 @@ class Tokenizer:
         return bpe
 
     def _listed_stops(self) -> list[int]:
-        lists = map(
-            self.metadata.get, (STOP_IDS_KEY, "tokenizer.ggml.eos_token_ids")
-        )  # the second is Ollama's
+        lists = map(self.metadata.get, (STOP_IDS_KEY, _OLLAMA_STOP_IDS_KEY))
         tokens = (token for each in lists if isinstance(each, list) for token in each)
         return [token for token in tokens if isinstance(token, int) and 0 <= token < self.size]
 

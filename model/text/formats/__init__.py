@@ -21,8 +21,11 @@ FORMATS: tuple[ChatFormat, ...] = (
     DeepSeekV3(),
     DeepSeekV31(),
     Kimi(),
+    Glm(),
+    QwenXml(),
+    QwenJson(),
+    Granite(),
 )
-FORMATS += (Glm(), QwenXml(), QwenJson(), Granite())
 
 
 def format_of(template: str) -> ChatFormat:

@@ -109,7 +109,7 @@ class ChatFormat:
                 yield from self._read_reasoning(text, is_open=False)
             elif marker not in openers:
                 text.take(len(marker))  # a stray control token is no text
-            elif text.has_patience and (yield from self.read_calls(text)):
+            elif text.may_retry and (yield from self.read_calls(text)):
                 text.last_calls_at = start if text.last_calls_at is None else text.last_calls_at
             elif not text.is_cut or marker not in self.call_openers:
                 text.rewind(start)

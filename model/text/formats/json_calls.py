@@ -1,7 +1,7 @@
 """Calls of the form {"name": ..., "arguments": {...}}, alone or in a list."""
 
-import contextlib
 import json
+import re
 
 from strata.model.text.chat import Tool
 from strata.model.text.grammar import Rules, literal
@@ -9,24 +9,31 @@ from strata.model.text.loose_json import BrokenJson, JsonReader, dump
 from strata.model.text.scanner import Scan, Scanner, discard
 
 BARE_OPENER = '{"name"'
+FENCES = ("```json", "```")
+
+_SURPLUS = re.compile(r"[\s}\]`]*")  # closing brackets too many, or the end of a code block
 
 
 def read_json_calls(text: Scanner, closer: str) -> Scan[bool]:
     """What follows an opener."""
+    yield from text.accept(*FENCES)
     is_list = yield from text.accept("[")
-    if not (yield from _read_call(text)):
+    if not (yield from _read_call(text, closer)):
         return False
     while True:
         start = text.position
         if not ((yield from text.accept(",")) or (yield from text.sees("{"))):
             break
-        if not (yield from _read_call(text)):
+        if not (yield from _read_call(text, closer)):
             if not text.is_cut:
                 text.rewind(start)
             break
     if is_list:
         yield from text.accept("]")
-    yield from text.accept(closer)
+    start = text.position
+    yield from text.run(_SURPLUS)
+    if not (yield from text.accept(closer)) and not (yield from text.at_end()):
+        text.rewind(start)
     return True
 
 
@@ -49,16 +56,18 @@ def write_json_call(rules: Rules, tool: Tool) -> str:
     return f'{head} {rules.arguments(tool)} "}}"'
 
 
-def _read_call(text: Scanner) -> Scan[bool]:
+def _read_call(text: Scanner, closer: str) -> Scan[bool]:
     """The usual layout is streamed. Any other is read whole first."""
     start = text.position
     if (name := (yield from _read_head(text))) is not None:
         text.call(name)
-        with contextlib.suppress(BrokenJson):
+        try:
             text.arguments("{")
             yield from JsonReader(text, text.arguments).items("}")
             if (yield from text.sees(",", "}")):
                 yield from JsonReader(text, discard).items("}")
+        except BrokenJson:  # the rest of the call is not content
+            yield from text.until((closer, closer.replace("/", "")), discard)
         return True
     text.rewind(start)
     if (call := (yield from _read_whole(text))) is not None:
@@ -85,6 +94,7 @@ def _read_whole(text: Scanner) -> Scan[tuple[str, str] | None]:
     pieces: list[str] = []
     if not (yield from text.accept("{")):
         return None
+    yield from text.accept("{")  # Qwen2.5's template showed doubled braces, and models have learned them
     try:
         yield from JsonReader(text, pieces.append).items("}")
         call = json.loads("{" + "".join(pieces))

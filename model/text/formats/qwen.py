@@ -10,7 +10,13 @@
 """
 
 from strata.model.text.formats.base import Strings
-from strata.model.text.formats.json_calls import BARE_OPENER, read_bare_call, read_json_calls, write_json_call
+from strata.model.text.formats.json_calls import (
+    BARE_OPENER,
+    FENCES,
+    read_bare_call,
+    read_json_calls,
+    write_json_call,
+)
 from strata.model.text.formats.tagged import Tag, TaggedFormat
 from strata.model.text.grammar import Constraint, Rules, literal
 from strata.model.text.scanner import Scan, Scanner
@@ -35,7 +41,9 @@ class QwenXml(TaggedFormat):
         if (yield from text.peek()) == "{":
             return (yield from read_bare_call(text, CLOSER))
         start = text.position
-        if (yield from text.accept(OPENER, *self.control_markers)) and (yield from text.sees("{", "[")):
+        if (yield from text.accept(OPENER, *self.control_markers)) and (
+            yield from text.sees("{", "[", *FENCES)
+        ):
             return (yield from read_json_calls(text, CLOSER))
         text.rewind(start)
         return (yield from super().read_calls(text))

@@ -41,14 +41,19 @@ class TaggedFormat(ChatFormat):
     # The parser.
 
     def read_calls(self, text: Scanner) -> Scan[bool]:
-        any_name = not self.wrapper or bool((yield from text.accept(self.wrapper[0])))
+        any_name = not self.wrapper  # without its opener, only a call of an offered tool counts
+        while self.wrapper and (yield from text.accept(self.wrapper[0])):
+            any_name = True
         found = False
         while (name := (yield from self._read_head(text, any_name or found))) is not None:
             text.call(name)
-            yield from self._read_parameters(text, text.options.tools.get(name, {}))
+            if (yield from text.sees("{")) and not text.is_cut:
+                yield from self._read_json(text)
+            else:
+                yield from self._read_parameters(text, text.options.tools.get(name, {}))
             found = True
-        if found:
-            yield from text.accept(*self.wrapper[1:])
+        while found and (yield from text.accept(*self.wrapper[1:])):
+            pass
         return found
 
     def read_key(self, inside_tag: str) -> tuple[str, list[str] | None]:
@@ -72,6 +77,9 @@ class TaggedFormat(ChatFormat):
         is_offered = name in text.options.tools
         if is_offered and (yield from self._sees_tag(text)):
             return name
+        # Models that also know JSON calls sometimes write an object in place of the parameters' tags.
+        if is_offered and any_name and (yield from text.sees('{"', "{\n", "{}")):
+            return name
         if any_name and _NAME.fullmatch(name) and (yield from text.sees(self.key.opener, self.call_end)):
             return name
         if not text.is_cut:
@@ -82,6 +90,13 @@ class TaggedFormat(ChatFormat):
         """Whether what comes next may follow a name or a value."""
         tags = (self.key.opener, self.call_end, self.head.opener, *self.wrapper)
         return (yield from text.sees(*tags)) or (yield from text.at_end())
+
+    def _read_json(self, text: Scanner) -> Scan[None]:
+        try:
+            yield from JsonReader(text, text.arguments).value()
+        except BrokenJson:
+            yield from text.until((self.call_end, *self.wrapper), discard)
+        yield from text.accept(self.call_end)
 
     def _read_parameters(self, text: Scanner, types: dict[str, list[str]]) -> Scan[None]:
         text.arguments("{")

@@ -163,6 +163,13 @@ def test_only_the_first_call_counts_unless_several_may(name):
         ('<tool_call>{"name": "g"}', ("", "", [("g", {})])),
         (f"Write <tool_call> so: <tool_call>{OSLO_JSON}", ("", "Write <tool_call> so:", [OSLO])),
         (f"Let me.\n{xml(city='Oslo').removeprefix('<tool_call>')}", ("", "Let me.", [OSLO])),
+        # Markup too many, or of the other format.
+        (f"<tool_call>\n{OSLO_JSON}}}\n</tool_call>", ("", "", [OSLO])),
+        (f"<tool_call>\n{{{OSLO_JSON}}}\n</tool_call>", ("", "", [OSLO])),
+        (f"<tool_call>\n```json\n{OSLO_JSON}\n```\n</tool_call>", ("", "", [OSLO])),
+        (f"<tool_call>{OSLO_JSON}\n`f` runs now.", ("", "`f` runs now.", [OSLO])),
+        (f"<tool_call>\n{xml(city='Oslo')}\n</tool_call>", ("", "", [OSLO])),
+        ('<tool_call>\n<function=f>\n{"city": "Oslo"}\n</function>\n</tool_call>', ("", "", [OSLO])),
         # A call in the reasoning counts only if the answer ends with it.
         (f"<think>Look first.\n{xml(city='Oslo')}", ("Look first.", "", [OSLO])),
         (f"<think>So.{xml(city='Oslo')}\n</think>\n\n", ("So.", "", [OSLO])),
@@ -233,6 +240,12 @@ def test_slips_in_json_are_repaired(arguments, expected):
 def test_json_beyond_repair_is_never_closed(arguments):
     ((_, given),) = parts_of("qwen-json", '<tool_call>{"name": "f", "arguments": ' + arguments)[2]
     assert isinstance(given, str) and arguments.startswith(given)
+
+
+def test_the_rest_of_a_broken_call_is_no_content_and_the_next_call_is_whole():
+    broken = '<tool_call>{"name": "f", "arguments": {"city": "print(d["k"])"}}</tool_call>'
+    _, content, ((_, given), second) = parts_of("qwen-json", f"{broken}<tool_call>{OSLO_JSON}")
+    assert (content, second) == ("", OSLO) and isinstance(given, str)
 
 
 @pytest.mark.parametrize(

@@ -34,6 +34,7 @@ TEMPLATES = {
     "Kimi-K2-Thinking": ("kimi", "optional"),
     "Kimi-K2-Instruct": ("kimi", "off"),
     "trl/deepseekv3": ("deepseek-v3", "open"),
+    "trl/deepseekv3_v6": ("deepseek-v3.1", "open"),
     "deepseek-ai-DeepSeek-V3.1": ("deepseek-v3.1", "open"),
     "deepseek-ai-DeepSeek-V3.2": ("deepseek", "open"),
     "deepseek-ai-DeepSeek-V4": ("deepseek", "open"),
@@ -80,7 +81,8 @@ def test_it_renders_as_transformers_does(name):
         cases.append((history(call(1)), TOOLS))
     source = template(name).replace("| from_json", "")  # a filter of llama.cpp's, for arguments in text
     for messages, tools in cases:
-        names = {"bos_token": "<bos>", "eos_token": "<|endoftext|>", "enable_thinking": True}
+        names = {"bos_token": "<bos>", "eos_token": "<|endoftext|>"}
+        names |= {"enable_thinking": True, "thinking": True}
         ((expected,), _) = render_jinja_template(
             [messages], tools or None, chat_template=source, add_generation_prompt=True, **names
         )
