@@ -6,6 +6,7 @@ import math
 import os
 import queue
 import secrets
+import threading
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
@@ -53,10 +54,11 @@ class Engine:
         self.config = Config.load(config, overrides)
         self.machine = machine.probe()
         self._requests = itertools.count()
+        self._groups: dict[int, int] = {}  # by the thread that is inside `together`
         self._pid = os.getpid()
         with display.progress_bars() as progress:
             memory = self._amend(resolve(self.config, self.machine, progress, batch_job))
-            self.spec, self.model_file = memory.run, memory.weights.file  # which keeps the descriptors open
+            self.spec, self.model_file = memory.run, memory.weights.file  # the workers share its descriptors
             self._supervisor = Supervisor(self.spec, memory.segments, progress)
             self._supervisor.start()
         self._close = weakref.finalize(self, self._supervisor.close)  # also runs at the interpreter's exit
@@ -132,13 +134,16 @@ class Engine:
 
     @contextlib.contextmanager
     def together(self) -> Iterator[None]:
-        """The requests that are submitted meanwhile start at once, and so compute a shared prefix once."""
+        """The requests that this thread submits in the block start after it, and share their prefill."""
         self._check_process()
-        self._supervisor.hold(begins=True)
+        if (thread := threading.get_ident()) in self._groups:
+            yield
+            return
+        self._groups[thread] = next(self._requests)
         try:
             yield
         finally:
-            self._supervisor.hold(begins=False)
+            self._supervisor.close_group(self._groups.pop(thread))
 
     def score(self, text: str | Sequence[int]) -> Score:
         """The perplexity of a text or of token ids, read in separate pieces of model.context tokens."""
@@ -188,7 +193,7 @@ class Engine:
         self.close()
 
     def _amend(self, memory: MemoryPlan) -> MemoryPlan:
-        """The run as it starts. pipeline/recording.py has it recorded."""
+        """A hook by which RecordingEngine changes the plan before the workers start."""
         return memory
 
     def _describe_sampling(self) -> str:
@@ -208,7 +213,7 @@ class Engine:
         today: date | None,
         options: Mapping[str, Any],
     ) -> Request:
-        """With its sampling checked and completed."""
+        """The prompt as a Request, with its sampling checked and the defaults and a seed filled in."""
         request = _as_request(prompt, raw)
         values = request.sampling.given() | dict(options)
         if isinstance(bias := values.get("logit_bias"), dict):  # JSON and TOML have only strings for keys
@@ -218,11 +223,11 @@ class Engine:
             sampling = msgspec.structs.replace(sampling, seed=secrets.randbits(32))
         if (today := today or request.today) is not None and not isinstance(today, date):
             raise InputError(f"today must be a datetime.date, not {today!r}")
-        wishes = (state_hash, request.state_hash, self.config.job.state_hash)
+        hash_settings = (state_hash, request.state_hash, self.config.job.state_hash)
         return msgspec.structs.replace(
             request,
             sampling=sampling,
-            state_hash=next(bool(wish) for wish in wishes if wish is not None),
+            state_hash=next(bool(each) for each in hash_settings if each is not None),
             today=today and date(today.year, today.month, today.day),  # a datetime is a date too
         )
 
@@ -234,7 +239,9 @@ class Engine:
         on_update: OnUpdate | None,
     ) -> Future[Result]:
         self._check_process()
-        question = messages.Generate(number, _encoded(request), updates)
+        question = messages.Generate(
+            number, _encoded(request), updates, self._groups.get(threading.get_ident())
+        )
         return self._supervisor.ask(question, self._result, on_update)
 
     def _result(self, done: messages.Done) -> Result:

@@ -96,8 +96,8 @@ class Supervisor:
     def cancel(self, request: int) -> None:
         self._channel.send(ROUTER, messages.Cancel(request))
 
-    def hold(self, begins: bool) -> None:
-        self._channel.send(ROUTER, messages.Hold(begins))
+    def close_group(self, group: int) -> None:
+        self._channel.send(ROUTER, messages.CloseGroup(group))
 
     def close(self) -> None:
         if self._thread.is_alive():

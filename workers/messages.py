@@ -96,16 +96,15 @@ class Generate(Message):
     request: int
     body: bytes  # a Request in JSON, which only the router's preparers decode
     updates: Literal["none", "gathered", "each_token"] = "none"
+    group: int | None = None  # the requests of a group start together, after its CloseGroup
 
 
 class Cancel(Message):
     request: int
 
 
-class Hold(Message):
-    """The requests between a hold's beginning and its end start together. The router passes it on."""
-
-    begins: bool
+class CloseGroup(Message):
+    group: int
 
 
 class Tokenize(Message):
@@ -139,6 +138,12 @@ class Start(Message):
     turns: list[int] = []  # where each message but the first starts
     answered: int = 0  # how many of the last tokens are the answer so far, if the router continues one
     age_s: float = 0.0  # since its first Start, so that it keeps its place in the queue
+
+
+class Hold(Message):
+    """The requests between a hold's beginning and its end start together."""
+
+    begins: bool
 
 
 class Vocabulary(Message):

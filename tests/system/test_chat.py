@@ -1,6 +1,7 @@
 """Chats through a real engine, whose model recites the script that the last message names."""
 
 import json
+from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
@@ -156,9 +157,10 @@ def test_a_request_past_a_limit_fails_alone(engine, fields, code):
 
 def test_endless_templates_stall_nobody_and_end_with_their_requests(engine):
     endless = asking("whole", template_variables={"endless": True})
-    with engine.together():
-        future = engine.submit(endless)
     stream = engine.stream(endless)
+    with engine.together(), ThreadPoolExecutor(1) as other_thread:
+        future = engine.submit(endless)
+        assert other_thread.submit(engine.submit, "[[whole]]").result().result(60).text == "Yes STOP no"
     assert engine.generate("[[whole]]").text == "Yes STOP no"
     router = psutil.Process(engine.health().pids["router"])
     assert not future.done() and len(router.children()) == 3

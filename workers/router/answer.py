@@ -27,14 +27,14 @@ class Answer:
         self._stop_ids = set(prepared.start.stop_ids)
 
         self.finish_reason: messages.FinishReason | None = None
-        self.is_drawing = False  # whether the primary's tokens count: from Start to End
+        self.is_generating = False  # whether the primary's tokens count: from Start to End
         self.prompt_logprobs: list[messages.TokenLogprobs] | None = None
         self._tokens: list[int] = []
         self._deltas: list[Delta] = []
         self._logprobs: list[messages.TokenLogprobs] = []
         self._stop: str | int | None = None
         self._reasoning_tokens = self._continuations = 0
-        self._drawn = 0  # since the last Start
+        self._sampled = 0  # tokens from the primary since the last Start
         self._endings: list[messages.Ended] = []  # one for each Start
         self._reported_deltas = self._reported_logprobs = 0
         self._started_s = self._first_token_s = self._last_token_s = 0.0
@@ -45,32 +45,36 @@ class Answer:
 
     def start(self) -> messages.Start:
         """The message that starts the answer, or continues it."""
-        self.is_drawing, self._drawn = True, 0
+        self.is_generating, self._sampled = True, 0
         now_s = time.perf_counter() - self._arrived_at
         self._started_s = self._started_s or now_s
-        tokens, most = self._start.tokens + self._tokens, self._start.max_tokens - self.length
-        progress = {"answered": self.length, "age_s": now_s - self._started_s}
-        return msgspec.structs.replace(self._start, tokens=tokens, max_tokens=most, **progress)
+        return msgspec.structs.replace(
+            self._start,
+            tokens=self._start.tokens + self._tokens,
+            max_tokens=self._start.max_tokens - self.length,
+            answered=self.length,
+            age_s=now_s - self._started_s,
+        )
 
     def end(self) -> messages.End:
-        self.is_drawing = False
+        self.is_generating = False
         wants_hash = self.prepared.state_hash and self.finish_reason in ("stop", "length")
-        return messages.End(self._start.request, self._drawn, wants_hash)
+        return messages.End(self._start.request, self._sampled, wants_hash)
 
-    def take(self, drawn: messages.Token) -> bool:
+    def take(self, sampled: messages.Token) -> bool:
         """Returns whether the primary should go on."""
         self._last_token_s = time.perf_counter() - self._arrived_at
         self._first_token_s = self._first_token_s or self._last_token_s
-        self._drawn += 1
-        if drawn.token in self._stop_ids:
-            is_models_own = drawn.token not in (self._start.params.stop_ids or [])
+        self._sampled += 1
+        if sampled.token in self._stop_ids:
+            is_models_own = sampled.token not in (self._start.params.stop_ids or [])
             if is_models_own and self._continue_with(self._parser.continuation()):
                 return False
-            self._tokens.append(drawn.token)
-            self._logprobs += [drawn.logprobs] if drawn.logprobs else []
-            self.finish("stop", drawn.token)
+            self._tokens.append(sampled.token)
+            self._logprobs += [sampled.logprobs] if sampled.logprobs else []
+            self.finish("stop", sampled.token)
             return False
-        self._append(drawn.token, drawn.logprobs)
+        self._append(sampled.token, sampled.logprobs)
         if self._parser.stop:
             self.finish("stop", self._parser.stop)
         elif self.length == self._start.max_tokens:
@@ -82,10 +86,10 @@ class Answer:
     def finish(self, reason: messages.FinishReason, stop: str | int | None = None) -> None:
         self._deltas += self._parser.finish(cut_off=not isinstance(stop, int))
         self.finish_reason, self._stop = reason, self._parser.stop or stop
-        if self._parser.stop and reason == "length":  # it lay in text that the parser held back
+        if self._parser.stop and reason == "length":  # the stop string was in text that the parser held back
             self.finish_reason = "stop"
 
-    def note(self, ended: messages.Ended) -> None:
+    def add_ending(self, ended: messages.Ended) -> None:
         self._endings.append(ended)
 
     def set_scores(self, scored: messages.Scored) -> None:
@@ -104,12 +108,11 @@ class Answer:
 
     def update(self) -> messages.Update | None:
         """What is new since the last one."""
-        shown = len(self._logprobs) - (self._tokens[-1:] == [self._stop] and bool(self._logprobs))
-        deltas, logprobs = (
-            self._deltas[self._reported_deltas :],
-            self._logprobs[self._reported_logprobs : shown],
-        )
-        self._reported_deltas, self._reported_logprobs = len(self._deltas), shown
+        deltas = self._deltas[self._reported_deltas :]
+        # An end token adds no text, so its log-probability is only in the result.
+        logprobs = self._logprobs[self._reported_logprobs : -1 if isinstance(self._stop, int) else None]
+        self._reported_deltas += len(deltas)
+        self._reported_logprobs += len(logprobs)
         if not deltas and not logprobs:
             return None
         spellings = self._spellings(logprobs)

@@ -35,7 +35,7 @@ _FAILURES = {
 
 
 class PreparerPool:
-    """Jobs run one at a time and in order, so long as each is quick."""
+    """Jobs run one at a time and in order, so long as each is quick. A slow one is set aside."""
 
     def __init__(self, preparer: Preparer, deliver: Callable[[int, Reply], None]) -> None:
         self._preparer, self._deliver = preparer, deliver
@@ -108,7 +108,7 @@ class PreparerPool:
             self._slow.remove(child)
         reply = child.reply()
         if not child.pipe.closed:
-            if self._idle:  # the one that has worked longer has more cached, such as the grammars' vocabulary
+            if self._idle:  # keep the child that just worked: it may have built the vocabulary for grammars
                 self._idle.kill()
             self._idle = child
         if not self._was_cancelled(child.job):
@@ -116,6 +116,9 @@ class PreparerPool:
 
     def _set_aside(self, child: "_Child") -> None:
         self._quick = None
+        # Slow jobs tend to come in runs, such as the samples of one request. Going on from the queue's
+        # other end spares a later job the wait for the whole run.
+        self._waiting.reverse()
         if self._was_cancelled(child.job):
             child.kill()
         elif len(self._slow) < _MAX_SLOW_JOBS:

@@ -1,4 +1,4 @@
-"""Turns a request into tokens and a grammar. All the work that a request's size drives is done here."""
+"""Turns a request into tokens and a grammar. All work that grows with a request's size is done here."""
 
 import re
 from collections.abc import Callable
@@ -16,14 +16,20 @@ from strata.model.text.template import Conversation, PromptTooLarge
 from strata.model.text.tokenizer import Pieces, Tokenizer, TooManyTokens
 from strata.shm.errors import InputError
 from strata.workers import messages
-from strata.workers.request import MAX_STOP_CHARACTERS, MAX_STOPS, RAW_MAX_TOKENS, Request
+from strata.workers.request import (
+    MAX_STOP_CHARACTERS,
+    MAX_STOPS,
+    RAW_MAX_TOKENS,
+    Request,
+    nested_levels,
+    too_deep,
+)
 
 if TYPE_CHECKING:
     from strata.model.text.matcher import GrammarCompiler
 
 Step = Literal["request", "template", "tokens", "schema"]
 
-MAX_DEPTH = 100
 MAX_CHARACTERS_PER_TOKEN = 32  # of the context; ordinary text has 3 to 5
 _MIN_CHARACTERS = 1 << 21  # so that a prompt somewhat past a small context can still be counted
 _COMPILER_STACK_BYTES = 64 << 20  # less than the primary's, so what compiles here compiles there
@@ -85,9 +91,8 @@ class Preparer:
 
     def _prepare(self, job: messages.Generate, request: Request) -> Prepared:
         sampling, is_chat = request.sampling, request.messages is not None
-        if len(stops := sampling.stop_strings) > MAX_STOPS or any(
-            len(s) > MAX_STOP_CHARACTERS for s in stops
-        ):
+        stops = sampling.stop_strings
+        if len(stops) > MAX_STOPS or any(len(stop) > MAX_STOP_CHARACTERS for stop in stops):
             limits = f"{MAX_STOPS} stop strings of {MAX_STOP_CHARACTERS} characters"
             raise InputError(f"a request may have up to {limits}", parameter="stop")
         constraint = self._constraint(request)
@@ -96,10 +101,9 @@ class Preparer:
         stop_ids = sorted(set(sampling.stop_ids or []))
         self._check_ids([*map(int, sampling.logit_bias or {}), *stop_ids])
         if not sampling.ignore_eos:
-            stop_ids += self._tokenizer.stop_ids + self._tokenizer.infill_stop_ids * (
-                request.suffix is not None
-            )
-        most = sampling.max_tokens or (self._context if is_chat else RAW_MAX_TOKENS)
+            stop_ids += self._tokenizer.stop_ids
+            stop_ids += [] if request.suffix is None else self._tokenizer.infill_stop_ids
+        max_tokens = sampling.max_tokens or (self._context if is_chat else RAW_MAX_TOKENS)
         turns = self._tokenizer.turn_starts(tokens)
 
         self._begin("schema", 0)
@@ -110,9 +114,9 @@ class Preparer:
             parallel_calls=constraint.parallel_calls,
             enforced=grammar is not None,
         )
-        most = min(most, self._context - len(tokens))
+        max_tokens = min(max_tokens, self._context - len(tokens))
         return Prepared(
-            start=messages.Start(job.request, tokens, most, sampling, stop_ids, grammar, turns),
+            start=messages.Start(job.request, tokens, max_tokens, sampling, stop_ids, grammar, turns),
             is_chat=is_chat,
             parser=parser,
             reasoning_budget=request.reasoning_budget,
@@ -129,7 +133,7 @@ class Preparer:
             raise InputError("a suffix needs a text as its prompt", parameter="suffix")
         if isinstance(request.prompt, list):
             return request.prompt, "off"
-        if size > 4 * self._max_characters:  # a template may leave some out, such as old reasoning
+        if size > 4 * self._max_characters:  # not 1 x, since a template may drop old reasoning
             raise self._too_long(size // 4, "about ")
         try:
             pieces, reasoning = self._pieces(request, size)
@@ -214,19 +218,16 @@ def refusal(request: int, error: InputError) -> messages.Refused:
 
 
 def _decoded(body: bytes) -> Request:
-    too_deep = InputError(f"the request is nested more than {MAX_DEPTH} levels deep")
     try:
         request = msgspec.json.decode(body, type=Request)
     except msgspec.ValidationError as error:
         raise InputError(f"the request is not valid: {error}") from None
     except RecursionError:
-        raise too_deep from None
-    level = [request.messages, request.schema, request.template_variables, *(t.schema for t in request.tools)]
-    for _ in range(MAX_DEPTH):
-        contents = (each.values() if isinstance(each, dict) else each or () for each in level)
-        if not (level := [item for items in contents for item in items if isinstance(item, dict | list)]):
-            return request
-    raise too_deep
+        raise too_deep() from None
+    schemas = (tool.schema for tool in request.tools)
+    for _ in nested_levels(request.messages, request.schema, request.template_variables, *schemas):
+        pass  # templates and schemas recurse into these
+    return request
 
 
 def _check_tool_names(tools: list[Tool], forced: str | None) -> None:

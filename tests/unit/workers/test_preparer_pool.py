@@ -84,6 +84,17 @@ def test_quick_jobs_pass_any_number_of_slow_ones_which_end_when_cancelled(start)
     assert list(jobs.replies) == [7] and len(set(psutil.Process().children()) - others) == 1
 
 
+def test_a_job_does_not_wait_for_a_turn_of_each_slow_one_before_it(start, monkeypatch):
+    jobs, started, begin = start(60), [], pool._Child.start
+    monkeypatch.setattr(
+        pool._Child, "start", lambda child, job: started.append(job.request) or begin(child, job)
+    )
+    for number in range(100):
+        jobs.submit(number, **ENDLESS)
+    jobs.submit(100)
+    assert isinstance(jobs.reply(100), Prepared) and started[:2] == [0, 100]
+
+
 def test_slow_jobs_beyond_the_limit_wait_their_turn(start, monkeypatch):
     monkeypatch.setattr(pool, "_MAX_SLOW_JOBS", 1)
     jobs = start(0.2)
