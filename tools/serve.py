@@ -61,6 +61,8 @@ def serve(
         # uvicorn raises the signal again once it has stopped. Here, a stop on request is a normal end.
         signal.signal(signal.SIGTERM, server.handle_exit)
         say(engine.health().description)
+        if limit := loaded.sampling.max_tokens:
+            say(f"sampling.max_tokens = {limit} applies only to /v1/completions; a chat sets its own limit")
         say(f"serving {model_name(loaded)} at {url_of(listener)}")
         server.run([listener])
     if server.failure:

@@ -1,9 +1,8 @@
 """The replies and events of Anthropic's messages."""
 
-from strata.model.text.chat import Delta, as_object
+from strata.model.text.chat import Delta, Json, as_object
 from strata.pipeline.protocols.anthropic_bodies import MessagesBody
 from strata.pipeline.protocols.base import ApiRequest, Events, Stamp, named_event, seed_field
-from strata.pipeline.protocols.bodies import Json
 from strata.pipeline.protocols.errors import anthropic_error, bad_parameter
 from strata.pipeline.protocols.history import pack_reasoning
 from strata.pipeline.results import Result

@@ -4,15 +4,16 @@ import json
 from typing import Annotated, Any, ClassVar, Literal
 
 from msgspec import Meta, Struct, field
-from msgspec.structs import replace
 
-from strata.model.text.chat import Tool
-from strata.pipeline.protocols.bodies import Json, SamplingBody, read_part
+from strata.model.text.chat import Json, Tool
+from strata.pipeline.protocols.bodies import SamplingBody, read_part
 from strata.pipeline.protocols.errors import THREAD_NOT_FOUND, Rejection, bad_parameter, unsupported
 from strata.pipeline.protocols.history import Content, History, unpack_reasoning
 from strata.workers.request import Request
 
 _KEEP_THINKING = {"edits": [{"type": "clear_thinking_20251015", "keep": "all"}]}
+# The types of tools that run on Anthropic's servers. They end in a date.
+_SERVER_TOOLS = ("advisor_", "code_execution_", "tool_search_tool_", "web_fetch_", "web_search_")
 _CHOICES: dict[str, Literal["auto", "none", "required"]] = {
     "auto": "auto",
     "none": "none",
@@ -99,6 +100,9 @@ class MessagesBody(SamplingBody, kw_only=True):
     tool_choice: _Choice = field(default_factory=_Choice)
     tools: list[_Tool] = field(default_factory=list)
 
+    def __post_init__(self) -> None:
+        self.stop = self.stop_sequences or self.stop
+
     def request(self) -> Request:
         if self.thread.type != "create":
             # Such a body has only the newest messages. After this error, the SDK sends the whole history.
@@ -107,7 +111,7 @@ class MessagesBody(SamplingBody, kw_only=True):
             raise bad_parameter("messages", "messages is empty")
         history = History()
         history.begin("system").add(self.system, "system")
-        tools = [_tool(each, f"tools[{index}]") for index, each in enumerate(self.tools)]
+        tools = self._client_tools()
         changes: dict[str, Tool | None] = {}
         for index, message in enumerate(self.messages):
             content, path = message.content, f"messages[{index}].content"
@@ -122,19 +126,31 @@ class MessagesBody(SamplingBody, kw_only=True):
         answer_start = messages.pop()["content"] if continues else ""
         choice, effort = self.tool_choice, self.output_config.effort
         output_format = self.output_config.format or self.output_format
+        unasked = None if effort else False  # without `thinking`, only an effort turns reasoning on
+        thinking = self.thinking.type != "disabled" if self.thinking else unasked
         return Request(
             messages=messages,
-            sampling=replace(self.sampling(self.max_tokens), stop=self.stop_sequences or self.stop),
+            sampling=self.sampling(self.max_tokens),
             tools=[*(tool for tool in tools if tool.name not in changes), *filter(None, changes.values())],
             tool_choice=_CHOICES[choice.type],
             forced_tool=choice.name if choice.type == "tool" else None,
             parallel_calls=not choice.disable_parallel_tool_use,
             schema=output_format.schema if output_format else None,
-            thinking=self.thinking.type != "disabled" if self.thinking else None if effort else False,
+            thinking=thinking,
             effort=effort,
             reasoning_budget=self.thinking.budget_tokens if self.thinking else None,
             answer_start=answer_start,
         )
+
+    def _client_tools(self) -> list[Tool]:
+        """Server tools are left out, unless the request is about them: its results would be made up."""
+        tools = {f"tools[{index}]": each for index, each in enumerate(self.tools)}
+        kept = {
+            path: each
+            for path, each in tools.items()
+            if not (each.type or "").startswith(_SERVER_TOOLS) or each.name == self.tool_choice.name
+        }
+        return [_tool(each, path) for path, each in (kept or tools).items()]
 
 
 def _tool(tool: _Tool, path: str) -> Tool:

@@ -14,9 +14,10 @@ from pathlib import Path
 import msgspec
 from msgspec.structs import replace
 
+from strata.model.text.chat import Json
 from strata.pipeline.config import Config
 from strata.pipeline.engine import Engine
-from strata.pipeline.protocols.bodies import Json, first_given
+from strata.pipeline.protocols.bodies import first_given
 from strata.pipeline.protocols.errors import bad_parameter
 from strata.pipeline.results import Result
 from strata.shm.errors import StrataError
@@ -47,6 +48,10 @@ class Events(ABC):
 
     @abstractmethod
     def fail(self, error: StrataError) -> list[bytes]: ...
+
+    def streams_refusal(self, error: StrataError) -> bool:
+        """Whether this error is sent as events even if the stream has not begun."""
+        return False
 
     def ping(self) -> list[bytes]:
         """Keeps the client from timing out while the model is silent."""

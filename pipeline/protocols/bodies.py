@@ -7,15 +7,14 @@ from typing import Any, ClassVar, Self, TypeVar
 import msgspec
 from msgspec import Struct
 
+from strata.model.text.chat import Json
 from strata.pipeline import display
 from strata.pipeline.protocols.errors import bad_parameter, unsupported
 from strata.shm.errors import InputError
-from strata.workers.request import SamplingParams
+from strata.workers.request import SamplingParams, nested_levels
 
 T = TypeVar("T")
-Json = dict[str, Any]
 
-MAX_DEPTH = 100
 MAX_VALUES = 500_000
 NO_LIMIT = 2**31 - 1  # as max_tokens: the answer may fill the context
 
@@ -52,7 +51,7 @@ class SamplingBody(Body, kw_only=True):
 
     frequency_penalty: float | None = None
     ignore_eos: bool | None = None
-    logit_bias: dict[str, float] | None = None
+    logit_bias: dict[str, float] | list[tuple[int, float]] | None = None  # the list is llama-server's
     min_p: float | None = None
     presence_penalty: float | None = None
     repeat_penalty: float | None = None  # llama-server's name for the next
@@ -67,10 +66,11 @@ class SamplingBody(Body, kw_only=True):
     def sampling(self, max_tokens: int | None, logprobs: int | None = None) -> SamplingParams:
         """As in llama-server and vLLM, -1 means no limit, no top-k, or a random seed."""
         stops = [self.stop] if isinstance(self.stop, str) else self.stop
+        bias = self.logit_bias
         return SamplingParams(
             frequency_penalty=self.frequency_penalty,
             ignore_eos=self.ignore_eos,
-            logit_bias=self.logit_bias,
+            logit_bias={str(token): amount for token, amount in bias} if isinstance(bias, list) else bias,
             logprobs=logprobs,
             max_tokens=NO_LIMIT if max_tokens == -1 else max_tokens,
             min_p=self.min_p,
@@ -105,17 +105,11 @@ def too_many_values() -> InputError:
     return InputError(f"the request has more than {MAX_VALUES} JSON values")
 
 
-def _check_size(value: object) -> None:
-    """Goes level by level, so that no later code meets a depth that it cannot recurse into."""
-    level, count = [value], 0
-    for _ in range(MAX_DEPTH):
-        containers = [each for each in level if isinstance(each, dict | list)]
-        if not containers:
-            return
+def _check_size(body: Json) -> None:
+    count = 0
+    for containers in nested_levels(body):
         if (count := count + sum(map(len, containers))) > MAX_VALUES:
             raise too_many_values()
-        level = [item for each in containers for item in (each.values() if isinstance(each, dict) else each)]
-    raise InputError(f"the request is nested more than {MAX_DEPTH} levels deep")
 
 
 def _log_once(name: str) -> None:

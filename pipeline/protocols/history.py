@@ -4,8 +4,8 @@ import base64
 import re
 from dataclasses import dataclass, field
 
-from strata.model.text.chat import as_object
-from strata.pipeline.protocols.bodies import Json, read_part
+from strata.model.text.chat import Json, as_object
+from strata.pipeline.protocols.bodies import read_part
 from strata.pipeline.protocols.errors import unsupported
 from strata.shm.errors import InputError
 

@@ -5,10 +5,9 @@ from collections import defaultdict
 
 import msgspec
 
-from strata.model.text.chat import Delta
+from strata.model.text.chat import Delta, Json
 from strata.pipeline.protocols import base
 from strata.pipeline.protocols.base import ApiRequest, Events, Stamp
-from strata.pipeline.protocols.bodies import Json
 from strata.pipeline.protocols.errors import openai_error
 from strata.pipeline.protocols.openai_bodies import ChatBody, CompletionBody
 from strata.pipeline.results import Result
@@ -66,11 +65,10 @@ class Completion(ApiRequest):
     def events(self, stamp: Stamp) -> Events:
         return _CompletionChunks(self, stamp)
 
-    def echoed(self, choice: int, news: Result | Update) -> str:
-        if news.prompt_logprobs:  # spelled from the tokens, so that text_offset points into it
-            return b"".join(news.spellings[each.token] for each in news.prompt_logprobs).decode(
-                errors="replace"
-            )
+    def echoed(self, choice: int, source: Result | Update) -> str:
+        if source.prompt_logprobs:  # spelled from the tokens, so that text_offset points into it
+            spelled = b"".join(source.spellings[each.token] for each in source.prompt_logprobs)
+            return spelled.decode(errors="replace")
         return str(self.prompts[choice // self.samples].prompt) if self.echo else ""
 
 
@@ -145,9 +143,9 @@ class _CompletionChunks(_Chunks):
         )
         return _choice(index, result, self._written(index, end_token, result), text="")
 
-    def _written(self, choice: int, tokens: list[TokenLogprobs], news: Result | Update) -> Json | None:
+    def _written(self, choice: int, tokens: list[TokenLogprobs], source: Result | Update) -> Json | None:
         is_wanted = tokens and self._request.wants_logprobs
-        return self._logprobs[choice].add(tokens, news.spellings) if is_wanted else None
+        return self._logprobs[choice].add(tokens, source.spellings) if is_wanted else None
 
 
 class _PlainLogprobs:

@@ -4,15 +4,12 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from msgspec import Meta, Struct, field
 
-from strata.kernels.abi import MAX_ALTERNATIVES
-from strata.model.text.chat import Tool
+from strata.model.text.chat import Json, Tool
 from strata.pipeline.protocols.base import MAX_CHOICES
-from strata.pipeline.protocols.bodies import Json, SamplingBody, first_given, read_part
+from strata.pipeline.protocols.bodies import SamplingBody, first_given, read_part
 from strata.pipeline.protocols.errors import bad_parameter, unsupported
 from strata.pipeline.protocols.history import Content, History
-from strata.workers.request import Request
-
-Alternatives = Annotated[int, Meta(ge=0, le=MAX_ALTERNATIVES)]
+from strata.workers.request import Alternatives, Request
 
 _MAX_ECHOED = 2_000_000
 
@@ -38,7 +35,6 @@ _REFUSED: dict[str, list[Any]] = {
     "typical_p": [1],
     "xtc_probability": [0],
     # vLLM's
-    "add_generation_prompt": [True],
     "allowed_token_ids": [],
     "bad_words": [[]],
     "chat_template": [],
@@ -207,10 +203,17 @@ class _Reasoning(Struct):
     max_tokens: Annotated[int, Meta(ge=1, le=2**31 - 1)] | None = None
 
 
+class _Thinking(Struct):
+    """The form in which the makers of DeepSeek, GLM and Kimi take it."""
+
+    type: str = "enabled"
+
+
 class ChatBody(OpenAIBody, kw_only=True):
     refused: ClassVar = _REFUSED | {"echo": [False], "suffix": [""]}
 
     messages: Annotated[list[_Message], Meta(min_length=1)]
+    add_generation_prompt: bool = True  # vLLM wants it off with continue_final_message
     chat_template_kwargs: Json = field(default_factory=dict)
     continue_final_message: bool = False
     enable_thinking: bool | None = None
@@ -218,6 +221,7 @@ class ChatBody(OpenAIBody, kw_only=True):
     parallel_tool_calls: bool = True
     reasoning: _Reasoning = field(default_factory=_Reasoning)
     reasoning_effort: str | None = None
+    thinking: _Thinking | bool | None = None
     tool_choice: Literal["none", "auto", "required"] | _Tool | _AllowedChoice = "auto"
     tools: list[_Tool] = field(default_factory=list)
     top_logprobs: Alternatives = 0
@@ -231,6 +235,11 @@ class ChatBody(OpenAIBody, kw_only=True):
             if len(messages) < 2 or messages[-1]["role"] != "assistant":
                 raise bad_parameter("messages", "continue_final_message needs a last assistant message")
             answer_start = messages.pop()["content"]
+        elif not self.add_generation_prompt:
+            raise unsupported(
+                "add_generation_prompt", "add_generation_prompt false without continue_final_message"
+            )
+        thinking = self.thinking.type != "disabled" if isinstance(self.thinking, _Thinking) else self.thinking
         tools, choice, forced = self._choose_tools()
         schema, strict = self._schema()
         return Request(
@@ -242,7 +251,7 @@ class ChatBody(OpenAIBody, kw_only=True):
             parallel_calls=self.parallel_tool_calls,
             schema=schema,
             strict_schema=strict,
-            thinking=first_given(self.enable_thinking, self.reasoning.enabled),
+            thinking=first_given(self.enable_thinking, self.reasoning.enabled, thinking),
             effort=self.reasoning_effort or self.reasoning.effort,
             reasoning_budget=self.reasoning.max_tokens,
             template_variables=self.chat_template_kwargs,

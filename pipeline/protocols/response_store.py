@@ -5,7 +5,7 @@ from collections import OrderedDict
 
 import msgspec
 
-from strata.pipeline.protocols.bodies import Json
+from strata.model.text.chat import Json
 
 _CAPACITY = 256 << 20
 

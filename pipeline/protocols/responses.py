@@ -4,11 +4,10 @@ import json
 import re
 from collections.abc import Callable
 
-from strata.model.text.chat import Delta, as_object
+from strata.model.text.chat import Delta, Json, as_object
 from strata.pipeline.protocols import base
 from strata.pipeline.protocols.base import ApiRequest, Events, Stamp
-from strata.pipeline.protocols.bodies import Json
-from strata.pipeline.protocols.errors import openai_error
+from strata.pipeline.protocols.errors import CONTEXT_EXCEEDED, openai_error
 from strata.pipeline.protocols.history import pack_reasoning
 from strata.pipeline.protocols.response_store import ResponseStore
 from strata.pipeline.protocols.responses_bodies import CUSTOM_INPUT, ClientTool, Conversation, ResponsesBody
@@ -108,9 +107,7 @@ class _Events(Events):
         self._count = 0
 
     def push(self, choice: int, update: Update) -> list[bytes]:
-        if not self._count:
-            for kind in ("created", "in_progress"):
-                self._emit(kind, response=self._request.unfinished(self._stamp))
+        self._begin()
         self._output.logprobs += base.logprob_entries(update.logprobs, update.spellings)
         for delta in update.deltas:
             self._output.add(delta)
@@ -123,17 +120,28 @@ class _Events(Events):
 
     def fail(self, error: StrataError) -> list[bytes]:
         """The SDK raises on an event with `error`. Codex reads only `response.failed`."""
+        self._begin()
         details = openai_error(error)["error"]
         fields = {key: details[key] for key in ("code", "message", "param")}
         self._add("error", **fields, error=details)
-        failure = {"status": "failed", "error": {"code": "server_error", "message": str(error)}}
+        code = CONTEXT_EXCEEDED if self.streams_refusal(error) else "server_error"
+        failure = {"status": "failed", "error": {"code": code, "message": str(error)}}
         self._emit("failed", response=self._request.unfinished(self._stamp) | failure)
         return self._take()
+
+    def streams_refusal(self, error: StrataError) -> bool:
+        """Codex compacts its history only after a `response.failed` with this code, never after a 400."""
+        return getattr(error, "code", None) == CONTEXT_EXCEEDED
 
     def ping(self) -> list[bytes]:
         """A comment does not restart Codex's timer. Only an event does."""
         self._emit("in_progress", response=self._request.unfinished(self._stamp))
         return super().ping() + self._take()
+
+    def _begin(self) -> None:
+        if not self._count:
+            for kind in ("created", "in_progress"):
+                self._emit(kind, response=self._request.unfinished(self._stamp))
 
     def _emit(self, kind: str, **fields: object) -> None:
         self._add(f"response.{kind}", **fields)

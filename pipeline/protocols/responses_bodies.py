@@ -6,13 +6,13 @@ from typing import Any, ClassVar, Literal
 import msgspec
 from msgspec import Struct, field
 
-from strata.model.text.chat import Tool
-from strata.pipeline.protocols.bodies import Json, SamplingBody, read_part
+from strata.model.text.chat import Json, Tool
+from strata.pipeline.protocols.bodies import SamplingBody, read_part
 from strata.pipeline.protocols.errors import bad_parameter, unsupported
 from strata.pipeline.protocols.history import Content, History, unpack_reasoning
-from strata.pipeline.protocols.openai_bodies import HARMLESS, Alternatives
+from strata.pipeline.protocols.openai_bodies import HARMLESS
 from strata.pipeline.protocols.response_store import ResponseStore
-from strata.workers.request import Request
+from strata.workers.request import Alternatives, Request
 
 # A custom tool takes free text. Models know only JSON arguments, so they see it with this one parameter.
 CUSTOM_INPUT = "input"

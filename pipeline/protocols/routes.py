@@ -3,10 +3,10 @@
 from collections.abc import Callable
 from functools import partial
 
+from strata.model.text.chat import Json
 from strata.pipeline.protocols import tokens
 from strata.pipeline.protocols.anthropic import Messages
 from strata.pipeline.protocols.base import ApiRequest
-from strata.pipeline.protocols.bodies import Json
 from strata.pipeline.protocols.errors import anthropic_error, openai_error, unsupported
 from strata.pipeline.protocols.openai import ChatCompletion, Completion
 from strata.pipeline.protocols.response_store import ResponseStore

@@ -4,10 +4,11 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass
 
+from strata.model.text.chat import Json
 from strata.pipeline.engine import Engine
 from strata.pipeline.protocols.anthropic_bodies import MessagesBody
 from strata.pipeline.protocols.base import token_text
-from strata.pipeline.protocols.bodies import Body, Json, first_given
+from strata.pipeline.protocols.bodies import Body, first_given
 from strata.pipeline.protocols.errors import bad_parameter
 from strata.pipeline.protocols.openai_bodies import ChatBody
 from strata.pipeline.protocols.response_store import ResponseStore

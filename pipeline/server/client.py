@@ -18,7 +18,7 @@ from strata.shm.errors import StrataError
 from strata.workers.messages import Update
 
 T = TypeVar("T")
-News = tuple[int, Update] | Literal["done", "gone", "ping"]  # an update comes with its choice
+Signal = tuple[int, Update] | Literal["done", "gone", "ping"]  # an update comes with its choice
 
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
@@ -33,8 +33,9 @@ class Client:
     def __init__(self, scope: Scope, receive: Receive, send: Send, settings: Settings) -> None:
         self._request, self._send, self._settings = Request(scope, receive), send, settings
         self._loop = asyncio.get_running_loop()
-        self._news: asyncio.Queue[News] = asyncio.Queue()
-        self._events: Events | None = None  # set once the stream has begun
+        self._signals: asyncio.Queue[Signal] = asyncio.Queue()
+        self._events: Events | None = None
+        self._is_streaming = False  # whether the status and headers of a stream have gone out
         self._to_cancel: list[Future[Any] | asyncio.Task[None]] = []
         self.content_length = int(self._request.headers.get("content-length", 0))
 
@@ -52,26 +53,26 @@ class Client:
                 return
             yield chunk
 
-    def tell(self, news: News) -> None:
+    def notify(self, signal: Signal) -> None:
         """Any thread may call this."""
         with contextlib.suppress(RuntimeError):  # the loop has closed
-            self._loop.call_soon_threadsafe(self._news.put_nowait, news)
+            self._loop.call_soon_threadsafe(self._signals.put_nowait, signal)
 
     async def wait(self, future: Future[T], events: Events | None = None) -> T:
         """The future's result. With `events`, the updates that come meanwhile are streamed."""
+        self._events = events
         self._to_cancel += [future, asyncio.create_task(self._watch())]
-        future.add_done_callback(lambda _: self.tell("done"))
+        future.add_done_callback(lambda _: self.notify("done"))
         written: list[bytes] = []
-        while (news := await self._news.get()) != "done":
-            if news == "gone":
+        while (signal := await self._signals.get()) != "done":
+            if signal == "gone":
                 raise ClientDisconnect
             assert events
-            if self._events is None:  # the engine has admitted the request, so the status is 200
-                await self._write({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
-                self._events = events
+            if not self._is_streaming:  # the engine has admitted the request, so the status is 200
+                await self._begin_stream()
                 self._to_cancel.append(asyncio.create_task(self._ping()))
-            written += events.ping() if news == "ping" else events.push(*news)
-            if written and self._news.empty():
+            written += events.ping() if signal == "ping" else events.push(*signal)
+            if written and self._signals.empty():
                 await self.stream(written)
                 written = []
         if written:
@@ -85,7 +86,9 @@ class Client:
         await response(self._request.scope, self._request.receive, self._write)
 
     async def fail(self, error: StrataError) -> None:
-        if self._events:
+        if self._events and not self._is_streaming and self._events.streams_refusal(error):
+            await self._begin_stream()
+        if self._events and self._is_streaming:
             await self.stream(self._events.fail(error), more=False)
         else:
             await self.reply(error_response(self._request.scope["path"], error))
@@ -95,15 +98,19 @@ class Client:
         for each in self._to_cancel:
             each.cancel()
 
+    async def _begin_stream(self) -> None:
+        await self._write({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+        self._is_streaming = True
+
     async def _watch(self) -> None:
         while (await self._request.receive())["type"] != "http.disconnect":
             pass
-        self._news.put_nowait("gone")
+        self._signals.put_nowait("gone")
 
     async def _ping(self) -> None:
         while True:
             await asyncio.sleep(self._settings.ping_s)
-            self._news.put_nowait("ping")
+            self._signals.put_nowait("ping")
 
     async def _write(self, message: Message) -> None:
         try:

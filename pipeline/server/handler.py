@@ -124,7 +124,7 @@ class Handler:
             if self._settings.logs_requests:
                 progress.observe(update)
             if asked.stream:
-                client.tell((choice, update))
+                client.notify((choice, update))
 
         asked.prompts = list(map(self._with_server_defaults, asked.prompts))
         stamp = Stamp(secrets.token_hex(12), int(time.time()), self._model)

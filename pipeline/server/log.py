@@ -14,9 +14,8 @@ def summary(results: list[Result], samples: int) -> str:
     prompts = [result.usage for result in results[::samples]]
     prompt, cached = sum(each.prompt_tokens for each in prompts), sum(each.cached_tokens for each in prompts)
     generated = sum(result.usage.completion_tokens for result in results)
-    prefill_s = max(each.first_token_s for each in results[::samples]) - min(
-        each.queued_s for each in results
-    )
+    began_s = min(each.queued_s for each in results)
+    prefill_s = max(each.first_token_s for each in results[::samples]) - began_s
     decode_s = max(each.last_token_s for each in results) - min(each.first_token_s for each in results)
     parts = [
         f"{prompt:,} prompt tokens ({cached:,} cached){_speed(prompt - cached, prefill_s)}",

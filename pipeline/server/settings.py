@@ -20,9 +20,7 @@ class Settings:
     explain_cache: bool = False
     logs_requests: bool = True
     patience_s: float = 60.0  # with a client that sends or reads nothing
-    idle_s: float = (
-        75.0  # longer than clients keep an idle connection, so that they are the ones who close it
-    )
+    idle_s: float = 75.0  # longer than clients keep an idle connection, so they close it first
 
     def __post_init__(self) -> None:
         key = self.api_key

@@ -134,19 +134,50 @@ def test_a_last_assistant_message_is_continued(server):
 
 
 @both_ways
-def test_a_long_prompt_gets_400_in_the_words_that_agents_look_for(server, stream):
+def test_a_long_prompt_is_refused_in_the_words_that_agents_look_for(server, stream):
     with pytest.raises(
         openai.BadRequestError, match=rf"maximum context length is {CONTEXT} tokens"
     ) as refusal:
         server.chat(user("x" * 600), stream)
     assert refusal.value.code == "context_length_exceeded"
-    with pytest.raises(openai.BadRequestError, match="exceeds the context window"):
+    with pytest.raises(openai.APIError, match="exceeds the context window") as refusal:
         server.respond("x" * 200_000, stream)
+    assert refusal.value.code == "context_length_exceeded"
     with pytest.raises(anthropic.BadRequestError, match=rf"prompt is too long: \d+ tokens > {CONTEXT - 1}"):
         server.message(user("x" * 600), stream)
     assert (
         server.anthropic.messages.count_tokens(model="any", messages=user("x" * 600)).input_tokens > CONTEXT
     )
+
+
+def test_a_streamed_response_past_the_context_fails_with_the_event_that_codex_compacts_on(server):
+    status, text = server.fetch(RESPONSES, {"input": "x" * 2000, "stream": True})
+    events = [
+        json.loads(line.removeprefix("data:")) for line in text.splitlines() if line.startswith("data:")
+    ]
+    assert (status, events[0]["type"], events[-1]["type"]) == (200, "response.created", "response.failed")
+    assert events[-1]["response"]["error"]["code"] == "context_length_exceeded"
+    assert server.fetch(RESPONSES, {"input": "x" * 2000})[0] == 400
+    assert server.fetch(RESPONSES, {"input": "x", "stream": True, "top_p": 2})[0] == 400
+
+
+def test_a_grammar_that_fails_in_the_middle_of_an_answer_fails_its_request_alone(server):
+    """It compiles, but llguidance gives up at the value, which has more than 2,000 alternatives."""
+    choices = [{"type": "object", "properties": {f"k{n}": {"const": n}}} for n in range(2100)]
+    properties = {"ok": {"type": "boolean"}, "value": {"anyOf": choices}}
+    schema = {"type": "object", "properties": properties, "required": list(properties)}
+    options = {"response_format": {"type": "json_schema", "json_schema": {"name": "s", "schema": schema}}}
+    options |= {"model": "any", "messages": [*COUNT, {"role": "user", "content": "Go."}]}
+    pieces = []
+    with pytest.raises(openai.APIError, match="cannot be enforced"):
+        for chunk in server.openai.chat.completions.create(
+            stream=True, logit_bias={ord("{") - 30: 100}, **options
+        ):
+            assert chunk.choices[0].finish_reason is None
+            pieces.append(chunk.choices[0].delta.content or "")
+    assert "".join(pieces).startswith('{"ok": ')
+    assert server.chat(COUNT, False).choices[0].finish_reason == "stop"
+    assert server.engine.statistics().used_pages == 0
 
 
 @both_ways

@@ -44,6 +44,27 @@ def text(words):
     return {"type": "text", "text": words}
 
 
+def test_other_servers_spellings():
+    assert chat([HI], logit_bias=[[5, -1]]).sampling.logit_bias == {"5": -1}
+    assert [chat([HI], thinking={"type": kind}).thinking for kind in ("enabled", "disabled")] == [True, False]
+    begun = [HI, {"role": "assistant", "content": "Well,"}]
+    assert chat(begun, continue_final_message=True, add_generation_prompt=False).answer_start == "Well,"
+    with pytest.raises(InputError, match="add_generation_prompt"):
+        chat(begun, add_generation_prompt=False)
+
+
+def test_anthropics_server_tools_are_left_out_unless_the_request_is_about_them():
+    search, own = {"type": "web_search_20250305", "name": "search"}, {"name": "own", "input_schema": OBJECT}
+    assert [tool.name for tool in message([HI], tools=[search, own]).tools] == ["own"]
+    for body in (
+        {"tools": [search]},
+        {"tools": [search, own], "tool_choice": {"type": "tool", "name": "search"}},
+        {"tools": [{"type": "bash_20250124", "name": "bash"}, own]},  # the client would miss it
+    ):
+        with pytest.raises(InputError, match="not supported"):
+            message([HI], **body)
+
+
 @pytest.mark.parametrize(
     ("block", "words"),
     [
