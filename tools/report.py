@@ -16,6 +16,8 @@ from strata.workers.messages import Statistics
 T = TypeVar("T")
 
 VERSION = 1  # rises when a field changes its meaning or goes, not when one is added
+# The keys of `resolved` that differ from RunSpec's fields. The first two follow the config's keys.
+_RESOLVED_KEYS = {"offloaded_bytes": "parked_bytes", "speculation_rows": "window", "adaptive_chunk": "paced"}
 
 
 class _Versioned(Struct):
@@ -36,11 +38,13 @@ class _Recorded(Struct):
 
 def write_report(path: Path, engine: RecordingEngine, statistics: Statistics) -> None:
     uses_gpu = engine.spec.device is not None and engine.spec.device.is_gpu
+    resolved = msgspec.structs.asdict(engine.spec)
+    del resolved["descriptors"]  # they mean nothing outside this process
     report = {
         "version": VERSION,
         "strata": importlib.metadata.version("strata-moe"),
         "config": engine.config,
-        "resolved": engine.spec,
+        "resolved": {_RESOLVED_KEYS.get(name, name): value for name, value in resolved.items()},
         "hardware": {**msgspec.structs.asdict(engine.machine), "gpus": find_gpus() if uses_gpu else []},
         "statistics": statistics,
         "recording": engine.recording(),

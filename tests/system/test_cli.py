@@ -3,6 +3,7 @@ import os
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 from running import CPU_DEVICE, STRATA, read_rows, set_options, settings, started, strata, write_rows
@@ -59,6 +60,15 @@ def test_a_job_writes_each_kind_of_row(job, engine):
     assert rows[1]["text"] == engine.generate(MESSAGES).text
     assert rows[2]["tokens"] == engine.generate("one two", raw=True, temperature=1, seed=7).tokens
     assert (rows[2]["seed"], rows[3]["usage"]["prompt_tokens"]) == (7, 3)
+
+
+def test_a_report_has_every_key_that_the_last_release_wrote(job):
+    def keys(value, path=""):
+        items = value.items() if isinstance(value, dict) else ()
+        return {path}.union(*(keys(each, f"{path}.{name}") for name, each in items))
+
+    old = json.loads((Path(__file__).parents[1] / "recorded/0.2.0/report.json").read_text())
+    assert not keys(old) - keys(json.loads((job[0] / "report.json").read_text()))
 
 
 def test_stats_and_the_report_count_the_same_lookups(job):
