@@ -103,5 +103,7 @@ def _read_whole(text: Scanner) -> Scan[tuple[str, str] | None]:
         written = dump(arguments).encode().decode()  # refuses half a surrogate pair
     except (BrokenJson, ValueError, RecursionError):
         return None
-    name = call.get("name")
+    name, tools = call.get("name"), text.options.tools
+    if name is None and "arguments" in call and len(tools) == 1:  # as Granite does if it has no choice
+        (name,) = tools
     return (name, written) if name and isinstance(name, str) and isinstance(arguments, dict) else None

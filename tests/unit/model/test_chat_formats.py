@@ -242,6 +242,12 @@ def test_json_beyond_repair_is_never_closed(arguments):
     assert isinstance(given, str) and arguments.startswith(given)
 
 
+def test_a_call_may_lack_the_name_of_the_only_tool():
+    text = '<tool_call>[{"arguments": {"city": "Oslo"}}]'
+    assert parts_of("granite", text, {"f": SCHEMAS["f"]}) == ("", "", [OSLO])
+    assert parts_of("granite", text) == ("", text, [])
+
+
 def test_the_rest_of_a_broken_call_is_no_content_and_the_next_call_is_whole():
     broken = '<tool_call>{"name": "f", "arguments": {"city": "print(d["k"])"}}</tool_call>'
     _, content, ((_, given), second) = parts_of("qwen-json", f"{broken}<tool_call>{OSLO_JSON}")
