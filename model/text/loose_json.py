@@ -7,7 +7,7 @@ missing and surplus commas, and closing brackets that are missing at the end.
 import json
 import re
 
-from strata.model.text.scanner import SPACES, Scan, Scanner, Sink
+from strata.model.text.scanner import SPACES, Scan, Scanner, Sink, discard
 
 PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
 
@@ -25,6 +25,14 @@ class BrokenJson(Exception):
 
 def dump(value: object) -> str:
     return json.dumps(value, ensure_ascii=False, allow_nan=False)
+
+
+def read_arguments(text: Scanner, call_ends: tuple[str, ...], raw_quote: str | None = None) -> Scan[None]:
+    """Emits a call's arguments. If they are beyond repair, the rest of the call is skipped, not shown."""
+    try:
+        yield from JsonReader(text, text.arguments, raw_quote).value()
+    except BrokenJson:
+        yield from text.until(call_ends, discard)
 
 
 class JsonReader:

@@ -4,7 +4,6 @@
 reasoning<channel|><|tool_call>call:f{a:1,b:<|"|>text<|"|>}<tool_call|>
 """
 
-import contextlib
 import json
 import math
 import re
@@ -12,7 +11,7 @@ import re
 from strata.model.text.chat import Json, Reasoning, Tool
 from strata.model.text.formats.base import ChatFormat
 from strata.model.text.grammar import Constraint, Rules, literal
-from strata.model.text.loose_json import BrokenJson, JsonReader
+from strata.model.text.loose_json import read_arguments
 from strata.model.text.scanner import Scan, Scanner
 from strata.model.text.schemas import properties_of, types_of, variants, without_property_names
 
@@ -45,8 +44,7 @@ class Gemma(ChatFormat):
         if not name or not (is_opened or name in text.options.tools) or (yield from text.peek()) != "{":
             return False
         text.call(name)
-        with contextlib.suppress(BrokenJson):
-            yield from JsonReader(text, text.arguments, _QUOTE).value()
+        yield from read_arguments(text, (_CLOSER, _OPENER), _QUOTE)
         yield from text.accept(_CLOSER)
         return True
 

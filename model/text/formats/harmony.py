@@ -5,13 +5,12 @@
 <|start|>assistant<|channel|>final<|message|>content<|return|>
 """
 
-import contextlib
 import re
 
 from strata.model.text.chat import Json, Reasoning
 from strata.model.text.formats.base import ChatFormat
 from strata.model.text.grammar import Constraint, Rules, literal
-from strata.model.text.loose_json import BrokenJson, JsonReader, dump
+from strata.model.text.loose_json import dump, read_arguments
 from strata.model.text.scanner import Scan, Scanner, Sink, discard
 
 _START, _CHANNEL, _CONSTRAIN, _MESSAGE, _END = (
@@ -77,8 +76,7 @@ class Harmony(ChatFormat):
         is_function = name in text.options.tools or (name != recipient and text.options.tools)
         if is_function and (yield from text.sees("{")):
             text.call(name)
-            with contextlib.suppress(BrokenJson):
-                yield from JsonReader(text, text.arguments).value()
+            yield from read_arguments(text, _BODY_ENDS)
         yield from self._read_body(text, discard)  # such as code for a built-in tool, which nobody runs
 
     def _read_body(self, text: Scanner, sink: Sink) -> Scan[None]:

@@ -1,12 +1,11 @@
 """Kimi K2, and DeepSeek before V3.2. Tokens enclose the calls and each call, and end a call's name."""
 
-import contextlib
 import re
 
 from strata.model.text.chat import Json
 from strata.model.text.formats.base import ChatFormat
 from strata.model.text.grammar import Constraint, Rules, literal
-from strata.model.text.loose_json import BrokenJson, JsonReader, dump
+from strata.model.text.loose_json import dump, read_arguments
 from strata.model.text.scanner import Scan, Scanner
 
 _HEADER = re.compile(r"[\w.:\s-]*")
@@ -40,8 +39,7 @@ class _Sectioned(ChatFormat):
                     text.rewind(start)
                 break
             text.call(name)
-            with contextlib.suppress(BrokenJson):
-                yield from JsonReader(text, text.arguments).value()
+            yield from read_arguments(text, (*self._call, self._section[1]))
             for closer in filter(None, (self.after_json.strip(), self._call[1])):
                 yield from text.accept(closer)
             found, start = True, text.position

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from strata.model.text.chat import Json, ParserOptions, Tool
 from strata.model.text.formats.base import ChatFormat, Strings
 from strata.model.text.grammar import Constraint, Rules, literal, unenforceable
-from strata.model.text.loose_json import PYTHON_WORDS, BrokenJson, JsonReader, dump
+from strata.model.text.loose_json import PYTHON_WORDS, BrokenJson, JsonReader, dump, read_arguments
 from strata.model.text.scanner import SPACES, Scan, Scanner, Sink, discard
 from strata.model.text.schemas import properties_of, type_name, types_of, variants
 
@@ -48,7 +48,8 @@ class TaggedFormat(ChatFormat):
         while (name := (yield from self._read_head(text, any_name or found))) is not None:
             text.call(name)
             if (yield from text.sees("{")) and not text.is_cut:
-                yield from self._read_json(text)
+                yield from read_arguments(text, (self.call_end, *self.wrapper))
+                yield from text.accept(self.call_end)
             else:
                 yield from self._read_parameters(text, text.options.tools.get(name, {}))
             found = True
@@ -90,13 +91,6 @@ class TaggedFormat(ChatFormat):
         """Whether what comes next may follow a name or a value."""
         tags = (self.key.opener, self.call_end, self.head.opener, *self.wrapper)
         return (yield from text.sees(*tags)) or (yield from text.at_end())
-
-    def _read_json(self, text: Scanner) -> Scan[None]:
-        try:
-            yield from JsonReader(text, text.arguments).value()
-        except BrokenJson:
-            yield from text.until((self.call_end, *self.wrapper), discard)
-        yield from text.accept(self.call_end)
 
     def _read_parameters(self, text: Scanner, types: dict[str, list[str]]) -> Scan[None]:
         text.arguments("{")

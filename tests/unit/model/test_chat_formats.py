@@ -248,9 +248,10 @@ def test_a_call_may_lack_the_name_of_the_only_tool():
     assert parts_of("granite", text) == ("", text, [])
 
 
-def test_the_rest_of_a_broken_call_is_no_content_and_the_next_call_is_whole():
-    broken = '<tool_call>{"name": "f", "arguments": {"city": "print(d["k"])"}}</tool_call>'
-    _, content, ((_, given), second) = parts_of("qwen-json", f"{broken}<tool_call>{OSLO_JSON}")
+@pytest.mark.parametrize("name", ["qwen-json", "kimi", "deepseek-v3", "deepseek-v3.1", "harmony", "gemma"])
+def test_the_rest_of_a_broken_call_is_no_content_and_the_next_call_is_whole(name):
+    text = written(name, calls=[("f", {"days": 12345}), OSLO]).replace("12345", '"print(d["k"])"')
+    _, content, ((_, given), second) = parts_of(name, text)
     assert (content, second) == ("", OSLO) and isinstance(given, str)
 
 
