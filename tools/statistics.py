@@ -94,6 +94,7 @@ def _column(phase: Phase) -> dict[str, str]:
         **{f"  {label}": per_round(phase.milliseconds.get(name, 0.0)) for name, label in _TIMINGS.items()},
         "lookups": f"{lookups.total:,}",
         **{f"  {tier}": f"{count:,}" for tier, count in zip(TIERS, astuple(lookups), strict=True)},
+        "bytes fetched": size(phase.fetched_bytes),
         "experts fetched ahead": f"{phase.fetched_ahead:,}",
         "  used": percent(phase.used_ahead, phase.fetched_ahead),
         "hit rate": percent(lookups.primary + lookups.other_gpu, lookups.total),

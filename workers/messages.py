@@ -373,6 +373,7 @@ class Phase(Struct, kw_only=True):
     milliseconds: dict[str, float] = {}
     lookups: Lookups = Lookups()
     disk: DiskUse = DiskUse()
+    fetched_bytes: int = 0  # of experts, over the link
     fetched_ahead: int = 0  # experts, on a guess at their layer's routing
     used_ahead: int = 0  # those of them that it chose
 

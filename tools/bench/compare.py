@@ -121,6 +121,7 @@ class _Comparison:
             strata_setup=health.description,
             strata_ram_bytes={name: resources.proportional_bytes(pid) for name, pid in pids.items()},
             strata_decode_lookups=rounds.decode_lookups,
+            strata_prompt_traffic=rounds.prompt_traffic,
             strata_statistics=engine.statistics(),
             peer_setup=f"{self._version}, {self._threads} threads" if options.peer else None,
             peers=list(rounds.peer_sides.values()),

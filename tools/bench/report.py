@@ -24,6 +24,11 @@ class Side(Struct, kw_only=True):
         return statistics.median(self.rates[figure])
 
 
+class PromptTraffic(Struct):
+    batches: int
+    fetched_bytes: int  # of experts, over the link
+
+
 class Verdict(Struct, kw_only=True):
     strata: float
     peer: float | None = None
@@ -45,6 +50,7 @@ class Report(Struct, kw_only=True):
     strata_setup: str
     strata_ram_bytes: dict[str, int]  # PSS, by process
     strata_decode_lookups: list[int]  # by tier, in the timed rounds
+    strata_prompt_traffic: dict[int, PromptTraffic] = {}  # by length, in the last round
     strata_statistics: Statistics  # with the warm-up
     peer_setup: str | None
     peers: list[Side]
@@ -113,6 +119,13 @@ def _circumstances(report: Report) -> dict[str, str]:
         lines["Decode"] += (
             f"; {percent(decode.used_ahead, decode.fetched_ahead)} of fetched guesses were right"
         )
+    for length, traffic in report.strata_prompt_traffic.items():
+        if traffic.fetched_bytes:
+            lines[f"Prompt of {length:,}"] = (
+                f"Strata fetched {size(traffic.fetched_bytes)} in {traffic.batches} "
+                f"{'batch' if traffic.batches == 1 else 'batches'}; "
+                f"all experts have {size(report.strata_statistics.expert_bytes)}"
+            )
     ram = report.strata_ram_bytes
     lines["RAM"] = f"{size(sum(ram.values()))} in Strata's {len(ram)} processes (PSS)"
     lines["RAM"] += f", for a file of {size(report.file_bytes)}"

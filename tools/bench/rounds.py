@@ -10,7 +10,7 @@ from strata.pipeline.engine import Engine
 from strata.shm.errors import StrataError
 from strata.tools.bench.peer import Peer
 from strata.tools.bench.peer_messages import Setting, Time, TimeTogether
-from strata.tools.bench.report import Side
+from strata.tools.bench.report import PromptTraffic, Side
 from strata.tools.bench.workload import Figure, FreshPrompts
 
 _SETTLE_S = 0.1  # for the last side's threads to stop spinning
@@ -23,6 +23,7 @@ class Rounds:
         self.strata = Side(name="Strata")
         self.peer_sides: dict[str, Side] = {}  # by setting
         self.decode_lookups = [0] * len(self._decode_lookups())  # by tier, in the timed rounds
+        self.prompt_traffic: dict[int, PromptTraffic] = {}  # by length, in the last round
         self._fastest: dict[Figure, dict[str, float]] = {figure: {} for figure in figures}
         self._texts: dict[Figure, list[list[int]]] = {}  # of the figures that take turns
 
@@ -75,7 +76,7 @@ class Rounds:
 
     def _time_strata(self, figure: Figure, prompts: list[list[int]]) -> tuple[float, list[list[int]]]:
         """Tokens per second, and the answers."""
-        before = self._engine.statistics().decode
+        before = self._engine.statistics()
         time.sleep(_SETTLE_S)
         start = time.perf_counter()
         futures = [
@@ -86,11 +87,17 @@ class Rounds:
         seconds, tokens = time.perf_counter() - start, figure.prompt
         if any(len(result.tokens) != figure.decode + 1 for result in results):
             raise StrataError(f"an answer ended before its {figure.decode + 1} tokens")
+        after = self._engine.statistics()
         if figure.decode:  # from when the last prompt has been read
             seconds = max(r.last_token_s for r in results) - max(r.first_token_s for r in results)
-            after = self._engine.statistics().decode
             # A first token that is held up on its way must not make the steps look faster than they were.
-            tokens, seconds = after.tokens - before.tokens, max(seconds, after.seconds - before.seconds)
+            tokens = after.decode.tokens - before.decode.tokens
+            seconds = max(seconds, after.decode.seconds - before.decode.seconds)
+        else:
+            fetched = after.prompt.fetched_bytes - before.prompt.fetched_bytes
+            self.prompt_traffic[figure.prompt] = PromptTraffic(
+                after.prompt.rounds - before.prompt.rounds, fetched
+            )
         return tokens / seconds, [result.tokens for result in results]
 
     def _decode_lookups(self) -> tuple[int, ...]:

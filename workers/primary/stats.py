@@ -39,6 +39,7 @@ class _Totals:
         return msgspec.structs.replace(
             self.phase,
             milliseconds=milliseconds,
+            fetched_bytes=int(self.counters[exchange.FETCH_BYTES]),
             fetched_ahead=fetched,
             used_ahead=used,
             disk=expert_stats.disk_use(self.counters),

@@ -21,7 +21,7 @@ from strata.model.gguf.reader import GgufFile
 from strata.shm.errors import StrataError
 from strata.tools.bench.stand_in import write_stand_in
 
-LIMITS = Limits(rows=8192, context=262144, slots=8, pages=8192, mtp=True, resident_pages=64)
+LIMITS = Limits(rows=16384, context=262144, slots=8, pages=8192, mtp=True, resident_pages=64)
 SHARED_BYTES = {75: 64 * 1024, 86: 99 * 1024}  # the least that any card of that generation or later has
 UNKNOWN_ARCHITECTURE = 76  # so NVRTC stops at sm_75's PTX, which is quick and can be read
 
