@@ -90,6 +90,7 @@ def start_device(
             channel.send(SUPERVISOR, messages.Progress("Loading experts", total * done // experts, total))
 
     files.read_all(offsets, deliver)
+    channel.send(PLANNER, messages.CacheFilled())
     _finish_loading(memory, files, channel)
     return workspace
 

@@ -30,6 +30,7 @@ def run(spec: WorkerSpec, channel: Channel) -> None:
                 if exchange.header.pinned_bytes == stage.arena.slot_bytes:
                     helper.pinned.try_pin(arena)
                 cache_bytes = helper.start(arena, np.array(offsets, np.int64), open_files(stage))
+                channel.send(PLANNER, messages.CacheFilled())
             case messages.PeerAccess() as access:
                 assert stage.run.device
                 is_direct = _reach_primary(helper, device, stage.run.device, access, channel)

@@ -190,6 +190,10 @@ class CacheOffer(Message):
     pinned_bytes: int = 0  # of a primary or stage: it reaches the arena's first so many
 
 
+class CacheFilled(Message):
+    """The device has read its first experts, so the disk is free for others."""
+
+
 class Placement(Message):
     offsets: list[int]  # [layer * experts + expert], in the device's cache; -1 if absent
 

@@ -64,12 +64,12 @@ void ExpertStore::end_step() {
 }
 
 void ExpertStore::load_in_background() {
-  begin_layer();
+  release_slots();
   refill(EMPTY);
   refill(ALSO_ON_DEVICE);
 }
 
-void ExpertStore::begin_layer() {
+void ExpertStore::release_slots() {
   if (is_complete_) return;
   const auto release = [&](int slot) {
     if (has_pending_use(slot)) return false;
@@ -162,7 +162,6 @@ Blob ExpertStore::blob_in(int slot) const {
 // The eviction policy
 
 void ExpertStore::set_frequency(int key, double frequency) {
-  if (is_loaded()) return;
   frequency_[key] = frequency;
   update_rank(key);
 }
@@ -185,7 +184,7 @@ ExpertStore::Rank ExpertStore::rank_of(int slot) const {
 }
 
 void ExpertStore::make_idle(int slot) {
-  slots_[slot].pool->idle.insert(slots_[slot].rank.emplace(rank_of(slot)));
+  slots_[slot].rank = slots_[slot].pool->idle.insert(rank_of(slot)).first;
 }
 
 void ExpertStore::make_busy(int index) {
@@ -200,8 +199,8 @@ void ExpertStore::update_rank(int key) {
   Slot& slot = slots_[slot_of_[key]];
   if (!slot.rank) return;
   auto node = slot.pool->idle.extract(*slot.rank);
-  slot.rank = node.value() = rank_of(slot_of_[key]);
-  slot.pool->idle.insert(std::move(node));
+  node.value() = rank_of(slot_of_[key]);
+  slot.rank = slot.pool->idle.insert(std::move(node)).position;
 }
 
 // Changes the tables alone. `key` may be -1.
@@ -311,8 +310,9 @@ int ExpertStore::choose_write_back_slot(int victim, int source_slot, bool is_bou
 void ExpertStore::write_back(Fetch& fetch, int source_slot, int bounce) {
   const int slot = choose_write_back_slot(fetch.victim, source_slot, bounce >= 0);
   if (slot < 0) return;
-  assign(slot, fetch.victim);
+  slots_[slot].is_unused = false;
   make_busy(slot);
+  assign(slot, fetch.victim);
   header_.counters.written_back_bytes += fetch.bytes;
   fetch.write_back = shared_[bounce < 0 ? slot : bounce].offset;
   slots_[slot].last_fetch = fetch.number;

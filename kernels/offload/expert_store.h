@@ -40,9 +40,9 @@ class ExpertStore {
   void begin_step(bool is_prefill);
   void end_step();
 
-  // For each layer: begin_layer, keep, the uses, read_ahead and last start_io.
-  void begin_layer();
-  void keep(int key);  // if it is in RAM, no other expert of this layer takes its slot without need
+  // For each layer: keep, the uses, cancel_wrong_predictions, read_ahead and last start_io.
+  void release_slots();  // those whose uses have finished, and those that were only kept
+  void keep(int key);    // if it is in RAM, its slot is reused only as a last resort until release_slots
   Blob use_on_cpu(int key, int lookups);
   void use_in_fetch(Fetch& fetch, int lookups);  // fills in its source, number and write_back
   void cancel_wrong_predictions();
@@ -89,8 +89,8 @@ class ExpertStore {
   struct Slot {
     Pool* pool = nullptr;
     i64 bytes = 0;
-    std::optional<Rank> rank;  // while it is idle
-    IoQueue::Job job;          // its latest write
+    std::optional<std::set<Rank>::iterator> rank;  // while it is idle
+    IoQueue::Job job;                              // its latest write
     i64 stamp = 0;
     i64 last_cpu_task = 0, last_fetch = 0;  // the numbers of its latest uses
     i64 written_back_by = 0;                // a fetch

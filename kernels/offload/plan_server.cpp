@@ -41,7 +41,7 @@ void ring_helper(const Exchange& exchange, int helper, u32 stamp) {
   nudge(queue.news);
 }
 
-// Gives the layer's experts their tiers, and starts the reads that they need. False on a fault.
+// Gives the layer's experts their tiers. False on a fault.
 bool plan_tiers(Planner& planner, const Exchange& exchange, int layer) {
   ExchangeHeader& header = *exchange.header;
   const Mailbox& mailbox = exchange.mailbox(layer);
@@ -54,7 +54,6 @@ bool plan_tiers(Planner& planner, const Exchange& exchange, int layer) {
     exchange.fail(lacking < 0 ? BAD_EXPERT_ID : CACHES_DIFFER);
     return false;
   }
-  planner.store().start_io();
   return true;
 }
 

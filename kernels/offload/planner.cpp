@@ -87,12 +87,14 @@ int Planner::plan(int layer, const short* ids, int count, const Mailbox& mailbox
 void Planner::book_misses(const Mailbox& mailbox, Plan& plan) {
   const std::span fetched(ranked_, plan.fetches), on_cpu(ranked_ + plan.fetches, misses_ - plan.fetches);
   if (!store_.is_loaded()) {
-    store_.begin_layer();
+    bool must_read = false;
     for (Miss& miss : std::span(ranked_, misses_)) {
       miss.presence = store_.presence(miss.key);
-      store_.keep(miss.key);
+      must_read |= miss.presence == ExpertStore::ON_DISK;
     }
-    for (int i = 0; i < mailbox.predictions; i++) {
+    if (must_read) store_.release_slots();  // else that can wait until the plan is published
+    for (const Miss& miss : std::span(ranked_, misses_)) store_.keep(miss.key);
+    for (int i = 0; must_read && i < mailbox.predictions; i++) {
       const int key = (layer_ + 1) * tables_.experts + mailbox.prediction[i].expert;
       if (store_.holder(key) == NO_DEVICE) store_.keep(key);
     }
@@ -292,10 +294,7 @@ int Planner::next_victim(int ahead) {
 // Bookkeeping
 
 void Planner::settle(const Plan& plan, const int* entries, u8* tiers, Counters& counters) {
-  for (int rank = prefetched_; !store_.is_loaded() && rank < misses_; rank++)
-    store_.read_ahead(ranked_[rank].key);
   store_.start_io();
-
   const int base = layer_ * tables_.experts;
   for (int index = 0; tiers && index < plan.groups; index++)
     tiers[plan.group[index].expert] = plan.group[index].tier;
@@ -311,8 +310,20 @@ void Planner::settle(const Plan& plan, const int* entries, u8* tiers, Counters& 
     if (plan.fetch[index].stays) cache_.place(plan.fetch[index].key, fetch_slot_[index]);
   }
   for (int rank = 0; rank < prefetched_; rank++) fetched_on_prediction_.push_back(ranked_[rank].key);
+  if (!store_.is_loaded()) read_ahead();
   count_uses(plan, entries);
   if (tables_.helpers) adapt_helpers(plan);
+}
+
+// Has the next layer's predicted experts read from the disk.
+void Planner::read_ahead() {
+  store_.release_slots();
+  const std::span predicted(ranked_ + prefetched_, misses_ - prefetched_);
+  const auto is_ready = [&](const Miss& miss) { return store_.presence(miss.key) == ExpertStore::READY; };
+  if (std::ranges::all_of(predicted, is_ready)) return;
+  for (const Miss& miss : predicted) store_.keep(miss.key);
+  for (const Miss& miss : predicted) store_.read_ahead(miss.key);
+  store_.start_io();
 }
 
 void Planner::count_uses(const Plan& plan, const int* entries) {

@@ -72,6 +72,7 @@ class Planner {
   void add_prefetch(Plan& plan, int key, int slot);
   bool deserves_slot(int key, int slot) const;
   void add_fills(const Mailbox& mailbox, Plan& plan);
+  void read_ahead();
   void count_uses(const Plan& plan, const int* entries);
   void adapt_helpers(const Plan& plan);
 

@@ -59,10 +59,16 @@ def _start_planners(
                 offers[offer.worker] = offer
             case _:
                 return None
-    return [
+    planners = [
         _place(stage, store, offers, own_uses, channel)
         for (stage, own_uses), store in zip(stages, stores, strict=True)
     ]
+    # The first token waits for the devices' caches, so those get the disk first.
+    if not all(isinstance(channel.receive(None), messages.CacheFilled) for _ in spec.run.devices):
+        return None
+    for store in stores:
+        store.load_in_background()
+    return planners
 
 
 def _place(
@@ -85,5 +91,4 @@ def _place(
     )
     for offer, offsets in zip([own, *helpers], [planner.offsets, *planner.helper_offsets], strict=True):
         channel.send(offer.worker, messages.Placement(offsets.tolist()))
-    store.load_in_background()
     return planner

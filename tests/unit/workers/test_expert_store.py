@@ -13,10 +13,13 @@ from threaded_workers import threaded_run
 from topologies import DEVICES, mixed_model, random_ids
 
 from strata.kernels.offload import expert_files, pinning
+from strata.kernels.offload.exchange import Exchange
 from strata.model.gguf.reader import GgufFile
+from strata.shm import segment
 from strata.shm.errors import StrataError
 from strata.workers import expert_setup, messages
-from strata.workers.specs import DeviceSpec
+from strata.workers.memory_plan import plan_memory
+from strata.workers.specs import DeviceSpec, RunSpec
 
 EXPERTS, TOP_K, LAYERS = 16, 4, 3
 PROMPTS = [random_ids(length, seed=length) for length in (1, 20, 150)] + [[5, 6, 7] * 9]
@@ -128,6 +131,18 @@ def test_a_prompt_reads_each_absent_expert_once_and_leaves_most_of_ram_alone(mod
     assert displaced <= held.sum() / 4 + 2
     read = after.prompt.disk.bytes - before.prompt.disk.bytes
     assert 0.3 * total < read < 1.1 * total * ((~held).sum() + displaced) / held.size
+
+
+@pytest.mark.parametrize("share", [1, 0.25])
+def test_the_most_used_experts_are_loaded_first(model, total, share):
+    sizes = {"context": 64, "chunk": 16, "slots": 1, "threads": 1, "expert_ram_bytes": int(share * total)}
+    memory = plan_memory(RunSpec(model_path=str(model), spin=False, **sizes))
+    exchange = Exchange(memory.exchange, segment.private(memory.exchange.total_bytes), False, 5)
+    uses = np.tile(np.arange(EXPERTS, dtype=np.float64), LAYERS)
+    store = expert_setup.open_store(memory, exchange, segment.private(memory.arena.total_bytes), uses)
+    store.load_in_background()
+    keys = exchange.arena_slots["key"]  # each read takes the first empty slot of its size
+    assert (keys[: 3 * LAYERS] % EXPERTS).tolist() == [15] * LAYERS + [14] * LAYERS + [13] * LAYERS
 
 
 def cached_bytes(path):
