@@ -68,6 +68,7 @@ def run(options: Options) -> None:
             peer.finish_loading()
         say("warming up")
         lone_rate = _lone_decode_rate(engine, file, min(_LONE.decode, 4 * options.max_tokens))
+        say(f"one request decodes {lone_rate:,.0f} tokens/s")
         _, completions, _ = time_job(engine, warm_up, min(_WARM_UP_TOKENS, options.max_tokens))
         if peer:
             peer.choose_setting(warm_up, completions)

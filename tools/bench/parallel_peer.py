@@ -16,9 +16,8 @@ Tokens = list[list[int]]
 _MOST_SEQUENCES = 256  # llama.cpp's own limit
 _CPU_SETTING = Setting(name="ubatch 512", ubatch=512, flash_attention=True, sequences=32, unified=True)
 _CPU_CHANGES = ({"flash_attention": False}, {"unified": False}, {"sequences": 64}, {"sequences": 16})
-_GPU_CHANGES = ({"unified": False}, {"sequences": 64}, {"sequences": 16})
 _GPU_UBATCH = 4096
-_CPU_TRIAL_PROMPTS, _GPU_TRIAL_TOKENS = 64, 768
+_CPU_TRIAL_PROMPTS, _GPU_TRIAL_TOKENS = 64, 512
 
 
 class ParallelPeer:
@@ -56,8 +55,13 @@ class ParallelPeer:
             self._best = max(rates, key=rates.__getitem__)
 
         try_each(self._settings)
-        for change in _GPU_CHANGES if self._on_gpu else _CPU_CHANGES:
+        for change in [{"unified": False}] if self._on_gpu else _CPU_CHANGES:
             try_each([replace(self._best, **change)])
+        while (
+            self._on_gpu
+            and (fewer := replace(self._best, sequences=max(self._best.sequences // 4, 1))) not in rates
+        ):
+            try_each([fewer])
         self._peers[self._best.cpu_layers].ask(self._best)
 
     def time(self, prompts: Tokens, completions: Tokens) -> float:

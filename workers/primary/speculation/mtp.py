@@ -13,7 +13,7 @@ from strata.workers.primary.sequence import Generation, ScheduledBatch
 _GRADES = tuple(map(math.log, (0.2, 0.4, 0.6, 0.8, 0.95)))
 _PRIOR_CHANCES = (0.3, 0.4, 0.5, 0.7, 0.85, 0.95)
 _PRIOR_CHANCE = 0.7
-_LEARNING_RATE = 1 / 16
+_LEARNING_RATE = 1 / 32
 _USELESS_CHANCE = 0.08
 _PROBE_PERIOD = 16  # a useless layer runs in only one decode step of so many
 

@@ -1,7 +1,8 @@
 """Decides which drafts are worth a row, from the measured time of steps with and without them.
 
-Costs and gains are in tokens. A cost of 1 is the time that one token takes in a step without drafts.
-A draft gets a row if its chance of being accepted exceeds the cost of that row.
+Costs and gains are in tokens: a cost is the tokens that the same time yields at the present speed. A draft
+gets a row if its chance of being accepted exceeds the cost of that row. So the more drafting has sped things
+up, the surer a further draft must be.
 """
 
 import time
@@ -16,6 +17,8 @@ _PRIOR_COST = 0.35
 _PRIOR_PASS_SHARE = 0.1  # of a step, for a pass of the MTP layer
 _LEARNING_RATE = 0.1
 _FORGETTING_RATE = 0.002  # without it, a cost that once measured high would never be measured again
+_SPEED_MEMORY = 0.97  # of the sums below, from one step to the next
+_HIGHEST_COST = 0.9  # that a speed-up can lead to, so that a sure draft is always tried
 _PLAIN_PERIOD = 64  # the MTP layer always has a draft, so a step without any is taken on purpose
 
 
@@ -25,9 +28,12 @@ class Speculation:
         self._scheduler = scheduler
         self._mtp = mtp
         self._plain_seconds: dict[int, float] = {}  # of a step without drafts, by its rows
-        self._draft_costs: dict[int, float] = {}  # of a draft's row, by the step's other rows
+        self._draft_costs: dict[int, float] = {}  # of a draft's row at the speed without drafts, likewise
         self._since_plain: dict[int, int] = {}  # steps since the last without drafts, by rows
         self._pass_share = _PRIOR_PASS_SHARE
+        # Decaying sums: the tokens of one request, and their time in steps without drafts.
+        self._tokens = self._plain_steps = 1.0
+        self._speed_up = 1.0
 
     def add_drafts(self, batch: ScheduledBatch) -> None:
         room = batch.draft_room
@@ -35,6 +41,7 @@ class Speculation:
         if self._mtp and batch.decodes and self._since_plain.get(rows, _PLAIN_PERIOD) >= _PLAIN_PERIOD:
             return
         cost = self._draft_costs.get(rows, _PRIOR_COST)
+        cost = max(cost, min(cost * self._speed_up, _HIGHEST_COST))
         chained: list[tuple[ScheduledSequence, Generation]] = []
         for scheduled in batch.sequences:
             generation = scheduled.sequence
@@ -43,7 +50,7 @@ class Speculation:
             limit = min(self._limit(generation), room)
             drafts = generation.drafter.propose(limit) if generation.drafter else []
             if self._mtp and generation in self._mtp.chains and limit:
-                chain, deeper_cost = self._mtp.chains[generation], cost + self._pass_share
+                chain, deeper_cost = self._mtp.chains[generation], cost + self._pass_share * self._speed_up
                 if drafts and drafts[0][0] == chain.tokens[0]:
                     drafts[0] = chain.tokens[0], max(drafts[0][1], chain.chances[0])
                 hoped = [chain.chances[0], *[self._mtp.chance] * (limit - 1)]
@@ -73,6 +80,11 @@ class Speculation:
             measured = min(max((seconds / plain - 1) * rows / drafts, 0.0), 1.0)
             self._draft_costs[rows] = cost + (measured - cost) * _LEARNING_RATE
             self._since_plain[rows] += 1
+        if plain:
+            tokens = sum(each.committed for each in batch.sequences) / rows if drafts else 1
+            self._tokens = self._tokens * _SPEED_MEMORY + tokens
+            self._plain_steps = self._plain_steps * _SPEED_MEMORY + (seconds / plain if drafts else 1)
+            self._speed_up = max(self._tokens / self._plain_steps, 1.0)
         self._pass_share += (_PRIOR_PASS_SHARE - self._pass_share) * _FORGETTING_RATE
 
     def _lengthen(
@@ -91,10 +103,8 @@ class Speculation:
                 if scheduled.draft_chance * mtp.chance > cost
                 and len(scheduled.drafts) < self._limit(generation)
             ][:room]
-            if (
-                sum(scheduled.draft_chance * mtp.chance - cost for scheduled, _ in chained)
-                <= self._pass_share * rows
-            ):
+            gain = sum(scheduled.draft_chance * mtp.chance - cost for scheduled, _ in chained)
+            if gain <= self._pass_share * self._speed_up * rows:
                 return
             began = time.perf_counter()
             mtp.extend([generation for _, generation in chained])
