@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
 from strata.kernels.graph.program import Limits, Program
-from strata.model.convert.config import Config
+from strata.model.checkpoint.config import Config
 from strata.model.weights import Weights
 
 

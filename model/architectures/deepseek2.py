@@ -12,8 +12,8 @@ from strata.kernels.graph.trace import Rows
 from strata.model.architectures import latent, layers
 from strata.model.architectures.architecture import Architecture
 from strata.model.architectures.glm4moe import GlmConfig
-from strata.model.convert.checkpoint import Checkpoint, Floats, Reader, Wanted
-from strata.model.convert.config import Size
+from strata.model.checkpoint.config import Size
+from strata.model.checkpoint.tensors import Checkpoint, Floats, Reader, Wanted
 from strata.model.weights import Weights
 
 

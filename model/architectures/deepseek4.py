@@ -15,8 +15,8 @@ from strata.model.architectures.architecture import Architecture
 from strata.model.architectures.compressed import CompressedAttention
 from strata.model.architectures.hyper_connections import MixedResidual
 from strata.model.architectures.settings import swiglu_limit
-from strata.model.convert.checkpoint import Checkpoint, Names, Reader, Wanted
-from strata.model.convert.config import Config, Count, Size
+from strata.model.checkpoint.config import Config, Count, Size
+from strata.model.checkpoint.tensors import Checkpoint, Names, Reader, Wanted
 from strata.model.weights import Weights
 
 

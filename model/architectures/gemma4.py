@@ -15,8 +15,8 @@ from strata.kernels.ops.attention import AttentionShape
 from strata.model.architectures import layers
 from strata.model.architectures.architecture import Architecture
 from strata.model.architectures.settings import attention_shape, sliding_layers
-from strata.model.convert.checkpoint import Checkpoint, Names, Reader, Wanted
-from strata.model.convert.config import Config, Count, Size
+from strata.model.checkpoint.config import Config, Count, Size
+from strata.model.checkpoint.tensors import Checkpoint, Names, Reader, Wanted
 from strata.model.weights import Weights
 
 

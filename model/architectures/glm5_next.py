@@ -6,7 +6,7 @@ from typing import Any, ClassVar, Literal
 import msgspec
 import numpy as np
 
-from strata.kernels.abi import BLOCK, MAX_HEAD_DIM, MAX_INDEX_HEADS
+from strata.kernels.abi import BLOCK, MAX_HEAD_DIM, MAX_INDEX_HEADS, TAPS
 from strata.kernels.graph.program import Limits, Program
 from strata.kernels.graph.trace import Operand, Rows
 from strata.kernels.ops import activations
@@ -20,8 +20,8 @@ from strata.model.architectures.deepseek2 import DeepseekConfig
 from strata.model.architectures.hyper_connections import MixedResidual
 from strata.model.architectures.layers import Model
 from strata.model.architectures.settings import swiglu_limit
-from strata.model.convert.checkpoint import Checkpoint, Names, Reader, Wanted
-from strata.model.convert.config import Count, Size
+from strata.model.checkpoint.config import Count, Size
+from strata.model.checkpoint.tensors import Checkpoint, Names, Reader, Wanted
 from strata.model.weights import Weights
 
 
@@ -74,7 +74,10 @@ def _kda(model: Model, x: Operand, block: str) -> Operand:
         matmul(ops, activations.quantize(ops, low), weights.matrix(f"{block}.ssm_{name}", width, dim))[0]
         for name, low in (("f_b", low_decays), ("g_b", low_gates))
     )
-    taps = [hybrid.convolution_taps(model, f"{block}.ssm_conv1d_{part}", width) for part in "qkv"]
+    # llama.cpp needs the two axes of length 1.
+    taps = [
+        weights.floats(f"{block}.ssm_conv1d_{part}", 1, width, 1, TAPS, transposed=True) for part in "qkv"
+    ]
     rates, biases = weights.floats(f"{block}.ssm_a", heads), weights.floats(f"{block}.ssm_dt.bias", width)
     shape = DeltaNet(key_heads=heads, heads=heads, dim=dim)
     recalled = channel_delta_rule(ops, shape, inputs, decays, strengths, taps, rates, biases, bound)

@@ -10,8 +10,8 @@ from strata.kernels.graph.program import Limits, Program
 from strata.model.architectures import layers
 from strata.model.architectures.architecture import Architecture
 from strata.model.architectures.settings import attention_shape, sliding_layers
-from strata.model.convert.checkpoint import Checkpoint, Floats, Reader, Wanted
-from strata.model.convert.config import Config, Size
+from strata.model.checkpoint.config import Config, Size
+from strata.model.checkpoint.tensors import Checkpoint, Floats, Reader, Wanted
 from strata.model.weights import Weights
 
 _LIMIT, _ALPHA = 7.0, 1.702  # of the activation; GGUF records neither

@@ -11,8 +11,8 @@ from strata.kernels.ops.dense import add_matmul
 from strata.model.architectures import hybrid, layers
 from strata.model.architectures.architecture import Architecture
 from strata.model.architectures.qwen3moe import Qwen3Config
-from strata.model.convert.checkpoint import Checkpoint, Floats, Names, Reader, Wanted
-from strata.model.convert.config import Size
+from strata.model.checkpoint.config import Size
+from strata.model.checkpoint.tensors import Checkpoint, Floats, Names, Reader, Wanted
 from strata.model.weights import Weights
 
 

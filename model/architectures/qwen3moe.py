@@ -7,7 +7,7 @@ from strata.kernels.ops.attention import Attention
 from strata.model.architectures import layers
 from strata.model.architectures.architecture import Architecture
 from strata.model.architectures.settings import attention_shape
-from strata.model.convert.config import Config
+from strata.model.checkpoint.config import Config
 from strata.model.weights import Weights
 
 

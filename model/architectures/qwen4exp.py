@@ -20,8 +20,8 @@ from strata.model.architectures import hybrid, layers, qwen35moe
 from strata.model.architectures.architecture import Architecture
 from strata.model.architectures.layers import Model
 from strata.model.architectures.ngrams import ngram_table
-from strata.model.convert.checkpoint import Checkpoint, Names, Reader, Wanted
-from strata.model.convert.config import Size
+from strata.model.checkpoint.config import Size
+from strata.model.checkpoint.tensors import Checkpoint, Names, Reader, Wanted
 from strata.model.gguf.header import Uint64s
 from strata.model.weights import Weights
 

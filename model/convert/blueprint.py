@@ -10,8 +10,8 @@ from strata.kernels.graph.buffer import Buffer
 from strata.kernels.graph.program import Limits
 from strata.kernels.quant.formats import F32
 from strata.model.architectures import ARCHITECTURES
-from strata.model.convert.config import Config
-from strata.model.convert.safetensors_folder import text_fields
+from strata.model.checkpoint.config import Config
+from strata.model.checkpoint.safetensors_folder import text_fields
 from strata.model.gguf.reader import Tensor
 from strata.model.weights import Weights, full_name
 from strata.shm.errors import InputError

@@ -9,7 +9,7 @@ from typing import Any
 import tokenizers
 from gguf import TokenType
 
-from strata.model.convert.safetensors_folder import read_json, text_fields
+from strata.model.checkpoint.safetensors_folder import read_json, text_fields
 from strata.model.gguf.weight_file import bad_file
 from strata.model.text.pre_tokenizers import PRE_TOKENIZERS, SPACE_MARK
 from strata.model.text.tokenizer import BYTE_TOKEN, RULE_KEYS, STOP_IDS_KEY

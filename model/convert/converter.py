@@ -9,12 +9,12 @@ import gguf
 from numpy.typing import NDArray
 
 from strata.kernels.quant.formats import TYPES_BY_NAME
+from strata.model.checkpoint.config import Config
+from strata.model.checkpoint.safetensors_folder import read_json
+from strata.model.checkpoint.tensors import Checkpoint, Reader
 from strata.model.convert.blueprint import PlannedTensor, planned_tensors, read_config
-from strata.model.convert.checkpoint import Checkpoint, Reader
 from strata.model.convert.checkpoint_tokenizer import tokenizer_metadata
-from strata.model.convert.config import Config
 from strata.model.convert.quantize import quantized
-from strata.model.convert.safetensors_folder import read_json
 from strata.model.gguf.writer import PendingTensor, write_gguf
 from strata.model.progress import Progress
 from strata.model.sampling import sampling_metadata

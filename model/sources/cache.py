@@ -10,9 +10,9 @@ import msgspec
 import xxhash
 from filelock import FileLock
 
+from strata.model.checkpoint.safetensors_folder import weight_file_names
 from strata.model.convert.checkpoint_tokenizer import TOKENIZER_FILES
 from strata.model.convert.converter import FORMAT_VERSION, convert, convert_mtp
-from strata.model.convert.safetensors_folder import weight_file_names
 from strata.model.gguf.reader import GgufFile
 from strata.model.progress import Progress
 from strata.shm.errors import InputError

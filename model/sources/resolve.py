@@ -9,15 +9,15 @@ from typing import TypeVar
 
 import msgspec
 
-from strata.model.convert.config import Config
-from strata.model.convert.converter import DEFAULT_QUANT, checked_quant
-from strata.model.convert.safetensors_folder import (
+from strata.model.checkpoint.config import Config
+from strata.model.checkpoint.safetensors_folder import (
     INDEX_FILE,
     SINGLE_FILE,
     copy_tensors,
     tensors_in,
     weight_file_names,
 )
+from strata.model.convert.converter import DEFAULT_QUANT, checked_quant
 from strata.model.gguf.names import gguf_sets, matching, only_match
 from strata.model.gguf.reader import GgufFile
 from strata.model.progress import Progress

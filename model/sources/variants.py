@@ -12,9 +12,9 @@ from numpy.typing import NDArray
 
 from strata.kernels.quant.formats import FORMATS
 from strata.model.check import check_model
+from strata.model.checkpoint.config import Config
 from strata.model.convert.blueprint import planned_tensors, read_config
 from strata.model.convert.checkpoint_tokenizer import TOKENIZER_FILES, tokenizer_metadata
-from strata.model.convert.config import Config
 from strata.model.gguf.header import read_header
 from strata.model.gguf.names import gguf_sets, matching, table_file
 from strata.model.gguf.reader import GgufFile, Tensor

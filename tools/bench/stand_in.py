@@ -15,8 +15,8 @@ import msgspec
 import numpy as np
 
 from strata.kernels.quant.formats import FORMATS
+from strata.model.checkpoint.config import Config
 from strata.model.convert.blueprint import PlannedTensor, planned_tensors
-from strata.model.convert.config import Config
 from strata.model.gguf.reader import GgufFile, block_of
 from strata.model.gguf.writer import PendingTensor
 from strata.model.progress import Progress

@@ -12,7 +12,7 @@ from strata.model.architectures.gpt_oss import GptOssConfig
 from strata.model.architectures.minimax_m2 import MiniMaxConfig
 from strata.model.architectures.qwen3moe import Qwen3Config
 from strata.model.architectures.qwen4exp import FlashNextConfig
-from strata.model.convert.config import Config
+from strata.model.checkpoint.config import Config
 from strata.tools.bench.stand_in_weights import END_OF_TEXT
 
 # By a pattern that is searched in a tensor's name; the first match counts. Where only the number of tensors

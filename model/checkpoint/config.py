@@ -4,7 +4,7 @@ from typing import Annotated, Any, ClassVar, Self
 
 import msgspec
 
-from strata.model.convert.checkpoint import Checkpoint, Names, Reader, Wanted, text_name
+from strata.model.checkpoint.tensors import Checkpoint, Names, Reader, Wanted, text_name
 
 Size = Annotated[int, msgspec.Meta(gt=0, lt=2**31)]
 Count = Annotated[int, msgspec.Meta(ge=0, lt=2**31)]

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from strata.model.convert.safetensors_folder import FP8, StoredTensor, stored_tensors
+from strata.model.checkpoint.safetensors_folder import FP8, StoredTensor, stored_tensors
 from strata.shm.errors import InputError
 
 Floats = NDArray[np.float32]

@@ -1,0 +1,1 @@
+"""Reads Hugging Face checkpoints: their configs and their tensors."""
