@@ -7,6 +7,10 @@ from dataclasses import dataclass
 from strata.kernels.cuda.launcher import Launcher
 from strata.kernels.cuda.modules import Module
 from strata.kernels.graph.op import Runtime
+from strata.kernels.graph.program import Limits
+
+LIMITS = Limits(rows=16384, context=262144, slots=8, pages=8192, mtp=True, resident_pages=64)
+SHARED_BYTES = {75: 64 * 1024, 86: 99 * 1024}  # the least that any card of that generation or later has
 
 
 @dataclass(frozen=True)

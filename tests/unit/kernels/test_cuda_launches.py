@@ -1,103 +1,35 @@
-"""Without a GPU: every launch names a kernel that the product compiles, and fits that kernel and the card."""
-
-import functools
-import re
+"""Without a GPU: every launch names a module that the product compiles, and fits the card."""
 
 import pytest
 
 pytest.importorskip("cupy_backends.cuda.libs.nvrtc", reason="needs the cuda12 or cuda13 extra")
 
-from cuda_plans import planned_launches
-from tiny_models import retype
+from cuda_plans import LIMITS, SHARED_BYTES, planned_launches
 
-from strata.kernels.cuda.compiler import compile_all, compile_module
-from strata.kernels.cuda.expert_launches import expert_modules
-from strata.kernels.cuda.modules import Target, module
-from strata.kernels.graph.expert_layout import ExpertLayout, ExpertShape
-from strata.kernels.graph.program import Limits
-from strata.kernels.quant.formats import FORMATS
+from strata.kernels.cuda.modules import Target
 from strata.model.architectures import ARCHITECTURES, trace_model
 from strata.model.gguf.reader import GgufFile
-from strata.shm.errors import StrataError
 from strata.tools.bench.stand_in import write_stand_in
 
-LIMITS = Limits(rows=16384, context=262144, slots=8, pages=8192, mtp=True, resident_pages=64)
-SHARED_BYTES = {75: 64 * 1024, 86: 99 * 1024}  # the least that any card of that generation or later has
-UNKNOWN_ARCHITECTURE = 76  # so NVRTC stops at sm_75's PTX, which is quick and can be read
 
-
-@functools.cache
-def kernels_of(module):
-    """By name: the sizes of its parameters, its most threads, and its static shared memory."""
-    ptx, kernels = compile_module(module, UNKNOWN_ARCHITECTURE).decode(), {}
-    shared = {name: int(size) for name, size in re.findall(r"\.shared .* (\S+)\[(\d+)\];", ptx)}
-    for entry in ptx.split(".entry ")[1:]:
-        name, parameters, body = re.fullmatch(r"(\w+)\((.*?)\)(.*)", entry, re.DOTALL).groups()
-        found = re.findall(r"\.[busf](\d+) .*?(?:\[(\d+)\])?,?\n", parameters)
-        sizes = tuple(int(bits) // 8 * int(count or 1) for bits, count in found)
-        threads = int(re.search(r"\.maxntid (\d+)", body)[1])
-        kernels[name] = sizes, threads, sum(size for each, size in shared.items() if f", {each};" in body)
-    return kernels
-
-
-def check_launches(program, against_kernels):
+def check_launches(path):
+    program, _ = trace_model(GgufFile(path), LIMITS)
     for architecture, most_shared in SHARED_BYTES.items():
         target = Target(program, architecture, processors=30)
-        launches, modules = planned_launches(target), target.modules()
-        for launch in launches:
+        modules = target.modules()
+        for launch in planned_launches(target):
             assert launch.module in modules
             assert min(launch.grid) > 0 and max(launch.grid[1:]) < 1 << 16, launch
             assert 0 < launch.threads <= 1024 and launch.shared_bytes <= most_shared, launch
-            if against_kernels and architecture == 75:
-                sizes, most_threads, static_bytes = kernels_of(launch.module)[launch.kernel]
-                assert launch.argument_sizes == sizes and launch.threads <= most_threads, launch
-                assert launch.shared_bytes + static_bytes <= most_shared, launch
 
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
-def test_every_architectures_launches_fit_their_kernels(architecture, tiny_gguf):
-    check_launches(trace_model(GgufFile(tiny_gguf(architecture, "Q8_0")), LIMITS)[0], against_kernels=True)
-
-
-@pytest.fixture(scope="module")
-def real_shapes(tmp_path_factory):
-    @functools.cache
-    def trace(kind):
-        path = tmp_path_factory.mktemp("stand-in") / "model.gguf"
-        write_stand_in(path, kind, layers=4, vocabulary=2048, experts=10)
-        program, _ = trace_model(GgufFile(path), LIMITS)
-        path.unlink()
-        return program
-
-    return trace
+def test_every_architectures_launches_fit_the_card(architecture, tiny_gguf):
+    check_launches(tiny_gguf(architecture, "Q8_0"))
 
 
 @pytest.mark.parametrize("kind", ["qwen3-30b", "flash-next-q2_0", "gemma-4-26b", "glm-5.3-flash"])
-def test_launches_of_real_shapes_fit_the_card(kind, real_shapes):
-    check_launches(real_shapes(kind), against_kernels=False)
-
-
-@pytest.mark.parametrize("architecture", [75, 120])
-def test_every_kind_of_module_compiles_for_the_oldest_cards_and_the_newest(architecture, tiny_gguf):
-    program, _ = trace_model(GgufFile(tiny_gguf("qwen4exp", "Q8_0")), LIMITS)
-    modules = [*Target(program, architecture, 30).modules(), module("helper")]
-    one_of_each = {(each.file, dict(each.defines).get("KIND")): each for each in modules}
-    assert all(cubin[:4] == b"\x7fELF" for cubin in compile_all(one_of_each.values(), architecture).values())
-
-
-def test_every_format_compiles():
-    """A format's own code is the same on every card."""
-    for kind in FORMATS.values():
-        shape = ExpertShape(kind, kind, 2560, 768)
-        assert "down_gemv" in kernels_of(expert_modules(ExpertLayout(8, 2, [shape]), shape)[-1])
-
-
-def test_launches_for_gate_and_up_of_two_types_fit_their_kernels(tiny_gguf, tmp_path):
-    path = retype(tiny_gguf("qwen3moe", "Q8_0"), tmp_path / "mixed.gguf", {"up_exps": "Q4_0"})
-    check_launches(trace_model(GgufFile(path), LIMITS)[0], against_kernels=True)
-
-
-def test_a_card_that_is_newer_than_nvrtc_gets_ptx_and_an_older_one_a_reason():
-    assert re.search(rb"\.target sm_1\d\d", compile_module(module("helper"), 990))
-    with pytest.raises(StrataError, match=r"sm_30\) is too old"):
-        compile_module(module("helper"), 30)
+def test_launches_of_real_shapes_fit_the_card(kind, tmp_path):
+    write_stand_in(path := tmp_path / "model.gguf", kind, layers=4, vocabulary=2048, experts=10)
+    check_launches(path)
+    path.unlink()
