@@ -39,7 +39,8 @@ struct BlockLanes {
   const u8* start;
   int row;
 
-  INLINE Words word(int offset) const { return load<Words>(start + offset * TILE_ROWS + 4 * row); }
+  INLINE const u8* word_address(int offset) const { return start + offset * TILE_ROWS + 4 * row; }
+  INLINE Words word(int offset) const { return load<Words>(word_address(offset)); }
   INLINE Floats half(int offset) const { return load_halves(start + offset * TILE_ROWS + 2 * row); }
   INLINE Floats bfloat(int offset) const { return from_bits(half_bits(offset) << 16); }
   INLINE Words half_bits(int offset) const {

@@ -7,6 +7,8 @@
 //   slices_at_once               how far to unroll: constant shifts are faster, but lengthen the build
 #pragma once
 
+#include <array>
+
 #include "kernels/cpu/block_lanes.h"
 
 template <class Format>
@@ -23,6 +25,7 @@ struct alignas(64) GridTable {
     }
   }
 
+  u32 margin[16];  // a vector load may reach a little past either end of the entries
   u32 entries[Format::grid_entries];
   u16 folded_halves[Format::grid_entries];
   u8 folded_bytes[2][Format::grid_entries];
@@ -62,7 +65,7 @@ class PlainFinder : public FinderBase<Format> {
     constexpr int fold = GridTable<Format>::FOLD;
     constexpr u32 used = fold == 4 ? 0x0E0E0E0Eu : 0x66666666u;
     const auto unfolded = [](Words half) { return (half << 1 | half << (17 - fold)) & used; };
-    unrolled<2>([&](auto first) __attribute__((always_inline)) {
+    unrolled<2>([&](auto first) INLINED {
       const auto indexes = (__m512i)this->index_pair(block, quad, first);
       const auto both = (Words)halves_at<Format::grid_entries>(grid_table<Format>.folded_halves, indexes);
       entries[first] = unfolded(both & 0xFFFFu);
@@ -103,9 +106,7 @@ class VbmiFinder {
     const __m512i neighbours = _mm512_set4_epi32(0x0E0F0C0D, 0x0A0B0809, 0x06070405, 0x02030001);
     const __m512i pairs[2] = {_mm512_mask_shuffle_epi8(first, odd_bytes, second, neighbours),
                               _mm512_mask_shuffle_epi8(second, ~odd_bytes, first, neighbours)};
-    unrolled<4>([&](auto entry) __attribute__((always_inline)) {
-      entries[entry] = unfolded(pairs[entry % 2], entry / 2);
-    });
+    unrolled<4>([&](auto entry) INLINED { entries[entry] = unfolded(pairs[entry % 2], entry / 2); });
   }
 
   // Stray bits stay between the numbers, and level() is blind to them.
@@ -172,7 +173,7 @@ class PlainFinder : public FinderBase<Format> {
 
   INLINE void find(const BlockLanes& block, int quad, Words* entries) const {
     const auto* table = reinterpret_cast<const int*>(grid_table<Format>.entries);
-    unrolled<2>([&](auto first) __attribute__((always_inline)) {
+    unrolled<2>([&](auto first) INLINED {
       const Words indexes = this->index_pair(block, quad, first);
       entries[first] = (Words)_mm256_i32gather_epi32(table, (__m256i)(indexes & 0xFFFFu), 4);
       entries[first + 2] = (Words)_mm256_i32gather_epi32(table, (__m256i)(indexes >> 16), 4);
@@ -180,51 +181,90 @@ class PlainFinder : public FinderBase<Format> {
   }
 };
 
-#else
+#elif defined(__AVX2__)
 
-// A load for each lane. On Zen that beats the gather instruction, if the indexes were stored well ahead.
+// A load for each lane, which beats the gather instruction on Zen.
 template <class Format>
 class PlainFinder : public FinderBase<Format> {
  public:
   static constexpr int slices_at_once = 1;
 
   INLINE explicit PlainFinder(const u8* weights) {
-    for (int row = 0; row < TILE_ROWS; row += LANES) {
-      unrolled<2 * QUADS>([&](auto i) __attribute__((always_inline)) {
-        store(indexes_[i / 2][i % 2][row], this->index_pair({weights, row}, i / 2, i % 2));
+    if constexpr (WIDE) {
+      unrolled<QUADS * PARTS>([&](auto i) INLINED {
+        const BlockLanes block = {weights, i % PARTS * LANES};
+        constexpr u32 high_mask = (Format::grid_entries / 256 - 1) * 0x01010101u;
+        const auto low = (__m256i)Format::low_bytes(block, i / PARTS);
+        const auto high = (__m256i)(Format::high_bits(block, i / PARTS) & high_mask);
+        store(indexes_[i][0], _mm256_unpacklo_epi8(low, high));
+        store(indexes_[i][1], _mm256_unpackhi_epi8(low, high));
       });
+      asm("" : "+m"(indexes_));  // else the compiler extracts each from a register
     }
-    asm("" : "+m"(indexes_));  // else the compiler extracts each from a register
   }
 
   INLINE void find(const BlockLanes& block, int quad, Words* entries) const {
-    unrolled<4>([&](auto entry) __attribute__((always_inline)) {
-      entries[entry] = collect([&](int lane) __attribute__((always_inline)) {
-        return grid_table<Format>.entries[indexes_[quad][entry % 2][block.row + lane][entry / 2]];
+    const u32* table = grid_table<Format>.entries;
+    asm("" : "+r"(table));  // one base register for all the offsets below
+    __m128i found[4][2];
+    unrolled<LANES>([&](auto lane) INLINED {
+      constexpr int place = lane % 4;
+      const auto indexes = indexes_of(block, quad, lane);
+      unrolled<4>([&](auto entry) INLINED {
+        const u32* at = table + indexes[entry];
+        __m128i& four = found[entry][lane / 4];
+        // The load starts early, so that the entry arrives in its lane.
+        four = place ? _mm_blend_epi32(four, load<__m128i>(at - place), 1 << place) : _mm_loadu_si32(at);
       });
     });
+    unrolled<4>([&](auto entry)
+                    INLINED { entries[entry] = (Words)_mm256_set_m128i(found[entry][1], found[entry][0]); });
   }
 
  private:
   static constexpr int QUADS = Format::block_weights / Format::entry_weights / 4;
+  static constexpr bool WIDE = Format::grid_entries > 256;  // else the tile's own bytes are the indexes
 
-  template <int First = 0, int Count = LANES, class Source>
-  static INLINE Words collect(Source source) {
-#if defined(__AVX2__)
-    // Broadcasts from memory and blends leave the shuffle units free.
-    if constexpr (Count == 1) {
-      return Words{} + source(First);
-    } else {
-      constexpr int half = Count / 2, upper_lanes = ((1 << half) - 1) << (First + half);
-      const Words lower = collect<First, half>(source), upper = collect<First + half, half>(source);
-      return (Words)_mm256_blend_epi32((__m256i)lower, (__m256i)upper, upper_lanes);
-    }
-#else
-    return Words{source(0), source(1), source(2), source(3)};
-#endif
+  // A B that tells where a word lies.
+  struct Address {
+    BlockLanes block;
+    INLINE const u8* word(int offset) const { return block.word_address(offset); }
+  };
+
+  // A lane's four indexes, from one load.
+  INLINE std::array<u64, 4> indexes_of(const BlockLanes& block, int quad, int lane) const {
+    u64 rest = WIDE ? load<u64>(indexes_[quad * PARTS + block.row / LANES][lane % 4 / 2][lane / 4][lane % 2])
+                    : load<u32>(Format::low_bytes(Address{block}, quad) + 4 * lane);
+    const auto next_half = [&](int shift) INLINED {
+      rest >>= shift;
+      asm("" : "+r"(rest));  // else each index is shifted out of a copy of its own
+      return rest;
+    };
+    const u64 first = next_half(0), second = next_half(16);
+    if constexpr (WIDE) return {first & 0xFFFF, second & 0xFFFF, next_half(16) & 0xFFFF, next_half(16)};
+    return {first & 0xFF, first >> 8 & 0xFF, second & 0xFF, second >> 8};
   }
 
-  alignas(64) u16 indexes_[QUADS][2][TILE_ROWS][2];  // [quad][entry % 2][row][entry / 2]
+  // [quad and part][lane % 4 / 2][lane / 4][lane % 2][entry], as the unpack instructions leave them
+  alignas(64) u16 indexes_[QUADS * PARTS][2][2][2][4];
+};
+
+#else
+
+template <class Format>
+class PlainFinder : public FinderBase<Format> {
+ public:
+  static constexpr int slices_at_once = 1;
+
+  explicit PlainFinder(const u8*) {}
+
+  INLINE void find(const BlockLanes& block, int quad, Words* entries) const {
+    const u32* table = grid_table<Format>.entries;
+    unrolled<4>([&](auto entry) INLINED {
+      const Words at = this->index_pair(block, quad, entry % 2) >> (16 * (entry / 2)) & 0xFFFFu;
+      entries[entry] = Words{table[at[0]], table[at[1]], table[at[2]], table[at[3]]};
+    });
+  }
 };
 
 #endif
@@ -235,9 +275,7 @@ struct GridLanes : BlockLanes {
   static constexpr int QUADS = 8 / Format::entry_weights;
 
   INLINE GridLanes(const BlockLanes& block, const Finder& finder, int slice) : BlockLanes(block) {
-    unrolled<QUADS>([&](auto quad) __attribute__((always_inline)) {
-      finder.find(block, slice * QUADS + quad, entries + 4 * quad);
-    });
+    unrolled<QUADS>([&](auto quad) INLINED { finder.find(block, slice * QUADS + quad, entries + 4 * quad); });
   }
 
   INLINE Words signed_entry(Format, u32, u32 entry, Words signs) const {
@@ -261,7 +299,8 @@ struct Slices {
 };
 
 template <class Format, template <class> class Finder>
-requires(Format::grid_entries > 0) struct Slices<Format, Finder> {
+  requires(Format::grid_entries > 0)
+struct Slices<Format, Finder> {
   static constexpr int weights = 32, count = Format::block_weights / weights;
   static constexpr int at_once = Finder<Format>::slices_at_once;
 

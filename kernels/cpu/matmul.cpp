@@ -2,92 +2,16 @@
 
 #include <algorithm>
 
-#include "kernels/cpu/grid_lanes.h"
+#if defined(__AVX2__) && !defined(__AVX512VNNI__)
+#include "kernels/cpu/span_product_avx2.h"
+#else
+#include "kernels/cpu/span_product.h"
+#endif
 
 namespace {
 
-// Hardware prefetchers stop at page ends and keep too few lines in flight to fill a core's share of the bus.
-// A block's last bytes may be needed first, so the distance grows with the block.
-template <class Format>
-constexpr int PREFETCH_DISTANCE = std::max(4096, Format::block_bytes * TILE_ROWS + 3072);
-constexpr int INTO_L2 = 2;  // which can have more lines in flight than L1
-
-template <class Format, int Bytes>
-INLINE void prefetch_ahead(const u8* start) {
-#pragma GCC unroll 16
-  for (int offset = 0; offset < Bytes; offset += 64) {
-    __builtin_prefetch(start + PREFETCH_DISTANCE<Format> + offset, 0, INTO_L2);
-  }
-}
-
-// The same pointer, but the compiler cannot use it before `sum` is known. Left alone, it gathers all of a
-// block's prefetches into one burst, which is more than a core can have in flight.
-INLINE const u8* not_before([[maybe_unused]] Floats sum, const u8* pointer) {
-#if defined(__AVX2__)
-  asm("" : "+r"(pointer) : "v"(sum));
-#endif
-  return pointer;
-}
-
 constexpr bool PORTABLE = LANES == 4;  // there, unrolling would only lengthen the build
-
-// Adds one group of a block's weights to sums[row][part]. It is unpacked once for all rows.
-template <class Format, class Lanes>
-INLINE void add_group(const Lanes& block, int group, const u8* const* inputs, int rows, int column,
-                      Floats (*sums)[PARTS]) {
-  constexpr int words = Format::group_weights / 4;
-  const int first_run = group * (Format::group_weights / 16), half = first_run & 1, part = block.row / LANES;
-  const i64 input_offset = i64(column / 32 + (first_run >> 1)) * sizeof(ActivationBlock);
-  Words codes[words];
-#pragma GCC unroll 8
-  for (int word = 0; word < words; word++) codes[word] = Format::codes(block, first_run + word / 4, word % 4);
-  const Floats scale = Format::scale(block, group);
-  Floats minimum = {};
-  if constexpr (Format::has_minimum) minimum = Format::minimum(block, group);
-  for (int row = 0; row < rows; row++) {
-    const auto& input = *reinterpret_cast<const ActivationBlock*>(inputs[row] + input_offset);
-    const Ints products = dot<Format>(codes, input, half);
-    Floats sum = fused(to_float(products), scale * input.scale, sums[row][part]);
-    if constexpr (Format::has_minimum) {
-      const float scaled_sum = words == 8 ? input.scaled_sum : input.scale * float(input.half_sums[half]);
-      sum = fused(-minimum, splat<Floats>(scaled_sum), sum);
-    }
-    sums[row][part] = sum;
-  }
-}
-
-template <class Format, class Block>
-INLINE void add_slice(const Block& block, int slice, const u8* const* inputs, int rows, int column,
-                      Floats (*sums)[PARTS]) {
-  constexpr int groups = Block::weights / Format::group_weights;
-  constexpr int bytes = Format::block_bytes * TILE_ROWS / Block::count;
-  prefetch_ahead<Format, bytes>(not_before(sums[0][0], block.start) + slice * bytes);
-#if defined(__AVX2__)
-#pragma GCC unroll 2
-#else
-#pragma GCC unroll 1
-#endif
-  for (int part = 0; part < PARTS; part++) {
-    const auto lanes = block.lanes(slice, part * LANES);
-    unrolled<groups>([&](auto group) __attribute__((always_inline)) {
-      add_group<Format>(lanes, slice * groups + group, inputs, rows, column, sums);
-    });
-  }
-}
-
-template <class Format, class Block>
-INLINE void add_block(const Block& block, const u8* const* inputs, int rows, int column,
-                      Floats (*sums)[PARTS]) {
-#pragma GCC unroll 1
-  for (int step = 0; step < Block::count / Block::at_once; step++) {
-    const int first = Block::at_once == Block::count ? 0 : step * Block::at_once;
-    unrolled<Block::at_once>([&](auto index) __attribute__((always_inline)) {
-      add_slice<Format>(block, first + index, inputs, rows, column, sums);
-    });
-  }
-}
-
-constexpr int FLOAT_STEP = 8;  // columns of float weights that are widened at a time
+constexpr int FLOAT_STEP = 8;          // columns of float weights that are widened at a time
 
 template <class Format>
 INLINE void add_floats(const u8* weights, const u8* const* inputs, int rows, int column,
@@ -113,7 +37,6 @@ INLINE void add_floats(const u8* weights, const u8* const* inputs, int rows, int
 template <class Format, template <class> class Finder, int MaxRows>
 void tile_product(const u8* tile, int columns, const u8* const* inputs, int row_count,
                   float (*out)[TILE_ROWS]) {
-  constexpr int step = Format::quantized ? Format::block_weights : FLOAT_STEP;
   const int rows = MaxRows == 1 ? 1 : row_count;  // a constant keeps a single row's sums in registers
   Floats sums[MaxRows][PARTS];
   for (int span = 0; span < columns; span += SPAN) {
@@ -121,14 +44,15 @@ void tile_product(const u8* tile, int columns, const u8* const* inputs, int row_
     for (int i = 0; i < MaxRows * PARTS; i++) {
       if (i < rows * PARTS) sums[i / PARTS][i % PARTS] = Floats{};  // a plain loop becomes a slow memset
     }
-    for (int column = span; column < std::min(span + SPAN, columns); column += step) {
-      if constexpr (Format::quantized) {
-        add_block<Format>(Slices<Format, Finder>(tile), inputs, rows, column, sums);
-      } else {
-        add_floats<Format>(tile, inputs, rows, column, sums);
+    const int length = std::min(SPAN, columns - span);
+    if constexpr (Format::quantized) {
+      add_span<Format, Finder, MaxRows>(tile, inputs, rows, span, length, sums);
+    } else {
+      for (int column = 0; column < length; column += FLOAT_STEP) {
+        add_floats<Format>(tile + tile_bytes<Format>(column), inputs, rows, span + column, sums);
       }
-      tile += tile_bytes<Format>(step);
     }
+    tile += tile_bytes<Format>(SPAN);
     for (int row = 0; row < rows; row++) {
 #pragma GCC unroll 4
       for (int part = 0; part < PARTS; part++) {
@@ -205,10 +129,7 @@ void quantize(const float* values, int count, ActivationBlock* blocks) {
 EXPORT void set_codebook(int type, const signed char* levels, const u32* grid) {
   with_format(type, [&](auto format) {
     using Format = decltype(format);
-    if constexpr (requires {
-                    requires Format::levels >
-                    0;
-                  }) {
+    if constexpr (requires { requires Format::levels > 0; }) {
       for (int i = 0; i < 64; i++) level_table<Format>[i] = levels[i % Format::levels] + Format::bias;
       if constexpr (Format::grid_entries > 0) grid_table<Format>.fill(grid);
     }

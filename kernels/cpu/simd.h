@@ -16,6 +16,8 @@ constexpr int LANES = 8;
 constexpr int LANES = 4;
 #endif
 
+#define INLINED __attribute__((always_inline))  // for lambdas
+
 constexpr int PARTS = TILE_ROWS / LANES;  // vectors in 16 logical lanes
 
 using Floats = float __attribute__((vector_size(4 * LANES)));
@@ -39,7 +41,7 @@ INLINE void store(void* target, Vector value) {
 // Calls action(0), action(1), ... with constants, so that shifts and offsets fold.
 template <int Count, class Action>
 INLINE void unrolled(Action action) {
-  [&]<int... Index>(std::integer_sequence<int, Index...>) __attribute__((always_inline)) {
+  [&]<int... Index>(std::integer_sequence<int, Index...>) INLINED {
     (action(std::integral_constant<int, Index>{}), ...);
   }(std::make_integer_sequence<int, Count>{});
 }
@@ -48,7 +50,15 @@ INLINE Words bits_of(Floats value) { return (Words)value; }
 INLINE Floats from_bits(Words bits) { return (Floats)bits; }
 INLINE Floats to_float(Ints value) { return __builtin_convertvector(value, Floats); }
 INLINE Floats to_float(Words value) { return to_float((Ints)value); }
-INLINE Words broadcast_word(const void* source) { return Words{} + load<u32>(source); }
+
+INLINE Words broadcast_word(const void* source) {
+#if defined(__AVX2__) && !defined(__AVX512VNNI__)
+  // On Zen the float broadcast is a plain load, and the integer one also takes a shuffle unit.
+  return (Words)_mm256_broadcast_ss(static_cast<const float*>(source));
+#else
+  return Words{} + load<u32>(source);
+#endif
+}
 
 INLINE u32 bits_of(float value) { return load<u32>(&value); }
 INLINE float from_bits(u32 bits) { return load<float>(&bits); }
@@ -69,16 +79,15 @@ INLINE Ints lane_numbers() {
 //   to_half(x)           fp16, rounded to nearest even
 //   dot<Format, N>(codes, block, half)
 //                        per lane, the exact sum of (code - bias) * activation over N words of codes,
-//                        against the block's activations from 16 * half on
+//                        against the block's activations from 16 * half on (AVX2: see register_tile.h)
 #if defined(__AVX2__)
 
 INLINE u16 to_half(float value) { return _cvtss_sh(value, _MM_FROUND_TO_NEAREST_INT); }
 
 // The factors by which to multiply half_sums, as two shorts, to get -bias * sum(activations).
-template <class Format, int N>
-INLINE int bias_factors(int half) {
-  const u32 factor = u16(-Format::bias);
-  return N == 8 ? factor | factor << 16 : factor << (16 * half);
+INLINE int bias_factors(int bias, int words, int half) {
+  const u32 factor = u16(-bias);
+  return words == 8 ? factor | factor << 16 : factor << (16 * half);
 }
 
 #endif
@@ -101,7 +110,7 @@ INLINE Ints dot(const Words (&codes)[N], const ActivationBlock& block, int half)
   __m512i sum = {};
   if constexpr (Format::bias != 0) {
     sum = _mm512_madd_epi16((__m512i)broadcast_word(block.half_sums),
-                            _mm512_set1_epi32(bias_factors<Format, N>(half)));
+                            _mm512_set1_epi32(bias_factors(Format::bias, N, half)));
   }
   __m512i second = {};  // two short chains keep more products in flight than one long one
 #pragma GCC unroll 8
@@ -128,59 +137,6 @@ INLINE void store_codes(void* target, Ints codes) {
       _mm_packs_epi32(_mm256_castsi256_si128((__m256i)codes), _mm256_extracti128_si256((__m256i)codes, 1));
   _mm_storeu_si64(target, _mm_packs_epi16(shorts, shorts));
 }
-
-#if defined(__AVXVNNI__)
-
-template <class Format, int N>
-INLINE Ints dot(const Words (&codes)[N], const ActivationBlock& block, int half) {
-  __m256i sum = {};
-  if constexpr (Format::bias != 0) {
-    sum = _mm256_madd_epi16((__m256i)broadcast_word(block.half_sums),
-                            _mm256_set1_epi32(bias_factors<Format, N>(half)));
-  }
-  __m256i second = {};  // two short chains keep more products in flight than one long one
-#pragma GCC unroll 8
-  for (int word = 0; word < N; word++) {
-    __m256i& chain = word < 4 ? sum : second;
-    chain = _mm256_dpbusd_avx_epi32(chain, (__m256i)codes[word],
-                                    (__m256i)broadcast_word(block.codes + 16 * half + 4 * word));
-  }
-  return (Ints)sum + (Ints)second;
-}
-
-#else
-
-template <class Format, int N>
-INLINE Ints dot(const Words (&codes)[N], const ActivationBlock& block, int half) {
-  // maddubs saturates on unsigned 8-bit codes, so those move their sign to the activation instead.
-  constexpr bool full_range = Format::code_bits == 8;
-  constexpr int fits_in_short = full_range ? 1 : 128 >> Format::code_bits;
-  constexpr int batch = fits_in_short < N ? fits_in_short : N;
-  Ints sum = {};
-  if constexpr (Format::bias != 0 && !full_range) {
-    sum = (Ints)_mm256_madd_epi16((__m256i)broadcast_word(block.half_sums),
-                                  _mm256_set1_epi32(bias_factors<Format, N>(half)));
-  }
-#pragma GCC unroll 8
-  for (int first = 0; first < N; first += batch) {
-    Shorts pairs = {};
-#pragma GCC unroll 8
-    for (int word = first; word < first + batch; word++) {
-      const __m256i activations = (__m256i)broadcast_word(block.codes + 16 * half + 4 * word);
-      if constexpr (full_range) {
-        const __m256i weights = (__m256i)(codes[word] ^ 0x80808080u);
-        pairs +=
-            (Shorts)_mm256_maddubs_epi16(_mm256_abs_epi8(weights), _mm256_sign_epi8(activations, weights));
-      } else {
-        pairs += (Shorts)_mm256_maddubs_epi16((__m256i)codes[word], activations);
-      }
-    }
-    sum += (Ints)_mm256_madd_epi16((__m256i)pairs, _mm256_set1_epi16(1));
-  }
-  return sum;
-}
-
-#endif
 
 #else
 
