@@ -108,13 +108,13 @@ def test_a_total_of_vram_is_filled_and_not_exceeded(tiny_gguf, tmp_path, monkeyp
     monkeypatch.setattr(compare, "require_peer", lambda: None)
     monkeypatch.setattr(compare, "hardware", lambda found, gpu: "simulated")
     monkeypatch.setattr(compare, "choose_device", lambda config: SimpleNamespace(is_gpu=True, index=0))
-    options = ("--vram", "104MiB", "--set", "device.0.backend=cpu", "--json", tmp_path / "out.json")
+    options = ("--vram", "136MiB", "--set", "device.0.backend=cpu", "--json", tmp_path / "out.json")
     assert "EXCEEDED" not in bench("compare", tiny_gguf("qwen3moe"), *SHORT, *options)
     *cached, layers = json.loads((tmp_path / "out.json").read_text())["peers"]
     assert [side["vram_bytes"] for side in cached] == [88 * MIB] * 4  # all but the slack
     assert (layers["name"], layers["vram_bytes"]) == ("llama.cpp: 2 of 3 layers on the GPU", 84 * MIB)
-    # Slow settings drop out after one round.
-    assert [len(side["rates"]["decode"]) for side in cached] == [3, 1, 1, 3]
+    # Slow settings drop out after one round, and the slowest after the warm-up.
+    assert [len(side["rates"].get("decode", [])) for side in cached] == [3, 1, 0, 3]
 
 
 @pytest.mark.parametrize(("total", "message"), [("12GB", "--vram needs a GPU"), ("50%", "such as 12GB")])

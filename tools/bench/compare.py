@@ -18,7 +18,15 @@ from strata.pipeline.launch.devices import choose_device
 from strata.pipeline.launch.gpus import find_gpus
 from strata.shm.errors import InputError
 from strata.tools.bench import resources, vram_limit
-from strata.tools.bench.peer import Peer, PeerPool, cpu_settings, expert_bytes, gpu_settings, require_peer
+from strata.tools.bench.peer import (
+    Peer,
+    PeerPool,
+    cpu_settings,
+    expert_bytes,
+    gpu_settings,
+    layer_count,
+    require_peer,
+)
 from strata.tools.bench.peer_messages import Close, Load, Setting
 from strata.tools.bench.report import Report
 from strata.tools.bench.rounds import Rounds
@@ -137,7 +145,7 @@ class _Comparison:
         self._pool.close()
         peer, loaded_bytes, idle_bytes = None, 0, vram_limit.used_vram()
         if self._options.peer:
-            (peer,) = self._pool.take({self._load(len(expert_bytes(self._file)), announces=True): []})
+            (peer,) = self._pool.take({self._load(layer_count(self._file), announces=True): []})
             peer.wait_for_buffers()
             loaded_bytes = vram_limit.used_vram() - idle_bytes
         with vram_limit.smaller_card(gpu, total):
@@ -156,7 +164,8 @@ class _Comparison:
             peer.ask(setting)
         rounds.run([peer], self._options.repeats, prunes=True)
         _measure_vram_by_closing(peer, rounds)
-        if self._options.peer_layers or not cached.cache_bytes:
+        holds_experts = layers.cpu_layers <= max(expert_bytes(self._file), default=0)
+        if self._options.peer_layers or (holds_experts and not cached.cache_bytes):
             peers = self._start_peers([layers])
             self._time(rounds, peers)
             _measure_vram_by_closing(peers[0], rounds)
@@ -220,7 +229,7 @@ def _measure_vram_by_closing(peer: Peer, rounds: Rounds) -> None:
 def _base_config(options: Options) -> Config:
     """Runs as the peer does, unless the overrides say otherwise."""
     like_peer = {"job.slots": options.requests, "speculation.drafter": "none", "planner.remember": False}
-    config = Config.load(None, like_peer | options.overrides)
+    config = Config.load(None, like_peer | {"sampling.temperature": 0} | options.overrides)
     if config.model.source is not None:
         raise InputError("both sides read MODEL, so model.source cannot be set")
     if len(config.device or []) > 1:

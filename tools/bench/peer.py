@@ -55,11 +55,16 @@ def expert_bytes(file: GgufFile) -> Counter[int]:
     return layer_bytes
 
 
+def layer_count(file: GgufFile) -> int:
+    """Those that the peer loads, with any dense ones."""
+    return max(expert_bytes(file), default=-1) + 1
+
+
 def gpu_settings(file: GgufFile, vram_share: float, longest_prompt: int) -> list[Setting]:
     """Its two ways to spend the VRAM: on an expert cache, or on all the experts of the last layers."""
     ubatch = min(max(longest_prompt, 512), 4096)
     layer_bytes = expert_bytes(file)
-    layers, budget = max(layer_bytes, default=-1) + 1, int(vram_share * layer_bytes.total())
+    layers, budget = layer_count(file), int(vram_share * layer_bytes.total())
     from_the_end = itertools.accumulate(layer_bytes[layer] for layer in reversed(range(layers)))
     whole = sum(size <= budget for size in from_the_end)
     settings = [

@@ -14,7 +14,7 @@ from strata.tools.bench.report import PromptTraffic, Side
 from strata.tools.bench.workload import Figure, FreshPrompts
 
 _SETTLE_S = 0.1  # for the last side's threads to stop spinning
-_HOPELESS = 0.85  # of the peer's best rate, for a setting's better run of two
+_HOPELESS = (0.75, 0.9)  # of the peer's best rate, for a setting's best run: after the warm-up, and later
 
 
 class Rounds:
@@ -28,17 +28,17 @@ class Rounds:
         self._texts: dict[Figure, list[list[int]]] = {}  # of the figures that take turns
 
     def run(self, peers: Sequence[Peer], repeats: int, prunes: bool) -> None:
-        """With `prunes`, a setting that is far behind after the first timed round takes no further part."""
+        """With `prunes`, a setting of the peer that is far behind takes no further part in that figure."""
         self._texts.clear()
         for number in range(repeats + 1):
             display.say(f"round {number} of {repeats}" if number else "warming up")
             before = self._decode_lookups()
             for figure in self._figures:
                 entrants = [(p, s) for p in peers for s in p.settings if self._takes_part(s, figure)]
-                if prunes and number > 1:
-                    fastest = self._fastest[figure]
+                if prunes and number > (0 if figure.decode else 1):  # a first prompt also loads kernels
+                    fastest, least = self._fastest[figure], _HOPELESS[number > 1]
                     entrants = [
-                        (p, s) for p, s in entrants if fastest[s.name] >= _HOPELESS * max(fastest.values())
+                        (p, s) for p, s in entrants if fastest[s.name] >= least * max(fastest.values())
                     ]
                 for side, rate in self._time(figure, entrants):
                     if number:

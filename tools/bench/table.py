@@ -2,6 +2,7 @@
 
 import os
 import sys
+import time
 from collections.abc import Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass, replace
@@ -50,6 +51,7 @@ def run(options: Options) -> None:
     with closing(_StandIns(options.folder)) as files, closing(PeerPool()) as pool:
         for name, row in rows.items():
             display.say(f"row {name}")
+            start = time.monotonic()
             try:
                 if row.kind != files.kind or name == "launch" or not (row.kind and _has_peer(row, options)):
                     pool.close()
@@ -63,6 +65,7 @@ def run(options: Options) -> None:
                 failed.append(name)
                 pool.close()
                 continue
+            display.say(f"row {name} took {time.monotonic() - start:.0f} s")
             print_lines(measured)
             sys.stdout.flush()
             lines = [line for line in lines if line.row != name] + measured
@@ -89,7 +92,7 @@ def _chosen(names: Sequence[str], has_gpu: bool, has_model: bool) -> dict[str, R
 
 
 def _has_peer(row: Row, options: Options) -> bool:
-    return options.peer and not (row.card or row.right_drafts)
+    return options.peer and row.options.get("peer", True) and not (row.card or row.right_drafts)
 
 
 def _comparison(row: Row, model: str, options: Options) -> compare.Options:

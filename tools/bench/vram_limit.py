@@ -11,12 +11,12 @@ from strata.pipeline.config import Device
 from strata.shm.errors import InputError, StrataError
 from strata.shm.sizes import size
 from strata.tools.bench import resources
-from strata.tools.bench.peer import SHORT_PROMPT, Peer, expert_bytes, gpu_settings
+from strata.tools.bench.peer import SHORT_PROMPT, Peer, expert_bytes, gpu_settings, layer_count
 from strata.tools.bench.peer_messages import Close, Setting, Time
 
 _CPU_SHARES = (0.0, 0.3, 0.6)
 _DECODE_UBATCH, _LARGEST_UBATCH = 512, 4096
-_SLACK_BYTES = 16 << 20  # allocations are rounded up
+_SLACK_BYTES = 48 << 20  # allocations are rounded up, and a few come only after many steps
 
 
 def parse_total(text: str, option: str = "--vram") -> int:
@@ -69,8 +69,7 @@ class PeerFit:
     def __init__(self, peer: Peer, file: GgufFile, ids: Sequence[int], total: int, loaded_bytes: int) -> None:
         self._peer, self._file, self._ids, self._total = peer, file, ids, total
         self._others = used_vram() - loaded_bytes
-        layer_bytes = expert_bytes(file)
-        self._layers, self._expert_bytes = len(layer_bytes), layer_bytes.total()
+        self._layers, self._expert_bytes = layer_count(file), expert_bytes(file).total()
         used, count = (file.metadata[f"{file.architecture}.expert_{key}"] for key in ("used_count", "count"))
         self._least_cache = min(self._expert_bytes, 2 * self._expert_bytes * used // count)
 
