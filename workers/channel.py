@@ -14,7 +14,7 @@ import zmq
 from strata.workers.messages import Message
 
 _ANY_MESSAGE = functools.reduce(operator.or_, Message.__subclasses__())
-_LINGER_MS = 500  # lets a worker's last words out, without waiting long for a receiver that is gone
+_LINGER_MS = 500  # time for a worker's last messages to leave; short, as the receiver may be gone
 _RECONNECT_MS = 20  # a sender may start before its receiver
 _EVENTS, _POLLIN = int(zmq.EVENTS), int(zmq.POLLIN)  # enum arithmetic costs more than the check itself
 

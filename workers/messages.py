@@ -187,7 +187,7 @@ class ArenaAllocated(Message):
 class CacheOffer(Message):
     worker: str
     cache_bytes: int
-    pinned_bytes: int = 0  # of a primary or stage: it reaches the arena's first so many
+    pinned_bytes: int = 0  # of a primary or stage: how much of the arena's start it has pinned
 
 
 class CacheFilled(Message):
@@ -199,14 +199,14 @@ class Placement(Message):
 
 
 class PeerAccess(Message):
-    """From a primary to its peers: the way into its workspace, or why there is none."""
+    """From a primary to its peers: the handle that maps its workspace, or why there is none."""
 
     handle: bytes = b""
     cache_start: int = 0
     problem: str | None = None
 
 
-# To a stage, from the primary. It obeys them in order.
+# To a stage, from the primary. It handles them in order.
 
 
 class StagePass(Message):
@@ -218,7 +218,7 @@ class StagePass(Message):
 
 
 class StageCall(Message):
-    """A method of the back end. Pages, states and digests travel in the stage's hand-off."""
+    """A method of Storage. Pages, states and digests travel in the stage's hand-off."""
 
     method: Literal[
         "write_page_table",
@@ -367,9 +367,9 @@ class ExpertRam(Struct, frozen=True, kw_only=True):
 
 
 class Phase(Struct, kw_only=True):
-    """Totals over the rounds (steps) of one kind. A round with a prompt row counts as a prompt round."""
+    """Totals over the decode steps, or over those with any prefill row. Stored reports fix these names."""
 
-    rounds: int = 0
+    rounds: int = 0  # steps
     rows: int = 0  # computed, drafts included
     tokens: int = 0  # committed
     seconds: float = 0.0
@@ -378,8 +378,8 @@ class Phase(Struct, kw_only=True):
     lookups: Lookups = Lookups()
     disk: DiskUse = DiskUse()
     fetched_bytes: int = 0  # of experts, over the link
-    fetched_ahead: int = 0  # experts, on a guess at their layer's routing
-    used_ahead: int = 0  # those of them that it chose
+    fetched_ahead: int = 0  # experts that were prefetched on a prediction
+    used_ahead: int = 0  # those of them that their layer then chose
 
 
 class CacheSize(Struct, kw_only=True):
@@ -391,7 +391,7 @@ class CacheSize(Struct, kw_only=True):
 class Drafts(Struct, kw_only=True):
     offered: int = 0
     accepted: int = 0
-    windows: dict[int, int] = {}  # decode rounds, by their number of rows
+    windows: dict[int, int] = {}  # decode steps, by their number of rows
 
 
 class HelperTotals(Struct, kw_only=True):

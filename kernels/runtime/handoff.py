@@ -88,7 +88,7 @@ class Handoff:
         self._ids, self._rows = parts["ids"].view(np.int16), parts["rows"]
         self._is_full = False
 
-    def give(self, backend: Backend, tally: LookupCounts, record: Record) -> None:
+    def give(self, backend: Backend, counts: LookupCounts, record: Record) -> None:
         """Takes the rows out of a step that is over, with its lookups in this stage and those before."""
         if self._is_full:
             self._taken.wait(self._taker)
@@ -96,7 +96,7 @@ class Handoff:
         for address, memory in pieces:
             backend.read_into(memory, address)
         record("hand on", start_ns, sum(memory.nbytes for _, memory in pieces))
-        self._by_row[: len(tally.by_row)], self._ids[: len(tally.ids)] = tally.by_row, tally.ids
+        self._by_row[: len(counts.by_row)], self._ids[: len(counts.ids)] = counts.by_row, counts.ids
         self._is_full = True
         self._given.ring()
 
@@ -109,9 +109,9 @@ class Handoff:
         record("hand in", start_ns, sum(memory.nbytes for _, memory in pieces))
         rows = backend.batch.rows
         lookups = self.layout.layers.stop * rows * backend.program.experts.top_k
-        tally = LookupCounts(self._by_row[:rows].copy(), self._ids[:lookups].copy())
+        counts = LookupCounts(self._by_row[:rows].copy(), self._ids[:lookups].copy())
         self._taken.ring()
-        return tally
+        return counts
 
     def _pieces(self, backend: Backend, buffers: list[Buffer]) -> list[tuple[int, NDArray[Any]]]:
         pieces, start, rows = [], 0, backend.batch.rows

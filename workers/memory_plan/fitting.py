@@ -98,7 +98,7 @@ def _shrink(memory: MemoryPlan, ram_bytes: int, auto: Automatic) -> MemoryPlan:
 
 
 def _with_split(memory: MemoryPlan, ram_bytes: int, auto: Automatic) -> MemoryPlan:
-    """Unlike cards round differently, so the split must not follow anything that varies between runs."""
+    """Different cards round differently, so the split must not depend on what varies between runs."""
     run = memory.run
     assert run.device
     context = min(run.context, AGENT_CONTEXT) if auto.context else run.context

@@ -80,8 +80,8 @@ def stage_seconds(
         cached += _nominal_room(helper) if (size := helper.asked_bytes(experts)) is None else size
     missed = routed_share * max(experts - cached, 0)
     trunk, speed = read_bytes(layers), vram.bandwidth(device)
-    reading = (trunk + routed_share * experts - missed) / speed + missed / min(speed / 2, _MISS_BYTES_PER_S)
-    return reading + max((asked or 0) - room, 0)
+    seconds = (trunk + routed_share * experts - missed) / speed + missed / min(speed / 2, _MISS_BYTES_PER_S)
+    return seconds + max((asked or 0) - room, 0)
 
 
 def best_counts(
