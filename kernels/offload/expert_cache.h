@@ -55,7 +55,7 @@ class ExpertCache {
       const int layer = key / tables.experts;
       slots_.push_back(
           {offsets[key], offsets[key] + tables.layer[layer].blob_bytes, key, pool_of_layer_[layer], {}});
-      tables.store->set_holder(key, holder);
+      tables.store->set_holder(key, holder, offsets[key]);
     }
     std::ranges::sort(slots_, {}, &Slot::offset);
     end_ = slots_.size();
@@ -101,7 +101,7 @@ class ExpertCache {
     slot.key = key;
     slot_of_[key] = index;
     offsets_[key] = slot.offset;
-    tables_.store->set_holder(key, holder_);
+    tables_.store->set_holder(key, holder_, slot.offset);
     reorder(key);
   }
 

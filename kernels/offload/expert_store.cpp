@@ -25,7 +25,8 @@ ExpertStore::ExpertStore(const StoreSetup& setup)
       slots_(setup.slots),
       slot_of_(keys_, -1),
       frequency_(keys_),
-      is_transient_(keys_) {
+      is_transient_(keys_),
+      is_in_borrowed_slot_(keys_) {
   std::map<i64, Pool*> pool_of_size;
   for (int layer = 0; layer < exchange_.layers; layer++) {
     Pool*& pool = pool_of_size[setup.layers[layer].blob_bytes];
@@ -60,13 +61,13 @@ void ExpertStore::begin_step(bool is_prefill) {
 
 // Empty slots are left alone here. Wrong predictions leave those behind, and the next ones reuse them.
 void ExpertStore::end_step() {
-  if (!is_complete_ && !is_prefill_ && ++decode_steps_ % REFILL_INTERVAL == 0) refill(ALSO_ON_DEVICE);
+  if (is_complete_ || is_prefill_ || ++decode_steps_ % REFILL_INTERVAL) return;
+  for (const Worth worth : {ALSO_ON_DEVICE, ALSO_IN_BORROWED_SLOT}) refill(worth);
 }
 
 void ExpertStore::load_in_background() {
   release_slots();
-  refill(EMPTY);
-  refill(ALSO_ON_DEVICE);
+  for (const Worth worth : {EMPTY, ALSO_ON_DEVICE, ALSO_IN_BORROWED_SLOT}) refill(worth);
 }
 
 void ExpertStore::release_slots() {
@@ -166,7 +167,8 @@ void ExpertStore::set_frequency(int key, double frequency) {
   update_rank(key);
 }
 
-void ExpertStore::set_holder(int key, int holder) {
+void ExpertStore::set_holder(int key, int holder, i64 offset) {
+  is_in_borrowed_slot_[key] = holder == PRIMARY_DEVICE && offset < borrowed_bytes_;
   exchange_.holders[key] = holder;
   update_rank(key);
 }
@@ -178,6 +180,7 @@ void ExpertStore::note_use(int key) {
 ExpertStore::Rank ExpertStore::rank_of(int slot) const {
   const int key = shared_[slot].key;
   if (key < 0) return {EMPTY, 0, slot};
+  if (is_in_borrowed_slot_[key]) return {ALSO_IN_BORROWED_SLOT, frequency_[key], slot};
   // A device keeps its most used experts longest, so their second copies are the least likely to be missed.
   if (holder(key) != NO_DEVICE) return {ALSO_ON_DEVICE, -frequency_[key], slot};
   return {is_transient_[key] ? TRANSIENT : CACHED, frequency_[key], slot};
@@ -243,11 +246,14 @@ void ExpertStore::refill(Worth worth) {
   if (std::ranges::all_of(pools_, [&](const Pool& pool) { return first_slot(pool) < 0; })) return;
   std::vector<int> missing;
   for (int key = 0; key < keys_; key++) {
-    if (slot_of_[key] < 0 && (is_complete_ || holder(key) == NO_DEVICE)) missing.push_back(key);
+    const bool is_wanted =
+        holder(key) == NO_DEVICE || (is_in_borrowed_slot_[key] && worth < ALSO_IN_BORROWED_SLOT);
+    if (slot_of_[key] < 0 && (is_complete_ || is_wanted)) missing.push_back(key);
   }
   // Ties are spread over the layers.
-  std::ranges::sort(missing, {},
-                    [&](int key) { return std::tuple(-frequency_[key], key % exchange_.experts, key); });
+  std::ranges::sort(missing, {}, [&](int key) {
+    return std::tuple(holder(key), -frequency_[key], key % exchange_.experts, key);
+  });
   for (const int key : missing) {
     if (const int slot = first_slot(pool_of(key)); slot >= 0) add_read(slot, key, Urgency::BACKGROUND);
   }
@@ -297,18 +303,20 @@ int ExpertStore::copy_to_bounce_slot(int key, int slot) {
 
 // A slot that holds nothing of value is best. Next is the fetch's own source, whose expert is about to be on
 // the device. Last comes a slot whose expert is used less than the victim.
-int ExpertStore::choose_write_back_slot(int victim, int source_slot, bool is_bounced) {
+int ExpertStore::choose_write_back_slot(const Fetch& fetch, int source_slot, bool is_bounced) {
+  const int victim = fetch.victim;
   const std::set<Rank>& idle = pool_of(victim).idle;
   const int first = idle.empty() ? -1 : std::get<int>(*idle.begin());
   const bool can_write = first >= 0 && (is_bounced || (is_slot_pinned(first) && !has_pending_write(first)));
-  if (can_write && std::get<Worth>(*idle.begin()) <= ALSO_ON_DEVICE) return first;
+  const Worth source_worth = fetch.target < borrowed_bytes_ ? ALSO_IN_BORROWED_SLOT : ALSO_ON_DEVICE;
+  if (can_write && std::get<Worth>(*idle.begin()) <= source_worth) return first;
   if (slots_[source_slot].last_cpu_task <= cpu_tasks_done()) return source_slot;
   return can_write && *idle.begin() < Rank{CACHED, frequency_[victim], 0} ? first : -1;
 }
 
 // Has the primary save the expert that the fetch evicts, of which RAM has no copy.
 void ExpertStore::write_back(Fetch& fetch, int source_slot, int bounce) {
-  const int slot = choose_write_back_slot(fetch.victim, source_slot, bounce >= 0);
+  const int slot = choose_write_back_slot(fetch, source_slot, bounce >= 0);
   if (slot < 0) return;
   slots_[slot].is_unused = false;
   make_busy(slot);
@@ -404,6 +412,8 @@ EXPORT ExpertStore* store_create(const StoreSetup* setup) { return new ExpertSto
 EXPORT void store_destroy(ExpertStore* store) { delete store; }
 
 EXPORT void store_set_pinned_bytes(ExpertStore* store, i64 bytes) { store->set_pinned_bytes(bytes); }
+
+EXPORT void store_set_borrowed_bytes(ExpertStore* store, i64 bytes) { store->set_borrowed_bytes(bytes); }
 
 // frequencies: [keys]
 EXPORT void store_set_frequencies(ExpertStore* store, const double* frequencies, int keys) {

@@ -33,6 +33,10 @@ class ExpertStore {
   // The primary reaches only the arena's first so many bytes.
   void set_pinned_bytes(i64 bytes);
 
+  // A prefill's buffers take the primary's cache up to this offset, and its experts there are not written
+  // back. So RAM keeps copies of those, if it has room to spare.
+  void set_borrowed_bytes(i64 bytes) { borrowed_bytes_ = bytes; }
+
   // Reads experts that neither RAM nor a device has, the most used first, into slots that hold nothing of
   // value. The reads run behind all others.
   void load_in_background();
@@ -63,7 +67,7 @@ class ExpertStore {
 
   // What the policy goes by.
   void set_frequency(int key, double frequency);
-  void set_holder(int key, int holder);
+  void set_holder(int key, int holder, i64 offset = 0);  // the offset is in that device's cache
   void note_use(int key);
 
   // In decode no core is free to copy an unpinned expert to the bounce buffer. So the planner does it while
@@ -75,7 +79,7 @@ class ExpertStore {
 
  private:
   // What a slot is worth. The least is overwritten first.
-  enum Worth { EMPTY, ALSO_ON_DEVICE, TRANSIENT, CACHED };
+  enum Worth { EMPTY, ALSO_ON_DEVICE, ALSO_IN_BORROWED_SLOT, TRANSIENT, CACHED };
   using Rank = std::tuple<Worth, double, int>;  // ends with the slot
 
   // The slots of one size. Each is in one of the three containers.
@@ -123,7 +127,7 @@ class ExpertStore {
   int claim(int key, int lookups);
   int next_bounce_slot();
   int copy_to_bounce_slot(int key, int slot);
-  int choose_write_back_slot(int victim, int source_slot, bool is_bounced);
+  int choose_write_back_slot(const Fetch& fetch, int source_slot, bool is_bounced);
   void write_back(Fetch& fetch, int source_slot, int bounce);
 
   void add_write(int slot, IoJob job, Urgency urgency);
@@ -143,8 +147,9 @@ class ExpertStore {
   std::vector<int> slot_of_;       // [key], or -1
   std::vector<double> frequency_;  // [key]
   std::vector<u8> is_transient_;   // [key]: a prompt or a prediction had it read, and decode has not used it
-  std::vector<int> predicted_;     // the keys that are being read ahead
-  i64 pinned_bytes_ = LLONG_MAX;
+  std::vector<u8> is_in_borrowed_slot_;  // [key]
+  std::vector<int> predicted_;           // the keys that are being read ahead
+  i64 pinned_bytes_ = LLONG_MAX, borrowed_bytes_ = 0;
   bool is_all_pinned_ = true;
   bool is_prefill_ = false;
   i64 cpu_tasks_ = 0, fetches_ = 0, stamps_ = 0, decode_steps_ = 0, bounces_ = 0;

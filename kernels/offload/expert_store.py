@@ -58,6 +58,10 @@ class ExpertStore:
         self._host.store_set_pinned_bytes(self.handle, size)
         self.exchange.header.pinned_bytes = min(size - self.layout.bounce_bytes, self.layout.slot_bytes)
 
+    def set_borrowed_bytes(self, size: int) -> None:
+        """What a prefill's buffers take of the primary's cache. Call it before the planner is made."""
+        self._host.store_set_borrowed_bytes(self.handle, size)
+
     def load_in_background(self) -> None:
         """Starts to fill the slots that hold nothing of value. Call it only between steps."""
         self._host.store_load_in_background(self.handle)

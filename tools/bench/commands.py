@@ -123,6 +123,10 @@ def disk(
         int | None, typer.Option(min=1, show_default="all", help="Confine both sides to the same cores.")
     ] = None,
     peer: Annotated[bool, typer.Option(help="Time llama.cpp too, with its mapped file.")] = True,
+    peer_cache: Annotated[
+        bool, typer.Option(help="On a GPU, time its expert cache as well as whole layers there.")
+    ] = True,
+    json: Annotated[Path | None, typer.Option(dir_okay=False, help="Write every run's figures here.")] = None,
     overrides: Annotated[
         list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Change Strata's config.")
     ] = None,
@@ -142,6 +146,8 @@ def disk(
         repeats=repeats,
         cores=cores,
         peer=peer,
+        peer_cache=peer_cache,
+        json=json,
         overrides=dict(map(parse_override, overrides or [])),
     )
     run(options)

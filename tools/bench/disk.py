@@ -7,6 +7,9 @@ import statistics
 import time
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
+from pathlib import Path
+
+import msgspec
 
 from strata.model.gguf.reader import GgufFile
 from strata.model.sources import resolve as source
@@ -17,6 +20,7 @@ from strata.shm.sizes import size
 from strata.tools.bench import compare, ram_limit, resources, vram_limit
 from strata.tools.bench.peer import Peer, cpu_settings, expert_bytes, gpu_settings, require_peer
 from strata.tools.bench.peer_messages import Load, Setting, Time
+from strata.tools.bench.report import check_writable
 from strata.tools.bench.workload import Figure, FreshPrompts, source_ids
 from strata.tools.statistics import show_statistics
 from strata.tools.tables import percent, print_table
@@ -37,6 +41,8 @@ class Options:
     repeats: int
     cores: int | None
     peer: bool
+    peer_cache: bool
+    json: Path | None
     overrides: dict[str, object]
 
 
@@ -53,6 +59,8 @@ class _Run:
 def run(options: Options) -> None:
     if options.peer:
         require_peer()
+    if options.json:
+        check_writable(options.json)
     with display.progress_bars() as progress:
         file = GgufFile(source.resolve(options.model, progress))
     runs = _list_runs(options, file)
@@ -72,14 +80,15 @@ def run(options: Options) -> None:
         found = machine.probe()
         drive = f"the drive reads {drive_rate / 1e9:.2f} GB/s" if drive_rate else "no direct reads"
         ram = f"{size(found.available_bytes)} of RAM available"
-        print(f"{compare.hardware(found, gpu)}; {found.usable_cores} cores; {ram}; {drive}")
+        setup = f"{compare.hardware(found, gpu)}; {found.usable_cores} cores; {ram}; {drive}"
+        print(setup, flush=True)
         with ExitStack() as limits:
             if options.vram and gpu is not None:
                 limits.enter_context(vram_limit.smaller_card(gpu, options.vram))
             sides = {"Strata": (strata := _Strata(config, runs)).figures}
         show_statistics(strata.statistics)
         strata.print_disk_use(drive_rate)
-        for setting in _peer_settings(file, gpu, strata.statistics, options.prompt) if options.peer else []:
+        for setting in _peer_settings(file, gpu, strata.statistics, options) if options.peer else []:
             ram_limit.drop_cached_pages(file.paths)
             load = Load(
                 path=str(file.paths[0]),
@@ -91,6 +100,9 @@ def run(options: Options) -> None:
             )
             sides[f"llama.cpp, mapped: {setting.name}"] = _time_peer(load, setting, runs)
     _print_sides(sides)
+    if options.json:
+        report = {"setup": setup, "figures": sides, "strata_statistics": strata.statistics}
+        options.json.write_bytes(msgspec.json.encode(report) + b"\n")
 
 
 def _list_runs(options: Options, file: GgufFile) -> list[_Run]:
@@ -166,12 +178,12 @@ class _Strata:
             self._disk.setdefault(figure.name, []).append((old.disk, new.disk, lookups))
 
 
-def _peer_settings(file: GgufFile, gpu: int | None, strata: Statistics, longest: int) -> list[Setting]:
+def _peer_settings(file: GgufFile, gpu: int | None, strata: Statistics, options: Options) -> list[Setting]:
     """On a GPU it gets as much VRAM for experts as Strata had: as whole layers, and as a cache."""
     if gpu is None:
-        return cpu_settings(longest)[:1]
-    settings = gpu_settings(file, min(1, strata.cache_bytes / expert_bytes(file).total()), longest)
-    return settings[:1] + settings[1:][-1:]
+        return cpu_settings(options.prompt)[:1]
+    settings = gpu_settings(file, min(1, strata.cache_bytes / expert_bytes(file).total()), options.prompt)
+    return settings[:1] + settings[1:2] * options.peer_cache
 
 
 def _time_peer(load: Load, setting: Setting, runs: list[_Run]) -> dict[str, list[float]]:
@@ -181,11 +193,12 @@ def _time_peer(load: Load, setting: Setting, runs: list[_Run]) -> dict[str, list
         peer.finish_loading()
         peer.ask(Time(setting.name, runs[0].prompt, []))
         figures = {_LAUNCH_COLUMN: [time.perf_counter() - start]}
+        display.say(f"first token after {figures[_LAUNCH_COLUMN][0]:.1f} s")
         for each in runs[1:]:
             seconds = peer.ask(Time(setting.name, each.prompt, each.answer[:-1])).seconds
+            display.say(f"{each.figure.name}: {each.figure.timed_tokens / seconds:,.1f} tokens/s")
             if each.is_timed:
                 figures.setdefault(each.figure.name, []).append(each.figure.timed_tokens / seconds)
-    display.say(", ".join(f"{name} {statistics.median(values):.1f}" for name, values in figures.items()))
     return figures
 
 

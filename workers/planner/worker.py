@@ -80,13 +80,15 @@ def _place(
 ) -> Planner:
     """Tells a stage and its helpers what their caches start with."""
     own, helpers = offers[stage.exchange.primary], [offers[name] for name in stage.exchange.helpers]
+    workspace, limits = Workspace(stage.program, own.cache_bytes), stage.program.limits
     store.set_pinned_bytes(own.pinned_bytes)
+    store.set_borrowed_bytes(workspace.loan_bytes(limits.planned_rows, limits.reserved_pages))
     planner = start_planner(
         store,
         own.cache_bytes,
         stage.run.pcie_share,
         uses,
-        Workspace(stage.program, own.cache_bytes).staging_offset,
+        workspace.staging_offset,
         [offer.cache_bytes for offer in helpers],
     )
     for offer, offsets in zip([own, *helpers], [planner.offsets, *planner.helper_offsets], strict=True):

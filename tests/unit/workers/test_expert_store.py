@@ -106,6 +106,18 @@ def test_ram_needs_no_copy_of_what_the_device_holds(model, total, expected, back
     assert end.decode.disk.bytes == 0
 
 
+def test_spare_ram_keeps_copies_of_what_a_prompts_buffers_displace(model, total):
+    values = {"expert_ram_bytes": int(0.85 * total), "chunk": 32, "device": device("cpu", 0.5)}
+    with threaded_run(model, **values) as run:
+        run.loaded()
+        for seed in range(3):
+            run.answer([random_ids(32, seed)], 30)
+        run.answer([random_ids(32, seed=9)], 1)
+        end = run.statistics()
+    assert end.locations.count(2) < 0.45 * len(end.locations)  # the last prompt has emptied slots
+    assert end.prompt.disk.bytes == end.decode.disk.bytes == 0
+
+
 @pytest.mark.parametrize("share", [None, 0.0])
 @pytest.mark.parametrize("backend", DEVICES)
 def test_with_nothing_pinned_the_cache_adapts_and_prompts_run_on_the_device(model, backend, share):
