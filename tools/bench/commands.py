@@ -126,6 +126,9 @@ def disk(
     peer_cache: Annotated[
         bool, typer.Option(help="On a GPU, time its expert cache as well as whole layers there.")
     ] = True,
+    peer_library: Annotated[
+        Path | None, typer.Option(exists=True, dir_okay=False, help="Another build of its libggml-cpu.so.")
+    ] = None,
     json: Annotated[Path | None, typer.Option(dir_okay=False, help="Write every run's figures here.")] = None,
     overrides: Annotated[
         list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Change Strata's config.")
@@ -147,6 +150,7 @@ def disk(
         cores=cores,
         peer=peer,
         peer_cache=peer_cache,
+        peer_library=peer_library,
         json=json,
         overrides=dict(map(parse_override, overrides or [])),
     )

@@ -42,6 +42,7 @@ class Options:
     cores: int | None
     peer: bool
     peer_cache: bool
+    peer_library: Path | None
     json: Path | None
     overrides: dict[str, object]
 
@@ -97,6 +98,7 @@ def run(options: Options) -> None:
                 threads=compare.peer_threads(found, gpu),
                 context=context,
                 pinned=False,
+                cpu_library=str(options.peer_library.resolve()) if options.peer_library else None,
             )
             sides[f"llama.cpp, mapped: {setting.name}"] = _time_peer(load, setting, runs)
     _print_sides(sides)
