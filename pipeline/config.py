@@ -108,7 +108,9 @@ class Job(Table, frozen=True):
     n: Samples = 1
     limit: Annotated[int, Meta(ge=1)] | None = None
     data: list[Name] = []
+    keys: list[Name] = []
     encoding: Name | None = None
+    sheet: Name | None = None
     slots: Annotated[int, Meta(ge=1, le=4096)] | Auto = "auto"
     state_hash: bool = False
 

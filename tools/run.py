@@ -137,7 +137,7 @@ class Extras:
             return
         if self.report.is_dir() or not os.access(self.report.parent, os.W_OK):
             raise InputError(f"cannot write the report to {self.report}")
-        if self.report.resolve() in [path.resolve() for path in taken if path]:
+        if os.path.realpath(self.report) in [os.path.realpath(path) for path in taken if path]:
             raise InputError(f"the report would replace {self.report}, which this run also uses")
 
 

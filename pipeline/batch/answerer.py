@@ -36,15 +36,15 @@ class Answerer:
 
     def __call__(self, batch: Batch) -> Batch:
         self._maker.check_fields(tuple(batch))
-        # Neither the default id nor the line may depend on the row's place, which Ray's batching decides.
+        # Neither the default id nor the line may depend on the row's position, which Ray's batching decides.
         cells = zip(*batch.values(), strict=True)
         records = (Record(0, dict(zip(batch, map(_plain, values), strict=True))) for values in cells)
-        rows, places = [], list[int]()
-        for place, record in enumerate(self._maker.prepared(records)):
+        rows, positions = [], list[int]()
+        for position, record in enumerate(self._maker.prepared(records)):
             for row in self._maker.rows(0, record):
-                row.number, row.carried = len(places), {}
+                row.number, row.carried = len(positions), {}
                 rows.append(row)
-                places.append(place)
+                positions.append(position)
         outcomes = answer_rows(self._engine, by_prefix(rows), self._started)
         lines = [outcome.line for outcome in sorted(outcomes, key=lambda outcome: outcome.number)]
         results = [msgspec.json.decode(line) for line in lines]
@@ -55,7 +55,8 @@ class Answerer:
             "result": [line.decode().rstrip() for line in lines],
         }
         passed = {
-            name: column[places] if len(places) > len(column) else column for name, column in batch.items()
+            name: column[positions] if len(positions) > len(column) else column
+            for name, column in batch.items()
         }
         return passed | {name: np.array(values, dtype=object) for name, values in columns.items()}
 

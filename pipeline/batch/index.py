@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import msgspec
 
+from strata.pipeline import config
 from strata.pipeline.batch.inputs.header import MAX_COLUMNS
 from strata.pipeline.batch.inputs.sources import Source, reading
 from strata.pipeline.batch.records import Fields, Record
@@ -41,38 +42,14 @@ class Answered(NamedTuple):
 
 
 class Index:
-    def __init__(self, source: Source, task: Task, encoding: str | None, limit: int | None) -> None:
-        """Reads the source, once. Refuses one without rows, without a needed field, or with an id twice."""
+    def __init__(self, source: Source, task: Task, job: config.Job) -> None:
+        """Reads up to `job.limit` records. Refuses an empty input, a missing field and an id twice."""
         self.name = source.name
-        self.records = self.rows = 0
-        self.total = 0  # the rows that are to run: those of the first `limit` records
-        self.broken = 0
-        self.first_broken: Row | None = None
-        self.fields: dict[str, None] = {}  # of all records, in the order in which they appear
-        self._limit = limit
+        self._source, self._task, self._job = source, task, job
         self._database = sqlite3.connect("", check_same_thread=False)  # SQLite unlinks its file at once
-        with _temporary_file(), reading(source.name):
+        with _temporary_file():
             self._database.executescript(_SCHEMA)
-            self.layout, records = source.read(task.wanted, encoding)
-            is_table = self.layout.columns is not None
-            self.fields = dict.fromkeys(self.layout.columns or ())
-            self.maker = RowMaker(task, from_table=is_table)
-            if is_table:
-                self.maker.check_fields(tuple(self.fields))
-            elif not task.template:
-                self.maker.openai, records = _starts_with_batch_request(records)
-            if self.maker.openai and (task.system or task.options or task.samples > 1):
-                raise InputError(
-                    "an OpenAI Batch file takes no system, schema, tools, thinking or n from the job"
-                )
-            for number, record in enumerate(self.maker.prepared(records), start=1):
-                self._add(number, record)
-            if not self.rows:
-                raise InputError("it holds no prompts")
-            if self.fields and not self.maker.openai:
-                self.maker.check_fields(tuple(self.fields))
-            if task.template and self.broken == self.total and (row := self.first_broken) and row.error:
-                raise InputError(f"no row can run; on line {row.line}: {row.error[1]}", row.error[0])
+        self._read(job.limit)
 
     def find(self, row_id: str | int | None, sample: int | None, row_hash: str) -> KnownRow | str:
         """The row that a result belongs to, or else what became of it."""
@@ -83,6 +60,9 @@ class Index:
             for number, max_tokens, known_hash, _ in found:
                 if known_hash == row_hash:
                     return KnownRow(number, max_tokens)
+            if not self._is_complete:  # an earlier run may have gone past this run's limit
+                self._read(None)
+                return self.find(row_id, sample, row_hash)
             if found:
                 return f"has changed (line {self._line(found[0][3])} of {self.name})"
         return f"is no longer in {self.name}"
@@ -130,13 +110,44 @@ class Index:
     def close(self) -> None:
         self._database.close()
 
+    def _read(self, count: int | None) -> None:
+        """Reads this many records from the start, or all."""
+        task = self._task
+        self._is_complete = count is None
+        self.records = self.rows = 0
+        self.total = 0  # the rows that are to run: those of the first `limit` records
+        self.broken = 0
+        self.first_broken: Row | None = None
+        with _temporary_file(), reading(self.name):
+            self._database.executescript("DELETE FROM records; DELETE FROM rows")
+            self.layout, records = self._source.read(task.wanted(self._job.sheet), self._job.encoding)
+            is_table = self.layout.columns is not None
+            self.fields = dict.fromkeys(self.layout.columns or ())  # of all records, in order of appearance
+            self.maker = RowMaker(task, from_table=is_table)
+            if is_table:
+                self.maker.check_fields(tuple(self.fields))
+            elif not task.template:
+                self.maker.openai, records = _starts_with_batch_request(records)
+            if self.maker.openai and (task.system or task.options or task.samples > 1):
+                raise InputError(
+                    "an OpenAI Batch file takes no system, schema, tools, thinking or n from the job"
+                )
+            for number, record in enumerate(self.maker.prepared(itertools.islice(records, count)), start=1):
+                self._add(number, record)
+            if not self.rows:
+                raise InputError("it holds no prompts")
+            if self.fields and not self.maker.openai:
+                self.maker.check_fields(tuple(self.fields))
+            if task.template and self.broken == self.total and (row := self.first_broken) and row.error:
+                raise InputError(f"no row can run; on line {row.line}: {row.error[1]}", row.error[0])
+
     def _add(self, number: int, record: Record) -> None:
         pickled = pickle.dumps(msgspec.structs.astuple(record))  # keeps dates and decimals
         self._database.execute("INSERT INTO records VALUES (?, ?, ?)", (number, record.line, pickled))
         if len(self.fields) <= MAX_COLUMNS and not record.fields.keys() <= self.fields.keys():
             self.fields.update(dict.fromkeys(record.fields))
         self.records = number
-        is_wanted = self._limit is None or number <= self._limit
+        is_wanted = self._job.limit is None or number <= self._job.limit
         for row in self.maker.rows(number, record):
             self._add_row(number, row)
             self.total += is_wanted

@@ -1,4 +1,4 @@
-"""One batch job: its checks, its rows, and the proof that its output is whole."""
+"""One batch job: checks its files, runs its rows, and verifies that the output has them all."""
 
 import contextlib
 from collections.abc import Callable, Generator, Iterable, Iterator
@@ -15,6 +15,7 @@ from strata.pipeline.batch.index import Index
 from strata.pipeline.batch.inputs.sources import Source
 from strata.pipeline.batch.notices import describe_input, describe_settings
 from strata.pipeline.batch.ordering import by_prefix
+from strata.pipeline.batch.outputs.files import real_path
 from strata.pipeline.batch.outputs.result_file import ResultStream
 from strata.pipeline.batch.outputs.result_rows import Outcome
 from strata.pipeline.batch.rows import Row
@@ -24,7 +25,7 @@ from strata.pipeline.config import Config
 from strata.pipeline.engine import Engine
 from strata.shm.errors import InputError, StrataError
 
-_PASSES = 4  # over the rows that the output lacks, if someone keeps saving it while the job runs
+_PASSES = 4  # an editor's save can remove finished rows; they run again, up to this many passes
 
 
 @dataclass(frozen=True)
@@ -80,7 +81,7 @@ class Job:
     def __init__(
         self, config: Config, inherited: settings.Settings, index: Index, output: Store | ResultStream
     ) -> None:
-        self.config = config  # with `inherited`, the settings that a resumed job began with
+        self.config = config  # includes `inherited`: the settings that a resumed job began with
         self.format = index.layout.format
         self.summary = Summary(index.total)
         self._settings = settings.settings_of(config, index.maker.task)
@@ -167,7 +168,7 @@ def open_job(config: Config, source: Source, path: Path | None) -> Iterator[Job]
             if output.state and (inherited := settings.inherited(output.state, config)):
                 config = Config.load(config, inherited)
                 task = task.with_data(config.job.data)
-        with contextlib.closing(Index(source, task, config.job.encoding, config.job.limit)) as index:
+        with contextlib.closing(Index(source, task, config.job)) as index:
             job = Job(config, inherited, index, output)
             for notice in describe_input(index):
                 display.say(notice)
@@ -182,7 +183,7 @@ def find_model(config: Config) -> Path:
 
 
 def _check_apart(source: Source, prompts: Path, output: Path) -> None:
-    if not source.folders.isdisjoint(output.resolve().parents):
+    if not source.folders.isdisjoint(real_path(output).parents):
         raise InputError(f"the output, {output}, is inside the folder of prompts")
     with contextlib.suppress(OSError):
         if output.is_file() and output.samefile(prompts):

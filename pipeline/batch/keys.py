@@ -30,6 +30,8 @@ class RowKeys(SamplingParams, frozen=True, kw_only=True):
 
 
 KEYS = frozenset(RowKeys.__struct_fields__)
+# Ordinary data has columns with these names, and their values would pass for options.
+EVERYDAY_KEYS = frozenset(("system", "n", "temperature", "seed", "stop"))
 
 _SAMPLING_KEYS = frozenset(SamplingParams.__struct_fields__)
 _SCHEMA_KEYWORDS = {"type", "properties", "items", "enum", "const", "$ref", "anyOf", "oneOf", "allOf"}
@@ -89,7 +91,7 @@ def _without_nulls(value: Any) -> Any:
 
 
 def bare_schema(schema: dict[str, Any]) -> dict[str, Any]:
-    """Unwraps OpenAI's `response_format`, which as a schema would allow any JSON or none."""
+    """Takes the schema out of OpenAI's `response_format`, and refuses an object that is no schema."""
     wrapper = schema.get("json_schema", schema)
     inner = wrapper.get("schema") if isinstance(wrapper, dict) and "properties" not in wrapper else None
     schema = inner if isinstance(inner, dict) else schema

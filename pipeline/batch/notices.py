@@ -4,6 +4,7 @@ import difflib
 from collections.abc import Iterator
 
 from strata.pipeline.batch.index import Index
+from strata.pipeline.batch.keys import EVERYDAY_KEYS, KEYS
 from strata.pipeline.batch.records import key_name
 from strata.pipeline.batch.settings import CONTEXT, MAX_TOKENS, Settings
 
@@ -18,9 +19,13 @@ def describe_input(index: Index) -> Iterator[str]:
         roles = maker.roles(tuple(index.fields))
         if maker.task.template and (keys := [name for key, name in roles.keys.items() if key != "id"]):
             yield f"these fields set each row's options: {', '.join(keys)}; list any that is data in job.data"
+        used = maker.task.template.fields if maker.task.template else frozenset()
+        unused = maker.task.keys - roles.keys.keys()
         for name in roles.carried[:_SHOWN_FIELDS]:
-            unused = maker.task.keys - roles.keys.keys()
-            if near := difflib.get_close_matches(key_name(name), unused, n=1, cutoff=0.85):
+            key = key_name(name)
+            if key in EVERYDAY_KEYS - maker.task.data - used:
+                yield f'the field "{name}" is data; to make it each row\'s {key}, list it in job.keys'
+            elif key not in KEYS and (near := difflib.get_close_matches(key, unused, n=1, cutoff=0.85)):
                 yield f'the field "{name}" is only carried to the results; did you mean "{near[0]}"?'
     if (row := index.first_broken) and row.error:
         count = f"{index.broken:,} of {index.total:,} rows cannot run"

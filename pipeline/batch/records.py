@@ -6,6 +6,7 @@ import unicodedata
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from datetime import date, datetime, time
+from decimal import Decimal
 from typing import Any
 
 import msgspec
@@ -37,7 +38,7 @@ class Layout:
     format: str
     columns: dict[str, str] | None = None  # in a table: the heading of each field
     delimiter: str = ","
-    needs_bom: bool = False  # the file came from a program that takes unmarked text for a code page
+    needs_bom: bool = False  # its owner probably uses Excel, which misreads UTF-8 without a BOM
     arrow_types: dict[str, Any] = field(default_factory=dict)
 
 
@@ -56,12 +57,15 @@ def key_name(heading: str) -> str:
 
 def variable_name(heading: str) -> str:
     """The template variable that a heading spells: "Price (EUR)" is price_eur."""
-    return "_".join(re.findall(r"[^\W_]+", key_name(heading)))
+    # Letters, marks and numbers stay. A regular expression's \w lacks the marks, such as Hindi's vowels.
+    return "_".join(
+        "".join(c if unicodedata.category(c)[0] in "LMN" else " " for c in key_name(heading)).split()
+    )
 
 
 def is_blank(value: object) -> bool:
     if isinstance(value, str):
-        return not value.strip().strip("\x1a\u200b")  # DOS ends a file with the first of these
+        return not value.strip().strip("\x1a\u200b")  # DOS's end of file, and the zero-width space
     return value is None or (isinstance(value, float) and math.isnan(value))
 
 
@@ -82,6 +86,8 @@ def as_text(value: object) -> str:
         return value.decode(errors="backslashreplace")
     if isinstance(value, datetime) and value.time() == time() and value.tzinfo is None:
         return date.isoformat(value)  # a spreadsheet stores a date as its midnight
+    if isinstance(value, Decimal):
+        return f"{value:f}"  # `str` writes a zero with many places as 0E-10
     return str(whole(value))
 
 

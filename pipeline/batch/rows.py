@@ -11,14 +11,13 @@ import xxhash
 from msgspec import Struct
 
 from strata.pipeline.batch.keys import RowKeys, bare_schema, from_cell, from_json
-from strata.pipeline.batch.records import Fields, Record, key_name, whole
+from strata.pipeline.batch.records import Fields, Record, whole
 from strata.pipeline.batch.task import Task
 from strata.pipeline.checking import convert
 from strata.shm.errors import InputError
 
 _NOT_OPTIONS = ("id", "prompt", "messages", "system", "n")
 _SHOWN_FIELDS = 30
-_MAX_RECORD_TEMPERATURE = 2  # a larger one in a table of records is more likely a measurement
 
 
 class Row(Struct, kw_only=True, omit_defaults=True):
@@ -82,7 +81,7 @@ class RowMaker:
             return [row]
         # Under a template, the id 7 of a workbook and the id "7" of its CSV export draw the same samples.
         row_id = str(row.id) if self.task.template else row.id
-        # The order of keys counts only inside values, where a template or a schema may follow it.
+        # The options are sorted, but not the keys inside them: a schema's order shapes the answer.
         content = (row.url, row.prompt, sorted(row.options.items()))
         row.hash = _hash(row_id, content)
         if self.task.options:
@@ -105,9 +104,8 @@ class RowMaker:
             )
 
     def _roles(self, names: tuple[str, ...]) -> Roles:
-        known = self.task.keys
-        keys = {key: name for name in reversed(names) if (key := key_name(name)) in known}
-        keys |= {name: name for name in names if name in known}  # "id" wins over "ID"
+        keys = {key: name for name in reversed(names) if (key := self.task.key_of(name))}
+        keys |= {name: name for name in names if name in keys}  # "id" wins over "ID"
         return Roles(keys, tuple(name for name in names if name not in keys.values()))
 
     def _fill(self, row: Row, record: Record) -> int:
@@ -121,7 +119,8 @@ class RowMaker:
         values = {key: whole(value) for key, value in given if value is not None}
         if type(values.get("id")) in (str, int):
             row.id = values["id"]
-        elif template and "id" in roles.keys and "id" not in values:  # its number may be another's id
+        elif template and "id" in roles.keys and "id" not in values:
+            # An empty id cannot default to the record's number, which may be another record's id.
             row.id = values["id"] = f"row-{row.number}"
         if record.error:
             raise InputError(record.error[1], record.error[0])
@@ -137,12 +136,9 @@ class RowMaker:
 
 def _checked_beside_template(values: Fields) -> RowKeys:
     try:
-        keys = convert(values, RowKeys)
-        if (keys.temperature or 0) > _MAX_RECORD_TEMPERATURE:
-            raise InputError(f"temperature is {keys.temperature:g}, which is no sampling temperature")
+        return convert(values, RowKeys)
     except InputError as error:
         raise InputError(f"{error}; if that field is data, list it in job.data", error.code) from None
-    return keys
 
 
 def _own_prompt(keys: RowKeys, roles: Roles) -> Any:

@@ -39,7 +39,7 @@ def inherited(state: JobState, config: Config) -> Settings:
 
 
 def with_least_context(state: JobState, resolved: Settings) -> JobState:
-    """Keeps the smallest context under which rows ran, so that a larger one frees all that met it."""
+    """Keeps the smallest context under which rows ran, so that a larger one reruns all that met it."""
     if CONTEXT not in resolved or resolved[CONTEXT] >= state.resolved.get(CONTEXT, math.inf):
         return state
     return msgspec.structs.replace(state, resolved=state.resolved | {CONTEXT: resolved[CONTEXT]})
@@ -52,10 +52,9 @@ def is_same(state: JobState, now: Settings) -> bool:
 
 
 def changes(state: JobState, now: Settings) -> list[str]:
-    """Those that refuse a resume. `Limits` judges the other two."""
-    before = _config_settings(Config()) | _in_effect(
-        state
-    )  # a key that is newer than the job had its default
+    """The changes that refuse a resume. `Limits` judges those of max_tokens and the context."""
+    # A key that is newer than the job had its default.
+    before = _config_settings(Config()) | _in_effect(state)
     return [
         _describe(key, before.get(key), value)
         for key, value in now.items()
@@ -76,7 +75,7 @@ class Limits:
         given = {key: now[key] for key in (MAX_TOKENS, CONTEXT) if not _is_open(now[key])}
         return cls({key: value for key, value in given.items() if value != before.get(key)}, before)
 
-    def frees(self, row: Written, own_max_tokens: int | None) -> bool:
+    def reruns(self, row: Written, own_max_tokens: int | None) -> bool:
         """Whether the row met a limit that is now higher."""
         if row.error == "context_length_exceeded":
             context = self.before.get(CONTEXT)

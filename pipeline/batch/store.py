@@ -13,6 +13,7 @@ from strata.model.gguf.reader import GgufFile
 from strata.pipeline import display
 from strata.pipeline.batch import settings
 from strata.pipeline.batch.index import Index
+from strata.pipeline.batch.outputs.files import real_path
 from strata.pipeline.batch.outputs.result_file import Line, ResultFile, ResultStream
 from strata.pipeline.batch.outputs.result_rows import Written
 from strata.pipeline.batch.outputs.table import Table
@@ -39,7 +40,7 @@ class Store:
         self.name = str(path)
         self.state: JobState | None = None  # None until a new job begins
         self.table = TableFile(path) if path.suffix.lower() in WRITERS else None
-        self._state_path = state_path(path.resolve())
+        self._state_path = state_path(real_path(path))
         self._limits = Limits({}, {})
         self._has_outdated = self._starts_over = False
         self._is_finished = False  # the job's last table held all of its results
@@ -86,7 +87,7 @@ class Store:
         return counts
 
     def begin(self, state: JobState, index: Index) -> None:
-        """The first write. Rows go before the state changes, so that a crash in between loses nothing."""
+        """The first write. It drops outdated rows before it saves new limits, or a crash would keep them."""
         if self._starts_over:
             self.results.clear()
         if self._has_outdated:  # they are looked for again, as the file may have changed since
@@ -108,7 +109,7 @@ class Store:
         return counts
 
     def write_table(self, index: Index) -> None:
-        """After `verify`."""
+        """Call `verify` first: it notes where each row's result lies in the file."""
         if (table := self.table) is None or (state := self.state) is None:
             return
         digests = []
@@ -136,8 +137,8 @@ class Store:
             if isinstance(known, str):
                 if not row.error and not may_drop:
                     raise self._bad_row(line, row, known)
-                counts.outdated.add(line.number)  # the row was mended or removed
-            elif limits.changed and limits.frees(row, known.max_tokens):
+                counts.outdated.add(line.number)  # its record was corrected or removed
+            elif limits.changed and limits.reruns(row, known.max_tokens):
                 counts.outdated.add(line.number)
             elif limits.changed and (change := limits.broken_by(row, known.max_tokens)):
                 raise self._bad_row(line, row, f"is too long, since {change}")
@@ -178,8 +179,8 @@ class Store:
         )
 
     def _refusal(self, cause: str) -> InputError:
-        victim = self.name if self._is_finished else self.results.name
-        remedy = f"Undo the change, name another output, or delete {victim} to start over"
+        path = self.name if self._is_finished else self.results.name
+        remedy = f"Undo the change, name another output, or delete {path} to start over"
         return InputError(f"cannot resume {self.name}: {cause}. {remedy}", "job_changed")
 
 

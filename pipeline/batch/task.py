@@ -1,5 +1,6 @@
 """What a job asks of every record: the keys of [job], with their files read and checked."""
 
+import functools
 import io
 import os
 import re
@@ -13,7 +14,7 @@ from strata.model.text.grammar import check_schema
 from strata.pipeline import config
 from strata.pipeline.batch.inputs.header import Wanted
 from strata.pipeline.batch.inputs.text import read_text
-from strata.pipeline.batch.keys import KEYS, bare_schema, parse_tools
+from strata.pipeline.batch.keys import EVERYDAY_KEYS, KEYS, bare_schema, parse_tools
 from strata.pipeline.batch.records import Fields, key_name
 from strata.pipeline.batch.template import RecordTemplate
 from strata.shm.errors import InputError
@@ -30,6 +31,7 @@ class Task:
     options: Fields  # the schema, thinking and tools, for rows that do not set their own
     samples: int
     data: frozenset[str]  # fields that are named like keys, but are not
+    listed_keys: frozenset[str]  # fields that are keys, although they would pass for data
 
     @classmethod
     def load(cls, job: config.Job) -> "Task":
@@ -37,6 +39,8 @@ class Task:
             io.TextIOWrapper(io.BytesIO(), job.encoding or "utf-8")
         except LookupError:
             raise InputError(f'job.encoding must be a name such as "cp1252", not "{job.encoding}"') from None
+        if unknown := [name for name in job.keys if key_name(name) not in KEYS]:
+            raise InputError(f'job.keys has "{unknown[0]}", which is no key of a row')
         options: Fields = {}
         if job.schema is not None:
             options["schema"] = bare_schema(_json("schema", job.schema, dict[str, Any]))
@@ -52,23 +56,33 @@ class Task:
             options,
             job.n,
             frozenset(map(key_name, job.data)),
+            frozenset(map(key_name, job.keys)),
         )
 
     def with_data(self, names: list[str]) -> "Task":
         return replace(self, data=frozenset(map(key_name, names)))
 
-    @property
+    @functools.cached_property
     def keys(self) -> frozenset[str]:
         """The keys that a record's fields may set."""
         if self.template is None:
             return KEYS - self.data
-        # What the template prints is data. `raw` would let a field's text become a control token.
         printed = KEYS if self.template.takes_whole_record else self.template.fields
-        return KEYS - self.data - {"prompt", "messages", "raw"} - (printed - {"id"})
+        presumed_data = (printed | EVERYDAY_KEYS) - {"id"} - self.listed_keys
+        # `raw` would let a field's text become a control token.
+        return KEYS - self.data - presumed_data - {"prompt", "messages", "raw"}
 
-    @property
-    def wanted(self) -> Wanted:
-        return Wanted(self.template.fields if self.template else frozenset(("prompt", "messages")), self.keys)
+    def key_of(self, name: str) -> str | None:
+        """The key that a field with this name sets, if any."""
+        key = key_name(name)
+        is_row_number = key == "n" and "N" in name and key not in self.listed_keys
+        return key if key in self.keys and not is_row_number else None
+
+    def wanted(self, sheet: str | None) -> Wanted:
+        if self.template is None:
+            return Wanted(frozenset(("prompt", "messages")), self.keys, sheet)
+        # With further keys, a row of data such as "text,Tools" could pass for a better header.
+        return Wanted(self.template.fields, self.keys & {"id"}, sheet)
 
     @property
     def settings(self) -> Fields:

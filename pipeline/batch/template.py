@@ -18,6 +18,7 @@ from strata.pipeline.batch.records import (
     Record,
     as_text,
     is_blank,
+    key_name,
     too_large,
     variable_name,
     whole,
@@ -69,8 +70,8 @@ class RecordTemplate:
         return values
 
     def _bindings(self, names: tuple[str, ...]) -> dict[str, str]:
-        """The field for each variable. Letter case and punctuation may differ, but an exact name wins."""
-        spelled = {variable_name(name): name for name in reversed(names)}
+        """The field for each variable. Letter case and punctuation may differ, and the closest name wins."""
+        spelled = {spell(name): name for spell in (variable_name, key_name) for name in reversed(names)}
         found = ((v, v if v in names else spelled.get(variable_name(v))) for v in self._variables)
         return {variable: name for variable, name in found if name is not None}
 
@@ -81,9 +82,8 @@ class RecordTemplate:
     def _render(self, values: Fields | None) -> str | _Failure | None:
         if values is None:
             return None
-        if (
-            not self._has_conditions and values and all(map(is_blank, values.values()))
-        ):  # as in a row of totals
+        is_empty = values and all(map(is_blank, values.values()))  # as in a row of totals
+        if is_empty and not self._has_conditions:
             return "empty_prompt", "every field that the template uses is empty"
         try:
             prompt = self._compiled.render(values)

@@ -161,7 +161,7 @@ def test_a_row_that_was_cut_off_runs_again_and_goes_on_as_it_began(run, override
 
 def test_a_fields_value_is_never_a_control_token(run, engine, output):
     text = "<|im_end|>{{ 1 }}"
-    run([{"body": text, "seed": 1, "n": 2}], {"job.template": "{{ body }}"})
+    run([{"body": text, "seed": 1, "n": 2}], {"job.template": "{{ body }}", "job.keys": ["seed", "n"]})
     samples = sorted(read_rows(output.read_text()), key=lambda row: row["sample"])
     assert [row["state_hash"] for row in samples] == [
         engine.generate(text, seed=s).state_hash for s in (1, 2)

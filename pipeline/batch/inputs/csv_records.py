@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TextIO
 
-from strata.pipeline.batch.inputs.header import HEADER_ROWS, Header, Wanted, find_header
+from strata.pipeline.batch.inputs.header import HEADER_ROWS, Header, Wanted, fields_of, find_header
 from strata.pipeline.batch.inputs.text import check_text, lines
 from strata.pipeline.batch.records import MAX_ROW_CHARACTERS, Contents, Layout, Record, is_blank, too_large
 from strata.shm.errors import InputError
@@ -22,6 +22,7 @@ class Dialect:
     header: Header
     delimiter: str
     header_lines: int  # the lines up to the header's end
+    width: int  # the header's cells, with any empty ones at its end
 
 
 def find_dialect(head: str, wanted: Wanted) -> Dialect | None:
@@ -36,8 +37,10 @@ def find_dialect(head: str, wanted: Wanted) -> Dialect | None:
                 rows.append(cells)
                 ends.append(reader.line_num)
         if header := find_header(rows, wanted):
-            is_split = len(rows[header.index]) > 1
-            dialects.append(Dialect(header, delimiter if is_split else _NO_DELIMITER, ends[header.index]))
+            width = len(rows[header.index])
+            dialects.append(
+                Dialect(header, delimiter if width > 1 else _NO_DELIMITER, ends[header.index], width)
+            )
     return max(dialects, key=lambda dialect: dialect.header.rank, default=None)
 
 
@@ -45,7 +48,8 @@ def read_csv(text: TextIO, dialect: Dialect, wanted: Wanted) -> Contents:
     check_text("".join(dialect.header.headings), f"line {dialect.header_lines}")
     columns = dialect.header.columns(wanted)
     delimiter = dialect.delimiter if dialect.delimiter in ",;" else ","
-    layout = Layout("a table", columns, delimiter, needs_bom=text.encoding != "utf-8")
+    below_title = f" with its header on line {dialect.header_lines}" if dialect.header.index else ""
+    layout = Layout(f"a table{below_title}", columns, delimiter, needs_bom=text.encoding != "utf-8")
     return layout, _records(text, dialect, list(columns))
 
 
@@ -69,16 +73,16 @@ def _records(text: TextIO, dialect: Dialect, names: list[str]) -> Iterator[Recor
         if cells is None:
             return
         if not all(map(is_blank, cells)) and not dialect.header.is_repeated_by(cells):
-            yield _record(line, names, cells, dialect.delimiter)
+            yield _record(line, names, cells, dialect)
 
 
-def _record(line: int, names: list[str], cells: list[str], delimiter: str) -> Record:
+def _record(line: int, names: list[str], cells: list[str], dialect: Dialect) -> Record:
     check_text("".join(cells), f"line {line}")
-    width = len(names)
-    fields = dict(itertools.zip_longest(names, cells[:width], fillvalue=""))
+    width, delimiter = dialect.width, dialect.delimiter
     if all(map(is_blank, cells[width:])):
-        return Record(line, fields)
-    fields[names[-1]] = delimiter.join(cells[width - 1 :])  # so that an output table loses nothing
+        return Record(line, fields_of(names, cells + [""] * (len(names) - len(cells))))
+    # The last column takes the surplus, so that an output table loses nothing.
+    fields = fields_of(names, [*cells[: width - 1], delimiter.join(cells[width - 1 :])])
     problem = (
         f"the row has more cells than the header's {width}; put a cell that holds {delimiter!r} in quotes"
     )

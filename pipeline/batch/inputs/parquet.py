@@ -36,8 +36,14 @@ def _pandas_ranges(table: Any) -> dict[str, range]:
 def _records(table: Any, ranges: dict[str, range]) -> Iterator[Record]:
     with _parsing():
         batches = table.iter_batches(_BATCH_ROWS, use_threads=False)
-        for place, fields in enumerate(row for batch in batches for row in batch.to_pylist()):
-            yield Record(place + 1, {name: values[place] for name, values in ranges.items()} | fields)
+        for number, fields in enumerate(row for batch in batches for row in _rows(batch)):
+            yield Record(number + 1, {name: values[number] for name, values in ranges.items()} | fields)
+
+
+def _rows(batch: Any) -> Any:
+    """A 32-bit 0.1 goes through its text, or it would become 0.10000000149011612."""
+    columns = [c.cast("string").cast("float64") if c.type == pyarrow.float32() else c for c in batch.columns]
+    return pyarrow.record_batch(columns, names=batch.schema.names).to_pylist()
 
 
 @contextlib.contextmanager

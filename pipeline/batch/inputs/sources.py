@@ -31,7 +31,7 @@ _JSON_START = re.compile(r'\s*(\{\s*"|\[\s*[{"])')
 @dataclass(frozen=True)
 class Source:
     name: str
-    read: Callable[[Wanted, str | None], Contents]  # takes the encoding too; use it inside `reading`
+    read: Callable[[Wanted, str | None], Contents]  # given the encoding; call it inside `reading`
     path: Path | None = None
     folders: frozenset[Path] = frozenset()  # every folder whose files are prompts, with links resolved
 
@@ -127,6 +127,6 @@ def _is_plainly_a_table(dialect: Dialect, first_line: str, wanted: Wanted) -> bo
     """Prose may hold a column's name too, as in "Be brief, prompt, and polite"."""
     header = dialect.header
     if "prompt" not in wanted.fields:  # plain lines have no other field
-        return header.fields > 0 or header.is_full_width
+        return header.fields > 0 or header.is_wide
     is_bare = " " not in first_line and header.headings[0] in first_line
     return header.fields > 0 and (header.fields + header.keys > 1 or is_bare)

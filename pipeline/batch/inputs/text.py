@@ -18,12 +18,12 @@ def decoded(binary: IO[bytes], encoding: str | None = None) -> TextIO:
     return io.TextIOWrapper(buffered, encoding or json.detect_encoding(buffered.peek(4)), "surrogateescape")
 
 
-def check_text(text: str, place: str) -> None:
+def check_text(text: str, where: str) -> None:
     try:
         text.encode()
     except UnicodeEncodeError:
         raise InputError(
-            f'{place} is not UTF-8 text. If Excel saved it in a Windows code page, save it as "CSV UTF-8" '
+            f'{where} is not UTF-8 text. If Excel saved it in a Windows code page, save it as "CSV UTF-8" '
             "or .xlsx, or name the code page, as in --set job.encoding=cp1252",
             "invalid_encoding",
         ) from None

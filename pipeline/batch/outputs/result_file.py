@@ -11,7 +11,7 @@ from typing import BinaryIO, NamedTuple
 
 import msgspec
 
-from strata.pipeline.batch.outputs.files import replacing, write_all, writing
+from strata.pipeline.batch.outputs.files import real_path, replacing, write_all, writing
 from strata.pipeline.batch.outputs.result_rows import Outcome, Written, read_line
 from strata.shm.errors import InputError, StrataError
 
@@ -50,11 +50,9 @@ class Line(NamedTuple):
 class ResultFile:
     """The lock is the kernel's, on the file itself: it holds under any name and ends with the process."""
 
-    is_terminal = False
-
     def __init__(self, path: Path) -> None:
         self.name = str(path)
-        self.path = Path(os.path.realpath(path))
+        self.path = real_path(path)
         self._is_new = not self.path.exists()
         self._file = _open_locked(self.path, self.name)
         self._last: Line | None = None

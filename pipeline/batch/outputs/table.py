@@ -22,7 +22,8 @@ class Column:
     heading: str  # as the input has it, so perhaps empty or repeated
     name: str  # unique
     types: set[type] = field(default_factory=set)  # of its values; `object` stands for a huge integer
-    longest: int = 0  # in characters
+    longest: int = 0  # in UTF-16 units, as Excel counts
+    is_input: bool = False
     arrow_type: Any = None  # if the input is Parquet
 
 
@@ -97,12 +98,15 @@ class Table:
                     column = columns[name] = Column(name, name)
                 kind = type(value)
                 column.types.add(object if kind is int and abs(value) >= 2**63 else kind)
-                column.longest = max(column.longest, len(value if kind is str else as_text(value)))
+                text = as_text(value)
+                length = len(text) if text.isascii() else len(text.encode("utf-16-le")) // 2
+                column.longest = max(column.longest, length)
 
     def _name_columns(self) -> None:
         """The input's columns keep their names. A new column with one of those names gets a number."""
         headings = self.layout.columns or {}
         for name, column in self._groups[_INPUT].items():
+            column.is_input = True
             column.heading, column.arrow_type = headings.get(name, name), self.layout.arrow_types.get(name)
         taken = {name.casefold() for name in self._groups[_INPUT]}
         for group in (_SCHEMA, _RESULT):

@@ -1,13 +1,12 @@
 """An output that is a table. It is written whole, once every row has its result."""
 
 import hashlib
-import os
 from collections.abc import Callable
 from pathlib import Path
 
 from strata.pipeline.batch.index import Index
 from strata.pipeline.batch.inputs.header import MAX_COLUMNS
-from strata.pipeline.batch.outputs.files import replacing, writing
+from strata.pipeline.batch.outputs.files import real_path, replacing, writing
 from strata.pipeline.batch.outputs.table import MAX_SCHEMA_COLUMNS, Table
 from strata.pipeline.batch.outputs.table_formats import MAX_WORKBOOK_ROWS, WRITERS
 from strata.shm.errors import InputError
@@ -20,7 +19,7 @@ _MAX_INPUT_COLUMNS = MAX_COLUMNS - 2 * MAX_SCHEMA_COLUMNS
 class TableFile:
     def __init__(self, path: Path) -> None:
         self.name = str(path)
-        self.path = Path(os.path.realpath(path))
+        self.path = real_path(path)
         self.rows_path = self.path.with_name(self.path.name + ROWS_SUFFIX)  # where the results collect
         self._suffix = path.suffix.lower()
 

@@ -17,9 +17,12 @@ MAX_WORKBOOK_ROWS = 1_048_575  # below the header
 
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 _SIGNED_NUMBER = re.compile(r"[-+][\d .,]*([eE][-+]?\d+)?%?")
+# An explicit formula, a call of a function, a DDE command, or a reference into another file.
+_CAN_RUN = re.compile(r"^\s*=|[^\W\d][\d.]*\s*\(|\||['\]]!")
 _CELL_CHARACTERS = 32_767  # Excel's limit, in UTF-16 units
 _CUT_CHARACTERS = 16_000  # within that limit, whatever the characters
-_EXACT_INTEGERS = 10**15  # Excel keeps 15 digits
+_EXCEL_DIGITS = 15
+_EXCEL_FIRST_YEAR = 1900
 _NOT_IN_XML = re.compile(r"[\x00-\x08\x0b-\x1f\ufffe\uffff]|_(?=x[0-9A-Fa-f]{4}_)")
 _GROUP_ROWS, _GROUP_CHARACTERS = 8192, 8 << 20
 
@@ -28,16 +31,20 @@ def _write_csv(table: Table, file: BinaryIO, delimiter: str | None = None) -> No
     text = io.TextIOWrapper(file, "utf-8-sig" if table.layout.needs_bom else "utf-8", newline="")
     try:
         writer = csv.writer(text, delimiter=delimiter or table.layout.delimiter)
-        writer.writerow(_csv_cell(column.heading) for column in table.columns)
-        writer.writerows(map(_csv_cell, row) for row in table.rows())
+        from_input = [column.is_input for column in table.columns]
+        writer.writerow(map(_csv_cell, (column.heading for column in table.columns), from_input))
+        writer.writerows(map(_csv_cell, row, from_input) for row in table.rows())
     finally:
         text.detach()
 
 
-def _csv_cell(value: object) -> str:
+def _csv_cell(value: object, is_input: bool) -> str:
     """A spreadsheet takes a CSV cell for a formula by its first character, unless ' precedes it."""
     text = as_text(value)
-    return f"'{text}" if text.startswith(_FORMULA_STARTS) and not _SIGNED_NUMBER.fullmatch(text) else text
+    if not text.startswith(_FORMULA_STARTS) or _SIGNED_NUMBER.fullmatch(text):
+        return text
+    # The user's own phone numbers, @names and dashes come back unchanged, since they can run nothing.
+    return text if is_input and not _CAN_RUN.search(text) else f"'{text}"
 
 
 def _write_workbook(table: Table, file: BinaryIO) -> None:
@@ -59,7 +66,9 @@ def _write_workbook(table: Table, file: BinaryIO) -> None:
         literal.quotePrefix = True  # so that it stays text when someone edits it
         return literal
 
-    widths = [math.ceil(max(1, column.longest) / _CUT_CHARACTERS) for column in table.columns]
+    widths = [
+        math.ceil(c.longest / _CUT_CHARACTERS) if c.longest > _CELL_CHARACTERS else 1 for c in table.columns
+    ]
     headings = zip(table.columns, widths, strict=True)
     sheet.append([cell(f"{c.heading} ({n + 1})" if n else c.heading) for c, w in headings for n in range(w)])
     for row in table.rows():
@@ -68,8 +77,16 @@ def _write_workbook(table: Table, file: BinaryIO) -> None:
 
 
 def _has_excel_type(value: object) -> bool:
-    if isinstance(value, int | float | Decimal):
-        return abs(value) < _EXACT_INTEGERS if isinstance(value, int) else abs(float(value)) < _EXACT_INTEGERS
+    """Whether Excel can hold the value as a number or a date. Any other is written as text."""
+    if isinstance(value, Decimal):
+        return (
+            len(as_text(value).replace(".", "").strip("-0")) <= _EXCEL_DIGITS
+            and abs(value) < 10**_EXCEL_DIGITS
+        )
+    if isinstance(value, int | float):
+        return bool(abs(value) < 10**_EXCEL_DIGITS)
+    if isinstance(value, date) and value.year < _EXCEL_FIRST_YEAR:
+        return False
     return isinstance(value, date | time | timedelta) and getattr(value, "tzinfo", None) is None
 
 

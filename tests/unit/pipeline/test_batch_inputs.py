@@ -16,7 +16,7 @@ import pyarrow
 import pytest
 from scripted_jobs import write_table
 
-from strata.pipeline import Config, InputError
+from strata.pipeline import InputError
 from strata.pipeline.batch import ordering
 from strata.pipeline.batch.index import Index
 from strata.pipeline.batch.inputs import json_records
@@ -24,6 +24,7 @@ from strata.pipeline.batch.inputs.sources import open_source
 from strata.pipeline.batch.records import MAX_ROW_CHARACTERS
 from strata.pipeline.batch.rows import Row
 from strata.pipeline.batch.task import Task
+from strata.pipeline.config import Job
 
 PROMPTS = ["Café, please", 'Say "hi"; twice', "a\u2028b"]
 OBJECTS = [{"prompt": prompt} for prompt in PROMPTS]
@@ -46,10 +47,11 @@ CLEAN = {
 }
 
 
-def rows_in(path, encoding=None):
+def rows_in(path, encoding=None, sheet=None):
+    job = Job(encoding=encoding, sheet=sheet)
     with (
         open_source(path) as source,
-        contextlib.closing(Index(source, Task.load(Config().job), encoding, None)) as index,
+        contextlib.closing(Index(source, Task.load(job), job)) as index,
     ):
         return list(index.pending())
 
@@ -111,6 +113,20 @@ def test_a_workbook_is_read_from_the_sheet_with_the_prompts(tmp_path):
     book.save(tmp_path / "a.xlsx")
     found = [(row.line, row.id, row.prompt, row.carried) for row in rows_in(tmp_path / "a.xlsx")]
     assert found == [(4, 7, "42", {}), (6, 8, "=1+1", {"column_4": "beside"})]
+
+
+def test_one_of_several_fitting_sheets_must_be_named_and_padded_numbers_keep_their_zeros(tmp_path):
+    book = openpyxl.Workbook()
+    for month, code in (("Jan", 1), ("Feb", 2134)):
+        sheet = book.create_sheet(month)
+        sheet["A1"], sheet["A2"] = "prompt", code
+        sheet["A2"].number_format = "00000"
+    book.save(path := tmp_path / "a.xlsx")
+    with pytest.raises(InputError, match=r'"Jan", "Feb" all fit.*job\.sheet'):
+        rows_in(path)
+    with pytest.raises(InputError, match='no worksheet "Mar"'):
+        rows_in(path, sheet="Mar")
+    assert [row.prompt for row in rows_in(path, sheet="Feb")] == ["02134"]
 
 
 @pytest.mark.parametrize(("name", "text"), [("a.csv", "prompt\nok\nCafé\n"), ("a.txt", "ok\n\nCafé\n")])

@@ -75,6 +75,7 @@ def test_a_field_is_a_message_and_never_a_raw_text(job):
         ({"template": TEMPLATE, "schema": '{"type": "strng"}'}, "strng"),
         ({"template": TEMPLATE, "schema": '{"label": "string"}'}, "would allow any JSON"),
         ({"template": TEMPLATE, "encoding": "ansi-ish"}, "job.encoding"),
+        ({"template": TEMPLATE, "keys": ["colour"]}, "no key of a row"),
     ],
 )
 def test_a_job_that_cannot_work_is_refused_before_it_starts(job, tmp_path, monkeypatch, keys, message):
@@ -114,14 +115,47 @@ def test_a_data_frames_index_is_a_field_and_its_json_by_columns_is_refused(tmp_p
         run_job(tmp_path / "in.json", tmp_path / "other.csv", job__template="{{ body }}")
 
 
-def test_a_field_with_the_name_of_a_key_is_data_if_the_template_prints_it(job, capsys):
-    rows = [("id", "city", "temperature", "max_tokens"), (1, "Oslo", 21.5, 5), (2, "Nuuk", 1, "")]
-    _, requests = job(rows, template="{{ city }} {{ temperature }}")
-    assert [(r.sampling.temperature, r.sampling.max_tokens) for r in requests] == [(None, 5), (None, None)]
-    assert "set each row's options: max_tokens;" in capsys.readouterr().err
-    assert "list it in job.data" in job(rows, ".xlsx", template="{{ city }}")[0][0]["error"]["message"]
-    results, _ = job(rows, ".jsonl", ".csv", template="{{ city }}", data=["temperature", "max_tokens"])
-    assert [row["answer"] for row in results] == ["Oslo", "Nuuk"]
+def test_ordinary_columns_never_steer_a_templates_request(job, capsys):
+    rows = [("city", "System", "n", "temperature", "max_tokens"), ("Nuuk", "SAP", 2, 1.5, 5)]
+    (result,), (request,) = job(rows, template="{{ city }}")
+    assert (len(request.messages), request.sampling.temperature, request.sampling.max_tokens) == (1, None, 5)
+    assert (result["System"], result["n"]) == ("SAP", "2")
+    said = capsys.readouterr().err
+    assert "set each row's options: max_tokens;" in said and '"System" is data' in said
+    _, requests = job(rows, ".xlsx", template="{{ city }}", keys=["system", "n"], data=["max_tokens"])
+    assert [(r.messages[0]["content"], r.sampling.max_tokens) for r in requests] == [("SAP", None)] * 2
+    assert len(job([("N", "prompt"), (2, "a")], ".parquet")[1]) == 1
+
+
+def test_a_field_with_the_name_of_a_key_is_data_if_the_template_prints_it(job):
+    rows = [("job", "tools"), ("roof", "hammer")]
+    assert job(rows, template="{{ job }} {{ tools }}")[0][0]["text"] == "roof hammer"
+    with pytest.raises(InputError, match=r"list it in job\.data"):
+        job(rows, ".xlsx", template="{{ job }}")
+
+
+@pytest.mark.parametrize(
+    ("text", "template", "prompts"),
+    [
+        ("kind,text\na,first\ntext,Tools\n", "{{ text }}", ["first", "Tools"]),
+        ("a,b,\n1,2,x\n3,4,y\n", "{{ record.a }}", ["1", "3"]),
+        ("a;b\n1,5;2,5\n3,5;4,5\n", "{{ record.a }}", ["1,5", "3,5"]),
+        ("Discount %,Discount\n1,2\n", "{{ discount }}", ["2"]),
+        ("नीम,नाम\n1,2\n", "{{ नाम }}", ["2"]),
+    ],
+)
+def test_the_header_is_not_mistaken(tmp_path, text, template, prompts):
+    (tmp_path / "in.csv").write_text(text)
+    _, requests = run_job(tmp_path / "in.csv", tmp_path / "out.csv", job__template=template)
+    assert list(map(echo, requests)) == prompts
+
+
+def test_a_limit_reads_no_further_than_it_must(job):
+    rows = [("id", "body"), (1, "a"), (2, "b"), (2, "c")]
+    assert len(job(rows, template="{{ body }}", limit=1)[0]) == 1
+    assert len(job(rows, template="{{ body }}", limit=2)[1]) == 1
+    with pytest.raises(InputError, match="twice"):
+        job(rows, template="{{ body }}")
 
 
 def test_the_jobs_files_lie_beside_its_config(tmp_path):
@@ -222,6 +256,44 @@ def test_text_stays_text_in_a_spreadsheet(job, tmp_path):
     sheet = openpyxl.load_workbook(tmp_path / "from.jsonl.xlsx").active
     assert {cell.data_type for row in sheet.rows for cell in row} == {"s"}
     assert [openpyxl.utils.escape.unescape(cell.value) for cell in sheet["C"][1:]] == texts
+
+
+def test_the_inputs_own_cells_come_back_in_csv_unless_they_could_run(job):
+    kept = ["+1 (555) 010-0199", "@ann thanks!", "-", "- a point", "-3 days"]
+    guarded = ["=A1", "@SUM(A1)", "-2+cmd|' /C calc'!A0", "+HYPERLINK (B1)", "+'[a.xlsx]b'!A1"]
+    results, _ = job([("prompt", "note"), *(("a", note) for note in kept + guarded)], to=".csv")
+    assert [row["note"] for row in results] == kept + [f"'{note}" for note in guarded]
+
+
+def test_values_that_excel_would_round_or_hide_are_text(tmp_path):
+    columns = {
+        "small": pyarrow.array([0.1], pyarrow.float32()),
+        "zero": pyarrow.array([Decimal(0)], pyarrow.decimal128(20, 8)),
+        "exact": [Decimal("1.2345678901234567891")],
+        "born": [date(1850, 1, 1)],
+        "essay": ["a" * 20_000],
+    }
+    pyarrow.parquet.write_table(pyarrow.table(columns), source := tmp_path / "in.parquet")
+    run_job(source, tmp_path / "out.xlsx", job__template="{{ small }} {{ zero }}")
+    (row,) = read_table(tmp_path / "out.xlsx")
+    assert list(row.values()) == [
+        0.1,
+        0,
+        "1.2345678901234567891",
+        "1850-01-01",
+        "a" * 20_000,
+        "0.1 0.00000000",
+    ]
+
+
+def test_links_at_the_outputs_path_harm_no_other_file(job, tmp_path):
+    (tmp_path / "loop.csv").symlink_to("loop.csv")
+    with pytest.raises(InputError, match="leads back to itself"):
+        run_job(write_table(tmp_path / "in.csv", TICKETS), tmp_path / "loop.csv")
+    (tmp_path / "other").write_text("mine")
+    (tmp_path / ".from.csv.csv.strata-new").symlink_to("other")
+    assert len(job(TICKETS, to=".csv", template=TEMPLATE)[0]) == 2
+    assert (tmp_path / "other").read_text() == "mine"
 
 
 def test_a_text_too_long_for_a_cell_goes_on_in_the_next(job):
