@@ -52,7 +52,7 @@ class StoredTensor:
 
     def rows(self, first: int, count: int) -> NDArray[np.float32]:
         if self.dtype in _INTEGERS:
-            raise bad_file(self.file.path, f"holds weights of the shape {self.shape} as integers")
+            raise _unsupported_type(self.file.path, "weights", self.dtype)
         data = self.row_bytes(first, count)
         if self.dtype == FP8:
             assert self.scales
@@ -157,11 +157,7 @@ def tensors_in(file: ReadableFile) -> dict[str, StoredTensor]:
     for name, entry in entries.items():
         item_bytes = _ITEM_BYTES.get(entry.dtype)
         if item_bytes is None:
-            raise InputError(
-                f"{file.path} holds {name} as {entry.dtype}; "
-                "only checkpoints in F32, F16, BF16, FP8 or MXFP4 can be converted",
-                code="unsupported_model",
-            )
+            raise _unsupported_type(file.path, name, entry.dtype)
         start, end = entry.data_offsets
         if start < 0 or end - start != math.prod(entry.shape) * item_bytes:
             raise bad_file(file.path, f"is damaged: {name} has {end - start:,} bytes for {entry.shape}")
@@ -172,3 +168,10 @@ def tensors_in(file: ReadableFile) -> dict[str, StoredTensor]:
         for name, entry in entries.items()
         for start, end in [entry.data_offsets]
     }
+
+
+def _unsupported_type(path: Path, what: str, dtype: str) -> InputError:
+    return InputError(
+        f"{path} holds {what} as {dtype}; only checkpoints in F32, F16, BF16, FP8 or MXFP4 can be converted",
+        code="unsupported_model",
+    )

@@ -78,9 +78,7 @@ _OWN_SIZES = {
         "index_topk": 5,
         "n_routed_experts": 6,
         "q_lora_rank": 32,
-        "head_dim": 64,
-        "o_lora_rank": 32,
-        "index_head_dim": 32,
+        "o_lora_rank": 32,  # llama.cpp crashes on indexer heads below 64, and on other heads of their size
     },
     "deepseek2": {
         "n_routed_experts": 8,
