@@ -232,7 +232,7 @@ def windows(
         list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Change Strata's config.")
     ] = None,
 ) -> None:
-    """Time decode steps of 1, 2, 4 and 6 rows from one answer."""
+    """Time decode steps of 1, 2, 4 and 6 rows of one request, as checking drafts takes."""
     from strata.pipeline.config import parse_override
     from strata.tools.bench.vram_limit import parse_total
     from strata.tools.bench.windows import run
@@ -257,7 +257,7 @@ def batch(
             help="Make each row so many tokens from a different place in the text.",
         ),
     ] = None,
-    max_tokens: Annotated[int, typer.Option(min=1, help="The longest answer.")] = 64,
+    max_tokens: Annotated[int, typer.Option(min=1, help="The longest completion.")] = 64,
     repeats: Annotated[int, typer.Option(min=1, help="Timed rounds, after a short one to warm up.")] = 3,
     vram_share: Annotated[
         float, typer.Option(min=0, max=1, help="The share of the experts that each side keeps on the GPU.")
@@ -348,7 +348,7 @@ def eviction(
 
 @app.command()
 def plan() -> None:
-    """Time the planner on windows of several sizes."""
+    """Time the planner on batches of several sizes."""
     from strata.tools.bench.plan import run
 
     run()

@@ -14,20 +14,20 @@ from strata.tools.bench.peer_messages import TimeBatch, TimeTogether
 
 @dataclass
 class _Slot:
-    tokens: list[int]  # the prompt, and all of the answer that is read back
+    tokens: list[int]  # the prompt, and all of the completion that is read back
     prompt: int
     position: int
 
 
 def time_batch(context: Any, request: TimeBatch) -> float:
-    """Reads the prompts' common prefix once. It is spared the sampling, as the answers are given."""
+    """Reads the prompts' common prefix once. It is spared the sampling, as the completions are given."""
     memory, capacity = llama_cpp.llama_get_memory(context), llama_cpp.llama_n_batch(context)
     sequences = min(llama_cpp.llama_n_seq_max(context), len(request.prompts))
     columns = zip(*(prompt[:-1] for prompt in request.prompts), strict=False)
     shared = len(list(itertools.takewhile(lambda column: len(set(column)) == 1, columns)))
     waiting = collections.deque(
-        _Slot(prompt + answer[:-1], len(prompt), shared)
-        for prompt, answer in zip(request.prompts, request.answers, strict=True)
+        _Slot(prompt + completion[:-1], len(prompt), shared)
+        for prompt, completion in zip(request.prompts, request.completions, strict=True)
     )
     batch, slots = llama_cpp.llama_batch_init(capacity, 0, 1), dict[int, _Slot]()
     llama_cpp.llama_memory_clear(memory, False)
@@ -42,7 +42,7 @@ def time_batch(context: Any, request: TimeBatch) -> float:
         for sequence in range(sequences):
             if waiting and sequence not in slots:
                 slots[sequence] = waiting.popleft()
-        # Every answer gets its next token, and prompts take the rest of the batch.
+        # Every completion gets its next token, and prompts take the rest of the batch.
         room = capacity - sum(slot.position >= slot.prompt for slot in slots.values())
         for sequence, slot in sorted(slots.items()):
             rows = min(slot.prompt - slot.position, room) if slot.position < slot.prompt else 1

@@ -43,11 +43,11 @@ class Time(Struct, frozen=True, tag=True):
 
 
 class TimeBatch(Struct, frozen=True, tag=True):
-    """Times the work of giving each prompt its answer, with the setting's sequences in parallel."""
+    """Times the work of giving each prompt its completion, with the setting's sequences in parallel."""
 
     setting: str
     prompts: list[list[int]]
-    answers: list[list[int]]
+    completions: list[list[int]]
 
 
 class TimeTogether(Struct, frozen=True, tag=True):

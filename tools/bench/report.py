@@ -117,7 +117,7 @@ def _circumstances(report: Report) -> dict[str, str]:
         )
     if report.decode_tokens and (decode := report.strata_statistics.decode).fetched_ahead:
         lines["Decode"] += (
-            f"; {percent(decode.used_ahead, decode.fetched_ahead)} of fetched guesses were right"
+            f"; {percent(decode.used_ahead, decode.fetched_ahead)} of prefetched experts were used"
         )
     for length, traffic in report.strata_prompt_traffic.items():
         if traffic.fetched_bytes:

@@ -56,10 +56,12 @@ class Rounds:
     def _time(self, figure: Figure, entrants: list[tuple[Peer, Setting]]) -> list[tuple[Side, float]]:
         sources = self._prompts[: None if figure.decode else 1]
         prompts = self._texts.get(figure) or [source.take(figure) for source in sources]
-        strata_rate, answers = self._time_strata(figure, prompts)
+        strata_rate, completions = self._time_strata(figure, prompts)
         if figure.turns > 1:
-            self._texts[figure] = [prompt + answer for prompt, answer in zip(prompts, answers, strict=True)]
-        continuations = [answer[:-1] for answer in answers]  # what the decode steps read
+            self._texts[figure] = [
+                prompt + completion for prompt, completion in zip(prompts, completions, strict=True)
+            ]
+        continuations = [completion[:-1] for completion in completions]  # what the decode steps read
         rates, fastest = [(self.strata, strata_rate)], self._fastest[figure]
         for peer, setting in entrants:
             time.sleep(_SETTLE_S)
@@ -75,7 +77,7 @@ class Rounds:
         return rates
 
     def _time_strata(self, figure: Figure, prompts: list[list[int]]) -> tuple[float, list[list[int]]]:
-        """Tokens per second, and the answers."""
+        """Tokens per second, and the completions."""
         before = self._engine.statistics()
         time.sleep(_SETTLE_S)
         start = time.perf_counter()
@@ -86,7 +88,7 @@ class Rounds:
         results = [future.result() for future in futures]
         seconds, tokens = time.perf_counter() - start, figure.prompt
         if any(len(result.tokens) != figure.decode + 1 for result in results):
-            raise StrataError(f"an answer ended before its {figure.decode + 1} tokens")
+            raise StrataError(f"a completion ended before its {figure.decode + 1} tokens")
         after = self._engine.statistics()
         if figure.decode:  # from when the last prompt has been read
             seconds = max(r.last_token_s for r in results) - max(r.first_token_s for r in results)

@@ -63,9 +63,9 @@ def _measure(plain: Engine, drafting: Engine, prompts: list[str], repeat: int, t
     results: dict[Engine, list[Result]] = {plain: [], drafting: []}
     for turn, prompt in enumerate(prompts, start=repeat):  # each side goes first as often
         for side in (plain, drafting)[:: (-1) ** turn]:
-            results[side].append(_answer(side, prompt))
+            results[side].append(_complete(side, prompt))
         if results[plain][-1].tokens != results[drafting][-1].tokens:
-            raise StrataError("the drafter changed an answer")
+            raise StrataError("the drafter changed a completion")
     totals.tokens = sum(len(result.tokens) - 1 for result in results[plain])
     for side, rates in ((plain, totals.plain_rates), (drafting, totals.drafting_rates)):
         rates.append(totals.tokens / sum(r.last_token_s - r.first_token_s for r in results[side]))
@@ -74,7 +74,7 @@ def _measure(plain: Engine, drafting: Engine, prompts: list[str], repeat: int, t
     totals.accepted += after.accepted - before.accepted
 
 
-def _answer(engine: Engine, prompt: str) -> Result:
+def _complete(engine: Engine, prompt: str) -> Result:
     time.sleep(_SETTLE_S)
     return engine.generate(prompt)
 

@@ -1,4 +1,4 @@
-"""Times decode steps of several rows from one answer, which is what checking drafts costs."""
+"""Times decode steps of several rows from one completion, which is what checking drafts costs."""
 
 import statistics
 from collections.abc import Mapping
@@ -16,15 +16,15 @@ from strata.tools.tables import percent, print_table
 
 _ROWS = (1, 2, 4, 6)
 _WARM_UP = 6  # rounds
-_MATCH = 24  # ids that tell the drafter where the answer stands
-_DISTANCE = 512  # other ids in between, so that the cache has forgotten the answer's experts
+_MATCH = 24  # ids that tell the drafter where the completion stands
+_DISTANCE = 512  # other ids in between, so that the cache has forgotten the completion's experts
 
 
 def run(model: str, overrides: Mapping[str, object], repeats: int, vram_total: int | None) -> None:
-    """The prompt holds the answer, so every draft is right. `max_tokens` then sets a step's rows."""
+    """The prompt holds the completion, so every draft is right. `max_tokens` then sets a step's rows."""
     file = GgufFile(source.resolve(model))
     if not stand_in.is_stand_in(file):
-        raise InputError(f"{model} is not a stand-in, and only a stand-in's answers are known beforehand")
+        raise InputError(f"{model} is not a stand-in, and only a stand-in's completions are known beforehand")
     length = _MATCH + (_WARM_UP + repeats) * sum(rows + 1 for rows in _ROWS) + 1
     ids = range(stand_in.FIRST_ID, file.tensors["token_embd.weight"].shape[0])
     if len(ids) < length + _DISTANCE:
@@ -62,14 +62,14 @@ def run(model: str, overrides: Mapping[str, object], repeats: int, vram_total: i
 
 
 def _measure(engine: Engine, text: list[int], rounds: int) -> dict[int, list[tuple[float, float]]]:
-    """Each step's seconds and hit rate, by its rows. The answers are added to `text`."""
+    """Each step's seconds and hit rate, by its rows. The completions are added to `text`."""
     steps: dict[int, list[tuple[float, float]]] = {}
     before = engine.statistics().decode
     for rows in _ROWS * rounds:
-        answer = engine.generate(text, max_tokens=rows + 1, ignore_eos=True, temperature=0).tokens
-        if answer != list(range(text[-1] + 1, text[-1] + rows + 2)):
-            raise StrataError(f"the stand-in followed {text[-1]} with {answer}, and should count upwards")
-        text += answer
+        completion = engine.generate(text, max_tokens=rows + 1, ignore_eos=True, temperature=0).tokens
+        if completion != list(range(text[-1] + 1, text[-1] + rows + 2)):
+            raise StrataError(f"the stand-in followed {text[-1]} with {completion}, and should count upwards")
+        text += completion
         after = engine.statistics().decode
         if after.rounds - before.rounds == 1:  # else the engine found so many drafts not worth their cost
             hits = after.lookups.primary - before.lookups.primary

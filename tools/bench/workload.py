@@ -12,7 +12,7 @@ from strata.tools.bench import stand_in
 
 @dataclass(frozen=True)
 class Figure:
-    """The speed of reading a prompt, or with `decode`, that of as many steps after it."""
+    """The speed of a prefill or, with `decode`, that of as many decode steps after it."""
 
     prompt: int
     decode: int = 0
