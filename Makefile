@@ -16,7 +16,7 @@ run: $(VENV)/installed-run-$(CUDA)
 	$(BIN)/strata run --config strata.toml $(ARGS)
 
 test: $(VENV)/installed-test+lint-$(CUDA)
-	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 # mypy needs to see the folders under their installed name, so it gets a link named strata.
 lint: $(VENV)/installed-test+lint-$(CUDA)

@@ -16,7 +16,7 @@ from strata.workers.memory_plan import MemoryPlan
 from strata.workers.memory_plan.ram import disk_bytes
 from strata.workers.specs import DeviceSpec
 
-CHOOSE_ONE = "choose one: put its type or file name after a colon"
+CHOOSE_ONE = "to choose one, put its type or file name after a colon"
 _PARALLEL_HEADERS = 4  # each takes a dozen requests, and a repository may have 30 types
 
 
@@ -29,9 +29,10 @@ class Verdict:
 def verdicts(
     config: Config, machine: Machine, device: DeviceSpec | None, speeds: Speeds | None = None
 ) -> Iterator[Verdict]:
-    """Raises InputError if the source cannot be listed. With `speeds`, each verdict has an estimate."""
+    """Raises InputError if the source cannot be listed. With `speeds`, it compares every type."""
     assert config.model.source
-    variants = sorted(source.variants(config.model.source), key=lambda variant: variant.download_bytes)
+    found = source.variants(config.model.source, every_type=speeds is not None)
+    variants = sorted(found, key=lambda variant: variant.download_bytes)
     pool = ThreadPoolExecutor(_PARALLEL_HEADERS)
     try:
         for variant, header in [(variant, pool.submit(variant.header)) for variant in variants]:

@@ -78,20 +78,28 @@ def resolve_mtp(source: str, model: Path, progress: Progress | None = None) -> P
     return path
 
 
-def variants(source: str) -> list[ModelVariant]:
-    """Every model that `source` could mean. It fetches no weights."""
+def variants(source: str, every_type: bool = True) -> list[ModelVariant]:
+    """The models that `source` could mean. It fetches no weights.
+
+    Without `every_type`, a hub id that names no type means the one that a run would fetch.
+    """
     name, quant = _parse(source)
     if isinstance(name, str) and (record := model_cache.recall(source)):
-        name = record.file
+        is_conversion = not record.file.is_relative_to(record.snapshot)
+        name = record.file if quant or is_conversion or not every_type else name
     if isinstance(name, str):
-        return _with_hub(name, lambda hub: _variants_in(hub, quant))
+        return _with_hub(name, lambda hub: _variants_in(hub, quant, () if every_type else _USUAL_TYPES))
     if name.is_dir():
         return _variants_in(Folder(name), quant)
     return [ModelVariant(name.name, 0, partial(checked, partial(GgufFile, name)))]
 
 
-def _variants_in(repository: Repository, quant: str | None) -> list[ModelVariant]:
+def _variants_in(
+    repository: Repository, quant: str | None, defaults: tuple[str, ...] = ()
+) -> list[ModelVariant]:
     sets = model_sets(repository, quant)
+    if not (quant or _has_checkpoint(repository)):
+        quant = next((each for each in defaults if matching(sets, each)), None)
     if not _has_checkpoint(repository) and len(chosen := matching(sets, quant)) > 1:
         return [gguf_variant(repository, sets[first]) for first in chosen]
     if shards := _choose_gguf(repository, quant):

@@ -18,6 +18,7 @@ from openai.types import Completion
 from openai.types.chat import ChatCompletion
 from running import STRATA, bits, read_rows, set_options, settings, started, strata, wait_until, write_rows
 from scripted_jobs import read_table
+from tiny_models import GRANITE
 
 from strata.model.convert.converter import convert
 from strata.pipeline import Config, Engine, InputError, Request
@@ -244,11 +245,11 @@ def test_a_terminal_shows_a_bar_for_a_job_from_standard_input(overrides, output)
 
 
 @pytest.mark.granite
-def test_the_readmes_command_labels_the_example_tickets(granite_folder, tmp_path):
+def test_the_readmes_command_labels_the_example_tickets(tmp_path):
     files = ["--prompts", EXAMPLES / "tickets.csv", "--schema", EXAMPLES / "label.json"]
     template = ["--template", "Classify: {{ subject }} {{ body }}"]
     options = [*files, *template, "--output", "labelled.csv", "--set", "device=[]"]
-    done = strata("run", granite_folder, *options, cwd=tmp_path)
+    done = strata("run", GRANITE, *options, cwd=tmp_path)
     assert done.returncode == 0 and "6 done, 0 failed;" in done.stderr
     tickets, rows = read_table(EXAMPLES / "tickets.csv"), read_table(tmp_path / "labelled.csv")
     for ticket, row in zip(tickets, rows, strict=True):

@@ -1,4 +1,3 @@
-import importlib.util
 import json
 import mmap
 import os
@@ -9,25 +8,15 @@ from contextlib import closing
 import numpy as np
 import pytest
 from bare import Bare
-from typer.testing import CliRunner
+from benching import SHORT, bench, needs_peer
 
 from strata.kernels.quant.formats import FORMATS
 from strata.model.gguf.reader import GgufFile
 from strata.shm.errors import InputError, StrataError
 from strata.tools.bench import resources
-from strata.tools.bench.commands import app
 from strata.tools.bench.peer import Peer, cpu_settings, gpu_settings
 from strata.tools.bench.peer_messages import Close, Load, Setting, Time, TimeBatch
 from strata.tools.bench.workload import Figure, FreshPrompts, source_ids
-
-needs_peer = pytest.mark.skipif(not importlib.util.find_spec("llama_cpp"), reason="no llama-cpp-python")
-SHORT = ("--decode", 6, "--depth", 20, "--prompt", 9, "--prompt", 33)
-
-
-def bench(*arguments):
-    result = CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
-    assert result.exit_code == 0, result.output
-    return result.stdout
 
 
 @pytest.fixture(scope="module")

@@ -11,7 +11,7 @@ from xml.etree import ElementTree
 import gguf
 import numpy as np
 import pytest
-from test_bench import SHORT, bench, needs_peer
+from benching import SHORT, bench, needs_peer
 
 from strata.pipeline import Engine
 from strata.shm.errors import InputError

@@ -9,6 +9,7 @@ import pytest
 from running import CPU_DEVICE, STRATA, read_rows, set_options, settings, started, strata, write_rows
 
 from strata.pipeline import Config, Engine
+from strata.tools import cli
 
 MESSAGES = [{"role": "system", "content": "be brief"}, {"role": "user", "content": "hi"}]
 ROWS = [
@@ -208,12 +209,17 @@ def test_the_model_inspectors_are_mounted(model, tmp_path):
         ("inspect lookups old", "version 99"),
     ],
 )
-def test_bad_usage_is_one_line_and_harms_no_file(tmp_path, arguments, message):
+def test_bad_usage_is_one_line_and_harms_no_file(tmp_path, monkeypatch, capsys, arguments, message):
     files = {"in": '{"prompt": "hi"}', "old": '{"version": 99}'}
     for name, text in files.items():
         (tmp_path / name).write_text(text)
-    done = strata(*arguments.split(), cwd=tmp_path)
-    assert (done.returncode, done.stdout) == (2, "")
-    (line,) = done.stderr.splitlines()
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "argv", ["strata", *arguments.split()])
+    with open(os.devnull) as nothing, pytest.raises(SystemExit) as end:  # noqa: PTH123
+        monkeypatch.setattr(sys, "stdin", nothing)
+        cli.main()
+    output, errors = capsys.readouterr()
+    assert (end.value.code, output) == (2, "")
+    (line,) = errors.splitlines()
     assert message in line
     assert {path.name: path.read_text() for path in tmp_path.iterdir()} == files

@@ -66,8 +66,10 @@ def test_a_wheel_from_a_git_url_runs_the_main_job(repository, tiny_gguf, tmp_pat
     # A folder named in a .pth file lends its packages, but not the hook of the editable install.
     (site_packages,) = venv.glob("lib/*/site-packages")
     (site_packages / "dependencies.pth").write_text("\n".join(p for p in sys.path if p.endswith("-packages")))
-    unoptimized = "--config-settings=cmake.define.CMAKE_CXX_FLAGS_RELEASE=-O0"  # which builds far sooner
-    call(python, *PIP, "wheel", *OFFLINE, unoptimized, f"git+{repository.as_uri()}", cwd=tmp_path)
+    # Unoptimized and with one of the five builds of the CPU kernels, it compiles far sooner.
+    defines = ("CMAKE_CXX_FLAGS_RELEASE=-O0", "STRATA_X86_KERNELS=OFF")
+    quick = [f"--config-settings=cmake.define.{each}" for each in defines]
+    call(python, *PIP, "wheel", *OFFLINE, *quick, f"git+{repository.as_uri()}", cwd=tmp_path)
     (package,) = tmp_path.glob("*.whl")
     call(python, *PIP, "install", "--ignore-installed", *OFFLINE, package, cwd=tmp_path)
     location = call(python, "-c", "import strata.pipeline as p; print(p.__file__)", cwd=tmp_path)
@@ -75,7 +77,9 @@ def test_a_wheel_from_a_git_url_runs_the_main_job(repository, tiny_gguf, tmp_pat
 
     shutil.copy(ROOT / "strata.toml", tmp_path)
     shutil.copytree(ROOT / "examples", tmp_path / "examples")
-    options = set_options(settings(tiny_gguf("granitemoe"), CPU_DEVICE))
+    options = set_options(
+        settings(tiny_gguf("granitemoe"), CPU_DEVICE, cpu__isa="portable", sampling__max_tokens=2)
+    )
     rows = read_rows(call(venv / "bin/strata", "run", "--config", "strata.toml", *options, cwd=tmp_path))
     prompts = (ROOT / "examples/prompts.jsonl").read_text().splitlines()
     assert [row["id"] for row in rows if row["tokens"]] == [json.loads(line)["id"] for line in prompts]

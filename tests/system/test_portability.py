@@ -15,7 +15,7 @@ import numpy as np
 from backends import run
 from strata.kernels import native
 from strata.shm.errors import InputError
-from test_expert_kernels import case, expert_backend
+from expert_cases import case, expert_backend
 
 shape, weights, rows, expected = case("Q4_0")
 backend, products = expert_backend("auto", shape, weights, rows[:3], np.zeros(3, int))
@@ -35,7 +35,7 @@ except InputError as error:
 @pytest.mark.parametrize(("processor", "isa"), [("Haswell", "avx2"), ("SandyBridge", "portable")])
 def test_a_build_from_a_newer_processor_runs_on_an_older_one(processor, isa):
     command = ["qemu-x86_64", "-cpu", processor, sys.executable, "-c", ON_OLDER_CPU]
-    paths = {"PYTHONPATH": f"{ROOT}/tests/support:{ROOT}/tests/unit/kernels"}
+    paths = {"PYTHONPATH": f"{ROOT}/tests/support"}
     done = subprocess.run(command, env=os.environ | paths, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     assert f"CPU ({isa}," in done.stdout

@@ -122,7 +122,7 @@ def test_busy_is_healthy_and_a_death_fails_every_request(overrides):
 
 
 def test_idle_is_healthy_and_cheap_but_frozen_fails(overrides):
-    patience_s = 5
+    patience_s = 3
     with Engine(overrides=overrides | {"supervisor.patience_s": patience_s}) as engine:
         engine.generate("hi")
         workers = {name: psutil.Process(pid) for name, pid in engine.health().pids.items()}

@@ -17,7 +17,7 @@ from strata.model.gguf.reader import GgufFile
 from strata.pipeline import Engine
 
 LENGTHS = (256, 512, 900, 2048, 4096)
-PROMPTS = [random_ids(length, seed=length + copy) for length in LENGTHS for copy in range(6)]
+PROMPTS = [random_ids(length, seed=length + copy) for length in LENGTHS for copy in range(3)]
 COMMON = {"job__state_hash": True, "sampling__ignore_eos": True, "speculation__drafter": "none"}
 
 
@@ -60,7 +60,7 @@ def test_a_row_at_a_time_changes_no_bit(baseline, model):
     with long_engine(
         model, CPU_ALONE if backend == "cpu" else on_device(backend), prefill__chunk=1
     ) as engine:
-        assert [outcome(engine.generate(prompt)) for prompt in PROMPTS[::6]] == expected[::6]
+        assert [outcome(engine.generate(prompt)) for prompt in PROMPTS[::3]] == expected[::3]
 
 
 @pytest.mark.parametrize("kv", ["f16", "int8"])

@@ -167,10 +167,10 @@ def test_a_bad_file_is_refused_with_the_cause(whole, damage, message):
 
 def test_types_that_the_kernels_lack_open_and_unknown_ones_do_not(whole):
     type_offset = whole.read_bytes().index(b"t0\x02\0\0\0") + 2 + 4 + 2 * 8
-    patch(whole, type_offset, struct.pack("<I", 40))
+    patch(whole, type_offset, struct.pack("<I", 9))
     file = GgufFile(whole)
-    assert (file.tensors["t0"].nbytes, file.tensors["t1"].format) == (36, FORMATS["F32"])
-    with pytest.raises(InputError, match=r"t0 has the type NVFP4; the supported types are .*Q4_K"):
+    assert (file.tensors["t0"].nbytes, file.tensors["t1"].format) == (72, FORMATS["F32"])
+    with pytest.raises(InputError, match=r"t0 has the type Q8_1; the supported types are .*Q4_K"):
         _ = file.tensors["t0"].format
     patch(whole, type_offset, struct.pack("<I", 99))
     with pytest.raises(InputError, match="t0 in the unknown type 99"):

@@ -125,7 +125,7 @@ def test_glms_mtp_layer_converts_alone_and_without_its_copies_of_the_embedding(
         ("leading_dense_block_count", 1, "sets leading_dense_block_count"),
         ("rope.scaling.factor", 2.0, r"RoPE scaling \(linear, by 2\)"),
         ("rope.scaling.type", "longrope", "RoPE scaling"),
-        ("expert_gating_func", 4, "unsupported expert_gating_func"),
+        ("expert_gating_func", 9, "unsupported expert_gating_func"),
         ("expert_weights_norm", False, "not normalized"),
         ("attention.value_length", 32, "its values 32"),
     ],

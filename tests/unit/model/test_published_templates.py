@@ -1,5 +1,6 @@
 """The templates that each family has published: they render as transformers has it, and teach our formats."""
 
+import functools
 import json
 from datetime import date
 
@@ -52,6 +53,11 @@ ASKED = [{"role": "system", "content": "Be brief."}, {"role": "user", "content":
 every_template = pytest.mark.parametrize("name", TEMPLATES)
 
 
+@functools.cache
+def tokenizer_for(name):
+    return byte_tokenizer(template(name))
+
+
 def call(number, arguments=ARGUMENTS):
     return {"id": f"c{number}", "type": "function", "function": {"name": "run", "arguments": arguments}}
 
@@ -64,7 +70,7 @@ def history(*calls, **fields):
 
 
 def rendered(name, messages, **options):
-    tokenizer = byte_tokenizer(template(name))
+    tokenizer = tokenizer_for(name)
     pieces, reasoning = tokenizer.render(Conversation(messages, **options))
     return "".join(each if isinstance(each, str) else tokenizer.piece(each) for each in pieces), reasoning
 
@@ -91,9 +97,7 @@ def test_it_renders_as_transformers_does(name):
 
 @every_template
 def test_its_format_and_its_reasoning_are_recognized(name):
-    assert (byte_tokenizer(template(name)).format.name, rendered(name, ASKED, thinking=True)[1]) == TEMPLATES[
-        name
-    ]
+    assert (tokenizer_for(name).format.name, rendered(name, ASKED, thinking=True)[1]) == TEMPLATES[name]
     assert rendered(name, ASKED, thinking=False)[1] in ("off", "optional")
     prompt, reasoning = rendered(name, ASKED, answer_start="Well,")
     assert prompt.endswith("Well,") and reasoning == "off"
@@ -101,7 +105,7 @@ def test_its_format_and_its_reasoning_are_recognized(name):
 
 @every_template
 def test_the_calls_that_it_writes_are_parsed_and_allowed(name):
-    tokenizer = byte_tokenizer(template(name))
+    tokenizer = tokenizer_for(name)
     chat_format, is_harmony = tokenizer.format, TEMPLATES[name][0] == "harmony"
     calls = [call(1, json.dumps(ARGUMENTS)), call(2, {"code": "12"})][: 1 if is_harmony else 2]
     prompt = rendered(name, history(*calls), tools=TOOLS)[0]

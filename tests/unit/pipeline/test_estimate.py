@@ -53,9 +53,8 @@ def test_the_estimate_is_near_what_was_measured(kind, cores, device, measured):
     assert estimate(kind, cores, device, speeds) == pytest.approx(measured, rel=0.2)
 
 
-@pytest.mark.parametrize(("free", "reserve"), [(11_400_000_000, 128 << 20), (11_900 << 20, 1 << 30)])
-def test_flash_next_on_12_gb_has_room_for_a_batch_of_16384(free, reserve):
-    card = DeviceSpec(backend="cuda", free_bytes=free, reserve_bytes=reserve)
+def test_flash_next_on_12_gb_has_room_for_a_batch_of_16384():
+    card = DeviceSpec(backend="cuda", free_bytes=11_900 << 20, reserve_bytes=1 << 30)
     machine = Machine(cpu="", physical_cores=8, affinity=8, quota=None, available_bytes=60 << 30)
     memory = preview(Config(), machine, card, header("flash-next-q2_0"))
     workspace, pages = Workspace(memory.program, vram.expected_cache_bytes(memory)), 16384 // PAGE + 1

@@ -100,8 +100,8 @@ def test_init_says_that_a_model_fits_only_if_it_can_run(strata, driver, hub, che
     driver(status=100)
     sources = (f"{REPOSITORY}:Q8_0", checkpoint("qwen4exp"), f"{REPOSITORY}:F16", REPOSITORY, "tests/absent")
     outputs = [strata("init", source, "--force")[1] for source in sources]
-    assert ["chat with" in output for output in outputs] == [True, True, False, False, False]
-    assert " fits" not in outputs[2] and "after a colon" in outputs[3] and "cannot tell" in outputs[4]
+    assert ["chat with" in output for output in outputs] == [True, True, False, True, False]
+    assert " fits" not in outputs[2] and "F16" not in outputs[3] and "cannot tell" in outputs[4]
     assert downloads(hub) == []
 
 

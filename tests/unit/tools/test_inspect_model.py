@@ -1,5 +1,6 @@
 import re
 
+import numpy as np
 from tiny_models import rewrite
 
 from strata.model.gguf.reader import GgufFile
@@ -11,15 +12,17 @@ from strata.tools.inspect.model import show_model, show_tokens
 def test_a_model_shows_even_with_a_type_that_cannot_run(tiny_gguf, tmp_path, capsys):
     def change(tensor):
         if tensor.name == "blk.1.ffn_up_exps.weight":
-            return PendingTensor(tensor.name, tensor.shape, "NVFP4", tensor.pieces)  # as large as Q4_0
+            return PendingTensor(
+                tensor.name, tensor.shape, "Q8_1", lambda: [np.zeros(2 * tensor.nbytes, np.uint8)]
+            )
         return tensor
 
     metadata = {"general.name": "[/bold] :smile:", "general.description": "\x1b[2J"}
     show_model(str(rewrite(tiny_gguf("qwen3moe", "Q4_0"), tmp_path / "m.gguf", metadata, change)))
     output = capsys.readouterr().out
-    assert f"experts: {3 * 16 * 3 * 256 * 256:,} in 5.3 MB, 4.50 bits each" in output
-    assert "unsupported types: NVFP4" in output
-    assert re.search(r"blk\.\*\.ffn_up_exps.weight +16 x 256 x 256 +2 Q4_0, 1 NVFP4", output)
+    assert f"experts: {3 * 16 * 3 * 256 * 256:,} in 5.9 MB, 5.00 bits each" in output
+    assert "unsupported types: Q8_1" in output
+    assert re.search(r"blk\.\*\.ffn_up_exps.weight +16 x 256 x 256 +2 Q4_0, 1 Q8_1", output)
     assert "[/bold] :smile:" in output
     assert "\x1b" not in output
 

@@ -51,11 +51,12 @@ def test_ram_and_vram_together_may_hold_what_neither_can(plan):
 
 
 def test_only_a_trunk_that_cannot_fit_is_refused(plan):
-    assert plan(2.5, None).run.expert_ram_bytes < GIB
+    small = {"model__context": 4096, "prefill__chunk": 16}
+    assert plan(2.5, None, **small).run.expert_ram_bytes < GIB
     with pytest.raises(
         InputError, match=r"needs [\d.]+ GiB of RAM \(.*trunk [\d.]+ GiB.*but 1.0 GiB is available"
     ):
-        plan(1, None)
+        plan(1, None, **small)
 
 
 def test_the_keys_set_the_sizes(plan):
