@@ -26,6 +26,9 @@ def show_statistics(statistics: Statistics) -> None:
         f"cached, hit rate {percent(lookups.primary + lookups.other_gpu, lookups.total)} "
         f"over all {lookups.total:,} lookups"
     )
+    ram, has_device = statistics.ram, "primary" in statistics.location_names
+    if ram and ram.bytes < statistics.expert_bytes and not has_device:
+        title = f"{statistics.device}: {size(ram.bytes)} of {size(statistics.expert_bytes)} of experts in RAM"
     rows = [(name, prompt[name], decode[name]) for name in prompt]
     if statistics.prompt.disk.bytes or statistics.decode.disk.bytes:
         prompt, decode = _disk_column(statistics.prompt), _disk_column(statistics.decode)
@@ -37,7 +40,7 @@ def show_statistics(statistics: Statistics) -> None:
         *((f"windows of {label} rows", "", f"{count:,}") for label, count in _windows(drafts).items()),
     ]
     print_table(("", "prompt", "decode"), rows, title, stderr=True)
-    if ram := statistics.ram:
+    if ram:
         sizes = {
             "for experts": ram.bytes,
             "pinned": ram.pinned_bytes,

@@ -9,7 +9,9 @@
 namespace {
 
 constexpr int STREAMING_SHARE = 4;  // a step's reads displace at most a quarter of a pool
-constexpr int PREFILL_PIECES_AHEAD = 28, DECODE_PIECES_AHEAD = 8;
+// In decode about half of the predictions are wrong, and a needed read queues behind them in the drive. So
+// they get only the time in which the drive would idle.
+constexpr int PREFILL_PIECES_AHEAD = 32, DECODE_PIECES_AHEAD = 2;
 constexpr int REFILL_INTERVAL = 16;        // decode steps
 constexpr i64 IDLE_COPY_BYTES = 32 << 10;  // a few microseconds, by which a plan may start late
 

@@ -76,7 +76,7 @@ IoQueue::Job IoQueue::next_job() {
   has_blocked_job_ = false;
   if (exchange_.failed()) return nullptr;
   const int background = needed_reads_ || running_[int(Urgency::PREDICTED)] ? 0 : MOST_BACKGROUND;
-  const int most_running[URGENCIES] = {THREADS, most_predicted_, background};
+  const int most_running[URGENCIES] = {THREADS, most_predicted_ - running_[int(Urgency::NEEDED)], background};
   for (int urgency = 0; urgency < URGENCIES; urgency++) {
     std::deque<Job>& queue = queues_[urgency];
     int searched = 0;

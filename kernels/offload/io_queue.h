@@ -43,7 +43,7 @@ class IoQueue {
 
   void wake();
 
-  // How many pieces may be in flight on a prediction. A needed read queues behind them in the drive.
+  // A predicted piece starts only while fewer than so many needed and predicted ones are in flight.
   void limit_predictions(int pieces);
 
  private:
