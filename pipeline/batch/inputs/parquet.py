@@ -10,7 +10,7 @@ import pyarrow.parquet
 from strata.pipeline.batch.records import Contents, Layout, Record
 from strata.shm.errors import InputError
 
-_BATCH_ROWS = 256
+_BATCH_ROWS = 16  # few, since a small file can unpack to rows of many megabytes each
 _BUFFER_BYTES = 1 << 20  # without a buffer, a row group's whole column is read at once
 
 
