@@ -22,7 +22,7 @@ def convert(values: Mapping[str, Any], kind: type[S]) -> S:
 
 
 def _homes(root: inspect.Type) -> dict[str, str]:
-    """The dotted key for each name that stands in a table."""
+    """Maps the bare name of each key in a nested table to its dotted key, for suggestions."""
     homes: dict[str, str] = {}
     for table in root.fields if isinstance(root, inspect.StructType) else ():
         for part in _alternatives(table.type):

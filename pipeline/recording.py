@@ -135,7 +135,7 @@ class _Stage:
         self._lost = [lost for _, lost in found if lost]
 
     def gap(self) -> tuple[int, int] | None:
-        """The time of the steps of which some lane has lost spans."""
+        """The start and end of the steps whose recording is incomplete, if there are any."""
         if not self._lost:
             return None
         before = self.steps[self.steps["step"] < min(lost.start for lost in self._lost)]
@@ -145,7 +145,10 @@ class _Stage:
 
 
 def _on_host_clock(spans: NDArray[Any], plans: NDArray[Any]) -> NDArray[Any]:
-    """Clocks drift, so each step is moved on its own: until its most promptly seen post meets its plan."""
+    """Shifts the device's spans to the host's clock, one step at a time, since the clocks drift.
+
+    The planner starts just after the device sends a layer's rows. A step's shortest delay is taken as 0.
+    """
     seen = {(step, layer): start for step, layer, start in plans[["step", "layer", "start_ns"]].tolist()}
     posts = spans[spans["activity"] == lanes.ACTIVITIES.index("rows out")]
     offsets: dict[int, int] = {}

@@ -1,1 +1,1 @@
-"""Memory that processes share. It knows bytes, not formats."""
+"""The lowest layer: shared memory, and the errors and small helpers that every other package uses."""

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 Bytes = NDArray[np.uint8]
 
 _HUGE_PAGE = 2 << 20
-_COLLAPSE_BYTES = 64 * _HUGE_PAGE  # for one call, which gives up at the first page that it cannot get
+_COLLAPSE_BYTES = 64 * _HUGE_PAGE  # per madvise call, since a call stops at its first failure
 _MAP_FIXED, _MAP_NORESERVE, _MADV_COLLAPSE = 0x10, 0x4000, 25
 
 _libc = ctypes.CDLL(None, use_errno=True)
@@ -42,11 +42,11 @@ def attach(descriptor: int) -> Bytes:
 
 
 def fill_with_huge_pages(memory: Bytes, threads: int) -> None:
-    """For a new segment, which most systems would give small pages. Before Linux 6.1 it keeps them."""
+    """Backs a new segment with huge pages, which most systems do not by default. It needs Linux 6.1."""
 
     def collapse(start: int) -> None:
         part = memory[start:][:_COLLAPSE_BYTES]
-        part[::_HUGE_PAGE].max()  # the kernel passes over a range with no page in it
+        part[::_HUGE_PAGE].max()  # touches each huge page, since the kernel skips untouched ranges
         _libc.madvise(part.ctypes.data, part.nbytes, _MADV_COLLAPSE)
 
     with ThreadPoolExecutor(threads) as pool:

@@ -19,7 +19,7 @@ def print_table(
         table.add_row(*map(str, row))
     console = Console(stderr=stderr, markup=False, emoji=False, highlight=False)
     if not console.is_terminal:
-        console.width = 1000  # a file has no edge to wrap at
+        console.width = 1000  # lines in a file are not wrapped
     if title:
         console.print(title)
     console.print(table)

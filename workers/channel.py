@@ -71,7 +71,7 @@ class Channel:
             self._context.destroy(linger=_LINGER_MS)
 
     def _has_message(self) -> bool:
-        # The descriptor is far cheaper to ask, but signals only what has happened since ZeroMQ's last look.
+        # Polling the descriptor is far cheaper than asking ZeroMQ, but it signals only new messages.
         if not self._was_empty or self._activity.poll(0):
             self._was_empty = not int(self._inbox.getsockopt(_EVENTS)) & _POLLIN
         return not self._was_empty

@@ -1,4 +1,4 @@
-"""How a worker comes by its experts at the start: the model's files, the arena and the device's cache."""
+"""Sets up a worker's experts at the start: the model's files, the arena and the device's cache."""
 
 import itertools
 

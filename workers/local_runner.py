@@ -49,7 +49,7 @@ class LocalRunner:
         self._counters = exchange.counters.data
         self._workspace = Workspace(program, cache_bytes)
         self._expert_layers = {kind: program.expert_layers(kind) for kind in program.passes}
-        # The lookups of one row in the earlier stages, and up to the end of this one.
+        # Expert lookups for each row: in the earlier stages, and in those and this one together.
         self._earlier_lookups = memory.first_layer * program.experts.top_k
         self._row_lookups = self._earlier_lookups + len(program.expert_layers()) * program.experts.top_k
         self._is_recorded = exchange.layout.recorded

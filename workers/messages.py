@@ -60,7 +60,7 @@ class Result(Struct, frozen=True, kw_only=True):
     seed: int | None = None  # None for a greedy request
     logprobs: list[TokenLogprobs] | None = None  # one for each token, on request
     prompt_logprobs: list[TokenLogprobs] | None = None
-    spellings: dict[int, bytes] = {}  # of the tokens that those name
+    spellings: dict[int, bytes] = {}  # the bytes of each token that `logprobs` names
     state_hash: dict[str, str] | None = None
     drafted: int = 0  # draft tokens that were tried
     accepted: int = 0
@@ -91,7 +91,7 @@ class Stop(Message):
 
 
 class Generate(Message):
-    """The answer is Done."""
+    """The reply is Done."""
 
     request: int
     body: bytes  # a Request in JSON, which only the router's preparers decode
@@ -108,17 +108,17 @@ class CloseGroup(Message):
 
 
 class Tokenize(Message):
-    """The answer is Tokenized."""
+    """The reply is Tokenized."""
 
     request: int
     body: bytes  # a Request in JSON, whose prompt is wanted
-    bos: bool = False  # for raw text, as is the next
+    bos: bool = False  # this field and the next apply only to raw text
     control_tokens: bool = True
     pieces: bool = False
 
 
 class Describe(Message):
-    """The answer is Abilities."""
+    """The reply is Abilities."""
 
     request: int
 
@@ -153,7 +153,7 @@ class Vocabulary(Message):
 
 
 class End(Message):
-    """The router ends every started request, since only it sees stop strings. The answer is Ended."""
+    """The router ends every started request, since only it sees stop strings. The reply is Ended."""
 
     request: int
     kept_tokens: int  # generated tokens that count, the last one included; the primary may be further on
@@ -161,7 +161,7 @@ class End(Message):
 
 
 class Score(Message):
-    """Goes from the supervisor to the primary, through the router. The answer is Scored."""
+    """Goes from the supervisor to the primary, through the router. The reply is Scored."""
 
     request: int
     tokens: list[int]  # at most a context
@@ -319,7 +319,7 @@ class Update(Message):
     prefilled: int = 0  # in reports of a long prompt's progress: how many of its tokens are done
     prompt_logprobs: list[TokenLogprobs] | None = None  # in the first
     logprobs: list[TokenLogprobs] = []  # of the tokens since the previous Update, without a stop id
-    spellings: dict[int, bytes] = {}  # of the tokens that those name
+    spellings: dict[int, bytes] = {}  # the bytes of each token that `logprobs` names
 
 
 class Done(Message):
@@ -350,10 +350,10 @@ class Scored(Message):
 class DiskUse(Struct, frozen=True, kw_only=True):
     """What steps have read of the experts. The disk is no tier: these lookups count under a tier too."""
 
-    lookups: int = 0  # whose expert was read for them
-    bytes: int = 0  # with wrong predictions
-    wait_s: float = 0.0  # in which a layer lacked an expert
-    wait_bytes: int = 0  # that arrived in that time
+    lookups: int = 0  # that needed a read from the disk
+    bytes: int = 0  # all that was read, wrongly predicted experts included
+    wait_s: float = 0.0  # the time that layers waited for an expert
+    wait_bytes: int = 0  # the bytes that arrived while they waited
 
 
 class ExpertRam(Struct, frozen=True, kw_only=True):

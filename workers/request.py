@@ -78,7 +78,7 @@ class Request(Struct, kw_only=True, omit_defaults=True):
     prompt_logprobs: Alternatives | None = None
     prompt_only: bool = False  # nothing is generated
     state_hash: bool | None = None
-    explain_cache: bool = False  # whether a Notice says where the prompt leaves earlier ones
+    explain_cache: bool = False  # whether a Notice says where the prompt diverges from earlier ones
 
 
 def nested_levels(*values: object) -> Iterator[list[Any]]:

@@ -3,7 +3,7 @@
 // A matrix is stored in tiles of 16 rows. A tile holds the same bytes as the file, block by block, but each
 // field of a block (an odd first byte, a leading or trailing half, or a 4-byte word) stands beside that field
 // of the 15 other rows. So one vector load fetches a field for many rows, and a lane is an output row. Where
-// the file's order of bits is slow to unpack, host/tiling.cpp first reorders them within the block.
+// the file's order of bits is slow to unpack, tiling.cpp first reorders them within the block.
 //
 // B reads fields by their byte offset in the block: B::word, B::half, B::bfloat, B::half_bits, B::byte.
 // A quantized format gives weight = scale(group) * (code - bias) - minimum(group), where

@@ -10,7 +10,7 @@ import gguf
 import numpy as np
 from numpy.typing import NDArray
 
-_MOST_THREADS = 6  # beyond these, the GIL is the limit
+_MOST_THREADS = 6  # more would only wait for the GIL
 
 
 def quantized(pieces: Iterable[NDArray[np.float32]], type_name: str) -> Iterator[NDArray[Any]]:

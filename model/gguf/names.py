@@ -33,7 +33,7 @@ def gguf_sets(files: Iterable[str], mtp: bool = False) -> dict[str, list[str]]:
 
 
 def matching(firsts: Iterable[str], quant: str | None) -> list[str]:
-    """Those that a type or a file name picks."""
+    """The models that match a type, such as Q4_K_M, or a file name."""
     if not quant:
         return list(firsts)
     # F16 is not part of BF16, nor Q4_K of Q4_K_M.

@@ -137,7 +137,7 @@ def _cancel(futures: list[Future[Result]]) -> None:
 
 
 def model_name(config: Config) -> str:
-    """A hub id, or the name of a file or folder without its place on this machine."""
+    """A hub id, or the name of a file or folder without its path."""
     source = config.model.source or ""
     return Path(source).name.removesuffix(".gguf") if Path(source).is_absolute() else source
 

@@ -96,7 +96,7 @@ class Handler:
         return await self._generate(request, parsed)
 
     def _check_queue(self, request: _Open) -> None:
-        """A request that is alone may have more choices than there are places."""
+        """Refuses a request if the queue is full. The only open request is always taken, whatever its `n`."""
         slots, queue = self._engine.spec.slots, self._settings.queue
         if len(self._open) > 1 and sum(each.places for each in self._open) > slots + queue:
             request.places = 0

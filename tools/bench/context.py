@@ -19,7 +19,7 @@ _ROOM = _REPEATS * sum(_ADDITIONS) + _DECODE
 def run(overrides: Mapping[str, object], depths: list[int]) -> None:
     context = max(depths) + max(_ADDITIONS) + 1
     base = {"model.context": context, "job.slots": 1, "speculation.drafter": "none"}
-    # Parking would add to the RAM that is shown, but a recurrent model keeps its snapshots there.
+    # A prefix cache in RAM would inflate the RAM figure, but a recurrent model needs it for snapshots.
     with display.progress_bars() as progress:
         model = source.resolve(str(overrides["model.source"]), progress)
     if not any(".ssm_" in name for name in GgufFile(model).tensors):
@@ -30,7 +30,7 @@ def run(overrides: Mapping[str, object], depths: list[int]) -> None:
         ids = source_ids(GgufFile(engine.spec.model_path), None)
         if len(ids) < (needed := max(depths) + _ROOM + len(depths)):
             raise InputError(f"the benchmark needs {needed:,} tokens of text, and has {len(ids):,}")
-        for length in (min(depths), *_ADDITIONS):  # records each size of window
+        for length in (min(depths), *_ADDITIONS):  # warms up each batch size
             engine.generate(list(reversed(ids[length : 2 * length])), max_tokens=2)
         spacing = (len(ids) - max(depths) - _ROOM) // len(depths)
         lines = [_measure(engine, ids[index * spacing :], depth) for index, depth in enumerate(depths)]

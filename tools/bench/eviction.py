@@ -23,8 +23,8 @@ from strata.tools.tables import percent, print_table
 from strata.workers.planner.placement import HALF_LIFE, simulated_planner
 
 Routing = NDArray[np.int64]  # [tokens][layers][top_k] of keys: layer * experts + expert
-# The worth of keeping some experts after a use, from their worth before it, the time in tokens, and that of
-# their next use.
+# Scores the experts that were just used, from their old scores, the time now and the times of their next
+# use, both in tokens. The lowest score is evicted first.
 Rule = Callable[[NDArray[np.float64], float, NDArray[np.float64]], NDArray[np.float64] | float]
 
 _SHARES = (0.125, 0.25, 0.5)
@@ -87,7 +87,7 @@ def route(file: GgufFile, ids: list[int]) -> tuple[Routing, int]:
 
 
 def hit_rate(routing: Routing, keys: int, slots: int, rule: Rule) -> float:
-    """After each layer the cache keeps the worthiest of what it held and what was just used."""
+    """After each layer the cache keeps the highest scores among what it held and what was just used."""
     uses = routing.reshape(-1, routing.shape[2])
     times, upcoming, next_uses = (
         np.arange(len(uses)) / routing.shape[1],

@@ -1,4 +1,4 @@
-"""Holds the exchange scheduler's policies against the lower bound, and times it on ever larger phases."""
+"""Compares the transfer scheduler's policies with the lower bound, and times it on ever larger phases."""
 
 import math
 import statistics

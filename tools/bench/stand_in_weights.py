@@ -45,7 +45,7 @@ class RandomMatrices:
 
 
 def gains(name: str, count: int, period: int, size: float, spread: float) -> PendingTensor:
-    """They repeat after `period`, for each residual stream. `size` is their root mean square."""
+    """A norm's weights, with the root mean square `size`. They repeat after `period`, for each stream."""
     noise = np.resize(np.random.default_rng(zlib.crc32(name.encode())).standard_normal(period), count)
     return computed(name, (count,), "F32", lambda: size * (1 + spread * noise) / math.hypot(1, spread))
 

@@ -1,4 +1,4 @@
-"""Schedules phases under every policy, and holds each schedule against the validator and the lower bound."""
+"""Schedules phases under every policy, validates each schedule, and compares it with the lower bound."""
 
 import statistics
 from collections.abc import Sequence
@@ -23,7 +23,7 @@ class Replay:
     chosen: str  # the policy that the planner takes
 
     def excess(self, policy: str | None = None) -> float:
-        """The horizon over the lower bound, less 1."""
+        """By what fraction the schedule takes longer than the lower bound."""
         return self.schedules[policy or self.chosen].horizon / self.bound - 1 if self.bound else 0.0
 
 

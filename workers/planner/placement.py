@@ -13,8 +13,8 @@ from strata.kernels.offload.expert_store import ExpertStore
 from strata.kernels.offload.planner import Planner
 
 HALF_LIFE = 32.0  # positions
-_FILL_MARGIN = 1.0  # recent uses
-_HELPER_MARGIN = 1.0  # half-lives
+_FILL_MARGIN = 1.0  # a CPU miss is cached if it has this many more recent uses than the victim
+_HELPER_MARGIN = 1.0  # the lead over the victim, in half-lives, at which a helper caches an expert
 _RARE = 2.0**-20  # the recent uses of an expert that has had none
 _MEMORY_BYTES = 2e9  # measured speeds follow about the last so many bytes
 
@@ -50,7 +50,7 @@ def start_planner(
 def simulated_planner(
     layout: ExpertLayout, cache_bytes: int, pcie_share: float | None, helper_bytes: Sequence[int] = ()
 ) -> Planner:
-    """For simulation.py."""
+    """A planner with no engine behind it, on which simulation.py replays routing."""
     store = ExpertStore.simulated(layout, len(helper_bytes))
     return start_planner(store, cache_bytes, pcie_share, None, cache_bytes, helper_bytes)
 

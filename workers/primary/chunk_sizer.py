@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 _NARROWEST = 64
-_FEWEST_MEASURED = 17  # narrower batches run on other kernels
+_FEWEST_MEASURED = 17  # rows; smaller batches run on other kernels
 _SAMPLES = 4  # of each power of two, so that one common width does not push out the others
 _TOLERANCE = 1.1  # a prompt may take so much longer, so that the requests that decode beside it stall less
 

@@ -49,7 +49,7 @@ class EngineCore:
         runner.after_launch = self._flush
 
         self._requests: dict[int, Sequence] = {}
-        # Requests that wait for their grammar to compile, or for the holds that had begun when they came.
+        # Requests that wait for their grammar to compile, or for the rest of their group (see Hold).
         self._preparing: dict[Generation, int] = {}
         self._holds_begun = self._holds_ended = 0
         self._to_hash: list[Generation] = []  # ended, but their state must be computed again first

@@ -1,4 +1,4 @@
-"""`strata serve --explain-cache`: where a prompt leaves the nearest of the recent ones."""
+"""`strata serve --explain-cache`: says where a prompt diverges from the most similar recent one."""
 
 from collections import deque
 
@@ -16,7 +16,7 @@ class CacheExplainer:
         self._recent: deque[NDArray[np.int32]] = deque(maxlen=_REMEMBERED_PROMPTS)
 
     def explain(self, tokens: list[int]) -> str | None:
-        """Remembers the prompt too. There is nothing to say of the first."""
+        """Also remembers the prompt. The first prompt has none to be compared with."""
         prompt = np.array(tokens, np.int32)
         nearest = max(reversed(self._recent), key=lambda other: _shared_length(prompt, other), default=None)
         self._recent.append(prompt)

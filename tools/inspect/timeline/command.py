@@ -56,22 +56,27 @@ def _show_tracks(tracks: list[Track]) -> None:
 
 
 def _show_entries(recording: Recording) -> None:
-    """Better ordering can shorten only what follows the last entry."""
-    # Each worker's start and end.
+    """How far apart the workers start a layer, and the time after the last has started.
+
+    A better order of transfers can shorten only the second.
+    """
+    # By step and layer: each worker's start and end.
     layers: dict[tuple[int, int], dict[str, tuple[int, int]]] = defaultdict(dict)
-    is_wide: dict[tuple[int, int], bool] = {}
+    is_large: dict[tuple[int, int], bool] = {}
     for worker in recording.workers:
         rows = {step.step: step.amount for step in steps_of(worker)}
         for span in worker.spans:
             key = span.step, span.layer
             if span.activity == "combine" and span.step in rows:
-                is_wide[key] = rows[span.step] > SMALL_BATCH_ROWS
+                is_large[key] = rows[span.step] > SMALL_BATCH_ROWS
             if span.activity in ("fetch", "rows in", "experts") or (span.activity == "rows out" and not rows):
                 start, end = layers[key].get(worker.name, (span.start_ns, 0))
                 layers[key][worker.name] = min(start, span.start_ns), max(end, end_of(span))
     lines = []
-    for name, wide in ((f"over {SMALL_BATCH_ROWS} rows", True), (f"up to {SMALL_BATCH_ROWS} rows", False)):
-        shared = [each.values() for key, each in layers.items() if is_wide.get(key) == wide and len(each) > 1]
+    for name, large in ((f"over {SMALL_BATCH_ROWS} rows", True), (f"up to {SMALL_BATCH_ROWS} rows", False)):
+        shared = [
+            each.values() for key, each in layers.items() if is_large.get(key) == large and len(each) > 1
+        ]
         spread = sum(max(times)[0] - min(times)[0] for times in shared)
         after = sum(max(end for _, end in times) - max(times)[0] for times in shared)
         if shared:
@@ -79,5 +84,5 @@ def _show_entries(recording: Recording) -> None:
                 (name, len(shared), *(f"{total / len(shared) / 1e3:,.1f}" for total in (spread, after)))
             )
     if lines:
-        header = ("windows", "layers", "entry spread, us", "after the last entry, us")
+        header = ("batches", "layers", "entry spread, us", "after the last entry, us")
         print_table(header, lines, "The mean layer whose experts ran in several workers")

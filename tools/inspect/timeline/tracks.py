@@ -26,7 +26,7 @@ class Track:
     bars: list[Bar] = field(default_factory=list)  # by their start
 
     def lines(self) -> list[list[Bar]]:
-        """As few as keep the bars from overlapping."""
+        """Spreads the bars over the fewest lines on which none overlap."""
         lines: list[list[Bar]] = []
         for bar in self.bars:
             if line := next((line for line in lines if line[-1].end_ns <= bar.start_ns), None):
@@ -81,7 +81,7 @@ def _link(worker: Worker, span: Span) -> str | None:
 
 
 def _trunk_bars(worker: Worker) -> Iterator[Bar]:
-    """All of a step that lies outside its layers' experts: from a post to the end of its combine."""
+    """The trunk's time: all of a step except from each layer's "rows out" to the end of its "combine"."""
     marks = [span for span in worker.spans if span.activity in ("rows out", "combine")]
     marks.sort(key=lambda span: span.start_ns)
     starts = [span.start_ns for span in marks]

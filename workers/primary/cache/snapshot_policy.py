@@ -37,7 +37,7 @@ class SnapshotPolicy:
         if self._forks_only:
             distances.clear()
 
-        # A fork is where two prompts part. A prompt that merely continues an earlier one makes none.
+        # A fork is the position at which two prompts diverge. Merely continuing a prompt is no fork.
         forks = {shared for other, end in self._recent if (shared := _shared_length(key, other)) < end}
         forks |= {_shared_length(key, other.prompt_key) for other in waiting}
         forks = {fork for fork in forks if fork < last}
@@ -71,5 +71,5 @@ def _shared_length(first: bytes, second: bytes) -> int:
 
 
 def _last_turn(generation: Generation) -> int:
-    """Where the next turn's prompt may part from this one, since templates drop earlier reasoning."""
+    """Where the next turn's prompt may diverge from this one, since templates drop earlier reasoning."""
     return min([*generation.start.turns[-1:], len(generation.start.tokens) - 1])

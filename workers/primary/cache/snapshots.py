@@ -55,7 +55,8 @@ class Snapshots:
     def restore(self, slot: int, key: bytes, position: int) -> None:
         positions = sorted(self._positions(key, position))
         gaps = dict(zip(positions, np.diff(positions, prepend=0).tolist(), strict=True))
-        # The earlier ones may serve an edit, so they count as used too. The closest together go first.
+        # Earlier snapshots may serve an edited prompt, so they count as used too. Those that lie close
+        # to the one before are touched first, and so evicted first.
         for each in [*sorted(positions[:-1], key=gaps.__getitem__), position]:
             snapshot = self._touch(key[: each * _TOKEN_BYTES])
         snapshot.is_shared = True
