@@ -16,7 +16,8 @@ from strata.shm.errors import InputError
 
 MAX_SHARED_STRINGS_BYTES = 1 << 30  # a workbook's table of texts is held in memory
 
-_MAGIC_BYTES = 32
+_MAGIC_BYTES = 512
+_TAR_MAGIC, _TAR_MAGIC_OFFSET = (b"ustar\0", b"ustar  \0"), 257
 _REFUSED = {
     b"\xd0\xcf\x11\xe0": "an old or password-protected Office document; save it as .xlsx or CSV",
     b"{\\rtf": "rich text; save it as plain text",
@@ -69,6 +70,8 @@ def _text(suffix: str, open_bytes: Callable[[], IO[bytes]]) -> Unpacked:
     for start, problem in _REFUSED.items():
         if magic.startswith(start):
             raise InputError(f"the file is {problem}")
+    if magic.startswith(_TAR_MAGIC, _TAR_MAGIC_OFFSET):  # a large one would pass for text
+        raise InputError("the file is a tar archive; unpack it")
     return Unpacked("text", suffix, open_bytes)
 
 

@@ -24,7 +24,7 @@ def check_text(text: str, where: str) -> None:
     except UnicodeEncodeError:
         raise InputError(
             f'{where} is not UTF-8 text. If Excel saved it in a Windows code page, save it as "CSV UTF-8" '
-            "or .xlsx, or name the code page, as in --set job.encoding=cp1252",
+            "or .xlsx, or name the right code page, as in --set job.encoding=cp1252",
             "invalid_encoding",
         ) from None
 

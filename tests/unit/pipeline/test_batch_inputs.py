@@ -9,6 +9,7 @@ import json
 import lzma
 import os
 import random
+import tarfile
 import zipfile
 
 import openpyxl
@@ -142,6 +143,9 @@ def test_a_windows_code_page_is_named_once_and_read_on_request(read, name, text)
         ("a.txt", "hello".encode("utf-16")[:-1], "not valid utf-16"),
         pytest.param("a.7z", random.Random(0).randbytes(999), "not text", id="binary"),
         pytest.param("a.zip", zipped(b"hi", ("a", "b")), "archive of 2 files", id="zip"),
+        pytest.param(
+            "a.tgz", gzip.compress(tarfile.TarInfo("a").tobuf() + b"hi\n" * 9999), "tar archive", id="tar"
+        ),
         ("a.xls", b"\xd0\xcf\x11\xe0", "save it as .xlsx"),
         (
             "a.csv",
