@@ -363,7 +363,7 @@ def exchange(
         int, typer.Option(min=1000, max=10**7, help="Time phases of 1000, 10000, ... up to this size.")
     ] = 10**6,
 ) -> None:
-    """Hold the exchange scheduler's policies against the lower bound, and time it."""
+    """Compare the transfer scheduler's policies with the lower bound, and time it."""
     from strata.tools.bench.exchange import run
 
     run(reports or [], transfers)
@@ -395,7 +395,7 @@ def context(
         list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Change Strata's config.")
     ] = None,
 ) -> None:
-    """Time reading a long context, decoding after it, and adding short turns to it."""
+    """Time the prefill of a long context, decoding after it, and adding short turns to it."""
     from strata.pipeline.config import parse_override
     from strata.tools.bench.context import run
 

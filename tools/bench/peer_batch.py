@@ -1,4 +1,4 @@
-"""Continuous batching on llama.cpp, as its server does it. It runs in the peer's process."""
+"""Continuous batching on llama.cpp, as its server does it. It runs in the process of peer_process.py."""
 
 import collections
 import itertools

@@ -14,7 +14,8 @@ from strata.tools.bench.report import PromptTraffic, Side
 from strata.tools.bench.workload import Figure, FreshPrompts
 
 _SETTLE_S = 0.1  # for the last side's threads to stop spinning
-_HOPELESS = (0.75, 0.9)  # of the peer's best rate, for a setting's best run: after the warm-up, and later
+# A llama.cpp setting is dropped below this share of the best one's rate: after the warm-up, and later.
+_HOPELESS = (0.75, 0.9)
 
 
 class Rounds:

@@ -1,4 +1,4 @@
-"""What a comparison times, and the token ids that it reads."""
+"""What a comparison times, and the token ids of its prompts."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -16,7 +16,7 @@ class Figure:
 
     prompt: int
     decode: int = 0
-    turns: int = 1  # rounds that each go on from the one before, so that a deep prompt is read only once
+    turns: int = 1  # rounds that each go on from the one before, so that a deep prompt is prefilled once
 
     @property
     def name(self) -> str:
