@@ -138,7 +138,7 @@ def test_what_would_convert_wrongly_is_refused_before_writing(folder, target, ch
         (
             "model.safetensors",
             lambda path: path.write_bytes(path.read_bytes().replace(b'"F32"', b'"I32"', 1)),
-            "as integers",
+            "as I32; only checkpoints in",
         ),
         ("config.json", lambda path: path.write_text("{oops"), "not valid JSON"),
         ("tokenizer.json", lambda path: path.unlink(), "tokenizer.json does not exist"),

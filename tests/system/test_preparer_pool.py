@@ -81,7 +81,9 @@ def test_quick_jobs_pass_any_number_of_slow_ones_which_end_when_cancelled(start)
     assert isinstance(jobs.reply(7), Prepared)
     for number in (3, 4, 5):
         jobs.pool.cancel(number)
-    assert list(jobs.replies) == [7] and len(set(psutil.Process().children()) - others) == 1
+    while jobs.pool.descriptors:  # a job that has only just started ends when its quick turn does
+        jobs.pool.advance(select.select(jobs.pool.descriptors, [], [], 0.01)[0])
+    assert list(jobs.replies) == [7] and len(set(psutil.Process().children()) - others) <= 1
 
 
 def test_a_job_does_not_wait_for_a_turn_of_each_slow_one_before_it(start, monkeypatch):
