@@ -58,7 +58,8 @@ class ArenaLayout:
         """With the bounce slots."""
         bounce = np.full(self.bounce_slots, _whole_pages(self.experts.largest_blob), np.int64)
         sizes = np.concatenate([bounce, self._sizes(self.slot_keys)])
-        return np.cumsum(sizes) - sizes
+        offsets: NDArray[np.int64] = np.cumsum(sizes) - sizes
+        return offsets
 
     def _sizes(self, keys: NDArray[np.int64]) -> NDArray[np.int64]:
         by_layer = np.array([shape.blob_bytes for shape in self.experts.shapes], np.int64)

@@ -32,8 +32,10 @@ def fit_in_ram(
     """`fit`, and then the sizes of the two caches in RAM."""
     budget, total = available - desktop_room(available), largest.program.experts.total_bytes
     if (asked := experts.of(total)) is not None:
-        memory = _with_experts(largest, asked)
-        memory = fit(_with_large_chunks(memory) if asked < total else memory, budget, auto)
+        memory = _with_large_chunks(largest) if asked < total else largest
+        # A size from the config uses up the desktop's room before the chunk shrinks, which is far slower.
+        needed = _least_others(memory, auto) + min(asked, total)
+        memory = fit(_with_experts(memory, asked), min(max(budget, needed), available), auto)
     elif (others := _least_others(largest, auto)) + total + (prefix_cache.size or 0) <= budget:
         memory = fit(largest, budget, auto)
     else:

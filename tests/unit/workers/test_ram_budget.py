@@ -59,6 +59,13 @@ def test_only_a_trunk_that_cannot_fit_is_refused(plan):
         plan(1, None, **small)
 
 
+@pytest.mark.parametrize("device", [CARD, None])
+def test_a_size_that_reaches_into_the_desktops_room_keeps_the_chunk_large(plan, device):
+    automatic = plan(16, device, prefill__parked=0).run
+    run = plan(16, device, memory__experts=f"{automatic.expert_ram_bytes // 2**20 + 1024}MiB").run
+    assert run.chunk >= 4096 and run.context >= 32768
+
+
 def test_the_keys_set_the_sizes(plan):
     memory = plan(64, memory__experts="50%", memory__pinned="1GiB")
     assert (memory.run.expert_ram_bytes, memory.run.pinned_bytes) == (
