@@ -155,7 +155,7 @@ def test_the_table_adds_a_row_to_its_report_and_the_chart_draws_it(tiny_gguf, tm
 
     bench("chart", report, chart)
     texts = [element.text for element in ElementTree.parse(chart).iter()]
-    assert {"<a> & b", "2.5x", "qwen3moe-Q8_0", f"{decode['strata'] / decode['peer']:.1f}x"} <= set(texts)
+    assert {"<a> & b", "2.50x", "qwen3moe-Q8_0", f"{decode['strata'] / decode['peer']:.2f}x"} <= set(texts)
     with pytest.raises(InputError, match="is not a report"):
         bench("chart", chart, tmp_path / "other.svg")
     with pytest.raises(InputError, match="no row 'third'; the rows are desktop"):

@@ -36,7 +36,7 @@ def write_chart(lines: list[Line], path: Path) -> None:
         width = round(ratio * per_unit, 1)
         label(line.work, _AXIS - 8, y + 13, _FAINT, text_anchor="end")
         add("rect", x=_AXIS, y=y, width=width, height=_BAR, rx=2, fill=_BLUE)
-        label(f"{ratio:.1f}x", _AXIS + max(width, per_unit) + 6, y + 13, font_weight="bold")
+        label(f"{ratio:.2f}x", _AXIS + max(width, per_unit) + 6, y + 13, font_weight="bold")
         y += _LINE
     peer_x = round(_AXIS + per_unit, 1)
     add("line", x1=peer_x, x2=peer_x, y1=_TOP - 6, y2=y, stroke=_INK, stroke_dasharray="3 3")

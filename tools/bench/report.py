@@ -68,7 +68,7 @@ class Report(Struct, kw_only=True):
 
 def print_report(report: Report) -> None:
     for label, text in _circumstances(report).items():
-        print(f"{label + ':':<11}{text}")
+        print(f"{label + ':':<10} {text}")
     print()
 
     verdicts = report.verdicts()
