@@ -1,6 +1,5 @@
 """Runs passes on this process's device, and keeps the planner in step with them."""
 
-import functools
 import time
 from collections.abc import Callable
 
@@ -12,11 +11,9 @@ from strata.kernels.graph.workspace import Workspace
 from strata.kernels.offload.exchange import FETCH_BYTES, FETCH_NS, Exchange, LookupCounts
 from strata.kernels.runtime.backend import Backend
 from strata.kernels.runtime.handoff import Handoff
-from strata.shm import segment
 from strata.shm.segment import Bytes
 from strata.shm.sizes import size
 from strata.workers.memory_plan import MemoryPlan
-from strata.workers.memory_plan.kv_pool import least_cache_bytes
 from strata.workers.runner import Storage
 
 
@@ -103,22 +100,6 @@ class LocalRunner:
 
     def read_logits(self, first: int, count: int) -> Bytes:
         return self.backend.read_logits(first, count)
-
-    def most_rows(self, wanted: int) -> int:
-        """Every batch of a prefill fetches nearly all uncached experts, so a long prompt should take few."""
-        program, workspace, pages = self.program, self._workspace, self.backend.open_pages
-        planned, rows = program.limits.planned_rows, program.capacity(wanted)
-        room = workspace.cache_end(pages) - least_cache_bytes(program)
-        while rows > planned and workspace.loan_bytes(rows, pages) > room:
-            rows = 1 << (rows - 1).bit_length() - 1
-        return rows if rows > planned and self._has_long_exchange else planned
-
-    @functools.cached_property
-    def _has_long_exchange(self) -> bool:
-        """Pins the rest of the exchange. Most runs never need it, and it would slow their start."""
-        exchange = self._exchange
-        segment.fill_with_huge_pages(exchange.extension, self._memory.run.threads)
-        return self.backend.pinned.try_extend(exchange.memory, exchange.extension)
 
     def refill_seconds(self, rows: int) -> float:
         evicted = (

@@ -63,9 +63,6 @@ class Runner(Protocol):
     def read_logits(self, first: int, count: int) -> Bytes:
         """Logits rows of the last pass, as float32."""
 
-    def most_rows(self, wanted: int) -> int:
-        """The largest batch that can run now. It exceeds the planned rows only if `wanted` does."""
-
     def refill_seconds(self, rows: int) -> float:
         """The time to fetch again the experts that the buffers of so large a batch would evict."""
 

@@ -24,7 +24,7 @@ class Gpu:
         self.architecture: int = 10 * properties["major"] + properties["minor"]
         self.overlaps: bool = properties["major"] >= 9 and runtime.driverGetVersion() >= _OVERLAP_IN_GRAPHS
         self._index = index
-        self.pinned = PinnedMemory(_register, _unregister, _device_address)
+        self.pinned = PinnedMemory(_register, lambda memory: runtime.hostUnregister(native.address(memory)))
         self._allocations: list[int] = []
         weakref.finalize(self, _release, self._allocations, self.pinned).atexit = False
 
@@ -50,7 +50,7 @@ class Gpu:
 
     def mapped(self, memory: NDArray[Any]) -> int:
         """Where the GPU sees pinned memory."""
-        return _device_address(memory)
+        return int(runtime.pointerGetAttributes(native.address(memory)).devicePointer or 0)
 
     def export(self, allocation: int) -> bytes:
         """A CUDA IPC handle. Raises OSError where the driver has none."""
@@ -75,14 +75,6 @@ def _register(memory: Bytes) -> str | None:
     except runtime.CUDARuntimeError as error:
         return str(error)
     return None
-
-
-def _unregister(memory: Bytes) -> None:
-    runtime.hostUnregister(native.address(memory))
-
-
-def _device_address(memory: NDArray[Any]) -> int:
-    return int(runtime.pointerGetAttributes(native.address(memory)).devicePointer or 0)
 
 
 def _release(allocations: list[int], pinned: PinnedMemory) -> None:

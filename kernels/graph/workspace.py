@@ -38,7 +38,7 @@ class Workspace:
     def cache_start(self) -> int:
         """A complete cache lends to no batch, as long as KV stays within its reserved pages."""
         limits = self.program.limits
-        return self._buffer_bytes(limits.planned_rows if self.complete else _OWN_ROWS, limits.reserved_pages)
+        return self._buffer_bytes(limits.rows if self.complete else _OWN_ROWS, limits.reserved_pages)
 
     @cached_property
     def own_pages(self) -> int:
@@ -46,12 +46,12 @@ class Workspace:
         limits = self.program.limits
         if limits.reserved_pages is None:
             return 0
-        lendable = max(self.cache_bytes - self.loan_bytes(limits.planned_rows), 0) // self.program.page_bytes
+        lendable = max(self.cache_bytes - self.loan_bytes(limits.rows), 0) // self.program.page_bytes
         return max(limits.reserved_pages, limits.pages - lendable)
 
     @cached_property
     def staging_offset(self) -> int:
-        largest_loan = self.loan_bytes(self.program.limits.planned_rows)
+        largest_loan = self.loan_bytes(self.program.limits.rows)
         return aligned(max(self.cache_bytes, largest_loan)) + self.own_pages * self.program.page_bytes
 
     @property

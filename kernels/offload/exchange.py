@@ -59,7 +59,6 @@ class ExchangeLayout:
     helpers: tuple[str, ...] = ()
     peers: int = 0  # among the helpers
     recorded: bool = False
-    sure_rows: int | None = None  # as in Limits
 
     @property
     def mailbox_bytes(self) -> int:
@@ -78,25 +77,15 @@ class ExchangeLayout:
             "arena_slots": _ARENA_SLOT.itemsize * (keys + abi.MAX_BOUNCE_SLOTS),
             "entries": 4 * self.max_rows * self.experts.top_k,
             "operands": rows * max(shape.operand_bytes for shape in shapes),
+            "results": 4 * rows * self.experts.top_k * max(shape.hidden for shape in shapes),
             "recording": recording_bytes(len(self.helpers)) * self.recorded,
             "helper_queues": len(self.helpers) * ctypes.sizeof(abi.HelperQueue),
-            "results": rows * self._row_result_bytes,  # last, so that its end can stay unpinned
         }
         return {name: _aligned(size) for name, size in sizes.items()}
 
     @property
     def total_bytes(self) -> int:
         return sum(self.parts.values())
-
-    @property
-    def sure_bytes(self) -> int:
-        """The start of the segment, which is all that batches of up to `sure_rows` touch."""
-        unused = (self.max_rows - (self.sure_rows or self.max_rows)) * self._row_result_bytes
-        return min(-(-(self.total_bytes - unused) // mmap.PAGESIZE) * mmap.PAGESIZE, self.total_bytes)
-
-    @property
-    def _row_result_bytes(self) -> int:
-        return 4 * self.experts.top_k * max(shape.hidden for shape in self.experts.shapes)
 
     @property
     def activated_bytes(self) -> int:
@@ -124,8 +113,7 @@ class Exchange:
     ) -> None:
         """`hub` is the memory of the last stage's exchange, if this is another's."""
         self.layout = layout
-        # A device pins the first part at its start, and the second when a long prompt first needs it.
-        self.memory, self.extension = memory[: layout.sure_bytes], memory[layout.sure_bytes :]
+        self.memory = memory
         self.spin_ns = SPIN_NS if spin else 0
         self.counters = memory[: 8 * COUNTER_WORDS].view(np.int64)
         self.header = abi.ExchangeHeader.from_buffer(memory)

@@ -19,25 +19,15 @@ class PinnedMemory:
         self,
         register: Callable[[Bytes], str | None] = lambda _: None,
         unregister: Callable[[Bytes], None] = lambda _: None,
-        device_address: Callable[[Bytes], int] = lambda memory: memory.ctypes.data,
     ) -> None:
         """`register` returns the driver's reason if it refuses."""
         self.quota: int | None = None  # `require` may exceed it
         self.refusal: str | None = None  # the driver's latest
-        self._register, self._unregister, self._device_address = register, unregister, device_address
+        self._register, self._unregister = register, unregister
         self._pinned: list[Bytes] = []
 
     def try_pin(self, memory: Bytes) -> bool:
         return memory.nbytes <= self._room(memory.nbytes) and self._pin(memory)
-
-    def try_extend(self, pinned: Bytes, following: Bytes) -> bool:
-        """Pins the RAM behind a pinned range, if the device then sees one range. Under WSL2 it does not."""
-        if not self.try_pin(following):
-            return False
-        if self._device_address(following) == self._device_address(pinned) + pinned.nbytes:
-            return True
-        self._unregister(self._pinned.pop())
-        return False
 
     def require(self, memory: Bytes) -> None:
         """For RAM without which the device cannot work."""

@@ -7,7 +7,6 @@ from running import settings
 from topologies import DEVICES, mixed_model, on_device, random_ids
 
 from strata.pipeline import Engine, InputError
-from strata.pipeline.launch import resolve
 
 LOOP = {"logit_bias": {9: 100}, "max_tokens": 60}  # one token again and again routes to few experts
 
@@ -44,20 +43,6 @@ def test_guesses_beat_chance_and_count_as_fetches(model, backend):
         phase.fetched_ahead >= phase.used_ahead > 0.47 * phase.fetched_ahead > 0
     )  # chance gives 0.44 at most
     assert phase.lookups.pcie >= phase.used_ahead
-
-
-@pytest.mark.parametrize("backend", DEVICES)
-def test_a_long_prompt_is_one_batch_if_the_cache_can_lend_its_buffers(model, backend, monkeypatch):
-    for name in ("_AUTO_CHUNK_CPU", "_AUTO_CHUNK_GPU"):
-        monkeypatch.setattr(resolve, name, 16)
-    hashes, batches = set(), []
-    for cache in ("80%", "2%"):
-        with Engine(overrides=settings(model, on_device(backend, cache))) as engine:
-            hashes.add(str(engine.generate(random_ids(64, seed=0), state_hash=True).state_hash))
-            totals = engine.statistics()
-        batches.append(totals.prompt.rounds)
-        assert cache == "2%" or 0 < totals.prompt.fetched_bytes <= totals.expert_bytes
-    assert (batches, len(hashes)) == ([1, 4], 1)
 
 
 def test_a_saved_profile_warms_the_next_start(model, tmp_path):

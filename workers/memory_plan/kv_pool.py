@@ -79,18 +79,16 @@ def with_pool(memory: MemoryPlan, ram_bytes: int) -> MemoryPlan:
 def _best_slots(memory: MemoryPlan, device_bytes: int, most: int) -> int:
     """For a GPU, if the slots' state and the KV of short rows come out of the expert cache."""
     program = memory.program
-    room = (
-        device_bytes - program.sizes[Region.WEIGHTS] - program.scratch_bytes(program.limits.planned_rows, 1)
-    )
+    room = device_bytes - program.sizes[Region.WEIGHTS] - program.scratch_bytes(program.limits.rows, 1)
     slot_bytes = program.state_bytes + _TYPICAL_ROW_PAGES * program.page_bytes
-    most = max(1, min(most, (room - least_cache_bytes(program)) // slot_bytes))
+    most = max(1, min(most, (room - _least_cache_bytes(program)) // slot_bytes))
     asked = memory.asked_cache_bytes or room
     return ThroughputModel(program).best_count(
         most, lambda count: min(asked, room - count * slot_bytes), _SLOTS_TOLERANCE
     )
 
 
-def least_cache_bytes(program: Program) -> int:
+def _least_cache_bytes(program: Program) -> int:
     """A prefill streams the next layer's experts in while it uses this layer's, so both need room."""
     experts = program.experts
     return min(2 * experts.experts * experts.largest_blob, experts.total_bytes // 16)
@@ -112,7 +110,7 @@ def _rooms(memory: MemoryPlan, ram_bytes: int) -> list[_Room]:
     rooms = []
     for stage in memory.stages:
         if (device := stage.run.device) and device.free_bytes is not None:
-            needed = stage.device_bytes(0) + least_cache_bytes(stage.program)
+            needed = stage.device_bytes(0) + _least_cache_bytes(stage.program)
             spare = vram.room(device, device.free_bytes) - needed
             rooms.append(_Room(spare, stage.context_bytes, stage.program.page_bytes))
     needs = memory.ram

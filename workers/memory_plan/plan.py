@@ -87,7 +87,7 @@ class MemoryPlan:
     @property
     def context_bytes(self) -> int:
         """All that is in proportion to the context, wherever it lies."""
-        program, rows = self.program, self.program.limits.planned_rows
+        program, rows = self.program, self.program.limits.rows
         return max(self.kv_bytes + program.scratch_bytes(rows) - program.scratch(rows)[1], 1)
 
     @property
@@ -203,7 +203,7 @@ def plan_memory(run: RunSpec, file: GgufFile | None = None) -> MemoryPlan:
     resident_pages = -(-run.kv_resident // PAGE) if pages_in_ram else None
     borrows = run.device and run.reserved_pages and run.reserved_pages < pages
     limits = Limits(
-        run.long_chunk or run.chunk,
+        run.chunk,
         run.context,
         run.slots,
         pages,
@@ -212,7 +212,6 @@ def plan_memory(run: RunSpec, file: GgufFile | None = None) -> MemoryPlan:
         resident_pages,
         logits_rows=min(max(run.slots, Limits.logits_rows), MAX_LOGITS_ROWS),
         reserved_pages=run.reserved_pages if borrows else None,
-        sure_rows=run.chunk if run.long_chunk else None,
     )
     program, weights = trace_model(file or open_model(run), limits)
     if mtp and run.drafter == "mtp" and Pass.FOLLOW not in program.passes:
@@ -231,7 +230,4 @@ def _lay_out_exchange(program: Program, device: DeviceSpec | None, recorded: boo
         return ExchangeLayout(program.experts, program.limits.rows, alone=True, recorded=recorded)
     names = tuple(helper.name for helper in device.helpers)
     peers = sum(helper.role == "peer" for helper in device.helpers)
-    limits = program.limits
-    return ExchangeLayout(
-        program.experts, limits.rows, False, device.name, names, peers, recorded, limits.sure_rows
-    )
+    return ExchangeLayout(program.experts, program.limits.rows, False, device.name, names, peers, recorded)

@@ -82,7 +82,7 @@ def _place(
     own, helpers = offers[stage.exchange.primary], [offers[name] for name in stage.exchange.helpers]
     workspace, limits = Workspace(stage.program, own.cache_bytes), stage.program.limits
     store.set_pinned_bytes(own.pinned_bytes)
-    store.set_borrowed_bytes(workspace.loan_bytes(limits.planned_rows, limits.reserved_pages))
+    store.set_borrowed_bytes(workspace.loan_bytes(limits.rows, limits.reserved_pages))
     planner = start_planner(
         store,
         own.cache_bytes,

@@ -22,18 +22,9 @@ class ChunkSizer:
     again, and the requests that decode wait longer for each token.
     """
 
-    def __init__(
-        self,
-        ceiling: int,
-        refill_seconds: Callable[[int], float],
-        batch_job: bool = False,
-        most_rows: Callable[[int], int] | None = None,
-    ) -> None:
-        """`refill_seconds` is the cost of the experts that a batch of so many rows would evict.
-
-        `most_rows` may raise the ceiling for a longer prefill, which it does only while nothing decodes.
-        """
-        self._ceiling, self._most_rows = ceiling, most_rows
+    def __init__(self, ceiling: int, refill_seconds: Callable[[int], float], batch_job: bool = False) -> None:
+        """`refill_seconds` is the cost of the experts that a batch of so many rows would evict."""
+        self._ceiling = ceiling
         self._latency_counts = not batch_job
         self._refill_seconds = refill_seconds
         self._samples: dict[int, deque[tuple[int, int, float]]] = {}
@@ -47,17 +38,14 @@ class ChunkSizer:
 
     def width(self, rows: int, attended: int, decoding: int) -> int:
         """For the next batch, when `rows` of prefill are pending and so many requests decode."""
-        ceiling = self._ceiling
-        if self._most_rows and rows > ceiling and not decoding:
-            ceiling = self._most_rows(rows)
         if rows + decoding <= _NARROWEST or max(self._samples, default=0) - min(self._samples, default=0) < 2:
-            return ceiling  # similar widths cannot separate a batch's cost from a row's
+            return self._ceiling  # similar widths cannot separate a batch's cost from a row's
         # The fit is trusted only down to half of the narrowest measured width.
         narrowest = max(_NARROWEST, 2 * decoding, 1 << min(self._samples) - 1)
-        if ceiling <= narrowest:
-            return ceiling
-        powers = [1 << power for power in reversed(range((ceiling - 1).bit_length()))]
-        widths = [ceiling, *(width for width in powers if width >= narrowest)]
+        if self._ceiling <= narrowest:
+            return self._ceiling
+        powers = [1 << power for power in reversed(range((self._ceiling - 1).bit_length()))]
+        widths = [self._ceiling, *(width for width in powers if width >= narrowest)]
         seconds = {width: self._seconds(rows, attended, width, decoding) for width in widths}
         best = min(widths, key=seconds.__getitem__)
         if decoding and self._latency_counts:

@@ -98,9 +98,6 @@ class PipelineRunner:
     def read_logits(self, first: int, count: int) -> Bytes:
         return self._own.read_logits(first, count)
 
-    def most_rows(self, wanted: int) -> int:
-        return self.program.limits.planned_rows
-
     def refill_seconds(self, rows: int) -> float:
         return self._own.refill_seconds(rows)
 

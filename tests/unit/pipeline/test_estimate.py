@@ -4,8 +4,6 @@ import functools
 
 import pytest
 
-from strata.kernels.abi import PAGE
-from strata.kernels.graph.workspace import Workspace
 from strata.model.sources.variants import PlannedFile
 from strata.pipeline import Config
 from strata.pipeline.launch.estimate import decode_speed
@@ -14,8 +12,6 @@ from strata.pipeline.launch.resolve import preview
 from strata.pipeline.launch.speeds import Speeds
 from strata.tools.bench.stand_in import TensorMaker, resized
 from strata.tools.bench.stand_in_kinds import KINDS
-from strata.workers.memory_plan import vram
-from strata.workers.memory_plan.kv_pool import least_cache_bytes
 from strata.workers.specs import DeviceSpec
 
 H200 = {"backend": "cuda", "bandwidth": 4_800_000_000_000, "free_bytes": 140 << 30}
@@ -51,13 +47,3 @@ def estimate(kind, cores, device, speeds):
 def test_the_estimate_is_near_what_was_measured(kind, cores, device, measured):
     speeds = Speeds(RAM_BY_CORES[cores], False, cores, LINK)
     assert estimate(kind, cores, device, speeds) == pytest.approx(measured, rel=0.2)
-
-
-def test_flash_next_on_12_gb_has_room_for_a_batch_of_16384():
-    card = DeviceSpec(backend="cuda", free_bytes=11_900 << 20, reserve_bytes=1 << 30)
-    machine = Machine(cpu="", physical_cores=8, affinity=8, quota=None, available_bytes=60 << 30)
-    memory = preview(Config(), machine, card, header("flash-next-q2_0"))
-    workspace, pages = Workspace(memory.program, vram.expected_cache_bytes(memory)), 16384 // PAGE + 1
-    spare = workspace.cache_end(pages) - workspace.loan_bytes(16384, pages)
-    assert memory.run.long_chunk == 16384 and spare >= least_cache_bytes(memory.program)
-    assert memory.exchange.sure_bytes < 512 << 20  # what must be pinned at the start
