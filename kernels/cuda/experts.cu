@@ -141,7 +141,8 @@ post(const ExpertsArgs args, const GateArgs gate, const Batch* batch, int operan
     placed = items = misses = predictions = waits = 0;
   }
   copy_operands(args, rows, operand_bytes, blockDim.x - 1 - threadIdx.x, blockDim.x);
-  if (warp_index() < gate.routers * rows) choose_experts(gate, batch, warp_index() >= rows, warp_index() % rows);
+  if (warp_index() < gate.routers * rows)
+    choose_experts(gate, batch, warp_index() >= rows, warp_index() % rows);
   if (expert < EXPERTS) {
     counts[expert] = predicted[expert] = 0;
     blobs[expert] = offset;

@@ -4,7 +4,7 @@
 #include "kernels/cuda/job.cuh"
 
 template <class Format>
-constexpr int SPAN_BYTES = SPAN / Format::block_weights* Format::block_bytes* TILE_ROWS;
+constexpr int SPAN_BYTES = SPAN / Format::block_weights * Format::block_bytes * TILE_ROWS;
 
 // A warp's shared memory holds the weights, and then the input rows.
 template <class Format>
@@ -39,8 +39,8 @@ INLINE void gemm_small(const Job& job, int tile) {
   shared += warp_index() * (SPAN_BYTES<Format> + job.count * INPUT_STRIDE);
   for (int span = warp_index(); span < spans; span += blockDim.x / 32) {
     float sums[4] = {};
-    gemm_small_span<Format>(job, job.matrix.tiles + tile * tile_bytes<Format>(job.columns), span * SPAN, shared,
-                        sums);
+    gemm_small_span<Format>(job, job.matrix.tiles + tile * tile_bytes<Format>(job.columns), span * SPAN,
+                            shared, sums);
     job.keep_span(span_sums, span, sums);
   }
   job.add_spans(span_sums, tile);

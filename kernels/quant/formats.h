@@ -21,13 +21,13 @@
 
 // A CUDA module narrows this list to the formats of its model.
 #ifndef EACH_FORMAT
-#define EACH_FORMAT(X)                                                                                \
-  X(F32)                                                                                              \
-  X(F16)                                                                                              \
-  X(BF16)                                                                                             \
-  X(Q8_0)                                                                                             \
-  X(Q4_0) X(Q4_1) X(Q5_0) X(Q5_1) X(Q2_0) X(Q2_K) X(Q3_K) X(Q4_K) X(Q5_K) X(Q6_K) X(IQ4_NL) X(IQ4_XS) \
-      X(MXFP4) X(NVFP4) X(IQ3_S) X(IQ3_XXS) X(IQ2_S) X(IQ2_XS) X(IQ2_XXS) X(IQ1_S) X(IQ1_M)
+// clang-format off
+#define EACH_FORMAT(X) \
+  X(F32) X(F16) X(BF16) X(Q8_0) X(Q4_0) X(Q4_1) X(Q5_0) X(Q5_1) X(Q2_0) \
+  X(Q2_K) X(Q3_K) X(Q4_K) X(Q5_K) X(Q6_K) \
+  X(IQ4_NL) X(IQ4_XS) X(MXFP4) X(NVFP4) \
+  X(IQ3_S) X(IQ3_XXS) X(IQ2_S) X(IQ2_XS) X(IQ2_XXS) X(IQ1_S) X(IQ1_M)
+// clang-format on
 #endif
 
 template <class Action>
