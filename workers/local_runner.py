@@ -71,7 +71,14 @@ class LocalRunner:
         earlier = self._before.take(backend, self.record) if self._before and is_step else None
         start_ns = time.monotonic_ns()
         if layers:
-            exchange.start_step(self._step, advance, backend.loan_bytes, layers, backend.cache_end)
+            exchange.start_step(
+                self._step,
+                advance,
+                backend.loan_bytes,
+                layers,
+                backend.cache_end,
+                backend.extra_staging_bytes,
+            )
         backend.launch()
 
         # Python is free while the device works, so as much as possible happens here.
@@ -100,6 +107,9 @@ class LocalRunner:
 
     def read_logits(self, first: int, count: int) -> Bytes:
         return self.backend.read_logits(first, count)
+
+    def largest_chunk(self, rows: int) -> int:
+        return self._workspace.largest_chunk(rows)
 
     def refill_seconds(self, rows: int) -> float:
         evicted = (

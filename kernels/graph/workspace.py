@@ -6,6 +6,7 @@ A wide batch's buffers run on into the start of the cache. KV pages are used fro
 and so grow into the cache's end. Without `Limits.reserved_pages`, KV has an allocation of its own instead.
 """
 
+from collections import Counter
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -13,6 +14,8 @@ from strata.kernels.graph.buffer import aligned
 from strata.kernels.graph.program import Program
 
 _OWN_ROWS = 16  # batches up to this size have buffers that borrow nothing
+_BUSY_ROWS = 32  # for each expert: with so many, the CPU takes far longer than a fetch
+_LEAST_CHUNK = 512  # below it, the further passes over the experts cost too much
 
 
 @dataclass(frozen=True)
@@ -70,6 +73,29 @@ class Workspace:
     def loan_bytes(self, rows: int, pages: int | None = None) -> int:
         """What a batch's buffers take from the cache while so many pages are open, by default all."""
         return max(0, self._buffer_bytes(rows, pages) - self.cache_start)
+
+    def extra_staging_bytes(self, rows: int, pages: int) -> int:
+        """What a large batch also borrows, behind its buffers, to fetch a layer's experts into.
+
+        A slot of the cache takes only blobs of its own size. If some size has fewer slots than a layer has
+        experts, the CPU would have to compute the others. Staging slots serve every size.
+        """
+        layout, room = self.program.experts, self.cache_end(pages) - self.loan_bytes(rows, pages)
+        if self.complete or room <= 0 or rows * layout.top_k < _BUSY_ROWS * layout.experts:
+            return 0
+        fewest_layers = min(Counter(shape.blob_bytes for shape in layout.shapes).values())
+        if room * fewest_layers >= layout.total_bytes:
+            return 0
+        return min(room // 256 * 256, aligned(layout.experts * layout.largest_blob))
+
+    def largest_chunk(self, rows: int) -> int:
+        """At most `rows`, and fewer if their buffers would leave no room to fetch a layer's experts."""
+        layout, pages = self.program.experts, self.program.limits.reserved_pages
+        wanted = min(layout.experts * layout.largest_blob, self.cache_bytes * 3 // 4)
+        sizes = [rows, *(1 << power for power in reversed(range((rows - 1).bit_length())))]
+        fitting = (size for size in sizes if self.cache_bytes - self.loan_bytes(size, pages) >= wanted)
+        size = next(fitting, rows)
+        return size if size >= _LEAST_CHUNK else rows
 
     def _buffer_bytes(self, rows: int, pages: int | None) -> int:
         """For any batch up to this size, since a smaller one may pack its buffers less well."""

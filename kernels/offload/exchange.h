@@ -134,6 +134,7 @@ struct ExchangeHeader {
   int first_layer;        // of those that the step posts
   int end_layer;
   i64 cache_begin, cache_end;  // the part of the cache that experts may use; buffers and KV have the rest
+  i64 extra_staging_bytes;     // just before cache_begin: more staging slots, for a large prefill
   Hint hint;
   alignas(64) i64 assigned_ns;     // if the run is recorded
   alignas(64) i64 fetches_done;    // so that the store can reuse their slots

@@ -169,14 +169,23 @@ class Exchange:
         cache_begin: int,
         layers: range | None = None,
         cache_end: int = WHOLE_CACHE,
+        extra_staging_bytes: int = 0,
     ) -> None:
         """Each step needs a new number. `layers` are those that it posts, by default all.
 
         The planner empties the cache's slots that are not wholly between `cache_begin` and `cache_end`.
+        It may use the `extra_staging_bytes` before `cache_begin` as staging slots.
         """
         self.layers = layers = range(self.layout.experts.layers) if layers is None else layers
         self._host.exchange_start_step(
-            self.pointer, step, advance, cache_begin, cache_end, layers.start, layers.stop
+            self.pointer,
+            step,
+            advance,
+            cache_begin,
+            cache_end,
+            extra_staging_bytes,
+            layers.start,
+            layers.stop,
         )
 
     def finish_step(self, step: int) -> None:

@@ -46,7 +46,8 @@ bool plan_tiers(Planner& planner, const Exchange& exchange, int layer) {
   ExchangeHeader& header = *exchange.header;
   const Mailbox& mailbox = exchange.mailbox(layer);
   if (layer == header.first_layer) {
-    planner.begin_step(mailbox.rows, header.advance, header.cache_begin, header.cache_end, layer);
+    planner.begin_step(mailbox.rows, header.advance, header.cache_begin, header.cache_end, layer,
+                       header.extra_staging_bytes);
   }
   const int lacking =
       planner.plan(layer, mailbox.ids, mailbox.rows * exchange.top_k, mailbox, header.plan, exchange.entries);

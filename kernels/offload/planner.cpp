@@ -18,7 +18,10 @@ Planner::Planner(const CacheTables& tables, const Policy* policy)
       traffic_(tables, helpers_) {}
 
 // A prompt's rows decay as if they had been decoded one by one.
-void Planner::begin_step(int rows, int advance, i64 cache_begin, i64 cache_end, int first_layer) {
+void Planner::begin_step(int rows, int advance, i64 cache_begin, i64 cache_end, int first_layer,
+                         i64 extra_staging_bytes) {
+  extra_staging_bytes_ = extra_staging_bytes;
+  extra_staging_offset_ = cache_begin - extra_staging_bytes;
   first_layer_ = first_layer;
   is_prefill_ = advance > MAX_DRAFTS;
   const double elapsed = advance / policy_.half_life;
@@ -66,9 +69,10 @@ int Planner::plan(int layer, const short* ids, int count, const Mailbox& mailbox
   }
   rank_misses(false);
   const int wanted = follows_costs() ? balanced_fetches(link_free_ns_, 1) : shared_fetches();
+  const int staging_slots = tables_.staging_slots + extra_staging_bytes_ / tables_.layer[layer].blob_bytes;
   for (int staged = 0; plan.fetches < wanted; plan.fetches++) {
     const int slot = next_victim(0);
-    if (slot < 0 && staged == tables_.staging_slots) break;  // the rest stay with the CPU
+    if (slot < 0 && staged == staging_slots) break;  // the rest stay with the CPU
     fetch_slot_[plan.fetches] = slot < 0 ? -1 - staged++ : slot;
   }
 
@@ -116,12 +120,16 @@ void Planner::book_misses(const Mailbox& mailbox, Plan& plan) {
   store_.cancel_wrong_predictions();
 }
 
+i64 Planner::staging_target(int number) const {
+  if (number < tables_.staging_slots) return tables_.staging_offset + number * tables_.staging_stride;
+  return extra_staging_offset_ + (number - tables_.staging_slots) * tables_.layer[layer_].blob_bytes;
+}
+
 // Its target is fetch_slot_[index].
 void Planner::write_fetch(Plan& plan, int index, int key, int lookups) {
   const int slot = fetch_slot_[index];
   Fetch& fetch = plan.fetch[index];
-  fetch.target =
-      slot < 0 ? tables_.staging_offset + (-1 - slot) * tables_.staging_stride : cache_.slot(slot).offset;
+  fetch.target = slot < 0 ? staging_target(-1 - slot) : cache_.slot(slot).offset;
   fetch.bytes = tables_.layer[key / tables_.experts].blob_bytes;
   fetch.key = key;
   fetch.victim = slot < 0 ? -1 : cache_.slot(slot).key;

@@ -24,7 +24,8 @@ class Planner {
 
   // `advance` is the positions by which the step moves its longest sequence. A step that starts at a later
   // layer (an MTP layer) goes over positions that have been counted.
-  void begin_step(int rows, int advance, i64 cache_begin, i64 cache_end, int first_layer = 0);
+  void begin_step(int rows, int advance, i64 cache_begin, i64 cache_end, int first_layer = 0,
+                  i64 extra_staging_bytes = 0);
 
   // Returns the number of experts that the primary lacks, or -1 if an id is out of range.
   int plan(int layer, const short* ids, int count, const Mailbox& mailbox, Plan& plan, int* entries);
@@ -68,6 +69,7 @@ class Planner {
   int next_victim(int ahead);
 
   void book_misses(const Mailbox& mailbox, Plan& plan);
+  i64 staging_target(int number) const;
   void write_fetch(Plan& plan, int index, int key, int lookups);
   void add_prefetch(Plan& plan, int key, int slot);
   bool deserves_slot(int key, int slot) const;
@@ -93,6 +95,7 @@ class Planner {
   // Of the current step.
   int first_layer_ = 0;
   bool is_prefill_ = false;
+  i64 extra_staging_offset_ = 0, extra_staging_bytes_ = 0;
   double layer_decay_ = 0;  // in half-lives; applied to each layer after its turn
   std::vector<double> row_weight_;
 

@@ -36,6 +36,7 @@ class Backend(abc.ABC):
         self.program = program
         # Experts may use the cache between these two offsets. The batch's buffers and the KV have the rest.
         self.loan_bytes = self.cache_end = 0
+        self.extra_staging_bytes = 0  # the end of the loan
         self.open_pages = program.limits.reserved_pages or program.limits.pages
         # Pages that the expert cache lends lie in the workspace, each with its index beside it.
         self._in_workspace = () if program.limits.reserved_pages is None else (Region.PAGES, Region.INDEX)
@@ -45,7 +46,7 @@ class Backend(abc.ABC):
         self._pass = Pass.STEP
         self._recorded: set[int] = set()
         self._graph_key = 0  # of the recorded graph for the prepared pass and capacity
-        self._loans: dict[int, int] = {}  # by capacity, for the pages that are open now
+        self._loans: dict[int, tuple[int, int]] = {}  # buffers and staging, by capacity, for the open pages
 
     def load(self) -> None:
         """Allocates the program's memory, and fills in the trunk's weights."""
@@ -175,8 +176,12 @@ class Backend(abc.ABC):
             return
         self._capacity, self._pass = capacity, kind
         if capacity not in self._loans:
-            self._loans[capacity] = self._workspace.loan_bytes(capacity, self.open_pages)
-        self._lend(self._loans[capacity], self._workspace.cache_end(self.open_pages))
+            self._loans[capacity] = (
+                self._workspace.loan_bytes(capacity, self.open_pages),
+                self._workspace.extra_staging_bytes(capacity, self.open_pages),
+            )
+        buffer_bytes, self.extra_staging_bytes = self._loans[capacity]
+        self._lend(buffer_bytes + self.extra_staging_bytes, self._workspace.cache_end(self.open_pages))
         self._graph_key = 2 * (capacity * len(Pass) + kind) + self._can_miss
         if self._graph_key not in self._recorded:
             self._recorded.add(self._graph_key)

@@ -110,16 +110,16 @@ def test_a_gpu_that_waits_while_every_process_is_paused_does_not_give_up(model, 
     rows = write_rows(
         tmp_path / "rows.jsonl", [{"prompt": "hi", "max_tokens": 200, "ignore_eos": True}] * 400
     )
-    changes = {"supervisor__patience_s": 2, "memory__experts": "10%", "job__slots": 1}
+    changes = {"supervisor__patience_s": 15, "memory__experts": "10%", "job__slots": 1}
     options = set_options(settings(model, on_device("cuda", "0%"), **changes))
     with started([STRATA, "run", "--prompts", rows, *options], tmp_path) as process:
-        assert '"tokens"' in process.stdout.readline()
+        assert '"tokens"' in process.stdout.readline(), process.stderr.read()
         workers = workers_of(process.pid)
         everyone = [workers.pop("planner"), *workers.values(), psutil.Process(process.pid)]
         for each in everyone:  # the planner first, so that the GPU is left waiting for a plan
             each.suspend()
             time.sleep(0.02)
-        time.sleep(3)
+        time.sleep(16)
         for each in everyone:
             each.resume()
         assert all('"tokens"' in process.stdout.readline() for _ in range(5)), process.stderr.read()

@@ -32,7 +32,9 @@ class EngineCore:
         self._outbox: list[messages.Message] = []  # for the router
         self.prefixes = PrefixCache(runner.storage, run.offloaded_bytes, run.reserved_pages, run.batch_job)
         chunk_sizer = (
-            ChunkSizer(run.chunk, runner.refill_seconds, run.batch_job) if run.adaptive_chunk else None
+            ChunkSizer(runner.largest_chunk(run.chunk), runner.refill_seconds, run.batch_job)
+            if run.adaptive_chunk
+            else None
         )
         batch_sizer = BatchSizer(runner) if run.batch_job else None
         self._scheduler = Scheduler(runner.storage, self.prefixes, chunk_sizer, batch_sizer)

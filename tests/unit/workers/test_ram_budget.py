@@ -2,6 +2,7 @@
 
 import pytest
 
+from strata.kernels.graph.workspace import Workspace
 from strata.model.sources.variants import planned_conversion
 from strata.pipeline import Config, InputError
 from strata.pipeline.launch.estimate import decode_speed
@@ -74,3 +75,13 @@ def test_the_keys_set_the_sizes(plan):
     )
     with pytest.raises(InputError, match=r"experts 20\.\d GiB.*16.0 GiB is available"):
         plan(16, memory__experts="20GiB")
+
+
+@pytest.mark.parametrize("layers", [1.2, 1.6, 12])
+def test_the_chunk_leaves_room_to_fetch_a_layers_experts(plan, layers):
+    program = plan(64).program
+    layer_bytes, pages = program.experts.total_bytes // program.experts.layers, program.limits.reserved_pages
+    workspace = Workspace(program, int(layers * layer_bytes))
+    rows = workspace.largest_chunk(4096)
+    assert (rows == 4096) == (layers == 12) and rows >= 512
+    assert workspace.cache_bytes - workspace.loan_bytes(rows, pages) >= 0.9 * layer_bytes
