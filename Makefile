@@ -16,13 +16,13 @@ run: $(VENV)/installed-run-$(CUDA)
 	$(BIN)/strata run --config strata.toml $(ARGS)
 
 test: $(VENV)/installed-test+lint-$(CUDA)
-	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder $(ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 # mypy needs to see the folders under their installed name, so it gets a link named strata.
 lint: $(VENV)/installed-test+lint-$(CUDA)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/clang-format --dry-run --Werror $(FORMATTED)
+	@$(BIN)/clang-format --dry-run --Werror $(FORMATTED)
 	mkdir -p $(VENV)/typed && ln -sfn "$(CURDIR)" $(VENV)/typed/strata
 	MYPYPATH=$(VENV)/typed $(BIN)/mypy $(SOURCE:%=-p strata.%)
 	$(BIN)/lint-imports

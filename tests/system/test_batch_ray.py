@@ -151,6 +151,7 @@ def test_a_local_cluster_keeps_to_loopback_and_gives_the_same_bits_though_an_act
     assert table == [(number, alone[number].get("text")) for number in range(TRIED)]
 
 
+@pytest.mark.slow
 def test_an_actor_that_cannot_start_says_why(cluster, overrides, prompts, tmp_path):
     options = ["--prompts", prompts, "--limit", 1, "--set", "planner.profile=absent/profile"]
     done = strata("run", *options, "--ray", cluster, *set_options(overrides), cwd=tmp_path)

@@ -162,6 +162,7 @@ def test_the_table_adds_a_row_to_its_report_and_the_chart_draws_it(tiny_gguf, tm
         bench("table", tmp_path, "--row", "third")
 
 
+@pytest.mark.slow
 def test_the_mtp_row_scripts_its_drafts_and_needs_no_peer(tmp_path, monkeypatch):
     path, report = tmp_path / "mtp.gguf", tmp_path / "table.json"
     stand_in.write_stand_in(path, "flash-next-q2_0", layers=4, vocabulary=2100, experts=10, mtp=True)

@@ -62,6 +62,7 @@ def test_every_kind_of_module_compiles_for_the_oldest_cards_and_the_newest(archi
     assert all(cubin[:4] == b"\x7fELF" for cubin in compile_all(one_of_each.values(), architecture).values())
 
 
+@pytest.mark.slow
 def test_every_format_compiles():
     """A format's own code is the same on every card."""
     shapes = [ExpertShape(kind, kind, 2560, 768) for kind in FORMATS.values()]

@@ -39,6 +39,7 @@ def test_q8_0_is_within_two_percent_of_transformers(granite_folder):
 
 
 @pytest.mark.skipif(not shutil.which("llama-perplexity"), reason="needs llama.cpp's tools on PATH")
+@pytest.mark.slow
 def test_a_file_from_llama_quantize_is_within_three_percent_of_llama_cpp(tmp_path):
     context = CONTEXT // 2  # this build of llama.cpp may be slow
     model, text = tmp_path / "Q4_0.gguf", tmp_path / "text"

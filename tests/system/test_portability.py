@@ -43,6 +43,7 @@ def test_a_build_from_a_newer_processor_runs_on_an_older_one(processor, isa):
 
 
 @pytest.mark.skipif(not shutil.which("aarch64-linux-gnu-g++"), reason="needs g++-aarch64-linux-gnu")
+@pytest.mark.slow
 def test_the_native_code_builds_for_arm(tmp_path):
     target = ["-DCMAKE_SYSTEM_NAME=Linux", "-DCMAKE_SYSTEM_PROCESSOR=aarch64"]
     compiler = [

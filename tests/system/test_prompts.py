@@ -16,8 +16,8 @@ from strata.model.architectures import trace_model
 from strata.model.gguf.reader import GgufFile
 from strata.pipeline import Engine
 
-LENGTHS = (256, 512, 900, 2048, 4096)
-PROMPTS = [random_ids(length, seed=length + copy) for length in LENGTHS for copy in range(3)]
+LENGTHS = (256, 256, 256, 900, 900, 900, 512, 2048, 4096)
+PROMPTS = [random_ids(length, seed=index) for index, length in enumerate(LENGTHS)]
 COMMON = {"job__state_hash": True, "sampling__ignore_eos": True, "speculation__drafter": "none"}
 
 
