@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 from strata.kernels import abi
 from strata.kernels.abi import GEMM_ROWS, ROW_THREADS
+from strata.kernels.cuda.fetch_launches import FETCH_MODULE, launch_with_fetches
 from strata.kernels.cuda.launcher import Launcher
 from strata.kernels.cuda.modules import Module, module
 from strata.kernels.cuda.sizing import GEMM_BLOCK, Block, ceil, gate_up_block, gemv_block
@@ -14,7 +15,6 @@ from strata.kernels.quant.formats import Format
 if TYPE_CHECKING:
     from strata.kernels.cuda.queue import Queue
 
-_FETCH_BLOCKS = 16  # enough reads in flight to fill the link; more would only delay the doorbells
 GEMV_ROWS = 16  # up to here, few experts have more than an entry or two
 _GEMV_ITEM_BLOCKS = 64  # blocks that find no item still cost time
 
@@ -22,6 +22,7 @@ _GEMV_ITEM_BLOCKS = 64  # blocks that find no item still cost time
 def expert_modules(layout: ExpertLayout, shape: ExpertShape) -> list[Module]:
     return [
         _common_module(layout),
+        FETCH_MODULE,
         *(_matmul_module(kind, shape) for kind in (shape.gate, shape.up, shape.down)),
     ]
 
@@ -44,10 +45,9 @@ def launch_experts(
             cuda.launch(kernels, "send_operands", min(rows, cuda.target.processors), 256, args, operand_bytes)
         main.launch(kernels, "post", 1, 1024, args, abi.GateArgs(), cuda.batch, 0, item_rows(rows))
     if cuda.can_miss:
-        cuda.join()
-        main.launch(kernels, "fetch_experts", _FETCH_BLOCKS, 128, args, False)
-        cuda.fork().launch(kernels, "fetch_experts", _FETCH_BLOCKS, 128, args, True)
-    launch_items(main, args, layout, item_rows(rows))
+        launch_with_fetches(cuda, args, lambda: launch_items(main, args, layout, item_rows(rows)))
+    else:
+        launch_items(main, args, layout, item_rows(rows))
     for kind, other in beside:
         kind.launch(cuda, other)
     if cuda.can_miss and rows > 1:
