@@ -23,6 +23,8 @@ from strata.pipeline import display
 from strata.pipeline.checking import convert
 from strata.pipeline.config import Config
 from strata.pipeline.launch import machine
+from strata.pipeline.launch.devices import expected_workers
+from strata.pipeline.launch.read_ahead import ReadAhead
 from strata.pipeline.launch.resolve import resolve
 from strata.pipeline.results import Health, Result, Score, Stream
 from strata.pipeline.supervisor import Question, Supervisor
@@ -56,11 +58,17 @@ class Engine:
         self._requests = itertools.count()
         self._groups: dict[int, int] = {}  # by the thread that is inside `together`
         self._pid = os.getpid()
-        with display.progress_bars() as progress:
-            memory = self._amend(resolve(self.config, self.machine, progress, batch_job))
-            self.spec, self.model_file = memory.run, memory.weights.file  # the workers share its descriptors
-            self._supervisor = Supervisor(self.spec, memory.segments, progress)
-            self._supervisor.start()
+        with display.progress_bars() as progress, contextlib.closing(ReadAhead(self.machine)) as read_ahead:
+            self._supervisor = Supervisor(expected_workers(self.config), progress)
+            try:
+                memory = self._amend(
+                    resolve(self.config, self.machine, progress, read_ahead.start, batch_job)
+                )
+                self.spec, self.model_file = memory.run, memory.weights.file  # the workers share its files
+                self._supervisor.start(self.spec, memory.segments)
+            except BaseException:
+                self._supervisor.close()
+                raise
         self._close = weakref.finalize(self, self._supervisor.close)  # also runs at the interpreter's exit
         self.abilities: messages.Abilities = self._ask(messages.Describe(next(self._requests))).result()
         self.sampling = self.config.sampling.over(self.abilities.sampling)  # for what a request leaves unset

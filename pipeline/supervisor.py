@@ -4,7 +4,7 @@ import secrets
 import threading
 import time
 from collections.abc import Callable, Mapping
-from concurrent.futures import Future
+from concurrent.futures import CancelledError, Future
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
@@ -12,6 +12,7 @@ from strata.pipeline import display
 from strata.pipeline.processes import Processes
 from strata.shm.errors import InputError, StrataError
 from strata.workers import messages
+from strata.workers.backends import BackendName
 from strata.workers.channel import Channel
 from strata.workers.specs import PRIMARY, ROUTER, SUPERVISOR, RunSpec
 
@@ -42,34 +43,28 @@ class _Pending(Generic[T]):
 class Supervisor:
     """One thread owns the processes and the inbox. Every method may be called from any other thread."""
 
-    def __init__(
-        self, run: RunSpec, segment_sizes: Mapping[str, int], progress: display.ShowProgress
-    ) -> None:
+    def __init__(self, expected: Mapping[str, BackendName | None], progress: display.ShowProgress) -> None:
+        """Starts the `expected` workers, which load their code and wait. `start` or `close` must follow."""
         self.failure: StrataError | None = None  # once set, every request fails with it
         self.descriptions: dict[str, str] = {}  # of the workers that are ready
         self.processes = Processes()
-        self._run = run
+        self._plan: Future[tuple[RunSpec, Mapping[str, int]]] = Future()
         self._run_id = secrets.token_hex(8)
         self._channel = Channel(self._run_id, SUPERVISOR)
         self._progress = progress
         self._pending: dict[int, _Pending[Any]] = {}
         self._lock = threading.Lock()  # guards `failure` and `_pending`
-        self._silent_ticks = dict.fromkeys(run.workers, 0)
+        self._silent_ticks: dict[str, int] = {}
         self._started = threading.Event()  # set when all workers are ready, or all are gone
-        self._thread = threading.Thread(
-            target=self._supervise, args=(segment_sizes,), name="strata", daemon=True
-        )
+        self._thread = threading.Thread(target=self._supervise, args=(expected,), name="strata", daemon=True)
+        self._thread.start()
 
-    def start(self) -> None:
+    def start(self, run: RunSpec, segment_sizes: Mapping[str, int]) -> None:
         """Returns when every worker is ready."""
-        try:
-            self._thread.start()
-            self._started.wait()
-            if self.failure:
-                raise self.failure
-        except BaseException:
-            self.close()
-            raise
+        self._plan.set_result((run, segment_sizes))
+        self._started.wait()
+        if self.failure:
+            raise self.failure
 
     def ask(
         self,
@@ -100,18 +95,24 @@ class Supervisor:
         self._channel.send(ROUTER, messages.CloseGroup(group))
 
     def close(self) -> None:
+        self._plan.cancel()
         if self._thread.is_alive():
             self._channel.send(SUPERVISOR, messages.Stop())
             if threading.current_thread() is not self._thread:
                 self._thread.join(_CLOSE_S)
 
-    def _supervise(self, segment_sizes: Mapping[str, int]) -> None:
+    def _supervise(self, expected: Mapping[str, BackendName | None]) -> None:
         try:
+            self.processes.prepare(expected)
+            self._run, segment_sizes = self._plan.result()
+            self._silent_ticks = dict.fromkeys(self._run.workers, 0)
             self.processes.spawn(self._run, self._run_id, segment_sizes)
             self._watch()
             self._fail(StrataError("the engine is closed"))
             if self._started.is_set():
                 self._stop_in_order()
+        except CancelledError:
+            pass
         except StrataError as error:
             self._fail(error)
         except Exception as error:

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import ctypes
+import importlib
+import threading
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal
@@ -19,8 +22,15 @@ BackendName = Literal["cuda", "cpu"]
 @dataclass(frozen=True)
 class BackendKind:
     is_gpu: bool  # it has memory of its own, and reaches RAM over a link
+    load_ahead: Callable[[], None]  # what a worker can do before it knows its task; it must take no VRAM
     open_backend: Callable[[Program, RunSpec], Backend]  # for a primary or a stage
     open_helper: Callable[[Exchange, DeviceSpec, RunSpec], Helper]  # for a helper or a peer
+
+
+def _load_cpu() -> None:
+    from strata.kernels.quant.codebooks import codebooks
+
+    codebooks()
 
 
 def _cpu_backend(program: Program, run: RunSpec) -> Backend:
@@ -33,6 +43,13 @@ def _cpu_helper(exchange: Exchange, device: DeviceSpec, run: RunSpec) -> Helper:
     from strata.kernels.cpu.helper import CpuHelper
 
     return CpuHelper(exchange, exchange.layout.helpers.index(device.name), run.isa, device.threads)
+
+
+def _load_cuda() -> None:
+    # Starting the driver takes about as long as the imports, and needs no GIL.
+    threading.Thread(target=ctypes.CDLL("libcuda.so.1").cuInit, args=(0,), name="cuInit", daemon=True).start()
+    importlib.import_module("strata.kernels.cuda.backend")
+    _load_cpu()  # the modules' sources contain the codebooks
 
 
 def _cuda_backend(program: Program, run: RunSpec) -> Backend:
@@ -49,6 +66,6 @@ def _cuda_helper(exchange: Exchange, device: DeviceSpec, run: RunSpec) -> Helper
 
 
 BACKENDS: dict[BackendName, BackendKind] = {
-    "cpu": BackendKind(False, _cpu_backend, _cpu_helper),
-    "cuda": BackendKind(True, _cuda_backend, _cuda_helper),
+    "cpu": BackendKind(False, _load_cpu, _cpu_backend, _cpu_helper),
+    "cuda": BackendKind(True, _load_cuda, _cuda_backend, _cuda_helper),
 }

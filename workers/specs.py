@@ -47,7 +47,7 @@ class DeviceSpec(Struct, frozen=True, kw_only=True):
 class RunSpec(Struct, frozen=True, kw_only=True):
     model_path: str  # a GGUF file, or any shard of one
     mtp_path: str | None = None  # a GGUF file with an MTP layer for it
-    # The model's files by path, which the supervisor opened and every worker inherits. See `open_model`.
+    # The model's files by path, which the supervisor opened and every worker is sent. See `open_model`.
     descriptors: dict[str, int] = {}
     context: int
     chunk: int  # the most rows in a batch
@@ -95,5 +95,4 @@ class WorkerSpec(Struct, frozen=True, kw_only=True):
     name: str
     run: RunSpec
     run_id: str  # names this run's sockets
-    supervisor_pid: int
-    segments: dict[str, int]  # inherited descriptors, one for each of MemoryPlan.segments
+    segments: dict[str, int]  # descriptors, one for each of MemoryPlan.segments

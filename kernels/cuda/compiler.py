@@ -1,6 +1,7 @@
 """Compiles the .cu files with NVRTC, and keeps the results. It needs no GPU."""
 
 import contextlib
+import functools
 import os
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
@@ -19,6 +20,7 @@ _ROOT = _FOLDER.parent.parent
 
 def compile_all(modules: Iterable[Module], architecture: int) -> dict[Module, bytes]:
     distinct = list(dict.fromkeys(modules))
+    _headers()  # or each thread would read them
     with ThreadPoolExecutor() as pool:
         images = pool.map(lambda module: compile_module(module, architecture), distinct)
         return dict(zip(distinct, images, strict=True))
@@ -35,9 +37,8 @@ def compile_module(module: Module, architecture: int) -> bytes:
     source += f"#include <kernels/cuda/{name}.cu>\n"  # in quotes, the working directory would come first
 
     digest = xxhash.xxh3_128(repr((source, options, nvrtc.getVersion())).encode())
-    for pattern in ("shm/*.h", "kernels/*/*.h", "kernels/cuda/*.cuh", f"kernels/cuda/{name}.cu"):
-        for path in sorted(_ROOT.glob(pattern)):
-            digest.update(path.read_bytes())
+    digest.update(_headers())
+    digest.update((_FOLDER / f"{name}.cu").read_bytes())
     cached = cache_folder() / "kernels" / f"{name}-{digest.hexdigest()}.{'cubin' if is_native else 'ptx'}"
     with contextlib.suppress(OSError):
         return cached.read_bytes()
@@ -49,6 +50,13 @@ def compile_module(module: Module, architecture: int) -> bytes:
         partial.write_bytes(image)
         partial.replace(cached)
     return image
+
+
+@functools.cache
+def _headers() -> bytes:
+    """All that a module may include."""
+    patterns = ("shm/*.h", "kernels/*/*.h", "kernels/cuda/*.cuh")
+    return b"".join(path.read_bytes() for pattern in patterns for path in sorted(_ROOT.glob(pattern)))
 
 
 def _best_known(architecture: int) -> int:

@@ -5,10 +5,18 @@ from msgspec.structs import replace
 from strata.kernels.abi import MAX_HELPERS
 from strata.pipeline import display
 from strata.pipeline.config import Config, Device
-from strata.pipeline.launch.gpus import OLDEST_CAPABILITY, DriverError, Gpu, find_gpus, problem_with
+from strata.pipeline.launch.gpus import (
+    OLDEST_CAPABILITY,
+    DriverError,
+    Gpu,
+    find_gpus,
+    has_driver,
+    problem_with,
+)
 from strata.shm.errors import InputError
+from strata.workers.backends import BackendName
 from strata.workers.memory_plan import vram
-from strata.workers.specs import PRIMARY, DeviceSpec
+from strata.workers.specs import CPU_EXPERTS, PLANNER, PRIMARY, ROUTER, DeviceSpec
 
 # A second GPU with less than this is used only if the config lists it.
 _LEAST_USEFUL_BYTES = 2 << 30  # beyond its reserve
@@ -27,6 +35,17 @@ def choose_device(config: Config) -> DeviceSpec | None:
         display.say(f"{error}; using the CPU alone")
         return None
     return specify_devices(propose_devices(gpus) if listed is None else listed, gpus)
+
+
+def expected_workers(config: Config) -> dict[str, BackendName | None]:
+    """Some workers that the run will probably have, with their back ends. It does not ask the driver."""
+    if config.device is None:
+        backend: BackendName | None = "cuda" if has_driver() else None
+    else:
+        backend = next((device.backend for device in config.device if device.role == "primary"), None)
+    if backend is None:
+        return {ROUTER: None, PRIMARY: "cpu"}
+    return {PRIMARY: backend, CPU_EXPERTS: "cpu", PLANNER: None, ROUTER: None}
 
 
 def propose_devices(gpus: list[Gpu]) -> list[Device]:

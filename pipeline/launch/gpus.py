@@ -63,6 +63,11 @@ def find_gpus(root: Path = Path("/")) -> list[Gpu]:
     return [_with_slot(gpu, root) for gpu in _ask_driver().gpus]
 
 
+def has_driver() -> bool:
+    """A quick guess. Under WSL2 the driver is Windows', behind /dev/dxg."""
+    return any(Path(path).exists() for path in ("/dev/nvidiactl", "/dev/dxg"))
+
+
 def measure_link(index: int, most_pinned_bytes: int) -> Link:
     if (link := _ask_driver(index, max(most_pinned_bytes, 1)).link) is None:
         raise DriverError(f"the link to GPU {index} could not be measured; check nvidia-smi")

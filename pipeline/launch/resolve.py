@@ -1,6 +1,8 @@
 """From a config and a machine to the plain values that workers get. It refuses what cannot run."""
 
 import os
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -27,21 +29,28 @@ _AUTO_CHUNK_GPU, _AUTO_CHUNK_CPU = 4096, 512
 
 
 def resolve(
-    config: Config, machine: Machine, progress: display.ShowProgress, batch_job: bool = False
+    config: Config,
+    machine: Machine,
+    progress: display.ShowProgress,
+    on_open: Callable[[GgufFile], None],
+    batch_job: bool = False,
 ) -> MemoryPlan:
     """Fetches the model, after every check that can do without it, and opens it for the whole run."""
     if config.model.source is None:
         raise InputError("no model is named: give one, as in `strata run MODEL`, or set model.source")
-    device = choose_device(config)
     profile = config.planner.profile
     if profile and (Path(profile).is_dir() or not os.access(Path(profile).parent, os.W_OK)):
         raise InputError(f"planner.profile: cannot write a file at {profile}")
-    path = source.resolve(
-        config.model.source, progress, lambda header: preview(config, machine, device, header)
-    )
-    mtp_path = _resolve_mtp(config, path, progress)
-    file = GgufFile(path, mtp_path)
-    memory = _plan_run(config, machine, device, file, mtp_path, batch_job)
+    with ThreadPoolExecutor(1) as pool:  # a GPU's driver is slow to answer, so the model is opened meanwhile
+        device = pool.submit(choose_device, config)
+        path = source.resolve(
+            config.model.source, progress, lambda header: preview(config, machine, device.result(), header)
+        )
+        if config.model.mtp:  # it may have to be fetched
+            device.result()
+        mtp_path = _resolve_mtp(config, path, progress)
+        on_open(file := GgufFile(path, mtp_path))
+    memory = _plan_run(config, machine, device.result(), file, mtp_path, batch_job)
     _announce(config, machine, memory, _context_ceiling(config, file))
     return memory
 

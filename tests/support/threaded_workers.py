@@ -70,7 +70,7 @@ def threaded_run(model, **values):
         def send(to, message):
             sent.append(message) if to in (ROUTER, SUPERVISOR) else channels[name].send(to, message)
 
-        spec = WorkerSpec(name=name, run=run, run_id=run_id, supervisor_pid=0, segments=segments)
+        spec = WorkerSpec(name=name, run=run, run_id=run_id, segments=segments)
         return spec, SimpleNamespace(send=send, receive=channels[name].receive)
 
     with ThreadPoolExecutor(len(others) + 1) as pool:

@@ -63,13 +63,13 @@ def test_killing_any_process_ends_all_and_names_it(long_job, tmp_path, victim):
 
 
 STUCK_ROUTER = """
-import ctypes, os, types
+import ctypes, os
 from strata.workers.main import _die_with_supervisor
 
 supervisor_pid = os.getpid()
 if os.fork():
     os.wait()
-_die_with_supervisor(types.SimpleNamespace(name="router", supervisor_pid=supervisor_pid))
+_die_with_supervisor("router", supervisor_pid)
 libc, mutex = ctypes.CDLL(None), ctypes.create_string_buffer(64)
 libc.pthread_mutex_lock(mutex)
 print(os.getpid(), flush=True)
