@@ -68,6 +68,9 @@ class LocalRunner:
             self._step = self._step % 0xFFFFFFFF + 1  # never 0, which a fresh doorbell shows
         self.batch.seal(rows, logits_rows, self._step, segments)
         backend.prepare(rows, kind)
+        if not kind.has_outputs:
+            backend.enqueue()
+            return None
         earlier = self._before.take(backend, self.record) if self._before and is_step else None
         start_ns = time.monotonic_ns()
         if layers:
@@ -103,7 +106,7 @@ class LocalRunner:
         return counts
 
     def drain(self) -> None:
-        """Every pass has finished when `run` returns."""
+        """The device itself keeps an unfinished pass ahead of all that needs it."""
 
     def read_logits(self, first: int, count: int) -> Bytes:
         return self.backend.read_logits(first, count)

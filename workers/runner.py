@@ -45,7 +45,7 @@ class Runner(Protocol):
     program: Program
     batch: Batch
     storage: Storage
-    after_launch: Callable[[], None]  # called in every pass, while the device works
+    after_launch: Callable[[], None]  # called in every pass that is waited for, while the device works
     launched_at: float  # the last pass's launch, by time.perf_counter
 
     def run(

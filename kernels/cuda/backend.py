@@ -8,7 +8,7 @@ from typing import Any
 from cupy.cuda import runtime
 from numpy.typing import NDArray
 
-from strata.kernels.abi import SHARED_TILES_BYTES, ExchangeHeader
+from strata.kernels.abi import MAX_DRAFTS, SHARED_TILES_BYTES, ExchangeHeader
 from strata.kernels.cuda.compiler import compile_all
 from strata.kernels.cuda.gpu import Gpu
 from strata.kernels.cuda.launcher import Launcher
@@ -17,7 +17,7 @@ from strata.kernels.cuda.queue import Kernels, Queue
 from strata.kernels.graph.batch import Batch, batch_bytes
 from strata.kernels.graph.buffer import Region
 from strata.kernels.graph.op import OpType
-from strata.kernels.graph.program import Program
+from strata.kernels.graph.program import Pass, Program
 from strata.kernels.offload.exchange import Exchange
 from strata.kernels.runtime.backend import Backend
 from strata.shm import segment
@@ -44,6 +44,15 @@ class CudaBackend(Backend):
         )
         self._device_batch = self._allocate(batch_bytes(program.limits.rows))
         self._shared_tiles = self._allocate(SHARED_TILES_BYTES)
+        # A pass that nobody waits for reads a copy of the batch. The next step ends before it is reused.
+        self._batch_copies = {
+            kind: self._reachable_memory(self.batch.memory.nbytes)
+            for kind in program.passes
+            if not kind.has_outputs
+        }
+        # KEEP shares nothing with the MTP layer, so it runs beside that.
+        self._keep_queue, self._is_keeping = Queue(kernels, overlaps=False), False
+        self._keep_batch = self._allocate(batch_bytes(MAX_DRAFTS))
 
     def free_bytes(self) -> int:
         return self._gpu.free_bytes()
@@ -59,14 +68,38 @@ class CudaBackend(Backend):
     def wait(self) -> None:
         runtime.streamSynchronize(self._stream)
 
+    def run(self) -> None:
+        if self._pass.has_outputs:
+            self.launch()
+        else:
+            self.enqueue()
+            self._await_keep()
+        self.wait()
+
+    def enqueue(self) -> None:
+        size, stream = batch_bytes(self._capacity), self._stream
+        self._batch_copies[self._pass].data[:size] = self.batch.memory.data[:size]
+        if self._pass is Pass.KEEP:  # its step and every copy have ended, so it waits for nothing
+            stream, self._is_keeping = self._keep_queue.stream, True
+        runtime.graphLaunch(self._graphs[self._graph_key], stream)
+
     def copy(self, target: int, source: int, size: int) -> None:
+        self._await_keep()
         self._gpu.copy(target, source, size, self._stream)
 
     def _zero(self, address: int, size: int) -> None:
         runtime.memsetAsync(address, 0, size, self._stream)
 
     def _launch(self) -> None:
+        if self._pass is Pass.STEP:
+            self._await_keep()
         runtime.graphLaunch(self._graphs[self._graph_key], self._stream)
+
+    def _await_keep(self) -> None:
+        """What follows on the main stream sees the recurrent state with the accepted drafts."""
+        if self._is_keeping:
+            self._queues[0].follow(self._keep_queue)
+            self._is_keeping = False
 
     def _allocate(self, size: int, region: Region | None = None) -> int:
         # What belongs in RAM but cannot be pinned goes to the GPU, at the expense of the expert cache.
@@ -92,9 +125,9 @@ class CudaBackend(Backend):
             self._capture(ops)
 
     def _capture(self, ops: list[tuple[OpType, Any]]) -> None:
-        addresses = self._device_batch, self._shared_tiles
+        addresses = self._keep_batch if self._pass is Pass.KEEP else self._device_batch, self._shared_tiles
         launcher = Launcher(self._target, self._queues, self._capacity, self._can_miss, *addresses)
-        host_batch = self._mapped(self.batch.memory)
+        host_batch = self._mapped(self._batch_copies.get(self._pass, self.batch.memory))
         self._graphs[self._graph_key] = self._queues[0].capture(lambda: launcher.launch_pass(host_batch, ops))
 
 

@@ -2,6 +2,7 @@
 
 import ctypes
 import struct
+from array import array
 from collections.abc import Callable
 from typing import Any
 
@@ -25,7 +26,7 @@ _ROWS_START: int = abi.Batch.row.offset
 _ROW_BYTES, _SAMPLE_BYTES = ctypes.sizeof(abi.Row), SAMPLED_TOKEN.itemsize
 
 # A step pushes NumPy's code out of the CPU's caches, so what runs between two decode steps does without it.
-_HEADER, _SEGMENT, _ROW = _packer(abi.Batch, 4), _packer(abi.Segment), _packer(abi.Row, 3)
+_HEADER, _SEGMENT, _ROW = _packer(abi.Batch, 4), _packer(abi.Segment), _packer(abi.Row)
 _OUTPUT, _SAMPLED_TOKEN = _packer(abi.LogitsRow), _packer(abi.SampledToken, 1)
 
 
@@ -50,9 +51,11 @@ class Batch:
         self.slots, self.sources = rows["slot"], rows["source"]
         # For n-grams: the token before each row's, then the one before that.
         self.earlier = np.full((max_rows, 2), -1, np.int32)
+        self._earlier_words = self.earlier.reshape(-1).data
         samples = allocate(MAX_LOGITS_ROWS * _SAMPLE_BYTES)
         self.samples = samples.view(SAMPLED_TOKEN)
         self._bytes, self._sample_bytes = self.memory.data, samples.data
+        self._token_words = self.memory[_ROWS_START:].data.cast("i")[:: _ROW_BYTES // 4]
         lines = min(max_rows, logits_rows)
         self.bias = allocate(4 * lines * vocabulary).view(np.float32).reshape(lines, vocabulary)
         self._set_bytes = token_set_bytes(vocabulary)
@@ -63,8 +66,11 @@ class Batch:
     def rows(self) -> int:
         return int(_HEADER.unpack_from(self._bytes)[0])
 
-    def set_row(self, row: int, token: int, position: int, slot: int) -> None:
-        _ROW.pack_into(self._bytes, _ROWS_START + row * _ROW_BYTES, token, position, slot)
+    def set_row(self, row: int, token: int, position: int, slot: int, source: int = 0) -> None:
+        _ROW.pack_into(self._bytes, _ROWS_START + row * _ROW_BYTES, token, position, slot, source)
+
+    def set_tokens(self, row: int, tokens: list[int]) -> None:
+        self._token_words[row : row + len(tokens)] = array("i", tokens)
 
     def set_segment(self, segment: int, first_row: int, rows: int, kept: int, line: int) -> None:
         _SEGMENT.pack_into(
@@ -94,11 +100,9 @@ class Batch:
 
     def set_earlier(self, row: int, before: list[int], tokens: list[int]) -> None:
         """For n-gram embeddings. The `tokens` start at this row, and follow the up to two `before`."""
-        text, end = [-1, -1, *before][-2:] + tokens, row + len(tokens)
-        if end == row + 1:
-            self.earlier[row, 0], self.earlier[row, 1] = text[1], text[0]
-        else:
-            self.earlier[row:end, 0], self.earlier[row:end, 1] = text[1:-1], text[:-2]
+        text, end = array("i", [-1, -1, *before][-2:] + tokens), row + len(tokens)
+        self._earlier_words[2 * row : 2 * end : 2] = text[1:-1]
+        self._earlier_words[2 * row + 1 : 2 * end : 2] = text[:-2]
 
     def sampled_token(self, output: int) -> int:
         token: int = _SAMPLED_TOKEN.unpack_from(self._sample_bytes, output * _SAMPLE_BYTES)[0]

@@ -3,18 +3,23 @@
 from dataclasses import dataclass, field
 from enum import IntEnum
 
-from strata.kernels.abi import PAGE
+from strata.kernels.abi import MAX_DRAFTS, PAGE
 from strata.kernels.graph.buffer import Buffer, Region, aligned
 from strata.kernels.graph.expert_layout import ExpertLayout
 from strata.kernels.graph.ngram_table import NgramTable
-from strata.kernels.graph.op import Op, Role
+from strata.kernels.graph.op import Op, Role, Runtime
 
 
 class Pass(IntEnum):
     STEP = 0
     KEEP = 1  # replays accepted drafts into the recurrent state
-    FOLLOW = 2  # the MTP layer over the step's rows, each with its next token
-    DRAFT = 3  # the MTP layer over its own last outputs
+    FOLLOW = 2  # writes the MTP layer's KV for the step's rows, each with its next token
+    DRAFT = 3  # the whole MTP layer, over outputs of the step or of the last draft
+
+    @property
+    def has_outputs(self) -> bool:
+        """The other passes only change state, so nobody needs to wait for them."""
+        return self is Pass.STEP or self is Pass.DRAFT
 
 
 @dataclass(frozen=True)
@@ -47,13 +52,14 @@ class Program:
     _growing: list[Buffer] = field(init=False)  # one of each size
     sizes: dict[Region, int] = field(init=False)
     strides: dict[Region, int] = field(init=False)  # of a page or a slot
+    keep_scratch: dict[Buffer, int] = field(init=False)  # offsets among the tables
     _scratch: dict[int, tuple[dict[Buffer, int], int]] = field(init=False, default_factory=dict)
 
     def __post_init__(self) -> None:
         step = self.passes[Pass.STEP]
         for predict in {op.type.predict for op in step if op.type.predict}:
             self._predicting |= predict(step)
-        order = (Pass.STEP, Pass.DRAFT, Pass.KEEP)  # FOLLOW is the end of DRAFT
+        order = (Pass.STEP, Pass.DRAFT, Pass.KEEP)  # FOLLOW is a part of DRAFT
         self.ops = [op for kind in order if kind in self.passes for op in self.pass_ops(kind, predicts=True)]
         self.buffers = list(
             dict.fromkeys([*(buffer for op in self.ops for buffer in op.buffers()), self.page_table])
@@ -70,6 +76,11 @@ class Program:
             if buffer.region is not Region.SCRATCH:
                 buffer.offset = self.sizes[buffer.region]
                 self.sizes[buffer.region] += aligned(buffer.size)
+        # KEEP may run beside the MTP layer, so its scratch lies apart.
+        uses = [(op.type.role, list(op.buffers())) for op in self.passes.get(Pass.KEEP, ())]
+        offsets, size = _share_scratch(uses, MAX_DRAFTS)
+        self.keep_scratch = {buffer: self.sizes[Region.TABLES] + at for buffer, at in offsets.items()}
+        self.sizes[Region.TABLES] += size
         limits = self.limits
         copies = {Region.PAGES: limits.pages, Region.INDEX: limits.pages, Region.STATES: limits.slots}
         self.strides = {region: self.sizes[region] for region in copies}
@@ -99,7 +110,7 @@ class Program:
 
     def logits(self, kind: Pass = Pass.STEP) -> Buffer:
         """float32 [outputs][vocabulary]"""
-        logits: Buffer = self.passes[kind][-1].values["logits"]
+        logits: Buffer = next(op for op in self.passes[kind] if op.needs(Runtime.SAMPLES)).values["logits"]
         return logits
 
     def expert_layers(self, kind: Pass = Pass.STEP) -> range:

@@ -74,7 +74,7 @@ class Trace:
         self._passes.setdefault(Pass.KEEP, []).append(op.replace(**changes))
 
     def start_draft_pass(self) -> None:
-        """Its first op fetches the hidden state of the last draft. The FOLLOW pass is the rest."""
+        """Its first op fetches the hidden state. FOLLOW is the ops from there to the last that has state."""
         self._ops = self._passes[Pass.DRAFT] = []
 
     def shared(self, key: Hashable, make: Callable[[], Buffer]) -> Buffer:
@@ -97,7 +97,8 @@ class Trace:
 
     def finish(self) -> Program:
         if self.drafts:
-            self._passes[Pass.FOLLOW] = self._ops[1:]
+            last = max(index for index, op in enumerate(self._ops) if _has_state(op))
+            self._passes[Pass.FOLLOW] = self._ops[1 : last + 1]
         return Program(
             self.limits,
             self._passes,
@@ -107,3 +108,7 @@ class Trace:
             self.ngrams,
             self.resident_tags,
         )
+
+
+def _has_state(op: Op) -> bool:
+    return any(buffer.region in (Region.PAGES, Region.INDEX, Region.STATES) for buffer in op.buffers())

@@ -29,6 +29,7 @@ def sample(ops: Trace, logits: Rows) -> None:
 
 def start_drafting(ops: Trace, hidden: Rows) -> None:
     """From here on the ops are the MTP layer's. It reads `hidden` as the step or the last draft left it."""
+    carry(ops, hidden)
     ops.start_draft_pass()
     ops.add(GATHER, source=_carried(ops, hidden), target=hidden.values, width=hidden.width)
 

@@ -68,6 +68,8 @@ class Backend(abc.ABC):
 
     def address_of(self, buffer: Buffer) -> int:
         """For scratch, in the batch that was prepared last."""
+        if self._pass is Pass.KEEP and buffer in self.program.keep_scratch:
+            return self._starts[Region.TABLES] + self.program.keep_scratch[buffer]
         if buffer.region is Region.SCRATCH:
             return self._starts[buffer.region] + self.program.scratch(self._capacity)[0][buffer]
         return self._starts[buffer.region] + buffer.offset
@@ -197,6 +199,10 @@ class Backend(abc.ABC):
     def run(self) -> None:
         self.launch()
         self.wait()
+
+    def enqueue(self) -> None:
+        """Runs a prepared pass that has no outputs. It may finish later, but the batch is free at once."""
+        self.run()
 
     def write(self, address: int, data: NDArray[Any]) -> None:
         self.copy(address, native.address(data), data.nbytes)

@@ -44,11 +44,15 @@ class Bare:
         self.backend.run()
         for layer in self.backend.program.expert_layers(kind):
             self.routed[layer] = np.concatenate([self.routed[layer], self._posted_ids(layer, row)])
-        return (
-            None
-            if kind is Pass.KEEP
-            else self.backend.read_logits(0, outputs).view(np.float32).reshape(outputs, -1)
-        )
+        if kind.has_outputs:
+            return self.backend.read_logits(0, outputs).view(np.float32).reshape(outputs, -1)
+        return None
+
+    def draft(self, run, first_source=0):
+        """The MTP layer's logits for a run, from consecutive outputs of the pass before."""
+        rows = run[3] - run[2]
+        self.backend.batch.sources[:rows] = range(first_source, first_source + rows)
+        return self.run(run, kind=Pass.DRAFT, shift=1)
 
     def read(self, slot, text, cuts):
         return np.concatenate([self.run((slot, text, a, b, b - a)) for a, b in pairwise(cuts)])

@@ -11,7 +11,6 @@ from tiny_configs import WINDOW
 from tiny_models import DENSE_POSITIONS, HYBRIDS
 from topologies import DEVICES
 
-from strata.kernels.graph.program import Pass
 from strata.model.gguf.reader import GgufFile
 from strata.model.gguf.writer import PendingTensor
 from strata.tools.bench.scratch_gguf import write_scratch_gguf
@@ -64,7 +63,7 @@ def test_merged_and_separate_tensors_give_the_same_bits(backend, architecture, t
     found = []
     for path in (separate, merged(separate, tmp_path / "merged.gguf")):
         bare, run = Bare(backend, path), (0, oracle.IDS, 0, 30, 30)
-        found.append((bare.run(run).tobytes(), bare.run(run, kind=Pass.FOLLOW, shift=1).tobytes()))
+        found.append((bare.run(run).tobytes(), bare.draft(run).tobytes()))
     assert found[0] == found[1]
     assert "blk.6.attn_qkv.weight" in GgufFile(path).tensors
 

@@ -120,11 +120,13 @@ class EngineCore:
         self._outputs.process(batch)
         if not batch.decodes:  # a first token must not wait for a snapshot or an admission
             self._flush()
-        if self._mtp:
-            self._mtp.follow(batch)
+        if self._mtp and self._speculation:
+            self._mtp.follow(batch, self._speculation.row_cost(len(batch.sequences)))
         if self.prefixes.recurrent:
             self.prefixes.save_snapshots(batch)
             self._model.keep(batch)
+        if self._mtp and self._mtp.chains:
+            self._mtp.extend(list(self._mtp.chains))
         for finished in self._scheduler.commit(batch):
             del self._requests[finished.request]
 

@@ -1,5 +1,7 @@
 """Writes a scheduled batch into the device's format, and runs each of the model's passes over it."""
 
+from collections.abc import Container
+
 from strata.kernels.graph.program import Pass
 from strata.kernels.offload.exchange import LookupCounts
 from strata.workers.primary.sequence import Generation, ScheduledBatch, Scoring, Sequence
@@ -15,16 +17,6 @@ class ModelRunner:
         self._runner, self._batch = runner, runner.batch
         self._recurrent, self._has_ngrams = runner.program.state_bytes > 0, runner.program.ngrams is not None
         self._has_journal = Pass.KEEP in runner.program.passes
-
-    def draft(self, drafting: list[tuple[Generation, list[int], int]]) -> None:
-        """One more MTP draft for each request, from its drafts so far and the logits row of the last."""
-        batch, count = self._batch, len(drafting)
-        for row, (generation, drafts, source) in enumerate(drafting):
-            self._write_rows(row, generation, generation.computed + len(drafts) - 1, drafts[-1:])
-            batch.sources[row] = source
-            batch.set_segment(row, row, 1, 0, 0)
-            generation.sampler.describe(batch, row, row, drafts, for_draft=True)
-        self._runner.run(Pass.DRAFT, count, count, count, 1)
 
     def step(self, scheduled: ScheduledBatch) -> LookupCounts:
         """The model itself. It samples a token for each logits row."""
@@ -56,22 +48,18 @@ class ModelRunner:
         assert counts
         return counts
 
-    def follow(self, scheduled: ScheduledBatch) -> list[Generation]:
-        """The MTP layer over the step's rows. Returns the requests that get a draft, by logits row."""
-        batch, row = self._batch, 0
-        drafting: list[Generation] = []
+    def follow(self, scheduled: ScheduledBatch, drafting: Container[Sequence]) -> None:
+        """Gives the MTP layer KV for the step's rows. A first draft does that for its own row."""
+        batch, row, is_needed = self._batch, 0, False
         for segment, each in enumerate(scheduled.sequences):
             sequence, rows = each.sequence, each.rows + len(each.drafts)
+            kept = each.committed - (sequence in drafting)
             # A row without a next token keeps its own. That KV is overwritten later, or spoils one draft.
-            following = sequence.tokens[sequence.computed + 1 : sequence.computed + each.committed + 1]
-            batch.tokens[row : row + len(following)] = following
-            batch.set_segment(segment, row, rows, each.committed, 0)
-            if isinstance(sequence, Generation) and each.sampled and not (sequence.finished or each.is_done):
-                sequence.sampler.describe(batch, len(drafting), row + each.committed - 1, [], for_draft=True)
-                drafting.append(sequence)
-            row += rows
-        self._runner.run(Pass.FOLLOW, row, len(drafting), len(scheduled.sequences), scheduled.advance)
-        return drafting
+            batch.set_tokens(row, sequence.tokens[sequence.computed + 1 : sequence.computed + kept + 1])
+            batch.set_segment(segment, row, rows, kept, 0)
+            row, is_needed = row + rows, is_needed or (kept > 0 and isinstance(sequence, Generation))
+        if is_needed:
+            self._runner.run(Pass.FOLLOW, row, 0, len(scheduled.sequences), scheduled.advance)
 
     def keep(self, scheduled: ScheduledBatch) -> None:
         """Advances the recurrent state by the committed rows that the step only wrote to the journal."""
@@ -86,6 +74,17 @@ class ModelRunner:
                 row, segments = row + rows, segments + 1
         if segments:
             self._runner.run(Pass.KEEP, row, 0, segments, 0)
+
+    def draft(self, drafting: list[tuple[Generation, list[int], int]]) -> None:
+        """One more MTP draft for each request, from its drafts so far and the last token's logits row."""
+        batch, count = self._batch, len(drafting)
+        for row, (generation, drafts, source) in enumerate(drafting):
+            assert generation.slot is not None
+            position = len(generation.tokens) + len(drafts) - 2
+            batch.set_row(row, (drafts or generation.tokens)[-1], position, generation.slot, source)
+            batch.set_segment(row, row, 1, int(not drafts), 0)
+            generation.sampler.describe(batch, row, row, drafts, for_draft=True)
+        self._runner.run(Pass.DRAFT, count, count, count, 1)
 
     def _write_rows(self, row: int, sequence: Sequence, position: int, tokens: list[int]) -> None:
         batch, end = self._batch, row + len(tokens)

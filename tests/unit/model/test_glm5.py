@@ -7,8 +7,6 @@ from oracle import row_errors
 from tiny_models import GLM5_MTP_SOURCE, assert_rows_agree, following, reference_model
 from topologies import DEVICES, random_ids
 
-from strata.kernels.graph.program import Pass
-
 IDS = random_ids(61, seed=0)
 
 
@@ -42,7 +40,7 @@ def test_the_mtp_layer_agrees_with_transformers_modules(backend, checkpoint, tin
     bare, drafted = Bare(backend, tiny_gguf("glm5-next")), []
     for start, end in ((0, 30), (30, 31), (31, 60)):
         bare.run((0, IDS, start, end, end - start))
-        drafted.append(bare.run((0, IDS, start, end, end - start), kind=Pass.FOLLOW, shift=1))
+        drafted.append(bare.draft((0, IDS, start, end, end - start)))
     expected = expected_drafts(checkpoint("glm5-next"), bare.routed)
     assert_rows_agree(row_errors(np.concatenate(drafted), expected), "glm5-next")
     assert set(bare.hash(0, 60)) == {"kv", "delta_rule", "indexer"}

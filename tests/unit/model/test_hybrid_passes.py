@@ -31,14 +31,25 @@ def test_the_trunk_and_the_mtp_layer_agree_with_transformers(name, architecture,
     trunk, drafted = [], []
     for start, end in ((0, 30), (30, 31), (31, 42)):
         trunk.append(bare.run((0, IDS, start, end, end - start)))
-        drafted.append(bare.run((0, IDS, start, end, end - start), kind=Pass.FOLLOW, shift=1))
+        drafted.append(bare.draft((0, IDS, start, end, end - start)))
     for position, source in ((42, 10), (43, 0)):
-        bare.backend.batch.sources[0] = source
-        drafted.append(bare.run((0, IDS, position, position + 1, 1), kind=Pass.DRAFT, shift=1))
+        drafted.append(bare.draft((0, IDS, position, position + 1, 1), source))
     expected = reference_logits(folder, IDS[:42], bare.routed[:-1])
     assert_rows_agree(row_errors(np.concatenate(trunk), expected), architecture)
     expected = reference_mtp_logits(folder, IDS[:43], IDS[43:45], bare.routed)
     assert_rows_agree(row_errors(np.concatenate(drafted), expected), architecture)
+
+
+@pytest.mark.parametrize("architecture", ["qwen4exp", "glm5-next"])
+@pytest.mark.parametrize("name", DEVICES)
+def test_following_a_step_leaves_the_state_that_drafting_from_each_row_does(name, architecture, tiny_gguf):
+    bare = Bare(name, tiny_gguf(architecture))
+    bare.run((0, IDS, 0, 50, 50))
+    expected = bare.draft((0, IDS, 0, 50, 50))[-1]
+    bare.run((1, IDS, 0, 50, 50))
+    bare.run((1, IDS, 0, 50, 49), kind=Pass.FOLLOW, shift=1)
+    assert bare.draft((1, IDS, 49, 50, 1), 49).tobytes() == expected.tobytes()
+    assert not bare.backend.program.expert_layers(Pass.FOLLOW)
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,6 @@ from oracle import row_errors
 from tiny_models import retype, rewrite
 from topologies import DEVICES, random_ids
 
-from strata.kernels.graph.program import Pass
 from strata.model.check import check_model
 from strata.model.convert.converter import convert, convert_mtp
 from strata.model.gguf.reader import GgufFile
@@ -99,7 +98,7 @@ def test_an_mtp_layer_without_its_own_final_norm_takes_the_models(tiny_gguf, tmp
     for path in (without, rewrite(without, tmp_path / "copied.gguf", added=[copy]), source):
         bare, run = Bare("cpu", path), (0, IDS, 0, 10, 10)
         bare.run(run)
-        drafted.append(bare.run(run, kind=Pass.FOLLOW, shift=1).tobytes())
+        drafted.append(bare.draft(run).tobytes())
     assert drafted[0] == drafted[1] != drafted[2]
 
 

@@ -21,12 +21,12 @@ class Model:
         self.generation, self.now, self.chance = generation, 0.0, random.Random(0)
         self.samples = np.zeros(1, [("token", "i4"), ("logprob", "f4")])
 
-    def follow(self, batch):
-        self.draft([(self.generation, self.generation.tokens, 0)])
-        return [self.generation]
+    def follow(self, batch, drafting):
+        pass
 
     def draft(self, drafting):
-        self.samples["token"] = drafting[0][1][-1] + (1 if self.chance.random() < RIGHT else -1)
+        last = (drafting[0][1] or self.generation.tokens)[-1]
+        self.samples["token"] = last + (1 if self.chance.random() < RIGHT else -1)
         self.now += PASS_SECONDS
 
 
@@ -51,7 +51,10 @@ def test_the_speed_is_close_to_that_of_the_best_number_of_drafts(monkeypatch, ro
             scheduled.committed += 1
             if draft != tokens[-1]:
                 break
-        mtp.follow(batch)
+        scheduled.sampled = scheduled.committed
+        mtp.follow(batch, policy.row_cost(1))
+        if mtp.chains:
+            mtp.extend([generation])
         generation.computed += scheduled.committed
         policy.measure(batch, model.now - launched)
 

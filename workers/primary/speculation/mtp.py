@@ -15,7 +15,8 @@ _PRIOR_CHANCES = (0.3, 0.4, 0.5, 0.7, 0.85, 0.95)
 _PRIOR_CHANCE = 0.7
 _LEARNING_RATE = 1 / 32
 _USELESS_CHANCE = 0.08
-_PROBE_PERIOD = 16  # a useless layer runs in only one decode step of so many
+_LEAST_JUDGED = 24  # drafts, before a layer is called useless
+_PROBE_PERIOD = 16  # a layer that does not pay drafts in only one decode step of so many
 
 
 @dataclass(slots=True)
@@ -26,7 +27,7 @@ class DraftChain:
     tokens: list[int] = field(default_factory=list)
     chances: list[float] = field(default_factory=list)
     grades: list[int] = field(default_factory=list)
-    source: int = 0  # the logits row that gave the last draft
+    source: int = 0  # the logits row that gave the last draft, or the step's last token
 
 
 class MtpDrafter:
@@ -39,25 +40,24 @@ class MtpDrafter:
         self._greedy, self._sampled = list(_PRIOR_CHANCES), list(_PRIOR_CHANCES)
         self._steps = self._drafts = self._right = 0
 
-    def follow(self, batch: ScheduledBatch) -> None:
-        """Brings the layer's own KV up to the last step, and makes each request's first draft."""
+    def follow(self, batch: ScheduledBatch, row_cost: float) -> None:
+        """Brings the layer's KV up to the last step, and starts an empty chain for each request.
+
+        While the average draft is not worth `row_cost`, the tokens that its row costs, few steps get any.
+        """
         earlier, self.chains = self.chains, {}
         self._steps += 1
-        skips = self.chance < _USELESS_CHANCE and batch.decodes and self._steps % _PROBE_PERIOD
-        for scheduled in batch.sequences:
-            if (
-                isinstance(scheduled.sequence, Generation)
-                and scheduled.decodes
-                and scheduled.sequence in earlier
-            ):
-                first = scheduled.sequence.computed + 1
-                self._learn(earlier[scheduled.sequence], scheduled.sequence.tokens[first:])
-        if not skips and any(isinstance(each.sequence, Generation) for each in batch.sequences):
-            drafting = self._model.follow(batch)
-            for generation in drafting:
-                sampled = bool(generation.start.params.temperature)
-                self.chains[generation] = DraftChain(self._sampled if sampled else self._greedy)
-            self._take_drafts(drafting)
+        is_drafting = self.chance > row_cost or not batch.decodes or self._steps % _PROBE_PERIOD == 0
+        logits_row = 0
+        for each in batch.sequences:
+            if isinstance(generation := each.sequence, Generation):
+                if each.decodes and generation in earlier:
+                    self._learn(earlier[generation], generation.tokens[generation.computed + 1 :])
+                if is_drafting and each.sampled and not (generation.finished or each.is_done):
+                    chances = self._sampled if generation.start.params.temperature else self._greedy
+                    self.chains[generation] = DraftChain(chances, source=logits_row + each.sampled - 1)
+            logits_row += each.logits_rows
+        self._model.follow(batch, self.chains)
 
     def extend(self, generations: list[Generation]) -> None:
         """Adds a draft to each one's chain. Any other chain ends here, as its hidden state is lost."""
@@ -85,7 +85,7 @@ class MtpDrafter:
             self._drafts, self._right = self._drafts + 1, self._right + right
             if not right:
                 break
-        if self._warn and self.chance < _USELESS_CHANCE and self._right < _USELESS_CHANCE * self._drafts:
+        if self._warn and self._drafts >= _LEAST_JUDGED and self._right < _USELESS_CHANCE * self._drafts:
             self._warn(
                 f"{self._right} of the MTP layer's first {self._drafts} drafts were right, so it may belong "
                 'to another model; speculation.drafter = "suffix" runs without it'

@@ -35,12 +35,16 @@ class Speculation:
         self._tokens = self._plain_steps = 1.0
         self._speed_up = 1.0
 
+    def row_cost(self, rows: int) -> float:
+        """Of a draft in a batch of so many other rows, at the speed without drafts."""
+        return self._draft_costs.get(rows, _PRIOR_COST)
+
     def add_drafts(self, batch: ScheduledBatch) -> None:
         room = batch.draft_room
         rows = len(batch.sequences) if batch.decodes else sum(each.rows for each in batch.sequences)
         if self._mtp and batch.decodes and self._since_plain.get(rows, _PLAIN_PERIOD) >= _PLAIN_PERIOD:
             return
-        cost = self._draft_costs.get(rows, _PRIOR_COST)
+        cost = self.row_cost(rows)
         cost = max(cost, min(cost * self._speed_up, _HIGHEST_COST))
         chained: list[tuple[ScheduledSequence, Generation]] = []
         for scheduled in batch.sequences:
@@ -68,7 +72,7 @@ class Speculation:
     def measure(self, batch: ScheduledBatch, seconds: float) -> None:
         """Learns from the time of a decode step."""
         rows, drafts = len(batch.sequences), batch.rows - len(batch.sequences)
-        cost, plain = self._draft_costs.get(rows, _PRIOR_COST), self._plain_seconds.get(rows)
+        cost, plain = self.row_cost(rows), self._plain_seconds.get(rows)
         if drafts == 0:
             # A stall, such as the first step's, must not make drafts look free for long.
             self._plain_seconds[rows] = (
