@@ -11,7 +11,7 @@ from strata.kernels.graph.program import Limits, Program
 from strata.kernels.graph.trace import Rows
 from strata.model.architectures import latent, layers
 from strata.model.architectures.architecture import Architecture
-from strata.model.architectures.glm4moe import GlmConfig
+from strata.model.architectures.glm4moe import GlmConfig, decoder
 from strata.model.checkpoint.config import Size
 from strata.model.checkpoint.tensors import Checkpoint, Floats, Reader, Wanted
 from strata.model.weights import Weights
@@ -25,22 +25,13 @@ def build(weights: Weights, limits: Limits) -> Program:
         if model.routing_rule.scoring == abi.SOFTMAX_SCORING:
             raise weights.refusal("its softmax router's weights are not normalized, as in DeepSeek V2")
         model.routing_rule = dataclasses.replace(model.routing_rule, normalizes=False)
-    shape, dense_layers = latent.latent_shape(weights), layers.leading_dense_layers(model)
+    shape = latent.latent_shape(weights)
 
-    def add_layer(x: Rows, layer: int) -> None:
-        block = f"blk.{layer}"
+    def add_attention(x: Rows, block: str) -> None:
         mixed = latent.attend(model, layers.norm(model, x, f"{block}.attn_norm"), block, shape)
         layers.linear(model, mixed, f"{block}.attn_output", x)
-        normed = layers.norm(model, x, f"{block}.ffn_norm")
-        if layer < dense_layers:
-            layers.dense_ffn(model, normed, block, add_to=x)
-        else:
-            layers.moe(model, normed, block, x, shared=weights.has(f"{block}.ffn_down_shexp"))
 
-    x = layers.embed(model)
-    for layer in range(model.layers):
-        add_layer(x, layer)
-    return layers.head_and_mtp(model, x, add_layer)
+    return decoder(model, add_attention, "ffn_norm")
 
 
 class DeepseekConfig(GlmConfig, kw_only=True):

@@ -1,5 +1,6 @@
 """GLM-4.5 to 4.7: dense leading layers, sigmoid routing, a shared expert, and an MTP layer."""
 
+from collections.abc import Callable
 from typing import Any, ClassVar, Self
 
 from strata.kernels.graph.program import Limits, Program
@@ -16,12 +17,21 @@ from strata.model.weights import Weights
 def build(weights: Weights, limits: Limits) -> Program:
     model = layers.Model(weights, limits, sigmoid_routing=True)
     attention = Attention(model.ops, attention_shape(weights), model.layers + model.has_mtp)
-    dense_layers = layers.leading_dense_layers(model)
+
+    def add_attention(x: Rows, block: str) -> None:
+        layers.add_attention(model, x, block, attention, head_norms=weights.has(f"{block}.attn_q_norm"))
+
+    return decoder(model, add_attention, "post_attention_norm")
+
+
+def decoder(model: layers.Model, add_attention: Callable[[Rows, str], None], ffn_norm: str) -> Program:
+    """All of the model but its attention, which takes the residual and the block's name."""
+    weights, dense_layers = model.weights, layers.leading_dense_layers(model)
 
     def add_layer(x: Rows, layer: int) -> None:
         block = f"blk.{layer}"
-        layers.add_attention(model, x, block, attention, head_norms=weights.has(f"{block}.attn_q_norm"))
-        normed = layers.norm(model, x, f"{block}.post_attention_norm")
+        add_attention(x, block)
+        normed = layers.norm(model, x, f"{block}.{ffn_norm}")
         if layer < dense_layers:
             layers.dense_ffn(model, normed, block, add_to=x)
         else:
