@@ -24,10 +24,11 @@ class CompressedAttention:
             for owner in ("", "indexer.")
             for key in ("head_count", "key_length")
         )
-        self._ratios = weights.integers("attention.compress_ratios", model.layers)
-        self._resident = ResidentCache(model.ops, self._ratios[: model.layers].count(_INDEXED_RATIO))
+        ratios = weights.integers("attention.compress_ratios", model.layers)
+        self._ratios = [*ratios[: model.layers], 0]  # the MTP layer has only its window
+        self._resident = ResidentCache(model.ops, self._ratios.count(_INDEXED_RATIO))
         rotated = weights.count("rope.dimension_count")
-        if unknown := set(self._ratios[: model.layers]).difference(_RATIOS):
+        if unknown := set(self._ratios).difference(_RATIOS):
             raise weights.refusal(f"it compresses by {min(unknown)}; supported are {_RATIOS}")
         dims = (rotated, self._dim, self._index_dim)
         if any(dim % 32 or not rotated <= dim <= abi.MAX_LATENT_RANK for dim in dims):

@@ -1,15 +1,19 @@
 """DeepSeek-V4-Flash: attention over a window and compressed rows, mHC, and experts that tokens choose."""
 
 import functools
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, Self
 
 import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
+from strata.kernels.abi import MIXED_STREAMS
 from strata.kernels.graph.buffer import Buffer, Region
 from strata.kernels.graph.program import Limits, Program
 from strata.kernels.graph.trace import Operand, Rows
+from strata.kernels.ops import sampling
+from strata.kernels.ops.dense import matmul
+from strata.kernels.ops.streams import Streams
 from strata.model.architectures import layers
 from strata.model.architectures.architecture import Architecture
 from strata.model.architectures.compressed import CompressedAttention
@@ -22,11 +26,10 @@ from strata.model.weights import Weights
 
 def build(weights: Weights, limits: Limits) -> Program:
     model = layers.Model(weights, limits, activation_limit=swiglu_limit(weights))
-    if not weights.has(
-        f"blk.{model.layers}.nextn.eh_proj"
-    ):  # some files promise an MTP layer, but count none
-        model.layers = weights.count("block_count")
-    attention, hashed_layers = CompressedAttention(model), weights.optional_count("hash_layer_count")
+    attention, hashed_layers = (
+        CompressedAttention(model),
+        min(weights.optional_count("hash_layer_count"), model.layers),
+    )
 
     def feed_forward(x: Operand, layer: int) -> Rows:
         block = f"blk.{layer}"
@@ -35,11 +38,41 @@ def build(weights: Weights, limits: Limits) -> Program:
         weights.skip(f"{block}.exp_probs_b" + ("" if by_token else "_vl"))
         return layers.moe(model, x, block, shared=True, by_token=by_token)
 
-    residual = MixedResidual(model, layers.embed(model))
-    for layer in range(model.layers):
+    def add_layer(residual: MixedResidual, layer: int) -> None:
         residual.apply(f"blk.{layer}", "attn", functools.partial(attention.attend, layer=layer))
         residual.apply(f"blk.{layer}", "ffn", functools.partial(feed_forward, layer=layer))
-    return layers.head(model, residual.weighted_sum("output_hc"))
+
+    residual = MixedResidual(model, layers.embed(model))
+    for layer in range(model.layers):
+        add_layer(residual, layer)
+    layers.sample(model, layers.norm(model, residual.weighted_sum("output_hc"), "output_norm", True))
+    if not model.has_mtp:
+        return model.ops.finish()
+
+    nextn = f"blk.{model.layers}.nextn"
+    sampling.start_drafting(model.ops, residual.streams)
+    residual = MixedResidual(model, _join_next_token(model, residual.streams, nextn))
+    add_layer(residual, model.layers)
+    sampling.carry(model.ops, residual.streams)
+    mixed = residual.weighted_sum(f"{nextn}.hc_head" if weights.has(f"{nextn}.hc_head_fn") else "output_hc")
+    layers.sample(model, layers.norm(model, mixed, layers.mtp_final_norm(model), True))
+    return model.ops.finish()
+
+
+def _join_next_token(model: layers.Model, hidden: Rows, nextn: str) -> Rows:
+    """The MTP layer's input. All streams share its norm and its matrices."""
+    ops, weights, width = model.ops, model.weights, model.hidden
+    if weights.has(f"{nextn}.e_proj"):
+        for_token, for_hidden = (weights.matrix(f"{nextn}.{part}_proj", width, width) for part in "eh")
+    else:
+        for_token, for_hidden = weights.halves(f"{nextn}.eh_proj", width, width)
+    gain = weights.floats(f"{nextn}.hnorm", width).content
+    assert gain
+    gains = Buffer(Region.WEIGHTS, 4 * hidden.width, lambda: np.tile(gain(), MIXED_STREAMS))
+    (joined,) = matmul(ops, Streams(ops, MIXED_STREAMS, width, hidden).norm(gains), for_hidden)
+    streams = Streams(ops, MIXED_STREAMS, width, joined)
+    streams.add(matmul(ops, layers.norm(model, layers.embed(model), f"{nextn}.enorm"), for_token)[0])
+    return streams.rows
 
 
 def _experts_by_token(model: layers.Model, name: str) -> Buffer:
@@ -64,6 +97,8 @@ _NAMES = {  # DeepSeek's, without `.weight`
     "output": "head",
     "output_norm": "norm",
     **{f"output_hc_{part}": f"hc_head_{part}" for part in ("fn", "base", "scale")},
+    **{f"nextn.hc_head_{part}": f"hc_head_{part}" for part in ("fn", "base", "scale")},
+    **{"nextn.enorm": "enorm", "nextn.hnorm": "hnorm", "nextn.shared_head_norm": "norm"},
     "attn_sinks": "attn.attn_sink",
     "attn_q_a": "attn.wq_a",
     "attn_q_a_norm": "attn.q_norm",
@@ -90,6 +125,7 @@ class Deepseek4Config(Config, kw_only=True):
     aliases: ClassVar[dict[str, tuple[str, ...]]] = {
         "num_local_experts": ("n_routed_experts",),
         "intermediate_size": ("moe_intermediate_size",),
+        "mtp_layers": ("num_nextn_predict_layers",),
     }
     names: ClassVar[Names] = {  # where transformers does not save DeepSeek's
         "attn_kv_a_norm": ("attn.norm.weight",),
@@ -129,10 +165,16 @@ class Deepseek4Config(Config, kw_only=True):
             return "hash routing in other layers than the first"
         return Config.unsupported_feature(self._with_flat_rope())
 
-    def completed(self, checkpoint: Checkpoint) -> "Deepseek4Config":
+    def completed(self, checkpoint: Checkpoint) -> Self:
         unused = [f"layers.{layer}.ffn.gate.bias" for layer in range(self._hashed_layers())]
-        checkpoint.skip(tuple(prefix + name for prefix in ("", "model.") for name in ("mtp.", *unused)))
-        return self
+        checkpoint.skip(tuple(prefix + name for prefix in ("", "model.") for name in unused))
+        return super().completed(checkpoint)
+
+    def mtp_prefixes(self) -> tuple[str, ...]:
+        return "mtp.0.", "mtp."
+
+    def is_usual_mtp(self, checkpoint: Checkpoint) -> bool:
+        return bool(checkpoint.shape(["mtp.0.e_proj.weight"]))  # later releases hold DSpark's layers here
 
     def stored_type(self, part: str) -> str | None:
         if part == "ffn_gate_tid2eid":
@@ -140,7 +182,11 @@ class Deepseek4Config(Config, kw_only=True):
         return "MXFP4" if self.expert_dtype == "fp4" and part.endswith("_exps") else None
 
     def settings(self) -> dict[str, Any]:
-        rates, limits = _RATIOS | self.compress_rates, [self.swiglu_limit] * self.num_hidden_layers
+        rates, limits = (
+            _RATIOS | self.compress_rates,
+            [self.swiglu_limit] * (self.num_hidden_layers + self.has_mtp),
+        )
+        ratios = [rates[kind] for kind in self.layer_types or ()] or self.compress_ratios or []
         return Config.settings(self._with_flat_rope()) | {
             "rope.dimension_count": self.qk_rope_head_dim,
             "embedding_length_out": self.hc_mult * self.hidden_size,
@@ -148,9 +194,7 @@ class Deepseek4Config(Config, kw_only=True):
             "attention.sliding_window": self.sliding_window,
             "attention.output_group_count": self.o_groups,
             "attention.output_lora_rank": self.o_lora_rank,
-            "attention.compress_ratios": [rates[kind] for kind in self.layer_types or ()]
-            or self.compress_ratios
-            or [],
+            "attention.compress_ratios": ratios[: self.num_hidden_layers] + [0] * self.has_mtp,
             "attention.compress_rope_freq_base": self.compress_rope_theta,
             "attention.indexer.head_count": self.index_n_heads,
             "attention.indexer.key_length": self.index_head_dim,
@@ -176,7 +220,7 @@ class Deepseek4Config(Config, kw_only=True):
         return super().tensor_sizes() | own
 
     def optional_tensors(self) -> set[str]:
-        return super().optional_tensors() | {"exp_probs_b.bias"}
+        return super().optional_tensors() | {"exp_probs_b.bias", "nextn.hc_head_fn", "nextn.shared_head_norm"}
 
     def names_of(self, wanted: Wanted) -> list[str]:
         """transformers saves DeepSeek's names, but starts most with `model.`."""
@@ -189,6 +233,9 @@ class Deepseek4Config(Config, kw_only=True):
         if wanted.part == "ffn_gate_tid2eid":
             table = checkpoint.take(names, wanted.shape)
             return Reader(wanted.shape, lambda: iter([np.array(table.integers(), np.int64).astype(np.int32)]))
+        if wanted.part == "nextn.eh_proj":
+            halves = [checkpoint.take(f"mtp.0.{part}_proj.weight", (self.hidden_size,) * 2) for part in "eh"]
+            return Reader.computed(wanted.shape, lambda: np.hstack([half.whole() for half in halves]))
         if not wanted.part.endswith("_exps"):
             return checkpoint.matrix(names, wanted.shape)
         read = checkpoint.mxfp4_matrix if self.stored_type(wanted.part) else checkpoint.matrix

@@ -14,8 +14,8 @@ _MOST_ITERATIONS = 1000
 
 
 class MixedResidual:
-    def __init__(self, model: layers.Model, embedded: Rows) -> None:
-        """Every stream starts as a copy of `embedded`."""
+    def __init__(self, model: layers.Model, start: Rows) -> None:
+        """`start` is the streams, or one row that each of them copies."""
         self._model, weights = model, model.weights
         self._iterations = weights.count("hyper_connection.sinkhorn_iterations")
         self._epsilon = weights.number("hyper_connection.epsilon")
@@ -25,9 +25,13 @@ class MixedResidual:
             raise weights.refusal(
                 f"it has {self._iterations} Sinkhorn iterations; the limit is {_MOST_ITERATIONS}"
             )
-        copies = Streams(model.ops, MIXED_STREAMS, embedded.width)
-        copies.add(embedded)
+        copies = Streams(model.ops, MIXED_STREAMS, model.hidden)
+        copies.add(start)
         self._streams = copies.rows
+
+    @property
+    def streams(self) -> Rows:
+        return self._streams
 
     def apply(self, block: str, part: str, sublayer: Callable[[Operand], Rows]) -> None:
         """Runs a sublayer on the normed mix of the streams, and writes its result back."""

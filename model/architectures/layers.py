@@ -13,6 +13,7 @@ from strata.kernels.ops import activations, dense, experts, sampling
 from strata.kernels.ops.attention import Attention, AttentionShape
 from strata.kernels.ops.dense import add_matmul, matmul
 from strata.model.architectures.settings import routing_rule
+from strata.model.gguf.mtp import FOREIGN_DRAFTERS
 from strata.model.weights import Weights
 
 
@@ -48,6 +49,7 @@ class Model:
         self.has_mtp = limits.mtp and bool(mtp_blocks) and weights.size(router, 0) == self.experts
         for layer in mtp_blocks:
             weights.skip(f"blk.{layer}.")
+        weights.skip(*FOREIGN_DRAFTERS)
         weights.skip("v.", "a.", "mm.")  # Ollama's files hold the vision and audio encoders too
 
         self.vocabulary = weights.size("token_embd", 0)
@@ -208,8 +210,12 @@ def head_and_mtp(model: Model, x: Rows, add_layer: Callable[[Rows, int], None]) 
     (x,) = matmul(ops, norm(model, embed(model), f"{nextn}.enorm"), for_token)
     add_matmul(ops, x, norm(model, hidden, f"{nextn}.hnorm"), for_hidden)
     add_layer(x, model.layers)
-    own_norm = f"{nextn}.shared_head_norm"
-    final_norm = own_norm if model.weights.has(own_norm) else "output_norm"
+    final_norm = mtp_final_norm(model)
     sampling.carry(ops, norm(model, x, final_norm))
     sample(model, norm(model, x, final_norm, outputs_only=True))
     return ops.finish()
+
+
+def mtp_final_norm(model: Model) -> str:
+    own = f"blk.{model.layers}.nextn.shared_head_norm"
+    return own if model.weights.has(own) else "output_norm"

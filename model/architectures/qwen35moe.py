@@ -18,7 +18,6 @@ from strata.model.weights import Weights
 
 def build(weights: Weights, limits: Limits) -> Program:
     model = layers.Model(weights, limits)
-    weights.skip("mtp.")  # Ollama's files hold the MTP layer unconverted, under the checkpoint's names
     recurrent = hybrid.recurrent_layers(model)
     attention = Attention(model.ops, hybrid.attention_shape_of(model, recurrent), recurrent.count(False))
 

@@ -5,6 +5,7 @@ from typing import Annotated, Any, ClassVar, Self
 import msgspec
 
 from strata.model.checkpoint.tensors import Checkpoint, Names, Reader, Wanted, text_name
+from strata.model.gguf.mtp import DROPPED_DRAFTER_KEY
 
 Size = Annotated[int, msgspec.Meta(gt=0, lt=2**31)]
 Count = Annotated[int, msgspec.Meta(ge=0, lt=2**31)]
@@ -42,6 +43,7 @@ class Config(msgspec.Struct, kw_only=True):
     num_experts_per_tok: Size
     max_position_embeddings: Size
     mtp_layers: Count = 0
+    dropped_drafter: bool = False  # set by `completed`
     rms_norm_eps: float = 1e-6
     rope_type: str = "default"
     rope_theta: float = 10000.0
@@ -104,14 +106,21 @@ class Config(msgspec.Struct, kw_only=True):
         router = checkpoint.shape(
             self.names_of(self.wanted(f"blk.{self.num_hidden_layers}.ffn_gate_inp", ()))
         )
-        has_mtp = router[:1] == (self.num_local_experts,)
+        has_mtp = router[:1] == (self.num_local_experts,) and self.is_usual_mtp(checkpoint)
         if not has_mtp:
             checkpoint.skip(prefixes)
-        return msgspec.structs.replace(self, mtp_layers=int(has_mtp))
+        return msgspec.structs.replace(
+            self, mtp_layers=int(has_mtp), dropped_drafter=bool(router) and not has_mtp
+        )
+
+    def is_usual_mtp(self, checkpoint: Checkpoint) -> bool:
+        """False if another kind of drafter has taken the MTP layer's names."""
+        return True
 
     def metadata(self) -> dict[str, Any]:
         prefixed = {f"{self.architecture}.{key}": value for key, value in self.settings().items()}
-        return {"general.architecture": self.architecture, **prefixed}
+        dropped = {DROPPED_DRAFTER_KEY: True} if self.dropped_drafter else {}
+        return {"general.architecture": self.architecture, **prefixed, **dropped}
 
     def settings(self) -> dict[str, Any]:
         """The family's GGUF metadata, without the architecture before each key."""

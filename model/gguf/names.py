@@ -9,7 +9,7 @@ from strata.shm.errors import InputError
 _SHARD_NAME = re.compile(r"(?P<stem>.*)-(?P<number>\d{5})-of-(?P<count>\d{5})\.gguf")
 # As llama.cpp's converter names its files.
 _MTP, _TABLE, _WITHOUT_TABLE = "mtp-", "ple-", "no-ple-"
-_ACCESSORIES = (".", "mmproj", "imatrix", _MTP, _TABLE)
+_ACCESSORIES = (".", "mmproj", "imatrix", "dspark-", "dflash-", "eagle3-", _MTP, _TABLE)
 
 
 def shard_names(name: str) -> list[str]:

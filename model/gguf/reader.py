@@ -3,7 +3,7 @@
 import re
 from collections import ChainMap
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from strata.kernels.quant.formats import FORMATS, Format
 from strata.model.gguf.header import Header, read_header
+from strata.model.gguf.mtp import check_sidecar, layer_count, name_in_model, promises_absent_layer
 from strata.model.gguf.names import shard_names, table_file
 from strata.model.gguf.weight_file import ReadableFile, WeightFile, bad_file
 from strata.shm.errors import InputError
@@ -70,6 +71,8 @@ class GgufFile:
         self.architecture: str = architecture
         if f"{architecture}.ple.layers" in self.metadata and NGRAM_TABLE not in self.tensors:
             self._add_table()
+        if promises_absent_layer(self.metadata, self.tensors):
+            self._override(nextn_predict_layers=0)
         if mtp is not None:
             self._add_mtp(GgufFile(mtp, files=files))
 
@@ -87,15 +90,7 @@ class GgufFile:
 
     def check_mtp(self, metadata: Mapping[str, Any], source: object) -> None:
         """Refuses the metadata of an MTP layer that is not for this model."""
-        ours, theirs = _mtp_traits(self.metadata), _mtp_traits(metadata)
-        for trait, value in theirs.items():
-            if value != ours[trait]:
-                problem = f"its {trait} is {value}, and the model's is {ours[trait]}"
-                raise InputError(
-                    f"{source} is not the MTP layer of {self.paths[0]}: {problem}", "unsupported_model"
-                )
-        if not metadata.get(f"{self.architecture}.nextn_predict_layers"):
-            raise InputError(f"{source} has no MTP layer", "unsupported_model")
+        check_sidecar(self.metadata, metadata, (self.paths[0], source))
 
     def _open(self, path: Path) -> ReadableFile:
         if self._given is None:
@@ -122,14 +117,18 @@ class GgufFile:
 
     def _add_mtp(self, sidecar: "GgufFile") -> None:
         self.check_mtp(sidecar.metadata, sidecar.paths[0])
-        layers, key = _mtp_traits(self.metadata)["layer count"], f"{self.architecture}.{{}}".format
-        if not isinstance(layers, int) or f"blk.{layers}.nextn.eh_proj.weight" not in sidecar.tensors:
-            raise bad_file(sidecar.paths[0], f"lacks the tensor blk.{layers}.nextn.eh_proj.weight")
+        layers = layer_count(self.metadata) or 0
         self.tensors = {name: t for name, t in self.tensors.items() if (block_of(name) or 0) < layers}
-        # A sidecar may repeat the embedding and the head. The model's own serve.
-        self.tensors |= {name: t for name, t in sidecar.tensors.items() if name.startswith(f"blk.{layers}.")}
+        for tensor in sidecar.tensors.values():
+            if name := name_in_model(tensor.name, layers):
+                self.tensors[name] = replace(tensor, name=name)
+        if not any(f"blk.{layers}.nextn.{part}_proj.weight" in self.tensors for part in ("eh", "e")):
+            raise bad_file(sidecar.paths[0], f"lacks the tensor blk.{layers}.nextn.eh_proj.weight")
         self.files |= sidecar.files
-        changes = {key("block_count"): layers + 1, key("nextn_predict_layers"): 1}
+        self._override(block_count=layers + 1, nextn_predict_layers=1)
+
+    def _override(self, **settings: int) -> None:
+        changes = {f"{self.architecture}.{key}": value for key, value in settings.items()}
         self.metadata = ChainMap(changes, self.metadata)  # type: ignore[arg-type]  # it is never written to
 
     def _add_tensors(self, path: Path, header: Header) -> None:
@@ -147,20 +146,6 @@ def block_of(name: str) -> int | None:
     """The number of the block that a tensor belongs to."""
     match = re.match(r"blk\.(\d{1,9})\.", name)
     return int(match[1]) if match else None
-
-
-def _mtp_traits(metadata: Mapping[str, Any]) -> dict[str, object]:
-    """What a model and its MTP layer must agree on."""
-    architecture = metadata["general.architecture"]
-    keys = ("block_count", "nextn_predict_layers", "embedding_length", "expert_count")
-    blocks, drafting, hidden, experts = (metadata.get(f"{architecture}.{key}", 0) for key in keys)
-    layers = blocks - drafting if isinstance(blocks, int) and isinstance(drafting, int) else None
-    return {
-        "architecture": architecture,
-        "layer count": layers,
-        "hidden size": hidden,
-        "expert count": experts,
-    }
 
 
 def _check_place_in_set(path: Path, header: Header, index: int, count: int) -> None:

@@ -7,6 +7,8 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from strata.kernels.graph.program import Pass
+from strata.model.gguf.mtp import mentions_drafter
 from strata.model.gguf.reader import GgufFile
 from strata.model.sources import resolve as source
 from strata.pipeline import display
@@ -137,6 +139,14 @@ def _announce(config: Config, machine: Machine, memory: MemoryPlan, context_ceil
         )
     if config.device is None and len(run.stages) > 1:
         display.say("the trunk does not fit on one GPU, so the layers are split over all of them")
+    file, is_unused = (
+        memory.weights.file,
+        memory.program.limits.mtp and Pass.DRAFT not in memory.program.passes,
+    )
+    if is_unused and mentions_drafter(file.metadata, file.tensors):
+        display.say(
+            "the model's own drafter is of a kind that is not supported, so drafts come from the text"
+        )
     if run.route_prior:
         display.say("planner.route_prior is on: answers now depend on what the expert cache holds")
 

@@ -17,9 +17,9 @@ PAGES = [[3, 0, 6, 5], [1, 2, 4, 7]]  # by slot
 class Bare:
     """`routed` has, for each layer of experts, the ids that each row so far was routed to."""
 
-    def __init__(self, name, path, **limits):
+    def __init__(self, name, path, sidecar=None, **limits):
         limits = Limits(**{"rows": 128, "context": 256, "slots": 2, "pages": 8, "mtp": True} | limits)
-        program, weights = trace_model(GgufFile(path), limits)
+        program, weights = trace_model(GgufFile(path, sidecar), limits)
         blobs = read_blobs(weights, program.experts)
         self.backend, self._exchange = started_with_exchange(
             "auto" if name == "cpu" else name, program, blobs

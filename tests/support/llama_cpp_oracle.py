@@ -19,9 +19,9 @@ from pathlib import Path
 import gguf
 import numpy as np
 import pytest
-from deepseek4_checkpoint import as_published
+from deepseek4_checkpoint import as_published, mtp_logits
 from safetensors.numpy import load_file, save_file
-from tiny_models import END_OF_TEXT, VOCABULARY, reference_logits, tiny_checkpoint
+from tiny_models import END_OF_TEXT, VOCABULARY, reference_logits, reference_model, tiny_checkpoint
 
 RECORDED = Path(__file__).parents[1] / "recorded"
 RECORDED_MODEL, RECORDED_LOGITS = RECORDED / "qwen4exp-00001-of-00003.gguf", RECORDED / "qwen4exp-logits.npy"
@@ -142,7 +142,7 @@ def _subclasses(base):
     return [each for child in base.__subclasses__() for each in (child, *_subclasses(child))]
 
 
-def _convert(source_tree, folder, target, outtype="f32"):
+def _convert(source_tree, folder, target, outtype="f32", *options):
     sys.path[:0] = [str(source_tree), str(source_tree / "gguf-py")]
     for name in [name for name in sys.modules if name.partition(".")[0] == "gguf"]:
         del sys.modules[name]  # the released package lacks qwen4exp
@@ -157,7 +157,7 @@ def _convert(source_tree, folder, target, outtype="f32"):
     # It knows sparse layers only by the published config's word, which transformers would replace.
     config = (folder / "config.json").read_text().replace("indexed_attention", "full_attention")
     ModelBase.load_hparams = staticmethod(lambda *_, **__: json.loads(config))
-    sys.argv = ["convert", str(folder), "--outfile", str(target), "--outtype", outtype]
+    sys.argv = ["convert", str(folder), "--outfile", str(target), "--outtype", outtype, *options]
     runpy.run_path(str(source_tree / "convert_hf_to_gguf.py"), run_name="__main__")
 
 
@@ -189,6 +189,12 @@ def _record(source_tree, architecture, scratch):
             load_file(folder / "model.safetensors") | floats, folder / "model.safetensors", {"format": "pt"}
         )
         np.save(RECORDED / "deepseek4-logits.npy", reference_logits(folder, IDS).astype(np.float16))
+        drafted = mtp_logits(reference_model(folder), folder, IDS)
+        np.save(RECORDED / "mtp-deepseek4-logits.npy", drafted.astype(np.float16))
+        if not os.fork():  # the converter keeps its options in classes
+            _convert(source_tree, scratch / "published", RECORDED / "mtp-deepseek4.gguf", "q8_0", "--mtp")
+            os._exit(0)
+        os.wait()
         return _convert(source_tree, scratch / "published", RECORDED / "deepseek4.gguf", "q8_0")
     _convert(source_tree, folder, whole)
     if architecture == "qwen4exp":

@@ -6,6 +6,7 @@ import re
 from pathlib import Path
 
 import numpy as np
+from deepseek4_checkpoint import add_mtp_layer
 from tiny_configs import COMMON, CONFIGS, DENSE_POSITIONS, GLM5_MTP_SOURCE, VOCABULARY
 from tiny_configs import END_OF_TEXT as END_OF_TEXT
 from tiny_configs import TURN_END as TURN_END
@@ -83,6 +84,8 @@ def tiny_checkpoint(folder, architecture, seed=0, mtp=True, yarn=None, **config_
         save_file({name: tensor.clone() for name, tensor in tensors.items()}, path, {"format": "pt"})
     if architecture == "glm5-next" and mtp:
         _add_glm5_mtp(Path(folder) / "model.safetensors", config, generator)
+    if architecture == "deepseek4" and mtp:
+        add_mtp_layer(Path(folder) / "model.safetensors", config, generator)
     _tokenizer(architecture).save_pretrained(folder)
     return Path(folder)
 

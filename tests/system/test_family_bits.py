@@ -42,10 +42,10 @@ def test_placement_and_scheduling_change_no_bit(backend, architecture, tiny_gguf
     with Engine(overrides=plain) as engine:
         expected = [engine.generate(prompt, **TWO_TOKENS) for prompt in continued + PROMPTS]
 
-    drafter = "mtp" if architecture in (*LIKE_GLM, "glm5-next") else "suffix"
+    drafter = "mtp" if architecture in (*LIKE_GLM, "glm5-next", "deepseek4") else "suffix"
     changes = {"prefill__chunk": 37, "speculation__drafter": drafter, "speculation__min_p": 0}
     topology = devices(backend, *ROLES[architecture]) | {"planner.pcie_share": 0.4}
-    if architecture in ("gpt-oss", "glm5-next"):
+    if architecture in ("gpt-oss", "glm5-next", "deepseek4", "deepseek2"):
         topology["memory.experts"] = "50%"  # the rest are read from disk
     with Engine(overrides=settings(model, topology, **common, **changes)) as engine:
         futures = [engine.submit(prompt, **TWO_TOKENS) for prompt in PROMPTS]

@@ -117,7 +117,8 @@ def test_the_newest_families_as_llama_cpp_converted_them_agree_with_transformers
 @pytest.mark.parametrize("architecture", ["glm5-next", "deepseek4"])
 @pytest.mark.parametrize("backend", DEVICES)
 def test_the_newest_families_agree_with_llama_cpp(backend, architecture, tiny_gguf):
-    for path, median in ((oracle.RECORDED / f"{architecture}.gguf", 0.1), (tiny_gguf(architecture), 0.005)):
+    converted = tiny_gguf(architecture, mtp=architecture != "deepseek4")  # it takes V4's only as a sidecar
+    for path, median in ((oracle.RECORDED / f"{architecture}.gguf", 0.1), (converted, 0.005)):
         assert_agree(logits(backend, path), oracle.library_logits(path), median)
 
 
