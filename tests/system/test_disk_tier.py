@@ -7,14 +7,14 @@ import time
 
 import psutil
 import pytest
+from benching import bench, needs_peer
 from running import CPU_ALONE, STRATA, set_options, settings, started, strata, workers_of, write_rows
 from topologies import DEVICES, devices, mixed_model, on_device, outcome, random_ids, scripted_drafts
-from typer.testing import CliRunner
 
 from strata.pipeline import Engine, StrataError
 from strata.pipeline.launch import machine
 from strata.tools.bench import ram_limit
-from strata.tools.bench.commands import app
+from strata.tools.bench.stand_in import QWEN3, write_stand_in
 
 COMMON = {
     "job__state_hash": True,
@@ -89,14 +89,26 @@ def test_the_commands_show_the_disks_share(model, tmp_path):
     assert f"{from_disk / total:.1%}" in next(line for line in table.splitlines() if "all" in line.split())
 
 
+def bench_disk(model, *arguments):
+    sizes = ["--prompt", "40", "--decode", "4", "--depth", "8", "--repeats", "2"]
+    return bench("disk", model, *sizes, *arguments, *set_options({"device": [], "memory.experts": "25%"}))
+
+
 def test_the_benchmark_reports_the_first_token_the_speeds_and_the_drive(model):
-    sizes = ["--prompt", "40", "--decode", "4", "--depth", "8", "--repeats", "1"]
-    options = set_options({"device": [], "memory.experts": "25%"})
-    result = CliRunner().invoke(
-        app, ["disk", str(model), "--no-peer", *sizes, *options], catch_exceptions=False
-    )
+    printed = bench_disk(model, "--no-peer")
     for text in ("first token", "prompt 40", "lookups from disk", "of the drive's rate"):
-        assert text in result.stdout
+        assert text in printed
+
+
+@needs_peer
+@pytest.mark.slow
+def test_a_side_that_runs_out_of_time_still_has_figures(tmp_path):
+    write_stand_in(model := tmp_path / "stand-in.gguf", QWEN3, layers=1, vocabulary=2048, experts=16)
+    printed = bench_disk(model, "--seconds", 0.001, "--json", tmp_path / "disk.json")
+    report = json.loads((tmp_path / "disk.json").read_text())
+    for figures in report["figures"].values():
+        assert len(figures["decode"]) == len(figures["prompt 40"]) == 1
+    assert list(report["unfinished"].values()) == ["prompt 40"] and "< 40,000.0" in printed
 
 
 def test_the_benchmarks_limit_really_takes_ram():

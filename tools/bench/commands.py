@@ -118,7 +118,14 @@ def disk(
     prompt: Annotated[int, typer.Option(min=0, help="The size of the prompt to time; 0 for none.")] = 4096,
     decode: Annotated[int, typer.Option(min=0, help="Tokens to decode; 0 for none.")] = 64,
     depth: Annotated[int, typer.Option(min=1, help="Prompt tokens before the decode.")] = 64,
-    repeats: Annotated[int, typer.Option(min=1, help="Timed rounds.")] = 3,
+    first_prompt: Annotated[int, typer.Option(min=1, help="Prompt tokens before the first token.")] = 150,
+    repeats: Annotated[int, typer.Option(min=1, help="Timed runs of each figure.")] = 3,
+    seconds: Annotated[
+        float,
+        typer.Option(
+            min=0.001, max=1e6, help="Cut a decode short, and stop repeating a figure, after so long."
+        ),
+    ] = 120,
     cores: Annotated[
         int | None, typer.Option(min=1, show_default="all", help="Confine both sides to the same cores.")
     ] = None,
@@ -146,7 +153,9 @@ def disk(
         prompt=prompt,
         decode=decode,
         depth=depth,
+        first_prompt=first_prompt,
         repeats=repeats,
+        seconds=seconds,
         cores=cores,
         peer=peer,
         peer_cache=peer_cache,

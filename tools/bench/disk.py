@@ -3,8 +3,12 @@
 They run one after the other, since each takes all the RAM that is left.
 """
 
+import itertools
 import statistics
+import subprocess
+import sys
 import time
+from collections import defaultdict
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -13,21 +17,28 @@ import msgspec
 
 from strata.model.gguf.reader import GgufFile
 from strata.model.sources import resolve as source
-from strata.pipeline import Config, Engine, InputError, display
+from strata.pipeline import Config, InputError, StrataError, display
 from strata.pipeline.launch import machine
 from strata.pipeline.launch.devices import choose_device
 from strata.shm.sizes import size
-from strata.tools.bench import compare, ram_limit, resources, vram_limit
-from strata.tools.bench.peer import Peer, cpu_settings, expert_bytes, gpu_settings, require_peer
-from strata.tools.bench.peer_messages import Load, Setting, Time
+from strata.tools.bench import compare, disk_process, ram_limit, resources, vram_limit
+from strata.tools.bench.disk_process import Report, Run, Task, within
+from strata.tools.bench.peer import (
+    Peer,
+    PeerTimeoutError,
+    cpu_settings,
+    expert_bytes,
+    gpu_settings,
+    require_peer,
+)
+from strata.tools.bench.peer_messages import Close, Load, Setting, Time
 from strata.tools.bench.report import check_writable
 from strata.tools.bench.workload import Figure, FreshPrompts, source_ids
 from strata.tools.statistics import show_statistics
 from strata.tools.tables import percent, print_table
 from strata.workers.messages import DiskUse, Statistics
 
-_LAUNCH = Figure(150)
-_LAUNCH_COLUMN = "first token, s"
+_LAUNCH = "first token, s"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,7 +49,9 @@ class Options:
     prompt: int
     decode: int
     depth: int
+    first_prompt: int
     repeats: int
+    seconds: float
     cores: int | None
     peer: bool
     peer_cache: bool
@@ -48,13 +61,9 @@ class Options:
 
 
 @dataclass
-class _Run:
-    """One request, with Strata's answer for the peer to read."""
-
-    figure: Figure
-    is_timed: bool
-    prompt: list[int]
-    answer: list[int] = field(default_factory=list)
+class _Side:
+    figures: defaultdict[str, list[float]] = field(default_factory=lambda: defaultdict(list))
+    unfinished: str | None = None  # a prompt that ran out of time; its figure is more than its speed
 
 
 def run(options: Options) -> None:
@@ -64,13 +73,11 @@ def run(options: Options) -> None:
         check_writable(options.json)
     with display.progress_bars() as progress:
         file = GgufFile(source.resolve(options.model, progress))
-    runs = _list_runs(options, file)
-    context = max(each.figure.context for each in runs)
+    first, *runs = _list_runs(options, file)
+    context = max(each.figure.context for each in (first, *runs))
     fixed = {"model.source": str(file.paths[0]), "model.context": context, "job.slots": 1}
-    config = Config.load(
-        None, fixed | {"speculation.drafter": "none", "planner.remember": False} | options.overrides
-    )
-    device = choose_device(config)
+    overrides = fixed | {"speculation.drafter": "none", "planner.remember": False} | options.overrides
+    device = choose_device(Config.load(None, overrides))
     gpu = device.index if device and device.is_gpu else None
     if options.vram and gpu is None:
         raise InputError("--vram needs a GPU")
@@ -86,98 +93,85 @@ def run(options: Options) -> None:
         with ExitStack() as limits:
             if options.vram and gpu is not None:
                 limits.enter_context(vram_limit.smaller_card(gpu, options.vram))
-            sides = {"Strata": (strata := _Strata(config, runs)).figures}
-        show_statistics(strata.statistics)
-        strata.print_disk_use(drive_rate)
-        for setting in _peer_settings(file, gpu, strata.statistics, options) if options.peer else []:
+            report = _time_strata(overrides, first.prompt, runs, options.seconds)
+        show_statistics(report.statistics)
+        _print_disk_use(report, drive_rate)
+        sides, runs = {"Strata": _strata_side(report)}, [each.run for each in report.outcomes]
+        settings = _peer_settings(file, gpu, report.statistics, options) if options.peer else []
+        for cpu_layers, alike in itertools.groupby(settings, lambda setting: setting.cpu_layers):
             ram_limit.drop_cached_pages(file.paths)
             load = Load(
                 path=str(file.paths[0]),
                 gpu=gpu,
-                cpu_layers=setting.cpu_layers,
+                cpu_layers=cpu_layers,
                 threads=compare.peer_threads(found, gpu),
                 context=context,
                 pinned=False,
                 cpu_library=str(options.peer_library.resolve()) if options.peer_library else None,
             )
-            sides[f"llama.cpp, mapped: {setting.name}"] = _time_peer(load, setting, runs)
+            sides |= _time_peer(load, list(alike), first.prompt, runs, options.seconds)
     _print_sides(sides)
     if options.json:
-        report = {"setup": setup, "figures": sides, "strata_statistics": strata.statistics}
-        options.json.write_bytes(msgspec.json.encode(report) + b"\n")
-
-
-def _list_runs(options: Options, file: GgufFile) -> list[_Run]:
-    """The first request, a decode to warm the caches, and then the timed ones."""
-    figures = [Figure(options.depth, options.decode)] * bool(options.decode)
-    warm_up = list(figures)
-    figures += [Figure(options.prompt)] * bool(options.prompt)
-    prompts = FreshPrompts(source_ids(file, None), [_LAUNCH, *figures], options.repeats + 1)
-    order = [(each, False) for each in (_LAUNCH, *warm_up)] + [
-        (each, True) for each in figures
-    ] * options.repeats
-    return [_Run(figure, is_timed, prompts.take(figure)) for figure, is_timed in order]
-
-
-class _Strata:
-    """Runs the requests, and notes their answers in them."""
-
-    def __init__(self, config: Config, runs: list[_Run]) -> None:
-        self.figures: dict[str, list[float]] = {}
-        self._disk: dict[str, list[tuple[DiskUse, DiskUse, int]]] = {}  # before, after, and all lookups
-        start = time.perf_counter()
-        with Engine(config) as engine:
-            engine.generate(runs[0].prompt, max_tokens=1)
-            self.figures[_LAUNCH_COLUMN] = [time.perf_counter() - start]
-            resources.wait_until_loaded(engine)
-            loaded_s = time.perf_counter() - start
-            display.say(
-                f"first token after {self.figures[_LAUNCH_COLUMN][0]:.1f} s, loaded after {loaded_s:.1f} s"
-            )
-            for each in runs[1:]:
-                self._time(engine, each)
-            self.statistics = engine.statistics()
-
-    def print_disk_use(self, drive_rate: float | None) -> None:
-        rows = []
-        for name, uses in self._disk.items():
-            lookups, read, wait_s, wait_bytes = (
-                sum(getattr(after, key) - getattr(before, key) for before, after, _ in uses)
-                for key in DiskUse.__struct_fields__
-            )
-            rate = wait_bytes / wait_s if wait_s else 0
-            share = percent(lookups, sum(total for *_, total in uses))
-            cells = (size(read // len(uses)), f"{wait_s / len(uses):.2f}", f"{rate / 1e9:.2f}")
-            rows.append((name, share, *cells, percent(rate, drive_rate or 0)))
-        columns = (
-            "Strata",
-            "lookups from disk",
-            "read",
-            "waited, s",
-            "GB/s meanwhile",
-            "of the drive's rate",
+        figures = {name: side.figures for name, side in sides.items()}
+        unfinished = {name: side.unfinished for name, side in sides.items() if side.unfinished}
+        table = {"setup": setup, "figures": figures, "unfinished": unfinished}
+        options.json.write_bytes(
+            msgspec.json.encode(table | {"strata_statistics": report.statistics}) + b"\n"
         )
-        ram = self.statistics.ram
-        assert ram
-        held = (
-            f"Of {size(self.statistics.expert_bytes)} of experts, {size(ram.bytes)} in RAM "
-            f"({size(ram.pinned_bytes)} pinned); {ram.reads} reads"
-        )
-        print_table(columns, rows, held)
 
-    def _time(self, engine: Engine, run: _Run) -> None:
-        figure, before, start = run.figure, engine.statistics(), time.perf_counter()
-        result = engine.generate(run.prompt, max_tokens=figure.decode + 1, ignore_eos=True, temperature=0)
-        seconds = result.last_token_s - result.first_token_s if figure.decode else time.perf_counter() - start
-        run.answer = result.tokens
-        display.say(f"{figure.name}: {figure.timed_tokens / seconds:,.1f} tokens/s")
-        if run.is_timed:
-            self.figures.setdefault(figure.name, []).append(figure.timed_tokens / seconds)
-            old, new = (
-                each.decode if figure.decode else each.prompt for each in (before, engine.statistics())
-            )
-            lookups = new.lookups.total - old.lookups.total
-            self._disk.setdefault(figure.name, []).append((old.disk, new.disk, lookups))
+
+def _list_runs(options: Options, file: GgufFile) -> list[Run]:
+    """The first request, a decode to warm the caches, the timed decodes, and the timed prompts."""
+    first, decodes = (
+        Figure(options.first_prompt),
+        [Figure(options.depth, options.decode)] * bool(options.decode),
+    )
+    figures = decodes + [Figure(options.prompt)] * bool(options.prompt)
+    prompts = FreshPrompts(source_ids(file, None), [first, *figures], options.repeats + 1)
+    order = [(each, False) for each in (first, *decodes)]
+    order += [(each, True) for each in figures for _ in range(options.repeats)]
+    return [Run(figure, is_timed, prompts.take(figure)) for figure, is_timed in order]
+
+
+def _time_strata(overrides: dict[str, object], first: list[int], runs: list[Run], seconds: float) -> Report:
+    task = Task(
+        overrides=overrides, started_at=time.monotonic(), first_prompt=first, runs=runs, seconds=seconds
+    )
+    command = [sys.executable, "-P", "-m", disk_process.__name__]
+    done = subprocess.run(command, input=msgspec.json.encode(task), stdout=subprocess.PIPE, check=False)
+    if done.returncode:
+        raise StrataError(f"Strata's side ended with status {done.returncode}")
+    return msgspec.json.decode(done.stdout, type=Report)
+
+
+def _strata_side(report: Report) -> _Side:
+    side = _Side()
+    side.figures[_LAUNCH].append(report.launch_s)
+    for each in report.outcomes:
+        if each.run.is_timed:
+            side.figures[each.run.figure.name].append(each.speed)
+    return side
+
+
+def _print_disk_use(report: Report, drive_rate: float | None) -> None:
+    rows, timed = [], (each for each in report.outcomes if each.run.is_timed)
+    for name, group in itertools.groupby(timed, lambda each: each.run.figure.name):
+        outcomes = list(group)
+        lookups, read, wait_s, wait_bytes = (
+            sum(getattr(each.disk, key) for each in outcomes) for key in DiskUse.__struct_fields__
+        )
+        rate = wait_bytes / wait_s if wait_s else 0
+        share = percent(lookups, sum(each.lookups for each in outcomes))
+        cells = (size(read // len(outcomes)), f"{wait_s / len(outcomes):.2f}", f"{rate / 1e9:.2f}")
+        rows.append((name, share, *cells, percent(rate, drive_rate or 0)))
+    columns = ("Strata", "lookups from disk", "read", "waited, s", "GB/s meanwhile", "of the drive's rate")
+    ram = report.statistics.ram
+    assert ram
+    held = (
+        f"Of {size(report.statistics.expert_bytes)} of experts, {size(ram.bytes)} in RAM "
+        f"({size(ram.pinned_bytes)} pinned); {ram.reads} reads"
+    )
+    print_table(columns, rows, held)
 
 
 def _peer_settings(file: GgufFile, gpu: int | None, strata: Statistics, options: Options) -> list[Setting]:
@@ -185,36 +179,61 @@ def _peer_settings(file: GgufFile, gpu: int | None, strata: Statistics, options:
     if gpu is None:
         return cpu_settings(options.prompt)[:1]
     settings = gpu_settings(file, min(1, strata.cache_bytes / expert_bytes(file).total()), options.prompt)
-    return settings[:1] + settings[1:2] * options.peer_cache
+    return settings if options.peer_cache else settings[:1]
 
 
-def _time_peer(load: Load, setting: Setting, runs: list[_Run]) -> dict[str, list[float]]:
-    display.say(f"llama.cpp with {setting.name}")
-    start = time.perf_counter()
-    with closing(Peer(load, [setting])) as peer:
+def _time_peer(
+    load: Load, settings: list[Setting], first_prompt: list[int], runs: list[Run], seconds: float
+) -> dict[str, _Side]:
+    """The settings share one load. Only the end of its process stops a prompt, so the prompts come last."""
+    sides, start = {setting.name: _Side() for setting in settings}, time.perf_counter()
+    with closing(Peer(load, settings[:1])) as peer:
         peer.finish_loading()
-        peer.ask(Time(setting.name, runs[0].prompt, []))
-        figures = {_LAUNCH_COLUMN: [time.perf_counter() - start]}
-        display.say(f"first token after {figures[_LAUNCH_COLUMN][0]:.1f} s")
-        for each in runs[1:]:
-            seconds = peer.ask(Time(setting.name, each.prompt, each.answer[:-1])).seconds
-            display.say(f"{each.figure.name}: {each.figure.timed_tokens / seconds:,.1f} tokens/s")
-            if each.is_timed:
-                figures.setdefault(each.figure.name, []).append(each.figure.timed_tokens / seconds)
-    return figures
+        peer.ask(Time(settings[0].name, first_prompt, []))
+        sides[settings[0].name].figures[_LAUNCH].append(launch_s := time.perf_counter() - start)
+        display.say(f"llama.cpp's first token after {launch_s:.1f} s")
+        peer.ask(Close(settings[0].name))
+        for setting in reversed(settings):  # the first is the one for long prompts
+            side = sides[setting.name]
+            own = [each for each in runs if each.figure.decode or setting is settings[0]]
+            peer.ask(setting)
+            for each in within(seconds, own):
+                request = Time(setting.name, each.prompt, each.answer[:-1], seconds)
+                try:
+                    reply = peer.ask(request, None if each.figure.decode else seconds)
+                    speed = (reply.steps or each.figure.prompt) / reply.seconds
+                except PeerTimeoutError:
+                    speed, side.unfinished = each.figure.prompt / seconds, each.figure.name
+                display.say(f"{setting.name}: {each.figure.name}: {speed:,.1f} tokens/s")
+                if each.is_timed:
+                    side.figures[each.figure.name].append(speed)
+                if side.unfinished:
+                    break
+            else:
+                peer.ask(Close(setting.name))
+    return {f"llama.cpp, mapped: {name}": side for name, side in sides.items()}
 
 
-def _print_sides(sides: dict[str, dict[str, list[float]]]) -> None:
-    medians = {
-        side: {name: statistics.median(values) for name, values in figures.items()}
-        for side, figures in sides.items()
-    }
-    rows = [(side, *(f"{value:,.1f}" for value in figures.values())) for side, figures in medians.items()]
-    strata, *peers = medians.values()
+def _print_sides(sides: dict[str, _Side]) -> None:
+    strata, *peers = sides.values()
+    names = list(strata.figures)
+
+    def median(side: _Side, name: str) -> float:
+        return statistics.median(side.figures[name])
+
+    def cell(side: _Side, name: str) -> str:
+        return f"{'< ' * (side.unfinished == name)}{median(side, name):,.1f}" if name in side.figures else "-"
+
+    def ratio(name: str) -> str:
+        power = -1 if name == _LAUNCH else 1
+        best = max(
+            (side for side in peers if name in side.figures), key=lambda side: median(side, name) ** power
+        )
+        return (
+            f"{'> ' * (best.unfinished == name)}{(median(strata, name) / median(best, name)) ** power:.2f}x"
+        )
+
+    rows = [(title, *(cell(side, name) for name in names)) for title, side in sides.items()]
     if peers:
-        ratios = [
-            min(peer[name] / value if name == _LAUNCH_COLUMN else value / peer[name] for peer in peers)
-            for name, value in strata.items()
-        ]
-        rows.append(("Strata over the best of these", *(f"{ratio:.2f}x" for ratio in ratios)))
-    print_table(("", *strata), rows, "From a cold disk; then tokens per second")
+        rows.append(("Strata over the best of these", *map(ratio, names)))
+    print_table(("", *names), rows, "From a cold disk; then tokens per second")

@@ -24,6 +24,10 @@ _LOG_LINES = 8
 SHORT_PROMPT = 31  # a longer batch has all its experts computed on the GPU, whatever the CPU share
 
 
+class PeerTimeoutError(StrataError):
+    """The peer is still at work, and can only be closed."""
+
+
 def require_peer(optional: bool = True) -> None:
     if importlib.util.find_spec("llama_cpp") is None:
         advice = "add this package's bench extra" + ", or use --no-peer" * optional
@@ -140,9 +144,9 @@ class Peer:
             self.ask(setting)
         return version
 
-    def ask(self, request: Request) -> Reply:
+    def ask(self, request: Request, timeout_s: float | None = None) -> Reply:
         self._send(request)
-        return self._receive()
+        return self._receive(timeout_s or _PATIENCE_S)
 
     def close(self) -> None:
         self._process.kill()
@@ -156,10 +160,10 @@ class Peer:
             self._process.stdin.write(msgspec.json.encode(request) + b"\n")
             self._process.stdin.flush()
 
-    def _receive(self) -> Reply:
+    def _receive(self, timeout_s: float = _PATIENCE_S) -> Reply:
         assert self._process.stdout is not None
-        if not select.select([self._process.stdout], [], [], _PATIENCE_S)[0]:
-            raise StrataError(f"llama.cpp has not answered for {_PATIENCE_S} s")
+        if not select.select([self._process.stdout], [], [], timeout_s)[0]:
+            raise PeerTimeoutError(f"llama.cpp has not answered for {timeout_s:g} s")
         if line := self._process.stdout.readline():
             return msgspec.json.decode(line, type=Reply)
         status = self._process.wait()

@@ -40,6 +40,7 @@ class Time(Struct, frozen=True, tag=True):
     setting: str
     prompt: list[int]
     continuation: list[int]
+    limit_s: float | None = None  # after which the rest of the continuation is left out
 
 
 class TimeBatch(Struct, frozen=True, tag=True):
@@ -67,4 +68,5 @@ Request = Load | Setting | Time | TimeBatch | TimeTogether | Close
 
 class Reply(Struct, frozen=True):
     seconds: float = 0.0
+    steps: int = 0  # of a continuation
     version: str = ""

@@ -81,20 +81,21 @@ class _Model:
         if not self._contexts[setting.name]:
             sys.exit(f"llama.cpp cannot start with {setting.name}")
 
-    def time(self, request: Time | TimeBatch | TimeTogether) -> float:
+    def time(self, request: Time | TimeBatch | TimeTogether) -> tuple[float, int]:
+        """The seconds, and how much of a continuation was read."""
         context = self._contexts[request.setting]
         held = self._held.pop(request.setting, [])
         if isinstance(request, TimeBatch):
-            return time_batch(context, request)
+            return time_batch(context, request), 0
         if isinstance(request, TimeTogether):
-            return time_together(context, request)
+            return time_together(context, request), 0
         if not (held and request.continuation and request.prompt[:-1][: len(held)] == held):
             llama_cpp.llama_memory_clear(llama_cpp.llama_get_memory(context), False)
             held = []
-        self._held[request.setting] = request.prompt + request.continuation
-        prompt_seconds = _time_steps(context, [request.prompt[len(held) :]])
-        steps = [[token] for token in request.continuation]
-        return _time_steps(context, steps) if steps else prompt_seconds
+        prompt_seconds, _ = _time_steps(context, [request.prompt[len(held) :]])
+        seconds, steps = _time_steps(context, [[token] for token in request.continuation], request.limit_s)
+        self._held[request.setting] = request.prompt + request.continuation[:steps]
+        return seconds if steps else prompt_seconds, steps
 
     def close(self, setting: str) -> None:
         llama_cpp.llama_free(self._contexts.pop(setting))
@@ -108,38 +109,40 @@ def _experts_on_cpu(layers: int) -> ctypes.Array[_Override]:
     return (_Override * (layers + 1))(*(_Override(pattern, cpu_buffer_type()) for pattern in patterns))
 
 
-def _time_steps(context: Any, steps: list[list[int]]) -> float:
+def _time_steps(context: Any, steps: list[list[int]], limit_s: float | None = None) -> tuple[float, int]:
     batches = [(llama_cpp.llama_token * len(step))(*step) for step in steps]
     start = time.perf_counter()
-    for batch in batches:
+    for done, batch in enumerate(batches, 1):
         if status := llama_cpp.llama_decode(context, llama_cpp.llama_batch_get_one(batch, len(batch))):
             sys.exit(f"llama_decode failed with status {status}")
         llama_cpp.llama_synchronize(context)
-    return time.perf_counter() - start
+        if limit_s and (seconds := time.perf_counter() - start) > limit_s:
+            return seconds, done
+    return time.perf_counter() - start, len(batches)
 
 
 def main() -> None:
     replies = os.fdopen(os.dup(1), "wb", buffering=0)
     os.dup2(2, 1)  # whatever the library prints goes to the log
 
-    def send(seconds: float = 0.0) -> None:
-        reply = Reply(seconds=seconds, version=f"llama-cpp-python {llama_cpp.__version__}")
+    def send(seconds: float = 0.0, steps: int = 0) -> None:
+        reply = Reply(seconds=seconds, steps=steps, version=f"llama-cpp-python {llama_cpp.__version__}")
         replies.write(msgspec.json.encode(reply) + b"\n")
 
     model = _Model(msgspec.json.decode(sys.stdin.buffer.readline(), type=Load), send)
     send()
     for line in sys.stdin.buffer:
-        seconds = 0.0
+        timing = 0.0, 0
         match request := msgspec.json.decode(line, type=Request):
             case Load():
                 model.reuse(request)
             case Setting():
                 model.open(request)
             case Time() | TimeBatch() | TimeTogether():
-                seconds = model.time(request)
+                timing = model.time(request)
             case Close():
                 model.close(request.setting)
-        send(seconds)
+        send(*timing)
 
 
 if __name__ == "__main__":
