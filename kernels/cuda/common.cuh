@@ -31,7 +31,7 @@ INLINE int warp_index() { return threadIdx.x / 32; }
 INLINE int divide_up(int amount, int size) { return (amount + size - 1) / size; }
 
 // From Hopper on, a kernel may start while the one before it runs. Every kernel calls this before it reads
-// anything but weights, and lets the next one start in turn.
+// what that one writes, and lets the next one start in turn. Weights and the batch may be read earlier.
 INLINE void await_previous_kernel() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");

@@ -4,6 +4,7 @@ Each op's own launch function lies beside its tracing function, in ops/. None of
 """
 
 from collections import deque
+from collections.abc import Callable
 from ctypes import c_void_p
 from typing import TYPE_CHECKING, Any
 
@@ -39,6 +40,7 @@ class Launcher:
         self.main.may_overlap = self.rows <= _OVERLAPPED_ROWS
         blocks = ceil(batch_bytes(self.rows), 16 * 256)
         self.launch(trunk_module(self.target), "load_batch", blocks, 256, c_void_p(host_batch), self.rows)
+        self.main.end_overlap()  # so every kernel may read the batch before it waits
         self.waiting.extend(ops)
         while self.waiting:
             kind, args = self.waiting.popleft()
@@ -57,6 +59,12 @@ class Launcher:
     ) -> None:
         """Launches kernel(args, batch, *more)."""
         self.main.launch(module, kernel, grid, threads, args, self.batch, *more, shared_bytes=shared_bytes)
+
+    def take(self, kind: OpType, fuses: Callable[[Any], bool]) -> Any:
+        """The next op's arguments, if it is of this kind and `fuses`. The caller then launches it."""
+        if self.waiting and self.waiting[0][0] is kind and fuses(self.waiting[0][1]):
+            return self.waiting.popleft()[1]
+        return None
 
     def rows_of(self, args: Any) -> int:
         return self.logits_rows if args.outputs_only else self.rows

@@ -67,6 +67,10 @@ class Queue:
             driver.launchKernel(function, *sizes, self.stream, ctypes.addressof(pointers), 0)
         self._after_kernel = True
 
+    def end_overlap(self) -> None:
+        """The next kernel starts only when the last one has ended."""
+        self._after_kernel = False
+
     def follow(self, other: "Queue") -> None:
         """What is launched here from now on waits for what has been launched there."""
         runtime.eventRecord(self._event, other.stream)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from enum import IntEnum
 
-from strata.kernels.abi import MAX_DRAFTS, PAGE
+from strata.kernels.abi import MAX_DRAFTS, PAGE, SMALL_BATCH_ROWS
 from strata.kernels.graph.buffer import Buffer, Region, aligned
 from strata.kernels.graph.expert_layout import ExpertLayout
 from strata.kernels.graph.ngram_table import NgramTable
@@ -149,12 +149,12 @@ def _share_scratch(ops: list[tuple[Role | None, list[Buffer]]], rows: int) -> tu
     last_use = {buffer: index for index, buffers in enumerate(uses) for buffer in buffers}
     offsets: dict[Buffer, int] = {}
     live: dict[Buffer, tuple[int, int]] = {}
-    size, routed = 0, False
+    size, routed, linger = 0, False, 4 if rows <= SMALL_BATCH_ROWS else 1
     for index, buffers in enumerate(uses):
-        # A buffer lives for one op longer than it is used, so that a back end may fuse adjacent ops.
+        # A buffer lives longer than it is used, so that a back end may fuse adjacent ops.
         # What lies between a gate and its experts may run beside them.
         if not routed:
-            live = {buffer: span for buffer, span in live.items() if last_use[buffer] + 1 >= index}
+            live = {buffer: span for buffer, span in live.items() if last_use[buffer] + linger >= index}
         if role := ops[index][0]:
             routed = role is Role.GATE
         for buffer in buffers:

@@ -32,6 +32,9 @@ class RecordingQueue:
         grid = (*((grid,) if isinstance(grid, int) else grid), 1, 1)[:3]
         self._launches.add(Launch(module, kernel, grid, threads, sizes, shared_bytes))
 
+    def end_overlap(self):
+        pass
+
     def follow(self, other):
         pass
 
