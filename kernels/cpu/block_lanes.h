@@ -49,8 +49,8 @@ struct BlockLanes {
   INLINE Words byte(int offset) const { return load_bytes(start + offset * TILE_ROWS + row); }
 
   template <class Format>
-  static INLINE Words level(Format, Words numbers) {
-    return look_up_bytes(level_table<Format>, numbers);
+  static INLINE Words level(Format, Words numbers, int high) {
+    return look_up_bytes(level_table<Format>, (numbers >> (4 * high)) & 0x0F0F0F0Fu);
   }
   static INLINE Words top_bit_everywhere(Words word) { return (Words)((Ints)word >> 31); }
 };

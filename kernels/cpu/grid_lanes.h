@@ -37,7 +37,7 @@ inline GridTable<Format> grid_table;  // filled by set_codebook()
 template <class Format>
 struct FinderBase {
   static INLINE Words with_signs(Words entry, Words signs) { return entry | (signs & Format::sign_bits); }
-  static INLINE Words level(Words numbers) { return BlockLanes::level(Format{}, numbers); }
+  static INLINE Words level(Words numbers) { return look_up_bytes(level_table<Format>, numbers); }
 
   // The indexes of a quad's entries `first` and `first` + 2, in the halves of each lane.
   static INLINE Words index_pair(const BlockLanes& block, int quad, int first) {
@@ -281,7 +281,7 @@ struct GridLanes : BlockLanes {
   INLINE Words signed_entry(Format, u32, u32 entry, Words signs) const {
     return Finder::with_signs(entries[entry], signs);
   }
-  static INLINE Words level(Format, Words numbers) { return Finder::level(numbers); }
+  static INLINE Words level(Format, Words numbers, int high) { return Finder::level(numbers >> (4 * high)); }
 
   Words entries[4 * QUADS];
 };

@@ -8,7 +8,7 @@
 
 // One weight row's block, in registers. Only the fields' own offsets are ever used.
 template <class Format>
-struct HeldBlock {
+struct HeldBlock : RowBlock<HeldBlock<Format>> {
   u32 fields[Format::block_bytes];
 
   INLINE void load(const u8* start, int row) {
@@ -33,17 +33,6 @@ struct HeldBlock {
   INLINE u32 word(int offset) const { return fields[offset]; }
   INLINE u32 half_bits(int offset) const { return word(offset); }
   INLINE u32 byte(int offset) const { return word(offset); }
-  INLINE float half(int offset) const { return from_half(word(offset)); }
-
-  template <class Codebook>
-  static INLINE u32 level(Codebook format, u32 numbers) {
-    return look_up_levels(format, numbers);
-  }
-  template <class Grid>
-  INLINE u32 signed_entry(Grid format, u32 slice, u32 entry, u32 signs) const {
-    return __ldg(grid_of(format) + Grid::index(*this, slice, entry)) | (signs & Grid::sign_bits);
-  }
-  static INLINE u32 top_bit_everywhere(u32 word) { return int(word) >> 31; }
 
   // `input` is the first row's block, and the group takes its `half` or all of it.
   template <int Rows>

@@ -39,16 +39,53 @@ INLINE Floats to_float(Words a) { return from_bits(a ^ 0x4B000000u) - 0x1p23f; }
   INLINE uint4 levels_of(Format) { return {a, b, c, d}; }
 CODEBOOKS
 
-// These levels have no bias, as the products take signed codes.
-template <class Format>
-INLINE u32 look_up_levels(Format format, u32 numbers) {
-  const uint4 table = levels_of(format);
-  if constexpr (Format::levels == 8) numbers &= 0x07070707u;
-  const u32 nibbles = __byte_perm(numbers | numbers >> 4, 0, 0x0020), low_bits = nibbles & 0x7777u;
-  const u32 low = __byte_perm(table.x, table.y, low_bits);
-  if constexpr (Format::levels == 8) return low;
-  return __byte_perm(low, __byte_perm(table.z, table.w, low_bits), 0x3210u | (nibbles >> 1 & 0x4444u));
+// The bytes that the four low nibbles name. Unlike __byte_perm, it spends nothing on clearing their top bits.
+INLINE u32 pick_bytes(u32 low, u32 high, u32 nibbles) {
+  u32 picked;
+  asm("prmt.b32 %0, %1, %2, %3;" : "=r"(picked) : "r"(low), "r"(high), "r"(nibbles));
+  return picked;
 }
+
+// These levels have no bias, as the products take signed codes. The calls for a word's low and high nibbles
+// share all but the last step.
+template <class Format>
+INLINE u32 look_up_levels(Format format, u32 numbers, int high) {
+  if constexpr (Format::entry_weights == 4) return numbers;  // see with_signs()
+  const uint4 table = levels_of(format);
+  const u32 low_bits = numbers & 0x77777777u, choices = 0x32103210u | (numbers >> 1 & 0x44444444u);
+  const auto four = [&](int shift) {
+    if constexpr (Format::levels == 8) return pick_bytes(table.x, table.y, numbers >> shift);
+    return pick_bytes(pick_bytes(table.x, table.y, low_bits >> shift),
+                      pick_bytes(table.z, table.w, low_bits >> shift), choices >> shift);
+  };
+  return pick_bytes(four(0), four(16), high ? 0x7531 : 0x6420);
+}
+
+// An entry of four weights has room for their levels, so a GPU's grid holds those. None is zero.
+template <class Format>
+INLINE u32 with_signs(u32 entry, u32 signs) {
+  signs &= Format::sign_bits;
+  if constexpr (Format::entry_weights == 4) return (entry ^ signs * 255) + signs;
+  return entry | signs;
+}
+
+// Completes the B of formats.h for one weight row. Block has word, half_bits and byte.
+template <class Block>
+struct RowBlock {
+  INLINE const Block& self() const { return *static_cast<const Block*>(this); }
+  INLINE float half(int offset) const { return from_half(self().half_bits(offset)); }
+  INLINE float bfloat(int offset) const { return from_bits(self().half_bits(offset) << 16); }
+
+  template <class Format>
+  static INLINE u32 level(Format format, u32 numbers, int high) {
+    return look_up_levels(format, numbers, high);
+  }
+  template <class Format>
+  INLINE u32 signed_entry(Format format, u32 slice, u32 entry, u32 signs) const {
+    return with_signs<Format>(__ldg(grid_of(format) + Format::index(self(), slice, entry)), signs);
+  }
+  static INLINE u32 top_bit_everywhere(u32 word) { return int(word) >> 31; }
+};
 
 struct BlockPair {
   const u8* start;
@@ -74,14 +111,14 @@ struct BlockPair {
   }
 
   template <class Format>
-  static INLINE Words level(Format format, Words numbers) {
-    return {look_up_levels(format, numbers.x), look_up_levels(format, numbers.y)};
+  static INLINE Words level(Format format, Words numbers, int high) {
+    return {look_up_levels(format, numbers.x, high), look_up_levels(format, numbers.y, high)};
   }
   template <class Format>
   INLINE Words signed_entry(Format format, u32 slice, u32 entry, Words signs) const {
     const Words index = Format::index(*this, slice, entry);
-    return Words{__ldg(grid_of(format) + index.x), __ldg(grid_of(format) + index.y)} |
-           (signs & Format::sign_bits);
+    return {with_signs<Format>(__ldg(grid_of(format) + index.x), signs.x),
+            with_signs<Format>(__ldg(grid_of(format) + index.y), signs.y)};
   }
   static INLINE Words top_bit_everywhere(Words word) {
     return {u32(int(word.x) >> 31), u32(int(word.y) >> 31)};

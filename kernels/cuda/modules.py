@@ -48,7 +48,10 @@ def _format_defines(formats: tuple[Format, ...]) -> tuple[tuple[str, str], ...]:
     books = []
     for kind in formats:
         if book := codebooks().get(kind):
-            numbers = [*book.levels.view("u4"), *(book.entries.tolist() or [0])]  # C++ has no empty arrays
+            numbers = [
+                *book.levels.view("u4"),
+                *(book.gpu_entries().tolist() or [0]),
+            ]  # C++ has no empty arrays
             books.append(f"CODEBOOK({kind.name}, {', '.join(f'{number}u' for number in numbers)})")
     each = " ".join(f"X({kind.name})" for kind in formats)
     return (("EACH_FORMAT(X)", each), ("CODEBOOKS", " ".join(books))) if formats else ()

@@ -15,6 +15,13 @@ from strata.kernels.quant.formats import Format
 class Codebook:
     levels: NDArray[np.int8]  # 16 codes, by level number
     entries: NDArray[np.uint32]  # the grid as level numbers; empty if the format has none
+    entry_weights: int = 0
+
+    def gpu_entries(self) -> NDArray[np.uint32]:
+        """An entry of four weights has room for their levels, which saves a GPU a second lookup."""
+        if self.entry_weights != 4:
+            return self.entries
+        return self.levels[self.entries.view(np.uint8)].view(np.uint32)
 
 
 def levels(kind: Format) -> NDArray[np.int64]:
@@ -50,7 +57,7 @@ def _packed(points: NDArray[np.int64], unsigned: NDArray[np.int64], signed: NDAr
     codes[: 2 * len(unsigned)] = np.stack([unsigned, signed], axis=1).ravel()
     numbers = 2 * np.searchsorted(np.unique(points), points)
     shifts = np.array([0, 8, 16, 24, 4, 12, 20, 28])[: points.shape[1]]
-    return Codebook(codes, (numbers << shifts).sum(axis=1).astype(np.uint32))
+    return Codebook(codes, (numbers << shifts).sum(axis=1).astype(np.uint32), points.shape[1])
 
 
 def _tables(kind: Format) -> Any:

@@ -1,6 +1,6 @@
 // The formats whose codes come from tables, which codebooks.py supplies at run time.
 //
-// B::level(format, numbers) turns the low nibbles of four bytes into their codes.
+// B::level(format, numbers, high) turns the low nibbles of four bytes, or the high ones, into their codes.
 // In a grid format, an index stands for an entry: the level numbers of 4 or 8 weights, the first four in its
 // low nibbles. B::signed_entry(format, slice, entry, signs) is one of the entries of a slice of 32 weights,
 // with the Format::sign_bits of `signs` as the numbers' lowest bits.
@@ -13,7 +13,7 @@ struct IQ4_NL : SmallBlock {
   static constexpr int id = 20, block_bytes = 18, code_bits = 8, bias = 128, levels = 16;
   template <class B>
   static INLINE auto codes(const B& block, int run, int word) {
-    return B::level(IQ4_NL{}, split_nibbles(block, 2, run, word));
+    return B::level(IQ4_NL{}, block.word(2 + 4 * word), run);
   }
 };
 
@@ -24,7 +24,7 @@ struct IQ4_XS : QuantizedFormat {
 
   template <class B>
   static INLINE auto codes(const B& block, int run, int word) {
-    return B::level(IQ4_XS{}, split_nibbles(block, 8 + 16 * (run / 2), run % 2, word));
+    return B::level(IQ4_XS{}, block.word(8 + 16 * (run / 2) + 4 * word), run % 2);
   }
   template <class B>
   static INLINE auto scale(const B& block, int group) {
@@ -40,7 +40,7 @@ struct MXFP4 : QuantizedFormat {
 
   template <class B>
   static INLINE auto codes(const B& block, int run, int word) {
-    return B::level(MXFP4{}, split_nibbles(block, 1, run, word));
+    return B::level(MXFP4{}, block.word(1 + 4 * word), run);
   }
   template <class B>
   static INLINE auto scale(const B& block, int) {
@@ -56,7 +56,7 @@ struct NVFP4 : QuantizedFormat {
 
   template <class B>
   static INLINE auto codes(const B& block, int run, int word) {
-    return B::level(NVFP4{}, (block.word(4 + 8 * run + 4 * (word & 1)) >> (4 * (word >> 1))) & 0x0F0F0F0Fu);
+    return B::level(NVFP4{}, block.word(4 + 8 * run + 4 * (word & 1)), word >> 1);
   }
   // The seven bits go to the low end of a float's exponent. The factor moves the exponent's bias from 127 to
   // 7, and halves.
@@ -79,7 +79,7 @@ struct GridFormat : QuantizedFormat {
   static INLINE auto codes(const B& block, int run, int word) {
     const u32 slice = run >> 1, entry = u32(4 * (run & 1) + word) / (EntryWeights / 4);
     const auto numbers = block.signed_entry(Format{}, slice, entry, Format::signs(block, slice, entry));
-    return B::level(Format{}, numbers >> (EntryWeights == 4 ? 0 : 4 * (word & 1)));
+    return B::level(Format{}, numbers, EntryWeights == 4 ? 0 : word & 1);
   }
 
   template <class B>

@@ -33,7 +33,7 @@ struct BF16 : FloatFormat<30, 2> {
 
 struct QuantizedFormat {
   static constexpr bool quantized = true, has_minimum = false;
-  static constexpr int levels = 0, grid_entries = 0;  // see formats_codebook.h
+  static constexpr int levels = 0, grid_entries = 0, entry_weights = 0;  // see formats_codebook.h
 };
 
 // One of the fields of `Bits` bits that lie in a row from the byte `start` on.
