@@ -14,7 +14,7 @@ from strata.kernels import native
 from strata.kernels.graph.buffer import Buffer, Region
 from strata.kernels.graph.expert_layout import ExpertShape
 from strata.kernels.graph.trace import Matrix
-from strata.kernels.quant.formats import BF16, F16, F32, FORMATS
+from strata.kernels.quant.formats import BF16, F16, F32, FORMATS, Format
 from strata.kernels.quant.reference_formats import unpack
 from strata.model.gguf.reader import GgufFile, Tensor, block_of
 from strata.shm.errors import InputError
@@ -52,9 +52,9 @@ class Stored:
     def with_rows(self, which: slice | NDArray[np.bool_]) -> "Stored":
         return dataclasses.replace(self, rows=self.rows[which])
 
-    def matrix(self, region: Region = Region.WEIGHTS) -> Matrix:
+    def matrix(self) -> Matrix:
         kind, shape = self.tensor.format, (len(self.rows), len(self.columns))
-        tiles = Buffer(region, kind.tiled_bytes(*shape), self._tiled)
+        tiles = Buffer(Region.WEIGHTS, kind.tiled_bytes(*shape), self._tiled)
         return Matrix(
             tiles, kind, *shape, self._floats(self.scale, np.arange(1)), self._floats(self.bias, self.rows)
         )
@@ -72,11 +72,13 @@ class Stored:
         data = np.ascontiguousarray(
             data[:, kind.row_bytes(self.columns.start) : kind.row_bytes(self.columns.stop)]
         )
-        tiles = np.empty(kind.tiled_bytes(len(self.rows), len(self.columns)), np.uint8)
-        native.host().tile_matrix(
-            kind.id, native.address(data), len(self.rows), len(self.columns), native.address(tiles)
-        )
-        return tiles
+        return _tiled(kind, data, len(self.rows), len(self.columns))
+
+
+def _tiled(kind: Format, data: Bytes, rows: int, columns: int) -> Bytes:
+    tiles = np.empty(kind.tiled_bytes(rows, columns), np.uint8)
+    native.host().tile_matrix(kind.id, native.address(data), rows, columns, native.address(tiles))
+    return tiles
 
 
 @dataclass(frozen=True)
@@ -202,8 +204,20 @@ class Weights:
         """With the bias and the scale that the file has for it."""
         return self.stored(name, rows, columns).matrix()
 
-    def plain_matrix(self, name: str, rows: int, columns: int, region: Region = Region.WEIGHTS) -> Matrix:
-        return self._plain(name, rows, columns).matrix(region)
+    def plain_matrix(self, name: str, rows: int, columns: int) -> Matrix:
+        return self._plain(name, rows, columns).matrix()
+
+    def table(self, name: str, rows: int, width: int) -> Matrix:
+        """Embeddings, which stay in RAM. Each takes several rows of the result."""
+        tensor = self._plain(name, rows, width).tensor
+        kind, columns = tensor.format, tensor.format.table_columns
+        shape = (rows * width // columns, columns)
+        tiles = Buffer(
+            Region.HOST_WEIGHTS,
+            kind.tiled_bytes(*shape),
+            lambda: _tiled(kind, self.file.read(tensor), *shape),
+        )
+        return Matrix(tiles, kind, *shape)
 
     def stored(self, name: str, rows: int, columns: int) -> Stored:
         """A matrix from which the caller takes some rows."""

@@ -11,7 +11,11 @@ namespace {
 void embed(Machine& machine, const EmbedArgs& args) {
   machine.each_row(machine.batch->rows, [&](int row) {
     const int token = args.by_row ? row : machine.batch->row[row].token;
-    dequantize_row(args.type, args.table, args.width, token, args.scale, args.out + i64(row) * args.width);
+    const int parts = args.width / args.columns;
+    for (int part = 0; part < parts; part++) {
+      dequantize_row(args.type, args.table, args.columns, token * parts + part, args.scale,
+                     args.out + i64(row) * args.width + part * args.columns);
+    }
   });
 }
 

@@ -22,7 +22,7 @@ class NgramTable:
         `check` raises if the file has been changed.
         """
         self.source, self.format, self._path, self._check = source, kind, path, check
-        source.descriptor = descriptor
+        source.descriptor, source.columns = descriptor, kind.table_columns
 
     @property
     def width(self) -> int:

@@ -6,11 +6,12 @@
 #include "kernels/offload/exchange.h"
 
 struct EmbedArgs {
-  const u8* table;  // tiles of [vocabulary][width]
+  const u8* table;  // tiles of [vocabulary * width / columns][columns]
   float* out;       // [rows][width]
   int type;
   int width;
-  int by_row;  // the table has a line for each row of the batch, not for each token
+  int columns;  // divides the width; see Format.table_columns
+  int by_row;   // the table has an embedding for each row of the batch, not for each token
   float scale;
 };
 

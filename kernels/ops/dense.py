@@ -16,16 +16,17 @@ from strata.kernels.quant import reference as quant_reference
 from strata.kernels.quant.formats import FORMATS_BY_ID
 
 
-def embed(ops: Trace, table: Matrix, scale: float = 1.0) -> Rows:
-    out = ops.rows(table.columns)
-    ops.add(EMBED, table=table.tiles, out=out.values, type=table.format.id, width=out.width, scale=scale)
+def embed(ops: Trace, table: Matrix, width: int, scale: float = 1.0) -> Rows:
+    """An embedding is one row of the table, or several in a row."""
+    out, shape = ops.rows(width), {"type": table.format.id, "width": width, "columns": table.columns}
+    ops.add(EMBED, table=table.tiles, out=out.values, scale=scale, **shape)
     return out
 
 
 def embed_ngrams(ops: Trace, table: NgramTable) -> Operand:
     """The host gathers each row's entries from the table, just before the step."""
     out, ops.ngrams = ops.rows(table.width), table
-    shape = {"type": table.format.id, "width": out.width}
+    shape = {"type": table.format.id, "width": out.width, "columns": table.source.columns}
     ops.add(EMBED, table=Runtime.NGRAM_TILES, out=out.values, by_row=True, scale=1.0, **shape)
     return quantize(ops, out)
 

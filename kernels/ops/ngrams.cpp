@@ -48,7 +48,7 @@ int gather_rows(const NgramSource& table, const Batch& batch, const int* earlier
       posix_fadvise(table.descriptor, offsets[later], table.row_bytes, POSIX_FADV_WILLNEED);
     }
   }
-  tile_matrix(table.type, bytes.data(), rows, table.width,
+  tile_matrix(table.type, bytes.data(), rows * (table.width / table.columns), table.columns,
               tiles + i64(first) * table.heads * table.row_bytes);
   return 0;
 }

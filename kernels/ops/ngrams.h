@@ -18,5 +18,6 @@ struct NgramSource {
   int heads_per_order;  // the first so many hash two tokens, the others three
   int boundary;         // the token that ends a text, and stands for all before it
   int type;
-  int width;  // of all heads' rows
+  int width;    // of all heads' rows
+  int columns;  // of the table that they are gathered into
 };

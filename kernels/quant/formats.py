@@ -17,6 +17,11 @@ class Format:
     def quantized(self) -> bool:
         return self.block_weights > 1
 
+    @property
+    def table_columns(self) -> int:
+        """Embeddings are tiled as if they were only this wide, so that each one's bytes stay together."""
+        return max(self.block_weights, 32)
+
     def nbytes(self, shape: tuple[int, ...]) -> int:
         """The size of a tensor in a file."""
         return self.row_bytes(math.prod(shape))

@@ -6,7 +6,7 @@ from functools import cached_property
 
 from strata.kernels import abi
 from strata.kernels.abi import MAX_EXPERTS, MAX_TOP_K, MAX_VOCABULARY
-from strata.kernels.graph.buffer import Buffer, Region
+from strata.kernels.graph.buffer import Buffer
 from strata.kernels.graph.program import Limits, Program
 from strata.kernels.graph.trace import Matrix, Operand, Rows, Trace
 from strata.kernels.ops import activations, dense, experts, sampling
@@ -56,8 +56,8 @@ class Model:
         if self.vocabulary >= MAX_VOCABULARY:
             raise weights.refusal(f"it has {self.vocabulary} tokens; the limit is {MAX_VOCABULARY - 1}")
         self._tied = not weights.has("output")
-        region = Region.WEIGHTS if self._tied else Region.HOST_WEIGHTS
-        self.embedding = weights.plain_matrix("token_embd", self.vocabulary, self.hidden, region)
+        load = weights.plain_matrix if self._tied else weights.table
+        self.embedding = load("token_embd", self.vocabulary, self.hidden)
 
     @cached_property
     def output(self) -> Matrix:
@@ -66,7 +66,7 @@ class Model:
 
 
 def embed(model: Model, scale: float = 1.0) -> Rows:
-    return dense.embed(model.ops, model.embedding, scale)
+    return dense.embed(model.ops, model.embedding, model.hidden, scale)
 
 
 def norm(model: Model, x: Rows, name: str, outputs_only: bool = False) -> Operand:

@@ -46,11 +46,12 @@ def test_the_reference_unpacks_as_the_oracle_does(type_name):
 def test_embeddings_are_the_oracles(name, type_name):
     kind, data = FORMATS[type_name], table(type_name, TOKENS)
     expected = dequantize(data, type_name)
-    tiles = np.empty(kind.tiled_bytes(TOKENS, WIDTH), np.uint8)
-    native.host().tile_matrix(kind.id, native.address(data), TOKENS, WIDTH, native.address(tiles))
+    shape = (TOKENS * WIDTH // kind.table_columns, kind.table_columns)
+    tiles = np.empty(kind.tiled_bytes(*shape), np.uint8)
+    native.host().tile_matrix(kind.id, native.address(data), *shape, native.address(tiles))
 
     trace = Trace(Limits(TOKENS, 64, 1, 1), 1, top_k=1, epsilon=1)
-    embedded = embed(trace, Matrix(constant(tiles), kind, TOKENS, WIDTH))
+    embedded = embed(trace, Matrix(constant(tiles), kind, *shape), WIDTH)
     # A program needs a layer of experts. These are zeros, and add nothing.
     zeros = constant(np.zeros(WIDTH, np.float32))
     operand = norm(trace, embedded, zeros)
