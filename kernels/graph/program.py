@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 from enum import IntEnum
+from functools import cached_property
 
 from strata.kernels.abi import MAX_DRAFTS, PAGE, SMALL_BATCH_ROWS
 from strata.kernels.graph.buffer import Buffer, Region, aligned
@@ -78,7 +79,7 @@ class Program:
                 self.sizes[buffer.region] += aligned(buffer.size)
         # KEEP may run beside the MTP layer, so its scratch lies apart.
         uses = [(op.type.role, list(op.buffers())) for op in self.passes.get(Pass.KEEP, ())]
-        offsets, size = _share_scratch(uses, MAX_DRAFTS)
+        offsets, size = _share_scratch(_lives(uses, is_small=True), MAX_DRAFTS)
         self.keep_scratch = {buffer: self.sizes[Region.TABLES] + at for buffer, at in offsets.items()}
         self.sizes[Region.TABLES] += size
         limits = self.limits
@@ -128,11 +129,17 @@ class Program:
         Buffers whose lives do not overlap share memory.
         """
         if capacity not in self._scratch:
-            uses = [(op.type.role, list(op.buffers())) for op in self.ops]
             self._scratch[capacity] = _share_scratch(
-                [(None, self.received), *uses, (None, self.sent)], capacity
+                self._scratch_lives[capacity <= SMALL_BATCH_ROWS], capacity
             )
         return self._scratch[capacity]
+
+    @cached_property
+    def _scratch_lives(self) -> dict[bool, "_Lives"]:
+        """By whether the batch is small."""
+        uses = [(op.type.role, list(op.buffers())) for op in self.ops]
+        ops = [(None, self.received), *uses, (None, self.sent)]
+        return {is_small: _lives(ops, is_small) for is_small in (False, True)}
 
     def scratch_bytes(self, capacity: int, pages: int | None = None) -> int:
         """All that a batch uses if no sequence has more than so many pages, by default a context's."""
@@ -144,25 +151,39 @@ class Program:
         return self.scratch(capacity)[1] + aligned(used)
 
 
-def _share_scratch(ops: list[tuple[Role | None, list[Buffer]]], rows: int) -> tuple[dict[Buffer, int], int]:
+# Scratch buffers in the order of their first use, each with the earlier ones that still live then.
+_Lives = list[tuple[Buffer, list[Buffer]]]
+
+
+def _lives(ops: list[tuple[Role | None, list[Buffer]]], is_small: bool) -> _Lives:
     uses = [[buffer for buffer in buffers if buffer.region is Region.SCRATCH] for _, buffers in ops]
     last_use = {buffer: index for index, buffers in enumerate(uses) for buffer in buffers}
-    offsets: dict[Buffer, int] = {}
-    live: dict[Buffer, tuple[int, int]] = {}
-    size, routed, linger = 0, False, 4 if rows <= SMALL_BATCH_ROWS else 1
+    lives: _Lives = []
+    live: list[Buffer] = []
+    routed, linger = False, 4 if is_small else 1
     for index, buffers in enumerate(uses):
         # A buffer lives longer than it is used, so that a back end may fuse adjacent ops.
         # What lies between a gate and its experts may run beside them.
         if not routed:
-            live = {buffer: span for buffer, span in live.items() if last_use[buffer] + linger >= index}
+            live = [buffer for buffer in live if last_use[buffer] + linger >= index]
         if role := ops[index][0]:
             routed = role is Role.GATE
         for buffer in buffers:
-            if buffer not in live and not buffer.growth_pages:
-                offsets[buffer] = start = _first_gap(sorted(live.values()), buffer.bytes_for(rows))
-                live[buffer] = (start, start + buffer.bytes_for(rows))
-                size = max(size, live[buffer][1])
-    return offsets | {buffer: size for buffer in last_use if buffer.growth_pages}, size
+            if buffer not in live:
+                lives.append((buffer, live))
+                live = [*live, buffer]
+    return lives
+
+
+def _share_scratch(lives: _Lives, rows: int) -> tuple[dict[Buffer, int], int]:
+    spans: dict[Buffer, tuple[int, int]] = {}
+    for buffer, live in lives:
+        if not buffer.growth_pages:
+            size = buffer.bytes_for(rows)
+            start = _first_gap(sorted([spans[each] for each in live if each in spans]), size)
+            spans[buffer] = (start, start + size)
+    end = max((end for _, end in spans.values()), default=0)
+    return {buffer: spans[buffer][0] if buffer in spans else end for buffer, _ in lives}, end
 
 
 def _first_gap(taken: list[tuple[int, int]], size: int) -> int:
