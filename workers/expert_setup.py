@@ -1,6 +1,7 @@
 """Sets up a worker's experts at the start: the model's files, the arena and the device's cache."""
 
 import itertools
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 from numpy.typing import NDArray
@@ -59,26 +60,21 @@ def start_device(
     backend: Backend, exchange: Exchange, memory: MemoryPlan, spec: WorkerSpec, channel: Channel
 ) -> Workspace | None:
     """Starts a primary or stage with its trunk and its expert cache. None if the run is stopped first."""
-    if (quota := spec.run.pinned_bytes) is not None:
-        backend.pinned.quota = quota // len(spec.run.stages)
+    backend.pinned.quota = memory.run.pinned_bytes
     backend.share(exchange)
     with backend.pinned.reserving(memory.arena.bounce_bytes):
-        backend.load()
-    if not isinstance(channel.receive(None), messages.ArenaAllocated):
-        return None
-    arena = memory.part_of(segment.attach(spec.segments[ARENA]))
-    pinned_bytes = backend.pinned.pin_start(arena, memory.arena.bounce_bytes)
-    if pinned_bytes < arena.nbytes and (refusal := backend.pinned.refusal):
-        text = (
-            f"only {size(pinned_bytes)} of the experts' {size(arena.nbytes)} of RAM could be pinned "
-            f"({refusal}), so the rest reach the GPU through a buffer, which is slower; {pinning.advice()}"
-        )
-        channel.send(SUPERVISOR, messages.Notice(text))
-
-    workspace = Workspace(memory.program, vram.size_cache(memory, backend.free_bytes()))
-    channel.send(PLANNER, messages.CacheOffer(spec.name, workspace.cache_bytes, pinned_bytes))
-    if not isinstance(placement := channel.receive(None), messages.Placement):
-        return None
+        backend.allocate_program()
+    with ThreadPoolExecutor(1) as pool:
+        trunk = pool.submit(backend.write_trunk)
+        if not isinstance(channel.receive(None), messages.ArenaAllocated):
+            return None
+        arena = memory.part_of(segment.attach(spec.segments[ARENA]))
+        pinned_bytes = _pin_arena(backend.pinned, arena, memory.arena.bounce_bytes, channel)
+        workspace = Workspace(memory.program, vram.size_cache(memory, backend.free_bytes()))
+        channel.send(PLANNER, messages.CacheOffer(spec.name, workspace.cache_bytes, pinned_bytes))
+        if not isinstance(placement := channel.receive(None), messages.Placement):
+            return None
+        trunk.result()
     offsets, files = np.array(placement.offsets, np.int64), open_files(memory)
     backend.start(exchange, arena, workspace, offsets, spec.run.route_prior)
     experts, counter = int((offsets >= 0).sum()), itertools.count(1)
@@ -95,12 +91,26 @@ def start_device(
     return workspace
 
 
+def _pin_arena(pinned: pinning.PinnedMemory, arena: Bytes, least: int, channel: Channel) -> int:
+    pinned_bytes = pinned.pin_start(arena, least)
+    if pinned_bytes < arena.nbytes and pinned.refusal:
+        text = (
+            f"only {size(pinned_bytes)} of the experts' {size(arena.nbytes)} of RAM could be pinned "
+            f"({pinned.refusal}), so the rest reach the GPU through a buffer, which is slower; "
+            f"{pinning.advice()}"
+        )
+        channel.send(SUPERVISOR, messages.Notice(text))
+    return pinned_bytes
+
+
 def _finish_loading(memory: MemoryPlan, files: ExpertFiles, channel: Channel) -> None:
     for path in memory.weights.file.files:  # the trunk may lie in a shard without experts
         open_file(memory.weights, path).check_unchanged()
     if memory.arena.complete:
         return
     files.drop_cached_pages()  # of the trunk
+    if ngrams := memory.program.ngrams:
+        ngrams.limit_page_cache()
     if files.mode == abi.DROPPED_READS and memory.exchange.primary == PRIMARY:
         text = "the model's file system has no direct reads, so experts are read through the page cache"
         channel.send(SUPERVISOR, messages.Notice(text))

@@ -24,6 +24,7 @@ from strata.shm import segment
 from strata.shm.segment import Bytes
 
 _TICK_NS = 100_000_000
+_FILLING_THREADS = 4
 _OUT_OF_MEMORY = 2  # cudaErrorMemoryAllocation
 
 
@@ -58,6 +59,7 @@ class CudaBackend(Backend):
         return self._gpu.free_bytes()
 
     def share(self, exchange: Exchange) -> None:
+        segment.fill_with_huge_pages(exchange.memory, _FILLING_THREADS)  # they are far quicker to pin
         self.pinned.require(exchange.memory)
         arguments = (exchange.header, weakref.ref(self))
         threading.Thread(target=_advance_clock, args=arguments, name="GPU clock", daemon=True).start()

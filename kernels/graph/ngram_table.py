@@ -1,7 +1,9 @@
 """The n-gram table. It stays on disk, and a batch's rows are gathered from it just before the step."""
 
 import ctypes
+import mmap
 import os
+import threading
 from collections.abc import Callable
 from pathlib import Path
 
@@ -11,6 +13,8 @@ from strata.kernels.graph.batch import Batch
 from strata.kernels.quant.formats import Format
 from strata.shm.errors import StrataError
 from strata.shm.segment import Bytes
+
+_PAGE_CACHE_BYTES = 256 << 20
 
 
 class NgramTable:
@@ -23,6 +27,21 @@ class NgramTable:
         """
         self.source, self.format, self._path, self._check = source, kind, path, check
         source.descriptor, source.columns = descriptor, kind.table_columns
+        rows = max(
+            offset + count for offset, count in zip(source.head_offsets, source.head_sizes, strict=True)
+        )
+        self._table_bytes: int = rows * source.row_bytes
+        self._room: int | None = None  # what reads may still add to the page cache; None without a limit
+
+    @property
+    def page_cache_bytes(self) -> int:
+        """The most that it keeps there between steps, after `limit_page_cache`."""
+        return min(self._table_bytes, _PAGE_CACHE_BYTES)
+
+    def limit_page_cache(self) -> None:
+        """For when RAM is short. The kernel would otherwise keep every page that a row was read from."""
+        if self._table_bytes > _PAGE_CACHE_BYTES:
+            self._room = _PAGE_CACHE_BYTES
 
     @property
     def width(self) -> int:
@@ -39,3 +58,10 @@ class NgramTable:
             reason = "it was truncated while in use" if problem < 0 else os.strerror(problem)
             raise StrataError(f"cannot read the n-gram table in {self._path}: {reason}")
         self._check()
+        if self._room is not None:
+            source = self.source
+            self._room -= batch.rows * source.heads * (mmap.PAGESIZE + source.row_bytes)  # on average
+            if self._room < 0:
+                self._room = _PAGE_CACHE_BYTES
+                arguments = (source.descriptor, source.start, self._table_bytes, os.POSIX_FADV_DONTNEED)
+                threading.Thread(target=os.posix_fadvise, args=arguments, name="drop n-grams").start()

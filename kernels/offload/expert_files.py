@@ -107,8 +107,8 @@ class ExpertFiles:
             own.drops_pages = direct is None
         own.descriptor = os.open(file.link, os.O_RDONLY) if direct is None else direct
         weakref.finalize(self, os.close, own.descriptor)
-        if own.drops_pages:  # read-ahead would leave pages behind
-            os.posix_fadvise(own.descriptor, 0, 0, os.POSIX_FADV_RANDOM)
+        # The kernel's read-ahead would spend the drive's time on neighbours that no token is waiting for.
+        os.posix_fadvise(own.descriptor, 0, 0, os.POSIX_FADV_RANDOM)
         return own
 
 

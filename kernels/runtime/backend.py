@@ -20,7 +20,7 @@ from strata.kernels.offload.pinning import PinnedMemory
 from strata.shm import segment
 from strata.shm.segment import Bytes
 
-_LOADING_THREADS = 4
+_LOADING_THREADS = 6
 _ROUTE_PRIOR_ROWS = 512  # a longer chunk needs nearly every expert anyway
 
 
@@ -49,22 +49,28 @@ class Backend(abc.ABC):
         self._loans: dict[int, tuple[int, int]] = {}  # buffers and staging, by capacity, for the open pages
 
     def load(self) -> None:
-        """Allocates the program's memory, and fills in the trunk's weights."""
+        self.allocate_program()
+        self.write_trunk()
+
+    def allocate_program(self) -> None:
+        if ngrams := self.program.ngrams:  # first, as the regions may use up what can be pinned
+            self._ngram_tiles = self._reachable_memory(ngrams.tiles_bytes(self.program.limits.rows))
         self._starts = {
             region: self._allocate(size, region)
             for region, size in self.program.sizes.items()
             if region not in self._in_workspace
         }
 
-        def fill(buffer: Buffer) -> None:
+    def write_trunk(self) -> None:
+        """It may run on another thread, but must end before `start`."""
+
+        def write(buffer: Buffer) -> None:
             assert buffer.content
             self.write(self.address_of(buffer), buffer.content())
 
-        if ngrams := self.program.ngrams:
-            self._ngram_tiles = self._reachable_memory(ngrams.tiles_bytes(self.program.limits.rows))
-
+        # The largest first, so that no thread is left alone with one at the end.
         with ThreadPoolExecutor(_LOADING_THREADS) as pool:
-            list(pool.map(fill, self.program.constants))
+            list(pool.map(write, sorted(self.program.constants, key=lambda buffer: -buffer.size)))
 
     def address_of(self, buffer: Buffer) -> int:
         """For scratch, in the batch that was prepared last."""

@@ -13,6 +13,7 @@ from threaded_workers import threaded_run
 from topologies import DEVICES, mixed_model, random_ids
 
 from strata.kernels.abi import CPU
+from strata.kernels.graph import ngram_table
 from strata.kernels.graph.workspace import Workspace
 from strata.kernels.offload import expert_files, pinning
 from strata.kernels.offload.exchange import Exchange
@@ -187,7 +188,11 @@ def cached_bytes(path):
 
 @pytest.fixture
 def copy(model, tmp_path):
-    path = shutil.copyfile(model, tmp_path / "copy.gguf")
+    return uncached_copy(model, tmp_path)
+
+
+def uncached_copy(model, folder):
+    path = shutil.copyfile(model, folder / "copy.gguf")
     with path.open("rb") as file:
         os.fsync(file.fileno())
         os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
@@ -207,6 +212,21 @@ def test_the_page_cache_keeps_no_copy_and_the_mode_is_told(copy, total, expected
     assert cached_bytes(copy) < total / 10
     assert (statistics.ram.reads == "direct") == (not notices)
     assert direct or (statistics.ram.reads == "buffered and dropped" and "no direct reads" in notices[0].text)
+
+
+def test_the_ngram_tables_rows_leave_the_page_cache_when_ram_is_short(tiny_gguf, tmp_path, monkeypatch):
+    copy = uncached_copy(tiny_gguf("qwen4exp", "Q8_0"), tmp_path)
+    if cached_bytes(copy):
+        pytest.skip("this file system keeps its files in RAM")
+
+    def cached_after_a_prompt():
+        with threaded_run(copy, expert_ram_bytes=0) as run:
+            run.answer([random_ids(64, seed=0)], 1)
+        return cached_bytes(copy)
+
+    unlimited = cached_after_a_prompt()
+    monkeypatch.setattr(ngram_table, "_PAGE_CACHE_BYTES", mmap.PAGESIZE)
+    assert cached_after_a_prompt() < unlimited / 2
 
 
 def truncate(path):
@@ -306,6 +326,19 @@ def test_a_driver_that_refuses_gets_a_part_pinned_and_the_user_advice(
         ram, (notice,) = run.statistics().ram, run.messages(messages.Notice)
     assert total / 8 < ram.pinned_bytes < total * 3 / 4 and ram.bounced_bytes
     assert "cudaErrorMemoryAllocation" in notice.text and ".wslconfig" in notice.text
+
+
+@pytest.mark.gpu
+def test_a_driver_that_grants_only_what_the_plan_calls_the_least_is_enough(tiny_gguf, monkeypatch):
+    path = tiny_gguf("qwen4exp", "Q8_0")
+    values = {"context": 512, "chunk": 64, "slots": 4, "kv_resident": 64, "device": device("cuda", 0.25)}
+    with threaded_run(path, **values) as run:
+        answer = run.answer(PROMPTS[1:2], 4)
+    memory = plan_memory(RunSpec(model_path=str(path), threads=1, spin=False, **values))
+    refusing_past(memory.least_pinned_bytes, monkeypatch)
+    with threaded_run(path, **values) as run:
+        assert run.answer(PROMPTS[1:2], 4) == answer
+        assert run.statistics().ram.pinned_bytes == 0
 
 
 def test_a_driver_that_pins_next_to_nothing_is_named(model, monkeypatch):

@@ -15,6 +15,7 @@ AGENT_CONTEXT = 32768  # a coding agent's first prompt alone can have 20,000 tok
 _SMALLEST_CONTEXT = 4096
 _USEFUL_CHUNK = 256  # below it prefill is slow, so the context shrinks first
 _SMALLEST_CHUNK = 16  # smaller batches need no less memory
+_LEAST_PINNED_CHUNK = 512  # its buffers are pinned even if they exceed memory.pinned
 _STATE_SHARE = 0.05  # of the devices' memory, for the slots' recurrent state; experts make more of the rest
 
 
@@ -77,6 +78,8 @@ def _shrink(memory: MemoryPlan, ram_bytes: int, auto: Automatic) -> MemoryPlan:
         memory = _with_split(memory, ram_bytes, auto)
     device_bytes = sum(each.free_bytes or 0 for each in run.stages) or ram_bytes
     memory = _within_state_share(memory, device_bytes, auto)
+    while run.adaptive_chunk and memory.run.chunk > _LEAST_PINNED_CHUNK and _exceeds_quota(memory):
+        memory = memory.replan(replace(memory.run, chunk=_power_of_two_below(memory.run.chunk)))
     least_slots = memory.run.slots
     if auto.slots and run.batch_job:
         memory = kv_pool.with_job_slots(memory, device_bytes)
@@ -120,6 +123,14 @@ def _within_state_share(memory: MemoryPlan, device_bytes: int, auto: Automatic) 
 def _fits(memory: MemoryPlan, ram_bytes: int) -> bool:
     devices_fit = all(vram.fits(stage, stage.asked_cache_bytes or 0) for stage in memory.stages)
     return devices_fit and sum(memory.ram.values()) <= ram_bytes
+
+
+def _exceeds_quota(memory: MemoryPlan) -> bool:
+    return any(
+        device.is_gpu and stage.least_pinned_bytes > quota
+        for stage in memory.stages
+        if (device := stage.run.device) and (quota := stage.run.pinned_bytes) is not None
+    )
 
 
 def _power_of_two_below(value: int) -> int:

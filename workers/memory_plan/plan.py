@@ -7,6 +7,7 @@ from msgspec import structs
 
 from strata.kernels import native
 from strata.kernels.abi import MAX_LOGITS_ROWS, PAGE
+from strata.kernels.graph.batch import Batch
 from strata.kernels.graph.buffer import Region
 from strata.kernels.graph.expert_layout import ExpertLayout
 from strata.kernels.graph.program import Limits, Pass, Program
@@ -67,6 +68,7 @@ class MemoryPlan:
             "trunk": sizes[Region.WEIGHTS],
             "KV": own_kv + sizes[Region.TABLES] if workspace.holds_kv else self.kv_bytes,
             **({"recurrent state": sizes[Region.STATES]} if sizes[Region.STATES] else {}),
+            **({"what cannot be pinned": unpinned} if (unpinned := sum(self._unpinned.values())) else {}),
             "buffers": workspace.total_bytes - own_kv - cache_bytes,
             "expert cache": cache_bytes if self.run.device else 0,
         }
@@ -77,6 +79,33 @@ class MemoryPlan:
     def workspace_bytes(self, cache_bytes: int) -> int:
         """The expert cache with the buffers and any KV pages around it, which are one allocation."""
         return Workspace(self.program, cache_bytes).total_bytes
+
+    @cached_property
+    def least_pinned_bytes(self) -> int:
+        """What a primary or stage on a GPU cannot do without."""
+        program, limits = self.program, self.program.limits
+        ngram_bytes = program.ngrams.tiles_bytes(limits.rows) if program.ngrams else 0
+        sizes: list[int] = []
+
+        def count(size: int) -> Bytes:
+            sizes.append(size)
+            return segment.private(size)
+
+        Batch(limits.rows, program.vocabulary, count, limits.logits_rows)
+        return self.exchange.total_bytes + self.arena.bounce_bytes + ngram_bytes + sum(sizes)
+
+    @cached_property
+    def _unpinned(self) -> dict[Region, int]:
+        """The regions that belong in RAM, but go to the GPU because they would exceed memory.pinned."""
+        if not (self.run.device and self.run.device.is_gpu) or self.run.pinned_bytes is None:
+            return {}
+        room, unpinned = self.run.pinned_bytes - self.least_pinned_bytes, {}
+        for region in self.program.host_regions:
+            if (size := self.program.sizes[region]) <= room:
+                room -= size
+            else:
+                unpinned[region] = size
+        return unpinned
 
     @property
     def kv_bytes(self) -> int:
@@ -98,10 +127,12 @@ class MemoryPlan:
 
     @property
     def ram(self) -> dict[str, int]:
+        program, is_short = self.program, self.run.expert_ram_bytes is not None
         needs = {
             "experts": self.arena_bytes,
-            "embedding": self.program.sizes[Region.HOST_WEIGHTS],
-            "paged KV": self.program.sizes[Region.PAGES] * (Region.PAGES in self.program.host_regions),
+            "embedding": program.sizes[Region.HOST_WEIGHTS],
+            "paged KV": program.sizes[Region.PAGES] * (Region.PAGES in program.host_regions),
+            "n-gram rows": program.ngrams.page_cache_bytes if program.ngrams and is_short else 0,
             "prefix cache": self.run.offloaded_bytes,
             "processes": len(self.run.workers) * _PROCESS_BYTES
             + self.exchange.total_bytes
@@ -137,11 +168,14 @@ class MemoryPlan:
         if not (primary := self.run.device) or not primary.stages:
             return [self]
         stages, first, arena_start = [], 0, 0
+        quota = self.run.pinned_bytes and self.run.pinned_bytes // len(self.run.stages)
         for device in (*primary.stages, structs.replace(primary, stages=())):
             assert device.layers
             program = stage_program(self.program, range(first, first + device.layers))
             run, exchange = (
-                structs.replace(self.run, device=device, expert_ram_bytes=self._ram_share(program)),
+                structs.replace(
+                    self.run, device=device, expert_ram_bytes=self._ram_share(program), pinned_bytes=quota
+                ),
                 _lay_out_exchange(program, device, self.run.recorded),
             )
             stages.append(MemoryPlan(run, program, self.weights, exchange, first, arena_start))

@@ -31,10 +31,10 @@ def fit_in_ram(
     """`fit`, and then the sizes of the two caches in RAM."""
     budget, total = available - desktop_room(available), largest.program.experts.total_bytes
     if (asked := experts.of(total)) is not None:
-        memory = _with_large_chunks(largest) if asked < total else largest
+        memory = _with_experts(_with_large_chunks(largest) if asked < total else largest, asked)
         # A size from the config uses up the desktop's room before the chunk shrinks, which is far slower.
         needed = _least_others(memory, auto) + min(asked, total)
-        memory = fit(_with_experts(memory, asked), min(max(budget, needed), available), auto)
+        memory = fit(memory, min(max(budget, needed), available), auto)
     elif (others := _least_others(largest, auto)) + total + (prefix_cache.size or 0) <= budget:
         memory = fit(largest, budget, auto)
     else:
@@ -75,7 +75,8 @@ def _least_others(largest: MemoryPlan, auto: Automatic) -> int:
     context = min(run.context, AGENT_CONTEXT) if auto.context else run.context
     modest = replace(run, context=context, device=device)
     memory = largest if modest == run else largest.replan(modest)
-    return sum(memory.ram.values()) - memory.program.experts.total_bytes
+    in_ram = memory.program.experts.total_bytes if run.expert_ram_bytes is None else run.expert_ram_bytes
+    return sum(memory.ram.values()) - in_ram
 
 
 def _with_experts(memory: MemoryPlan, size: int) -> MemoryPlan:

@@ -46,6 +46,13 @@ def test_the_chunk_is_the_largest_that_fits(run_on):
     assert fit(replace(run, device=small_gpu), AMPLE, FIXED).run.chunk == 3000  # the user's own number
 
 
+def test_an_automatic_chunk_shrinks_until_its_buffers_can_be_pinned(run_on):
+    run = run_on(gpu(AMPLE), "qwen3moe", context=4096, chunk=4096, adaptive_chunk=True)
+    quota = plan_memory(replace(run, chunk=1024)).least_pinned_bytes
+    assert fit(replace(run, pinned_bytes=quota), AMPLE, FIXED).run.chunk == 1024
+    assert fit(replace(run, pinned_bytes=0), AMPLE, FIXED).run.chunk == 512
+
+
 def test_automatic_slots_leave_the_device_to_the_experts(run_on):
     state_bytes = plan_memory(run_on(None)).program.state_bytes
 
