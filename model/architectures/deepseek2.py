@@ -1,4 +1,4 @@
-"""DeepSeek V3 and R1, and GLM-4.7-Flash: latent attention, with GLM-4.5's experts and MTP layer."""
+"""DeepSeek V3, R1, Kimi K2 and GLM-4.7-Flash: latent attention, with GLM-4.5's experts and MTP layer."""
 
 import dataclasses
 from typing import Any, ClassVar
@@ -36,7 +36,7 @@ def build(weights: Weights, limits: Limits) -> Program:
 
 class DeepseekConfig(GlmConfig, kw_only=True):
     architecture = "deepseek2"
-    model_types: ClassVar[tuple[str, ...]] = ("deepseek_v3", "glm4_moe_lite")
+    model_types: ClassVar[tuple[str, ...]] = ("deepseek_v3", "glm4_moe_lite", "kimi_k2")
 
     q_lora_rank: Size | None = None
     kv_lora_rank: Size

@@ -10,6 +10,7 @@ import tokenizers
 from gguf import TokenType
 
 from strata.model.checkpoint.safetensors_folder import read_json, text_fields
+from strata.model.convert.tiktoken_file import TIKTOKEN_FILE, read_tiktoken
 from strata.model.gguf.weight_file import bad_file
 from strata.model.text.pre_tokenizers import PRE_TOKENIZERS, SPACE_MARK
 from strata.model.text.tokenizer import BYTE_TOKEN, RULE_KEYS, STOP_IDS_KEY
@@ -17,6 +18,7 @@ from strata.shm.errors import InputError
 
 TOKENIZER_FILES = (
     "tokenizer.json",
+    TIKTOKEN_FILE,
     "tokenizer_config.json",
     "generation_config.json",
     "chat_template.jinja",
@@ -27,12 +29,17 @@ _PROBE = "It'S  12345 cafe\u0301s\u0301, (we'll)\r\n\r\n\t\u4e2d\u6587 camelCase
 
 
 def tokenizer_metadata(folder: Path, vocabulary_size: int) -> dict[str, Any]:
-    path = folder / "tokenizer.json"
-    description = read_json(path)
-    try:
-        tokenizer = tokenizers.Tokenizer.from_str(json.dumps(description))
-    except Exception as error:  # the library raises nothing narrower
-        raise bad_file(path, f"is not a tokenizer: {error}") from None
+    path, settings = folder / "tokenizer.json", _optional_json(folder / "tokenizer_config.json")
+    model_type = text_fields(folder / "config.json").get("model_type")
+    if model_type == "kimi_k2" and not path.exists() and (folder / TIKTOKEN_FILE).exists():
+        tokenizer = read_tiktoken(path := folder / TIKTOKEN_FILE, settings)
+        description = json.loads(tokenizer.to_str())
+    else:
+        description = read_json(path)
+        try:
+            tokenizer = tokenizers.Tokenizer.from_str(json.dumps(description))
+        except Exception as error:  # the library raises nothing narrower
+            raise bad_file(path, f"is not a tokenizer: {error}") from None
     rule = _rule_metadata(path, tokenizer, description["model"])
     tokens, types = _vocabulary(path, tokenizer, vocabulary_size)
     merges = description["model"]["merges"]
@@ -42,9 +49,11 @@ def tokenizer_metadata(folder: Path, vocabulary_size: int) -> dict[str, Any]:
         "tokenizer.ggml.token_type": types,
         "tokenizer.ggml.merges": [pair if isinstance(pair, str) else " ".join(pair) for pair in merges],
     }
-    settings = _optional_json(folder / "tokenizer_config.json")
-    metadata |= _special_ids(folder, tokenizer, settings)
-    if template := _chat_template(folder, settings):
+    metadata |= _special_ids(folder, tokenizer, settings, vocabulary_size)
+    template = _chat_template(folder, settings)
+    if not template and model_type == "deepseek_v4":
+        template = Path(__file__).with_name("deepseek_v4.jinja").read_text(encoding="utf-8")
+    if template:
         metadata["tokenizer.chat_template"] = template
     return metadata
 
@@ -96,13 +105,15 @@ def _vocabulary(path: Path, tokenizer: tokenizers.Tokenizer, size: int) -> tuple
     return tokens, types
 
 
-def _special_ids(folder: Path, tokenizer: tokenizers.Tokenizer, settings: dict[str, Any]) -> dict[str, Any]:
+def _special_ids(
+    folder: Path, tokenizer: tokenizers.Tokenizer, settings: dict[str, Any], size: int
+) -> dict[str, Any]:
     config = text_fields(folder / "config.json")
 
     def listed(source: dict[str, Any], key: str) -> list[int]:
         value = source.get(key)
         ids = value if isinstance(value, list) else [value]
-        return [index for index in ids if type(index) is int and 0 <= index < tokenizer.get_vocab_size()]
+        return [index for index in ids if type(index) is int and 0 <= index < size]
 
     def named(role: str) -> list[int]:
         token = settings.get(f"{role}_token")

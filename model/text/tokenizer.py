@@ -24,6 +24,7 @@ _OLLAMA_STOP_IDS_KEY = "tokenizer.ggml.eos_token_ids"
 RULE_KEYS = {"composes": "tokenizer.ggml.normalizer.nfc", "skips_merges": "tokenizer.strata.ignore_merges"}
 BYTE_TOKEN = re.compile("<0x[0-9A-F]{2}>")
 
+_BARRED_NAME = re.compile(r"<[|\uff5c][^<>\s]{1,40}[|\uff5c]>")  # such as <|user|>
 _NORMAL, _CONTROL, _USER_DEFINED, _BYTE = 1, 3, 4, 6  # GGUF's token types
 _END_TOKENS = ("<|im_end|>", "<|endoftext|>", "<|end_of_text|>")  # files name only one of these as the end
 # The tokens before the prefix, the suffix and the middle, in each family's spelling.
@@ -159,6 +160,11 @@ class Tokenizer:
 
     def turn_starts(self, tokens: list[int]) -> list[int]:
         """The positions just after the control token that opens each message but the first."""
+        if openers := set(self._ids_of(self.format.turn_openers)):
+            first_text = next(
+                (at for at, token in enumerate(tokens) if not self.is_control(token)), len(tokens)
+            )
+            return [at + 1 for at, token in enumerate(tokens) if token in openers and at > first_text]
         starts, ends, is_closed = [], {*self.stop_ids, *self._message_ends}, False
         for position, token in enumerate(tokens):
             if token in ends:
@@ -238,7 +244,9 @@ class Tokenizer:
         """Converters disagree on which markers are control tokens, so the chat format decides."""
         pairs = enumerate(zip(self._tokens, self._types, strict=True))
         added = {text: token for token, (text, kind) in pairs if kind in (_CONTROL, _USER_DEFINED) and text}
-        chosen = dict.fromkeys(self.format.plain_markers, _USER_DEFINED)
+        # DeepSeek does not mark its role tokens as special, which would let a message forge a turn.
+        chosen = dict.fromkeys(_BARRED_NAME.findall(self._source), _CONTROL)
+        chosen |= dict.fromkeys(self.format.plain_markers, _USER_DEFINED)
         chosen |= dict.fromkeys((*self.format.control_markers, *self.format.end_tokens), _CONTROL)
         for text in chosen.keys() & added.keys():
             self._types[added[text]] = chosen[text]

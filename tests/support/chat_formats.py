@@ -145,7 +145,7 @@ def byte_tokenizer(template, controls=()):
     """A token for each byte, and for each marker and end token of the template's format."""
     chat_format = format_of(template)
     markers = (*chat_format.plain_markers, *chat_format.control_markers, *chat_format.end_tokens)
-    added = list(dict.fromkeys(["<|endoftext|>", "<bos>", *markers, *controls]))
+    added = list(dict.fromkeys(["<|endoftext|>", "<bos>", *markers, *chat_format.turn_openers, *controls]))
     metadata = {
         "tokenizer.chat_template": template,
         "tokenizer.ggml.model": "gpt2",

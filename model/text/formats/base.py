@@ -16,6 +16,7 @@ class ChatFormat:
     signature: Strings = ()  # all of these are in the template's source
     end_tokens: Strings = ()  # besides those that the model file names
     message_ends: Strings = ()  # tokens that end a message but not the answer, whatever the file says
+    turn_openers: Strings = ()  # by default, whichever control token follows an end token
     # Tokens that structure an answer. The same characters in a message make a plain marker's token, as they
     # did in training, but never a control marker's.
     plain_markers: Strings = ("<think>", "</think>")

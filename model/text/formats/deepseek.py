@@ -13,6 +13,7 @@ _KEY = re.compile(r"""\s*["']?(.*?)["']?\s+string\s*=\s*["']?(true|false)["']?\s
 class DeepSeek(TaggedFormat):
     name = "deepseek"
     end_tokens = (f"<{_BAR}end\u2581of\u2581sentence{_BAR}>",)
+    turn_openers = (f"<{_BAR}User{_BAR}>", f"<{_BAR}Assistant{_BAR}>")
     plain_markers = ("<think>", "</think>", _DSML)
 
     def __init__(self, block: str, space: str = "") -> None:

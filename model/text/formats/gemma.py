@@ -26,6 +26,7 @@ _OWN_KEYWORDS |= {"prefixItems", "additionalItems"}
 class Gemma(ChatFormat):
     name = "gemma"
     signature = (_OPENER,)
+    turn_openers = ("<|turn>",)
     end_tokens = ("<eos>", "<turn|>", "<|tool_response>")
     reasoning_start, reasoning_label, reasoning_end = "<|channel>", "thought", "<channel|>"
     plain_markers, control_markers = (), (reasoning_start, reasoning_end, _OPENER, _CLOSER, _QUOTE)

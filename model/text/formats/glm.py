@@ -11,6 +11,7 @@ class Glm(TaggedFormat):
     name = "glm"
     signature = ("<tool_call>", "<arg_key>")
     end_tokens = ("<|user|>", "<|observation|>")  # no token ends a turn, so the next role's does
+    turn_openers = (*end_tokens, "<|assistant|>")
     plain_markers = (
         *("<think>", "</think>", "<tool_call>", "</tool_call>"),
         *("<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>"),

@@ -91,7 +91,7 @@ class Harmony(ChatFormat):
             content = rules.json(schema, schema, constraint.strict_schema)
         if reasoning == "off":
             return rules.grammar(content)
-        header_end = f'(" "? {literal(_CONSTRAIN)}? "json")? {literal(_MESSAGE)}'
+        header_end = f'((" " | " "? {literal(_CONSTRAIN)}) "json")? {literal(_MESSAGE)}'
         analysis = literal(f"{_CHANNEL}analysis{_MESSAGE}")
         preamble = f" | {literal(f'{_CHANNEL}commentary{_MESSAGE}')}" * constraint.allows_prose
         earlier = rules.lazy(f"({analysis}{preamble}) {prose} {literal(_END)}")

@@ -59,6 +59,7 @@ class Kimi(_Sectioned):
     """A call's name is `functions.NAME:N`, which also serves as its id."""
 
     name = "kimi"
+    end_tokens = ("[EOS]", "[EOT]")
 
     def __init__(self) -> None:
         section = ("<|tool_calls_section_begin|>", "<|tool_calls_section_end|>")

@@ -2,12 +2,15 @@
 
 import functools
 import json
+import re
 from datetime import date
+from pathlib import Path
 
 import pytest
 from chat_formats import byte_tokenizer, parsed
 from published import template
 
+from strata.model.convert import checkpoint_tokenizer
 from strata.model.text.chat import Tool
 from strata.model.text.grammar import Constraint
 from strata.model.text.matcher import GrammarCompiler
@@ -42,6 +45,7 @@ TEMPLATES = {
     "deepseek-ai-DeepSeek-V4-Flash-0731": ("deepseek", "open"),
     "trl/deepseekv4_1_flash": ("deepseek", "open"),
 }
+OWN_V4 = Path(checkpoint_tokenizer.__file__).with_name("deepseek_v4.jinja")
 SCHEMA = {
     "type": "object",
     "properties": {"code": {"type": "string"}, "lines": {"type": "array", "items": {"type": "integer"}}},
@@ -55,7 +59,7 @@ every_template = pytest.mark.parametrize("name", TEMPLATES)
 
 @functools.cache
 def tokenizer_for(name):
-    return byte_tokenizer(template(name))
+    return byte_tokenizer(OWN_V4.read_text(encoding="utf-8") if name == "own-v4" else template(name))
 
 
 def call(number, arguments=ARGUMENTS):
@@ -170,3 +174,18 @@ def test_an_effort_becomes_the_templates_nearest_level(name, levels):
     assert len({rendered(name, ASKED, effort=effort) for effort in levels}) >= len(
         set(levels.values()) - {None}
     )
+
+
+@pytest.mark.parametrize("thinking", [True, False])
+def test_a_conversion_of_deepseek_v4_chats_as_the_published_template_does(thinking):
+    """Only the words that describe the tools differ."""
+    more = [{"role": "assistant", "content": "Done.", "reasoning_content": "So."}, *ASKED[1:] * 2]
+    used = history(call(1), call(2, {}), content="Wait.", reasoning_content="Hm.")
+    for messages, tools in ((ASKED[1:], []), (ASKED + more, []), (used + more, []), (used, TOOLS)):
+        ours, theirs = (
+            re.sub(r"(?s)(?<=## Tools).*?(?=### Av)|\nYou MUST strictly follow.*?\n", "", prompt)
+            for name in ("own-v4", "deepseek-ai-DeepSeek-V4")
+            for prompt, _ in [rendered(name, messages, tools=tools, thinking=thinking)]
+        )
+        assert ours == theirs
+    assert tokenizer_for("own-v4").format is tokenizer_for("deepseek-ai-DeepSeek-V4").format
