@@ -48,15 +48,24 @@ def describe_layers(program: Program) -> list[Layer]:
     copies = {Region.STATES: limits.slots, Region.PAGES: limits.pages, Region.INDEX: limits.pages}
     expert_bytes = [shape.blob_bytes * program.experts.experts for shape in program.experts.shapes]
     expert_bytes[len(by_layer) - 1 :] = [sum(expert_bytes[len(by_layer) - 1 :])]  # with the MTP layer's
-    layers = []
+    layers, replays = [], program.passes.get(Pass.KEEP, ())
+    replayed = {each for op in replays for each in op.buffers() if each.region is Region.STATES}
+    keep_scratch = Buffer(Region.TABLES, _keep_scratch_bytes(program))
     for ops, experts in zip(by_layer, expert_bytes, strict=True):
         buffers = [each for op in ops for each in op.buffers() if each.region not in elsewhere]
+        buffers += [keep_scratch] * bool(replayed.intersection(buffers))
         whole = [each for op in ops if op.name != "embed" for each in op.buffers()]  # embed reads one row
         held = {each: each.size * copies.get(each.region, 1) for each in buffers}
         layers.append(
             Layer(held, frozenset(each for each in whole if each.region is Region.WEIGHTS), experts)
         )
     return layers
+
+
+def _keep_scratch_bytes(program: Program) -> int:
+    """It is the end of the tables."""
+    end = program.sizes[Region.TABLES]
+    return end - min(program.keep_scratch.values(), default=end)
 
 
 def held_bytes(layers: Sequence[Layer]) -> int:
