@@ -123,7 +123,7 @@ def disk(
     seconds: Annotated[
         float,
         typer.Option(
-            min=0.001, max=1e6, help="Cut a decode short, and stop repeating a figure, after so long."
+            min=0.001, max=1e6, help="The time for each figure on each side. Slow runs are cut short."
         ),
     ] = 120,
     cores: Annotated[

@@ -22,7 +22,7 @@ from strata.pipeline.launch import machine
 from strata.pipeline.launch.devices import choose_device
 from strata.shm.sizes import size
 from strata.tools.bench import compare, disk_process, ram_limit, resources, vram_limit
-from strata.tools.bench.disk_process import Report, Run, Task, within
+from strata.tools.bench.disk_process import DECODE_SHARE, Report, Run, Task, within
 from strata.tools.bench.peer import (
     Peer,
     PeerTimeoutError,
@@ -198,7 +198,7 @@ def _time_peer(
             own = [each for each in runs if each.figure.decode or setting is settings[0]]
             peer.ask(setting)
             for each in within(seconds, own):
-                request = Time(setting.name, each.prompt, each.answer[:-1], seconds)
+                request = Time(setting.name, each.prompt, each.answer[:-1], DECODE_SHARE * seconds)
                 try:
                     reply = peer.ask(request, None if each.figure.decode else seconds)
                     speed = (reply.steps or each.figure.prompt) / reply.seconds

@@ -18,6 +18,8 @@ from strata.tools.bench import resources
 from strata.tools.bench.workload import Figure
 from strata.workers.messages import DiskUse, Statistics
 
+DECODE_SHARE = 0.25  # of a figure's time, for one decode: a warm-up and three timed ones then fit
+
 
 class Run(Struct):
     """One request."""
@@ -33,7 +35,7 @@ class Task(Struct, kw_only=True):
     started_at: float  # on the monotonic clock, which all processes share
     first_prompt: list[int]
     runs: list[Run]
-    seconds: float  # for each measurement
+    seconds: float  # for each figure
 
 
 class Outcome(Struct):
@@ -69,7 +71,7 @@ def measure(task: Task) -> Report:
         outcomes: list[Outcome] = []
         decode_speed = math.inf
         for run in within(task.seconds, task.runs):
-            tokens = math.ceil(min(run.figure.decode, task.seconds * decode_speed))
+            tokens = math.ceil(min(run.figure.decode, DECODE_SHARE * task.seconds * decode_speed))
             outcomes.append(_time(engine, run, tokens))
             decode_speed = outcomes[-1].speed if tokens else decode_speed
         return Report(launch_s, outcomes, engine.statistics())
