@@ -102,8 +102,8 @@ INLINE void add_group(const Group& group, int bias, const ActivationBlock* const
     keep_order(values[row][part] = to_float(totals[row][part]));
   });
   each_sum<Rows, Parts>([&](int row, int part) INLINED {
-    keep_order(values[row][part] = fused(values[row][part], group.scale(part) * inputs[row]->scale,
-                                         sums[row * PARTS + part]));
+    keep_order(values[row][part] = fused(values[row][part] * group.scale(part),
+                                         splat<Floats>(inputs[row]->scale), sums[row * PARTS + part]));
   });
   each_sum<Rows, Parts>([&](int row, int part) INLINED {
     if constexpr (Shape::has_minimum) {

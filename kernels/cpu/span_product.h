@@ -29,7 +29,7 @@ INLINE void add_group(const Lanes& block, int group, const u8* const* inputs, in
   for (int row = 0; row < rows; row++) {
     const auto& input = *reinterpret_cast<const ActivationBlock*>(inputs[row] + input_offset);
     const Ints products = dot<Format>(codes, input, half);
-    Floats sum = fused(to_float(products), scale * input.scale, sums[row][part]);
+    Floats sum = fused(to_float(products) * scale, splat<Floats>(input.scale), sums[row][part]);
     if constexpr (Format::has_minimum) {
       const float scaled_sum = words == 8 ? input.scaled_sum : input.scale * float(input.half_sums[half]);
       sum = fused(-minimum, splat<Floats>(scaled_sum), sum);

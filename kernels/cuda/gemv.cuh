@@ -53,7 +53,6 @@ struct HeldBlock : RowBlock<HeldBlock<Format>> {
       const int4 tail = block[2];  // scale, scaled_sum, half_sums
       const float scale = from_bits(u32(tail.x));
       const int halves = runs == 2 ? 0x0101 : 1 << 8 * half;
-      // Starting from ROUNDER's bits turns the integer sum into a float with one subtraction.
       int product = bits_of(ROUNDER);
       if constexpr (biased && Format::bias)
         product = __dp2a_lo(tail.z, halves * (256 - Format::bias), product);
@@ -65,7 +64,7 @@ struct HeldBlock : RowBlock<HeldBlock<Format>> {
         product = __dp4a(codes[run][2], four.z, product);
         product = __dp4a(codes[run][3], four.w, product);
       }
-      sums[row] = fused(from_bits(u32(product)) - ROUNDER, Format::scale(*this, group) * scale, sums[row]);
+      sums[row] = fused(scaled_product(product, Format::scale(*this, group)), scale, sums[row]);
       if constexpr (Format::has_minimum) {
         const float scaled_sum =
             runs == 2 ? from_bits(u32(tail.y)) : scale * float(__dp2a_lo(tail.z, halves, 0));

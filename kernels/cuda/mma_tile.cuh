@@ -164,6 +164,12 @@ INLINE void multiply_runs(const Words (&weights)[2], const u32* inputs, int (&su
 #endif
 }
 
+// A group's integer sum times the weights' scale, rounded once. The sum has started from ROUNDER's bits, so
+// it needs no conversion. No format's scale has over 22 bits, so its product with ROUNDER is exact.
+INLINE float scaled_product(int sum, float scale) {
+  return fused(from_bits(u32(sum)), scale, scale * -ROUNDER);
+}
+
 // The three of the eight input rows that a lane reads.
 struct LaneInputs {
   const u8* for_codes;
@@ -195,7 +201,6 @@ struct GroupWeights {
     const auto block_of = [&](const u8* row) {
       return reinterpret_cast<const ActivationBlock*>(row) + input_block;
     };
-    // Starting from ROUNDER's bits turns the integer sums into floats with one subtraction.
     const int start = bits_of(ROUNDER);
     int products[4] = {start, start, start, start};
     const u32* input_words = reinterpret_cast<const u32*>(block_of(inputs.for_codes)->codes);
@@ -205,8 +210,7 @@ struct GroupWeights {
       const ActivationBlock* input = block_of(inputs.for_sums[i % 2]);
       float2 factors = *reinterpret_cast<const float2*>(&input->scale);
       if constexpr (Format::has_minimum && runs == 1) factors.y = factors.x * float(input->half_sums[half]);
-      sums[i] =
-          fused(from_bits(u32(products[i])) - ROUNDER, (i < 2 ? scale.x : scale.y) * factors.x, sums[i]);
+      sums[i] = fused(scaled_product(products[i], i < 2 ? scale.x : scale.y), factors.x, sums[i]);
       if constexpr (Format::has_minimum)
         sums[i] = fused(-(i < 2 ? minimum.x : minimum.y), factors.y, sums[i]);
     }

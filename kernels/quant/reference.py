@@ -89,7 +89,8 @@ def _quantized_span(kind: Format, data: Bytes, rows: Floats) -> Floats:
     sums = np.zeros((len(rows), len(data)), _f32)
     for group in range(groups):
         inputs, scale = codes.reshape(len(rows), groups, size)[:, group], scales[:, [group * size // 32]]
-        sums = fma(inputs @ weights.codes[:, group].T, weights.scales[:, group] * scale, sums)
+        products = (inputs @ weights.codes[:, group].T).astype(_f32)
+        sums = fma(products * weights.scales[:, group], scale, sums)
         if weights.minimums is not None:
             sums = fma(
                 -weights.minimums[:, group], scale * inputs.sum(axis=1, keepdims=True).astype(_f32), sums
