@@ -84,7 +84,7 @@ def eager_drafts(monkeypatch):
     """To a core in this process, drafts seem free and likely, so it goes on trying several."""
     measure = Speculation.measure
     monkeypatch.setattr("strata.workers.primary.speculation.mtp._LEARNING_RATE", 0)
-    monkeypatch.setattr("strata.workers.primary.speculation.policy._PRIOR_COST", 0)
+    monkeypatch.setattr("strata.workers.primary.speculation.costs._PRIOR_COST", 0)
     monkeypatch.setattr(Speculation, "measure", lambda self, batch, _: measure(self, batch, 1))
 
 

@@ -121,7 +121,7 @@ class EngineCore:
         if not batch.decodes:  # a first token must not wait for a snapshot or an admission
             self._flush()
         if self._mtp and self._speculation:
-            self._mtp.follow(batch, self._speculation.row_cost(len(batch.sequences)))
+            self._mtp.follow(batch, self._speculation.costs(batch).row_cost)
         if self.prefixes.recurrent:
             self.prefixes.save_snapshots(batch)
             self._model.keep(batch)

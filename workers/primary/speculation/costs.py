@@ -1,0 +1,81 @@
+"""What drafts cost, from the measured times of decode steps.
+
+A row's cost is not constant: graphs are recorded for 2, 4, 8, ... rows, and kernels change with the size. So
+each number of drafts has a time of its own, which starts on a line through the times of all.
+"""
+
+_PRIOR_COST = 0.35  # of a draft, as a share of one request's step
+_PRIOR_WEIGHT = 2  # in steps, against the measured slope
+_LINE_WEIGHT = 4  # in steps, against the times of one number of drafts
+_MEMORY = 1 - 1 / 256  # from one step to the next; a time that once measured high is thus tried again
+_SPEED_MEMORY = 1 - 1 / 64
+_UNIT_RATE = 1 / 16
+_STALL = 2.0  # a step counts as at most so many times what was expected
+_PLAIN_STEPS, _PLAIN_SHARE = 4, 1 / 8  # steps without drafts to have in memory; their share at the start
+_FORGOTTEN = 0.01
+
+
+class StepCosts:
+    """For steps of one number of requests. Times count in a unit that is about a step without drafts."""
+
+    def __init__(self, requests: int) -> None:
+        # It follows what slows every step alike, such as a longer context or a change of subject.
+        self.unit_seconds = 0.0
+        self.speed = float(requests)  # tokens in a unit of time, lately
+        self._requests = requests
+        self._intercept, self._slope = 1.0, _PRIOR_COST / requests
+        # Decaying sums.
+        self._measured: dict[int, tuple[float, float]] = {}  # steps and their time, by drafts
+        self._steps, self._tokens, self._time = 0.0, float(requests), 1.0
+
+    @property
+    def row_cost(self) -> float:
+        """The tokens that a draft's row costs on average, at the speed without drafts."""
+        return self._slope * self._requests / self._intercept
+
+    @property
+    def lacks_plain_steps(self) -> bool:
+        return self._measured.get(0, (0.0, 0.0))[0] + 0.5 < min(_PLAIN_STEPS, _PLAIN_SHARE * self._steps)
+
+    def time(self, drafts: int) -> float:
+        steps, time = self._measured.get(drafts, (0.0, 0.0))
+        return (time + _LINE_WEIGHT * (self._intercept + self._slope * drafts)) / (steps + _LINE_WEIGHT)
+
+    def learn(self, drafts: int, seconds: float, tokens: int, drafting_time: float) -> None:
+        """`drafting_time` was spent before the step."""
+        expected = self.time(drafts)
+        unit = seconds / expected
+        if not self.unit_seconds or self.unit_seconds > _STALL * unit:  # the first step may have stalled
+            self.unit_seconds = unit
+        unit = min(unit, _STALL * self.unit_seconds)
+        time = expected * unit / self.unit_seconds
+        self.unit_seconds += (unit - self.unit_seconds) * max(_UNIT_RATE, 1 / (self._steps + 1))
+
+        self._measured = {
+            count: (steps * _MEMORY, total * _MEMORY)
+            for count, (steps, total) in self._measured.items()
+            if steps > _FORGOTTEN
+        }
+        steps, total = self._measured.get(drafts, (0.0, 0.0))
+        self._measured[drafts] = steps + 1, total + time
+        self._fit_line()
+        self._tokens = self._tokens * _SPEED_MEMORY + tokens
+        self._time = self._time * _SPEED_MEMORY + time + drafting_time
+        self.speed = self._tokens / self._time
+
+    def _fit_line(self) -> None:
+        """By least squares, with the slope drawn towards the prior."""
+        steps = drafts = time = squares = products = 0.0
+        for count, (weight, total) in self._measured.items():
+            steps, drafts, time = steps + weight, drafts + weight * count, time + total
+            squares, products = squares + weight * count * count, products + total * count
+        self._steps, mean_drafts, mean_time = steps, drafts / steps, time / steps
+
+        def slope_at(cost: float) -> float:
+            return mean_time * cost / (self._requests + cost * mean_drafts)
+
+        prior_weight = _PRIOR_WEIGHT * self._requests
+        covariance = products - drafts * mean_time + prior_weight * slope_at(_PRIOR_COST)
+        slope = covariance / (squares - drafts * mean_drafts + prior_weight)
+        self._slope = min(max(slope, 0.0), slope_at(1))  # a draft costs no more than a request
+        self._intercept = mean_time - self._slope * mean_drafts
