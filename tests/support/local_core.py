@@ -12,7 +12,7 @@ from strata.workers.specs import PRIMARY, RunSpec, WorkerSpec
 def local_core(model, sent, slots=1, **values):
     """All that it sends is appended to `sent`."""
     run = RunSpec(model_path=str(model), slots=slots, threads=1, spin=False, **values)
-    spec = WorkerSpec(name=PRIMARY, run=run, run_id="", supervisor_pid=0, segments={})
+    spec = WorkerSpec(name=PRIMARY, run=run, run_id="", segments={})
     channel = SimpleNamespace(send=lambda _, message: sent.append(message))
     device = open_device(plan_memory(run), spec, channel)
     return EngineCore(device, run, channel)
