@@ -4,6 +4,7 @@ from importlib import import_module
 
 from strata.kernels.graph.program import Limits, Program
 from strata.model.architectures.architecture import Architecture
+from strata.model.gguf.names import usual_architecture
 from strata.model.gguf.reader import GgufFile
 from strata.model.weights import Weights
 from strata.shm.errors import InputError
@@ -26,13 +27,13 @@ ARCHITECTURES = {architecture.name: architecture for architecture in _DECLARED}
 
 
 def architecture_of(file: GgufFile) -> Architecture:
-    if file.architecture not in ARCHITECTURES:
+    if (name := usual_architecture(file.architecture)) not in ARCHITECTURES:
         raise InputError(
             f"{file.paths[0]} has the architecture {file.architecture!r}; "
             f"supported are {', '.join(ARCHITECTURES)}",
             code="unsupported_architecture",
         )
-    return ARCHITECTURES[file.architecture]
+    return ARCHITECTURES[name]
 
 
 def trace_model(file: GgufFile, limits: Limits) -> tuple[Program, Weights]:

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from strata.model.gguf.names import usual_architecture
 from strata.shm.errors import InputError
 
 DROPPED_DRAFTER_KEY = "strata.dropped_drafter"  # a conversion left out a drafter that could not run
@@ -65,7 +66,7 @@ def name_in_model(name: str, layers: int) -> str | None:
 
 def _traits(metadata: Mapping[str, Any]) -> dict[str, object]:
     return {
-        "architecture": metadata["general.architecture"],
+        "architecture": usual_architecture(metadata["general.architecture"]),
         "layer count": layer_count(metadata),
         "hidden size": _setting(metadata, "embedding_length"),
         "expert count": _setting(metadata, "expert_count"),

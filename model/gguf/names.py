@@ -1,4 +1,4 @@
-"""What the names of GGUF files say: which belong together, and which is meant by a type."""
+"""What names say: which GGUF files belong together, and which file or architecture is meant."""
 
 import re
 from collections.abc import Iterable
@@ -10,6 +10,12 @@ _SHARD_NAME = re.compile(r"(?P<stem>.*)-(?P<number>\d{5})-of-(?P<count>\d{5})\.g
 # As llama.cpp's converter names its files.
 _MTP, _TABLE, _WITHOUT_TABLE = "mtp-", "ple-", "no-ple-"
 _ACCESSORIES = (".", "mmproj", "imatrix", "dspark-", "dflash-", "eagle3-", _MTP, _TABLE)
+# Files that were published before llama.cpp settled on a name. Their keys start with their own spelling.
+_EARLY_ARCHITECTURES = {"glm5next": "glm5-next"}
+
+
+def usual_architecture(name: str) -> str:
+    return _EARLY_ARCHITECTURES.get(name, name)
 
 
 def shard_names(name: str) -> list[str]:
