@@ -35,7 +35,9 @@ _NEUTRAL_SETTINGS: dict[str, tuple[object, ...]] = {
     **dict.fromkeys(("attention.sliding_window", "attention.shared_kv_layers"), (0,)),
     **dict.fromkeys(("attention.max_alibi_bias", "attention.temperature_scale"), (0,)),
     **dict.fromkeys(("rope.scaling.yarn_log_multiplier", "rope.scaling.alpha"), (0,)),
+    "rope.section_order": ("tyxz",),
 }
+_ROTATED_WEIGHTS_KEY = "prism.hadamard.version"  # their inputs would have to be rotated alike
 
 
 @dataclass(frozen=True)
@@ -290,6 +292,8 @@ class Weights:
             raise self.refusal(
                 f"it has {len(unused)} tensors that the architecture lacks, such as {unused[0]}"
             )
+        if _ROTATED_WEIGHTS_KEY in self._metadata:
+            raise self.refusal(f"its weights have a Hadamard transform folded in ({_ROTATED_WEIGHTS_KEY})")
         for key in sorted(_NEUTRAL_SETTINGS.keys() - self._read_settings):
             value = self.setting(key, [])
             if not all(

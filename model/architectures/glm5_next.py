@@ -11,7 +11,7 @@ from strata.kernels.graph.program import Limits, Program
 from strata.kernels.graph.trace import Operand, Rows
 from strata.kernels.ops import activations
 from strata.kernels.ops.dense import matmul
-from strata.kernels.ops.indexer import Selection, choose_weighted_blocks
+from strata.kernels.ops.indexer import LAYER_NORM_EPSILON, Selection, choose_weighted_blocks
 from strata.kernels.ops.recurrent import DeltaNet, channel_delta_rule
 from strata.kernels.ops.resident import ResidentCache
 from strata.model.architectures import hybrid, latent, layers
@@ -104,6 +104,9 @@ class _Indexer:
                 f"its indexer has {self._heads} heads of {self._dim} dimensions; the limit is "
                 f"{MAX_INDEX_HEADS} heads, of a multiple of 32 up to {MAX_HEAD_DIM}"
             )
+        epsilon = weights.number("attention.layer_norm_epsilon", LAYER_NORM_EPSILON)
+        if not np.isclose(epsilon, LAYER_NORM_EPSILON, atol=0):
+            raise weights.refusal(f"attention.layer_norm_epsilon is {epsilon:g}, not {LAYER_NORM_EPSILON:g}")
         self._chooses = weights.integers("attention.indexer.types", 0)[: model.layers]
         self._last: Selection | None = None
 

@@ -89,6 +89,18 @@ def test_ollamas_layout_of_qwen35(tiny_gguf, tmp_path):
     )
 
 
+def test_glm5s_early_name_also_beside_a_sidecar_with_the_later_one(tiny_gguf, tmp_path):
+    plain = tiny_gguf("glm5-next")
+    own = {key: value for key, value in GgufFile(plain).metadata.items() if key.startswith("glm5-next.")}
+    renamed = {key.replace("-", "", 1): value for key, value in own.items()}
+    metadata = dict.fromkeys(own) | renamed | {"general.architecture": "glm5next"}
+    early, found = rewrite(plain, tmp_path / "early.gguf", metadata), set()
+    for files in ((plain,), (early,), (early, plain)):
+        bare, run = Bare("cpu", *files), (0, IDS, 0, 10, 10)
+        found.add((bare.run(run).tobytes(), bare.draft(run).tobytes()))
+    assert len(found) == 1
+
+
 def test_an_mtp_layer_without_its_own_final_norm_takes_the_models(tiny_gguf, tmp_path):
     source, own = tiny_gguf("qwen35moe"), "blk.6.nextn.shared_head_norm.weight"
     file = GgufFile(source)
@@ -127,10 +139,13 @@ def test_glms_mtp_layer_converts_alone_and_without_its_copies_of_the_embedding(
         ("expert_gating_func", 9, "unsupported expert_gating_func"),
         ("expert_weights_norm", False, "not normalized"),
         ("attention.value_length", 32, "its values 32"),
+        ("rope.section_order", "zyxt", "sets rope.section_order"),
+        ("prism.hadamard.version", 1, "Hadamard"),
     ],
 )
 def test_a_key_that_would_change_the_maths_is_not_ignored(tiny_gguf, tmp_path, key, value, message):
-    path = rewrite(tiny_gguf("qwen3moe", "Q4_0"), tmp_path / "model.gguf", {f"qwen3moe.{key}": value})
+    name = key if key.startswith("prism.") else f"qwen3moe.{key}"
+    path = rewrite(tiny_gguf("qwen3moe", "Q4_0"), tmp_path / "model.gguf", {name: value})
     with pytest.raises(InputError, match=message):
         check_model(GgufFile(path))
 
