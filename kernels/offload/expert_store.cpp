@@ -8,7 +8,8 @@
 
 namespace {
 
-constexpr int STREAMING_SHARE = 4;  // a step's reads displace at most a quarter of a pool
+constexpr int STREAMING_SHARE = 4;                 // a step's reads displace at most a quarter of a pool
+constexpr double TOLERATED_IDLE_SHARE = 1.0 / 16;  // of the drive's time in a prefill's layer
 // In decode about half of the predictions are wrong, and a needed read queues behind them in the drive. So
 // they get only the time in which the drive would idle.
 constexpr int PREFILL_PIECES_AHEAD = 32, DECODE_PIECES_AHEAD = 2;
@@ -33,6 +34,7 @@ ExpertStore::ExpertStore(const StoreSetup& setup)
   for (int layer = 0; layer < exchange_.layers; layer++) {
     Pool*& pool = pool_of_size[setup.layers[layer].blob_bytes];
     if (!pool) pool = &pools_.emplace_back();
+    pool->blob_bytes = setup.layers[layer].blob_bytes;
     pool_of_layer_.push_back(pool);
   }
   for (int slot = setup.bounce_slots; slot < setup.slots; slot++) {
@@ -58,6 +60,7 @@ void ExpertStore::set_pinned_bytes(i64 bytes) {
 
 void ExpertStore::begin_step(bool is_prefill) {
   is_prefill_ = is_prefill;
+  was_window_full_ = false;
   if (io_ && !is_loaded()) io_->limit_predictions(is_prefill ? PREFILL_PIECES_AHEAD : DECODE_PIECES_AHEAD);
 }
 
@@ -70,6 +73,14 @@ void ExpertStore::end_step() {
 void ExpertStore::load_in_background() {
   release_slots();
   for (const Worth worth : {EMPTY, ALSO_ON_DEVICE, ALSO_IN_BORROWED_SLOT}) refill(worth);
+}
+
+// The slots through which a prefill streams are lost to the cache. So they are only as many as keep the drive
+// busy, which depends on its speed and on the device's.
+void ExpertStore::begin_layer() {
+  if (is_complete_ || !is_prefill_) return;
+  const double idle_share = io_->take_idle_share();
+  if (std::exchange(was_window_full_, false) && idle_share > TOLERATED_IDLE_SHARE) window_bytes_ *= 2;
 }
 
 void ExpertStore::release_slots() {
@@ -104,8 +115,10 @@ Blob ExpertStore::use_on_cpu(int key, int lookups) {
 void ExpertStore::use_in_fetch(Fetch& fetch, int lookups) {
   fetch.write_back = -1;
   fetch.number = 0;
-  if (is_loaded() && is_all_pinned_) {
+  if (is_loaded() && is_pinned(fetch.key)) {
     fetch.source = {offset(fetch.key), -1, 0};
+    // The primary reports only the last of a run of fetches, which must speak for any earlier ones.
+    if (!is_all_pinned_ && fetches_done() < fetches_) fetch.number = fetches_;
     return;
   }
   const int slot = claim(fetch.key, lookups);
@@ -131,7 +144,7 @@ void ExpertStore::cancel_wrong_predictions() {
 void ExpertStore::read_ahead(int key) {
   if (const int slot = slot_of_[key]; slot >= 0) {
     if (has_pending_write(slot)) io_->hurry(slots_[slot].job, Urgency::PREDICTED);
-  } else if (const int free = take_slot(pool_of(key), false); free >= 0) {
+  } else if (const int free = take_slot_ahead(pool_of(key)); free >= 0) {
     add_read(free, key, Urgency::PREDICTED);
     predicted_.push_back(key);
   }
@@ -221,11 +234,18 @@ void ExpertStore::assign(int index, int key) {
   make_idle(index);
 }
 
+bool ExpertStore::may_displace(const Pool& pool) {
+  const int streaming = pool.streaming.size();
+  if (streaming > pool.size / STREAMING_SHARE) return false;
+  const bool is_full = is_prefill_ && streaming * pool.blob_bytes >= window_bytes_;
+  was_window_full_ |= is_full;
+  return !is_full;
+}
+
 // A slot for a step's read, or -1. With `may_wait` there always is one, but it may still be in use.
 int ExpertStore::take_slot(Pool& pool, bool may_wait) {
-  const bool may_evict = int(pool.streaming.size()) <= pool.size / STREAMING_SHARE;
   int slot;
-  if (!pool.idle.empty() && (may_evict || std::get<Worth>(*pool.idle.begin()) < CACHED)) {
+  if (pool.has_spare_slot() || (!pool.idle.empty() && may_displace(pool))) {
     slot = std::get<int>(pool.idle.extract(pool.idle.begin()).value());
     slots_[slot].rank.reset();
   } else if (may_wait) {
@@ -237,6 +257,18 @@ int ExpertStore::take_slot(Pool& pool, bool may_wait) {
   }
   pool.streaming.push_back(slot);
   return slot;
+}
+
+// A prompt's next layer follows the current one through its slots, each as soon as that has been used. So it
+// displaces cached experts only if it lacks more.
+int ExpertStore::take_slot_ahead(Pool& pool) {
+  if (!is_prefill_ || pool.has_spare_slot()) return take_slot(pool, false);
+  const auto used = std::ranges::find_if(pool.streaming, [&](int slot) {
+    return !slots_[slot].is_unused && shared_[slot].key >= 0 && is_transient_[shared_[slot].key];
+  });
+  if (used == pool.streaming.end()) return take_slot(pool, false);
+  std::rotate(used, used + 1, pool.streaming.end());
+  return pool.streaming.back();
 }
 
 // Reads missing experts into the idle slots of this worth.

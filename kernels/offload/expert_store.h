@@ -44,7 +44,8 @@ class ExpertStore {
   void begin_step(bool is_prefill);
   void end_step();
 
-  // For each layer: keep, the uses, cancel_wrong_predictions, read_ahead and last start_io.
+  // For each layer: begin_layer, keep, the uses, cancel_wrong_predictions, read_ahead and last start_io.
+  void begin_layer();
   void release_slots();  // those whose uses have finished, and those that were only kept
   void keep(int key);    // if it is in RAM, its slot is reused only as a last resort until release_slots
   Blob use_on_cpu(int key, int lookups);
@@ -57,6 +58,7 @@ class ExpertStore {
   Presence presence(int key) const;
   bool is_loaded() const { return is_complete_ && unfinished_jobs_.load(std::memory_order_acquire) == 0; }
   bool is_pinned(int key) const;
+  bool is_in_unpinned_ram(int key) const { return !is_pinned(key) && slot_of_[key] >= 0; }
   bool is_all_pinned() const { return is_all_pinned_; }
   int holder(int key) const { return exchange_.holders[key]; }
   i64 cpu_tasks() const { return cpu_tasks_; }
@@ -88,6 +90,9 @@ class ExpertStore {
     std::deque<int> busy;       // they may have unfinished uses
     std::deque<int> streaming;  // likewise, and they were read for this layer or the next
     int size = 0;
+    i64 blob_bytes = 0;
+
+    bool has_spare_slot() const { return !idle.empty() && std::get<Worth>(*idle.begin()) < CACHED; }
   };
 
   struct Slot {
@@ -121,7 +126,9 @@ class ExpertStore {
   void make_busy(int slot);
   void update_rank(int key);
   void assign(int slot, int key);
+  bool may_displace(const Pool& pool);
   int take_slot(Pool& pool, bool may_wait);
+  int take_slot_ahead(Pool& pool);
   void refill(Worth worth);
 
   int claim(int key, int lookups);
@@ -152,6 +159,8 @@ class ExpertStore {
   i64 pinned_bytes_ = LLONG_MAX, borrowed_bytes_ = 0;
   bool is_all_pinned_ = true;
   bool is_prefill_ = false;
+  i64 window_bytes_ = 128 << 20;  // what a prefill may displace in each pool
+  bool was_window_full_ = false;  // in this layer
   i64 cpu_tasks_ = 0, fetches_ = 0, stamps_ = 0, decode_steps_ = 0, bounces_ = 0;
   IdleCopy idle_copy_;
   std::atomic<int> unfinished_jobs_ = 0;

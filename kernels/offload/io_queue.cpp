@@ -63,6 +63,24 @@ void IoQueue::limit_predictions(int pieces) {
   most_predicted_ = pieces;
 }
 
+double IoQueue::take_idle_share() {
+  const std::lock_guard lock(mutex_);
+  const i64 now = now_ns();
+  if (exchange_.header->reads_in_flight == 0) idle_ns_ += now - std::exchange(idle_start_ns_, now);
+  return std::exchange(idle_ns_, 0) / (now - std::exchange(period_start_ns_, now) + 1.0);
+}
+
+void IoQueue::count_as_running(const IoJob& job, int change) {
+  if (!job.reads_disk) {
+    copying_ += change;
+    return;
+  }
+  auto& reads = exchange_.header->reads_in_flight;
+  if (reads == 0) idle_ns_ += now_ns() - idle_start_ns_;
+  reads += change;
+  if (reads == 0) idle_start_ns_ = now_ns();
+}
+
 // Keeps the count that makes polling threads give up their cores, and the time that is spent on waiting.
 void IoQueue::count_as_needed(const IoJob& job, int change) {
   __atomic_fetch_add(&exchange_.hub->needed_jobs, change, __ATOMIC_RELAXED);
@@ -119,14 +137,14 @@ void IoQueue::serve() {
     i64 bytes = 0;
     if (!job->is_cancelled) {
       running_[urgency]++;
-      (job->reads_disk ? exchange_.header->reads_in_flight : copying_)++;
+      count_as_running(*job, +1);
       const int more_threads = next_job() ? 2 : has_blocked_job_ && !has_poller_;
       lock.unlock();
       for (int thread = 0; thread < more_threads; thread++) news_.notify_one();
       bytes = job->run(piece, buffer.get());
       lock.lock();
       running_[urgency]--;
-      (job->reads_disk ? exchange_.header->reads_in_flight : copying_)--;
+      count_as_running(*job, -1);
     }
     (urgency == int(Urgency::BACKGROUND) ? counters.background_bytes : counters.disk_bytes) += bytes;
     if (needed_reads_) counters.disk_wait_bytes += bytes;

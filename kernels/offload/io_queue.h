@@ -46,12 +46,16 @@ class IoQueue {
   // A predicted piece starts only while fewer than so many needed and predicted ones are in flight.
   void limit_predictions(int pieces);
 
+  // Of the time since the last call, the share in which no read was in flight.
+  double take_idle_share();
+
  private:
   static constexpr int URGENCIES = 3;
 
   void serve();
   Job next_job();
   void count_as_needed(const IoJob& job, int change);
+  void count_as_running(const IoJob& job, int change);
 
   const Exchange& exchange_;
   const i64 buffer_bytes_;
@@ -66,6 +70,7 @@ class IoQueue {
   int copying_ = 0;
   int needed_reads_ = 0;  // jobs that have not finished
   i64 wait_start_ns_ = 0;
+  i64 period_start_ns_ = 0, idle_start_ns_ = 0, idle_ns_ = 0;  // for take_idle_share
   bool has_blocked_job_ = false, has_poller_ = false, is_stopping_ = false;
   std::vector<std::thread> threads_;
 };

@@ -91,6 +91,7 @@ int Planner::plan(int layer, const short* ids, int count, const Mailbox& mailbox
 void Planner::book_misses(const Mailbox& mailbox, Plan& plan) {
   const std::span fetched(ranked_, plan.fetches), on_cpu(ranked_ + plan.fetches, misses_ - plan.fetches);
   if (!store_.is_loaded()) {
+    store_.begin_layer();
     bool must_read = false;
     for (Miss& miss : std::span(ranked_, misses_)) {
       miss.presence = store_.presence(miss.key);

@@ -33,9 +33,13 @@ def model(tiny_gguf, tmp_path_factory):
     return mixed_model(tiny_gguf, tmp_path_factory.mktemp("mixed"))
 
 
+def expert_bytes(model):
+    return sum(tensor.nbytes for name, tensor in GgufFile(model).tensors.items() if "_exps" in name)
+
+
 @pytest.fixture(scope="module")
 def total(model):
-    return sum(tensor.nbytes for name, tensor in GgufFile(model).tensors.items() if "_exps" in name)
+    return expert_bytes(model)
 
 
 @pytest.fixture(scope="module")
@@ -153,17 +157,17 @@ def test_a_large_prefill_gets_staging_slots_if_a_blob_size_has_few_in_the_cache(
     assert on_cpu < prefill(0.5)[1]
 
 
-def test_a_prompt_reads_each_absent_expert_once_and_leaves_most_of_ram_alone(model, total):
-    with threaded_run(model, expert_ram_bytes=total // 2, chunk=256) as run:
-        run.answer([[9]], 40)
+def test_a_prompt_reads_each_absent_expert_once_and_displaces_one_layers_worth(tiny_gguf):
+    model = tiny_gguf("qwen3moe", num_hidden_layers=8)
+    total = expert_bytes(model)
+    with threaded_run(model, expert_ram_bytes=total * 5 // 8, chunk=256) as run:
         before = run.loaded()
         run.answer([random_ids(250, seed=0)], 1)
         after = run.loaded()
     held, kept = (np.frombuffer(each.locations, np.uint8) == 1 for each in (before, after))
-    displaced = (held & ~kept).sum()
-    assert displaced <= held.sum() / 4 + 2
-    read = after.prompt.disk.bytes - before.prompt.disk.bytes
-    assert 0.3 * total < read < 1.1 * total * ((~held).sum() + displaced) / held.size
+    displaced, absent = (held & ~kept).sum(), (~held).sum()
+    assert displaced < 1.5 * absent / 8
+    assert 0.3 * total < after.prompt.disk.bytes < 1.05 * total * (absent + displaced) / held.size
 
 
 @pytest.mark.parametrize("share", [1, 0.25])
