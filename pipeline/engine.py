@@ -65,7 +65,9 @@ class Engine:
                     resolve(self.config, self.machine, progress, read_ahead.start, batch_job)
                 )
                 self.spec, self.model_file = memory.run, memory.weights.file  # the workers share its files
-                self._supervisor.start(self.spec, memory.segments)
+                if memory.run.expert_ram_bytes is not None:  # they will be read past the page cache
+                    read_ahead.stop_experts()
+                self._supervisor.start(self.spec, memory.segments, read_ahead.stop_experts)
             except BaseException:
                 self._supervisor.close()
                 raise

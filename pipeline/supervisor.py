@@ -14,7 +14,7 @@ from strata.shm.errors import InputError, StrataError
 from strata.workers import messages
 from strata.workers.backends import BackendName
 from strata.workers.channel import Channel
-from strata.workers.specs import PRIMARY, ROUTER, SUPERVISOR, RunSpec
+from strata.workers.specs import CPU_EXPERTS, PRIMARY, ROUTER, SUPERVISOR, RunSpec
 
 T = TypeVar("T")
 Question = messages.Generate | messages.Score | messages.Tokenize | messages.Describe | messages.AskStatistics
@@ -52,6 +52,7 @@ class Supervisor:
         self._run_id = secrets.token_hex(8)
         self._channel = Channel(self._run_id, SUPERVISOR)
         self._progress = progress
+        self._on_arena: Callable[[], None] = lambda: None
         self._pending: dict[int, _Pending[Any]] = {}
         self._lock = threading.Lock()  # guards `failure` and `_pending`
         self._silent_ticks: dict[str, int] = {}
@@ -59,8 +60,9 @@ class Supervisor:
         self._thread = threading.Thread(target=self._supervise, args=(expected,), name="strata", daemon=True)
         self._thread.start()
 
-    def start(self, run: RunSpec, segment_sizes: Mapping[str, int]) -> None:
-        """Returns when every worker is ready."""
+    def start(self, run: RunSpec, segment_sizes: Mapping[str, int], on_arena: Callable[[], None]) -> None:
+        """Returns when every worker is ready. Calls `on_arena` once they have RAM to read experts into."""
+        self._on_arena = on_arena
         self._plan.set_result((run, segment_sizes))
         self._started.wait()
         if self.failure:
@@ -171,6 +173,8 @@ class Supervisor:
                 display.say(message.text)
             case messages.Ready():
                 self.descriptions[message.worker] = message.description
+                if message.worker == CPU_EXPERTS:
+                    self._on_arena()
                 if len(self.descriptions) == len(self._run.workers):
                     self._started.set()
             case messages.Failed(bad_input=True):
