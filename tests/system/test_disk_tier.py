@@ -13,7 +13,7 @@ from topologies import DEVICES, devices, mixed_model, on_device, outcome, random
 
 from strata.pipeline import Engine, StrataError
 from strata.pipeline.launch import machine
-from strata.tools.bench import ram_limit
+from strata.tools.bench import disk, ram_limit
 from strata.tools.bench.stand_in import QWEN3, write_stand_in
 
 COMMON = {
@@ -102,7 +102,8 @@ def test_the_benchmark_reports_the_first_token_the_speeds_and_the_drive(model):
 
 @needs_peer
 @pytest.mark.slow
-def test_a_side_that_runs_out_of_time_still_has_figures(tmp_path):
+def test_a_side_that_runs_out_of_time_still_has_figures(tmp_path, monkeypatch):
+    monkeypatch.setattr(disk, "_LEAST_BOUND", 0)
     write_stand_in(model := tmp_path / "stand-in.gguf", QWEN3, layers=1, vocabulary=2048, experts=16)
     printed = bench_disk(model, "--seconds", 0.001, "--json", tmp_path / "disk.json")
     report = json.loads((tmp_path / "disk.json").read_text())

@@ -39,6 +39,7 @@ from strata.tools.tables import percent, print_table
 from strata.workers.messages import DiskUse, Statistics
 
 _LAUNCH = "first token, s"
+_LEAST_BOUND = 3  # the peer's prompt is not stopped before it has taken so many times as long as Strata's
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -97,6 +98,8 @@ def run(options: Options) -> None:
         show_statistics(report.statistics)
         _print_disk_use(report, drive_rate)
         sides, runs = {"Strata": _strata_side(report)}, [each.run for each in report.outcomes]
+        speeds = sides["Strata"].figures.get(Figure(options.prompt).name)
+        least_s = _LEAST_BOUND * options.prompt / statistics.median(speeds) if speeds else 0
         settings = _peer_settings(file, gpu, report.statistics, options) if options.peer else []
         for cpu_layers, alike in itertools.groupby(settings, lambda setting: setting.cpu_layers):
             ram_limit.drop_cached_pages(file.paths)
@@ -109,7 +112,7 @@ def run(options: Options) -> None:
                 pinned=False,
                 cpu_library=str(options.peer_library.resolve()) if options.peer_library else None,
             )
-            sides |= _time_peer(load, list(alike), first.prompt, runs, options.seconds)
+            sides |= _time_peer(load, list(alike), first.prompt, runs, options.seconds, least_s)
     _print_sides(sides)
     if options.json:
         figures = {name: side.figures for name, side in sides.items()}
@@ -179,14 +182,24 @@ def _peer_settings(file: GgufFile, gpu: int | None, strata: Statistics, options:
     if gpu is None:
         return cpu_settings(options.prompt)[:1]
     settings = gpu_settings(file, min(1, strata.cache_bytes / expert_bytes(file).total()), options.prompt)
-    return settings if options.peer_cache else settings[:1]
+    if not options.peer_cache:
+        return settings[:1]
+    if settings[0].cpu_layers == settings[-1].cpu_layers:  # no whole layer fits, so prompts get the cache
+        return [*settings[1:2], settings[0], *settings[2:]]
+    return settings
 
 
 def _time_peer(
-    load: Load, settings: list[Setting], first_prompt: list[int], runs: list[Run], seconds: float
+    load: Load,
+    settings: list[Setting],
+    first_prompt: list[int],
+    runs: list[Run],
+    seconds: float,
+    least_prompt_s: float,
 ) -> dict[str, _Side]:
     """The settings share one load. Only the end of its process stops a prompt, so the prompts come last."""
     sides, start = {setting.name: _Side() for setting in settings}, time.perf_counter()
+    prompt_s = max(seconds, least_prompt_s)
     with closing(Peer(load, settings[:1])) as peer:
         peer.finish_loading()
         peer.ask(Time(settings[0].name, first_prompt, []))
@@ -200,10 +213,10 @@ def _time_peer(
             for each in within(seconds, own):
                 request = Time(setting.name, each.prompt, each.answer[:-1], DECODE_SHARE * seconds)
                 try:
-                    reply = peer.ask(request, None if each.figure.decode else seconds)
+                    reply = peer.ask(request, None if each.figure.decode else prompt_s)
                     speed = (reply.steps or each.figure.prompt) / reply.seconds
                 except PeerTimeoutError:
-                    speed, side.unfinished = each.figure.prompt / seconds, each.figure.name
+                    speed, side.unfinished = each.figure.prompt / prompt_s, each.figure.name
                 display.say(f"{setting.name}: {each.figure.name}: {speed:,.1f} tokens/s")
                 if each.is_timed:
                     side.figures[each.figure.name].append(speed)
