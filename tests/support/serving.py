@@ -33,6 +33,10 @@ def user(text):
     return [{"role": "user", "content": text}]
 
 
+HI = {"messages": user("hi"), "max_tokens": 2}
+ENDLESS = {"messages": user("hi"), "ignore_eos": True}
+
+
 class Client:
     def __init__(self, port, key="unused"):
         self.port = port
