@@ -8,6 +8,7 @@ import pytest
 pytest.importorskip("cupy_backends.cuda.libs.nvrtc", reason="needs the cuda12 or cuda13 extra")
 
 from cuda_plans import LIMITS, SHARED_BYTES, planned_launches
+from cupy_backends.cuda.libs import nvrtc
 from tiny_models import retype
 
 from strata.kernels.cuda.compiler import compile_all, compile_module
@@ -22,18 +23,39 @@ from strata.shm.errors import StrataError
 UNKNOWN_ARCHITECTURE = 76  # so NVRTC stops at sm_75's PTX, which is quick and can be read
 
 
+@pytest.fixture
+def unoptimized(monkeypatch):
+    """NVRTC is then six times quicker, and kernels keep their parameters, bounds and shared arrays."""
+    if nvrtc.getVersion() >= (12, 9):
+        run = nvrtc.compileProgram
+        monkeypatch.setattr(
+            nvrtc, "compileProgram", lambda program, options: run(program, [*options, "--Ofast-compile=max"])
+        )
+
+
 @functools.cache
 def kernels_in(ptx):
     """By name: the sizes of its parameters, its most threads, and its static shared memory."""
     ptx, kernels = ptx.decode(), {}
     shared = {name: int(size) for name, size in re.findall(r"\.shared .* (\S+)\[(\d+)\];", ptx)}
-    for entry in ptx.split(".entry ")[1:]:
-        name, parameters, body = re.fullmatch(r"(\w+)\((.*?)\)(.*)", entry, re.DOTALL).groups()
+    _, *parts = re.split(r"\.(?:entry|func) +(?:\(.*?\) )?(\w+)", ptx)
+    functions = dict(zip(parts[::2], parts[1::2], strict=True))
+    for name in re.findall(r"\.entry (\w+)", ptx):
+        parameters, body = functions[name].split(")", 1)
         found = re.findall(r"\.[busf](\d+) .*?(?:\[(\d+)\])?,?\n", parameters)
         sizes = tuple(int(bits) // 8 * int(count or 1) for bits, count in found)
         threads = int(re.search(r"\.maxntid (\d+)", body)[1])
-        kernels[name] = sizes, threads, sum(size for each, size in shared.items() if f", {each};" in body)
+        kernels[name] = sizes, threads, sum(shared.get(each, 0) for each in symbols_used(name, functions))
     return kernels
+
+
+def symbols_used(kernel, functions):
+    """By the kernel, and by the functions that it calls."""
+    used, new = set(), {kernel}
+    while new:
+        used |= new
+        new = {symbol for each in new for symbol in re.findall(r"\b_Z\w+", functions.get(each, ""))} - used
+    return used
 
 
 def check_against_kernels(path):
@@ -45,11 +67,13 @@ def check_against_kernels(path):
         assert launch.shared_bytes + static_bytes <= SHARED_BYTES[75], launch
 
 
+@pytest.mark.usefixtures("unoptimized")
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
 def test_every_architectures_launches_fit_their_kernels(architecture, tiny_gguf):
     check_against_kernels(tiny_gguf(architecture, "Q8_0"))
 
 
+@pytest.mark.usefixtures("unoptimized")
 def test_launches_for_gate_and_up_of_two_types_fit_their_kernels(tiny_gguf, tmp_path):
     check_against_kernels(retype(tiny_gguf("qwen3moe", "Q8_0"), tmp_path / "mixed.gguf", {"up_exps": "Q4_0"}))
 
