@@ -172,16 +172,17 @@ struct SingleThread {
   }
   INLINE u64 largest(u64 value) const { return value; }
   INLINE u64 total(u64 value) const { return value; }
-  INLINE int next_index() { return indices++; }
+  INLINE int next_index(int& counter) const { return counter++; }
   INLINE bool leads() const { return true; }
-
-  int indices = 0;
 };
 
 void sample(Machine& machine, const SampleArgs& args) {
   machine.pool.run(machine.batch->outputs, [&](int index, int) {
     SingleThread team;
-    TokenSampler(team, args, machine.batch->output[index], index).run();
+    TokenSampler sampler(team, args, machine.batch->output[index], index);
+    for (int part = 0; part < SAMPLE_PARTS; part++) sampler.scan(part);
+    sampler.gather(0, SAMPLE_PARTS);
+    sampler.finish();
   });
 }
 

@@ -30,22 +30,49 @@ INLINE int lane_index() { return threadIdx.x % 32; }
 INLINE int warp_index() { return threadIdx.x / 32; }
 INLINE int divide_up(int amount, int size) { return (amount + size - 1) / size; }
 
-// From Hopper on, a kernel may start while the one before it runs. Every kernel calls this before it reads
-// what that one writes, and lets the next one start in turn. Weights and the batch may be read earlier.
-INLINE void await_previous_kernel() {
+// For amounts from 0 to 2^20, in a fifth of the instructions of an integer division.
+INLINE int divide_small(int amount, int size) { return __fdividef(amount + 0.5f, size); }
+
+// From Hopper on, a kernel may start while the one before it runs.
+constexpr bool KERNELS_OVERLAP = __CUDA_ARCH__ >= 900;
+
+// A processor answers loads in order. So a kernel that cannot start early asks for its inputs before its
+// weights, if it can do so without waiting for them.
+constexpr bool INPUTS_FIRST = __CUDA_ARCH__ >= 800 && !KERNELS_OVERLAP;
+
+INLINE void wait_for_previous_kernel() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
-  asm volatile("griddepcontrol.launch_dependents;");
 #endif
+}
+
+// The next kernel starts once every block has called this, or has ended.
+INLINE void release_next_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
+#endif
+}
+
+// Every kernel calls this before it reads what the one before it writes. Weights and the batch may be read
+// earlier, and past L1 so may what older kernels wrote: none releases the next before its own wait is over.
+INLINE void await_previous_kernel() {
+  wait_for_previous_kernel();
+  release_next_kernel();
 }
 
 INLINE void prefetch_line(const u8* line) { asm volatile("prefetch.global.L2 [%0];" ::"l"(line)); }
 
 // Some threads, by default the whole block, ask for these bytes in L2.
 INLINE void prefetch(const void* start, int bytes, int thread = threadIdx.x, int threads = blockDim.x) {
+#pragma unroll 1
   for (int offset = 128 * thread; offset < bytes; offset += 128 * threads) {
     prefetch_line(static_cast<const u8*>(start) + offset);
   }
+}
+
+// Some blocks of a kernel ask for the weights of a later one in L2. This is number `block` of `blocks`.
+INLINE void prefetch_share(const u8* weights, int bytes, int block, int blocks) {
+  if (block < blocks) prefetch(weights, bytes, block * blockDim.x + threadIdx.x, blocks * blockDim.x);
 }
 
 // Copies 16 bytes to shared memory. They are there after finish_copies().
@@ -56,6 +83,13 @@ INLINE void start_copy(u8* shared, const u8* global) {
 #else
   *reinterpret_cast<uint4*>(shared) = *reinterpret_cast<const uint4*>(global);
 #endif
+}
+
+// The whole block starts to copy a multiple of 16 bytes.
+INLINE void start_copies(void* shared, const void* global, int bytes) {
+#pragma unroll 1
+  for (int i = 16 * threadIdx.x; i < bytes; i += 16 * blockDim.x)
+    start_copy(static_cast<u8*>(shared) + i, static_cast<const u8*>(global) + i);
 }
 
 INLINE void finish_copies() {
@@ -116,34 +150,43 @@ INLINE u32 ordered_key(float value) {
   return max(bits >> 31 ? ~bits : bits | 0x80000000u, 1u);
 }
 
-// Eight adjacent lanes, from a multiple of eight, make one block from four values each.
-INLINE void quantize_quarters(float4 values, ActivationBlock* block) {
-  const u32 lanes = 0xFFu << (lane_index() & 24);
-  const float parts[4] = {values.x, values.y, values.z, values.w};
+// 32 / Count adjacent lanes, from a multiple of that, make one block from Count values each. All of `lanes`
+// call it together, which is quickest if those are the whole warp.
+template <int Count>
+INLINE void quantize_lanes(const float (&values)[Count], ActivationBlock* block, u32 lanes, bool stores) {
+  constexpr int sharing = 32 / Count;
   // Comparing bit patterns lets NaN and infinity win, so that they reach the logits through the scale.
   u32 largest = 0;
-  for (int i = 0; i < 4; i++) largest = max(largest, bits_of(parts[i]) & 0x7FFFFFFFu);
-  for (int distance = 4; distance > 0; distance /= 2)
+  for (int i = 0; i < Count; i++) largest = max(largest, bits_of(values[i]) & 0x7FFFFFFFu);
+  for (int distance = sharing / 2; distance > 0; distance /= 2)
     largest = max(largest, __shfl_xor_sync(lanes, largest, distance));
   const float amax = from_bits(largest), inverse = 127.0f / amax;
   const bool has_codes = amax >= SMALLEST_AMAX && largest < 0x7F800000u;
-  u32 word = 0;
+  u32 words[Count / 4] = {};
   int sum = 0;
-  for (int i = 0; i < 4; i++) {
-    const int code = has_codes ? __float2int_rn(parts[i] * inverse) : 0;
-    word |= u32(code & 255) << (8 * i);
+#pragma unroll
+  for (int i = 0; i < Count; i++) {
+    const int code = has_codes ? __float2int_rn(values[i] * inverse) : 0;
+    words[i / 4] |= u32(code & 255) << (8 * (i % 4));
     sum += code;
   }
-  sum += __shfl_xor_sync(lanes, sum, 1);
-  sum += __shfl_xor_sync(lanes, sum, 2);
-  const int other_half = __shfl_xor_sync(lanes, sum, 4);
-  reinterpret_cast<u32*>(block->codes)[lane_index() % 8] = word;
-  if (lane_index() % 8 == 0) {
+  for (int distance = 1; distance < sharing / 2; distance *= 2) sum += __shfl_xor_sync(lanes, sum, distance);
+  const int other_half = __shfl_xor_sync(lanes, sum, sharing / 2);
+  if (!stores) return;
+  for (int i = 0; i < Count / 4; i++)
+    reinterpret_cast<u32*>(block->codes)[lane_index() % sharing * (Count / 4) + i] = words[i];
+  if (lane_index() % sharing == 0) {
     const float scale = amax < SMALLEST_AMAX ? 0.0f : amax / 127.0f;
     const u32 half_sums = u32(sum & 0xFFFF) | u32(other_half) << 16;
     *reinterpret_cast<uint4*>(&block->scale) = {bits_of(scale), bits_of(scale * float(sum + other_half)),
                                                 half_sums, 0};
   }
+}
+
+// Eight adjacent lanes, from a multiple of eight, make one block from four values each.
+INLINE void quantize_quarters(float4 values, ActivationBlock* block) {
+  const float parts[4] = {values.x, values.y, values.z, values.w};
+  quantize_lanes(parts, block, 0xFFu << (lane_index() & 24), true);
 }
 
 // Writes values[index .. index + 3] in both forms.

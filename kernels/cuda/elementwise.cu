@@ -1,9 +1,5 @@
 // Activations, and copies of rows.
-#include "kernels/cuda/mixers.cuh"
-
-INLINE float4 gelu(float4 x) {
-  return x * activation(float4{gelu_logit(x.x), gelu_logit(x.y), gelu_logit(x.z), gelu_logit(x.w)}, false);
-}
+#include "kernels/cuda/activate.cuh"
 
 // Grid: [rows or outputs][columns, four a thread].
 KERNEL(128) activate_rows(const ActivateArgs args, const Batch* batch) {
@@ -23,17 +19,10 @@ KERNEL(128) activate_rows(const ActivateArgs args, const Batch* batch) {
     float4 y = args.y ? load4(args.y + index) : ones;
     if (args.gain)
       y = y * rsqrtf(__fdividef(head_squares(y, args.head_dim), args.head_dim) + args.epsilon) * gain;
-    float4 scaled = x * args.x_scale;
-    if (args.limit > 0) {
-      clamp_gated(args.limit, scaled.x, y.x);
-      clamp_gated(args.limit, scaled.y, y.y);
-      clamp_gated(args.limit, scaled.z, y.z);
-      clamp_gated(args.limit, scaled.w, y.w);
-    }
-    sum = fused(!args.x ? ones : args.gelu ? gelu(scaled) : activation(scaled, args.silu), y, sum);
+    sum = add_activated(args, x, y, sum);
   }
-  const float factor = __fdividef(args.row_gate ? activation(row_gate, false) : 1.0f, args.streams);
-  if (row < rows) store_both(sum * factor, row * args.width + column, args.values, args.blocks);
+  if (row < rows)
+    store_both(sum * row_factor(args, row_gate), row * args.width + column, args.values, args.blocks);
 }
 
 // Grid: [rows or outputs][columns, four a thread].

@@ -1,58 +1,79 @@
 """The launches of a layer's experts; experts.cu has the kernels."""
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from strata.kernels import abi
 from strata.kernels.abi import GEMM_ROWS, ROW_THREADS
+from strata.kernels.cuda import weight_prefetch
+from strata.kernels.cuda.expert_gemv_launches import gemv_module, launch_down, launch_gate_up
 from strata.kernels.cuda.fetch_launches import FETCH_MODULE, launch_with_fetches
+from strata.kernels.cuda.gemv_sizing import Card
 from strata.kernels.cuda.launcher import Launcher
 from strata.kernels.cuda.modules import Module, module
-from strata.kernels.cuda.sizing import GEMM_BLOCK, Block, ceil, gate_up_block, gemv_block
+from strata.kernels.cuda.sizing import GEMM_BLOCK, GEMV_ROW_COUNTS, ceil
 from strata.kernels.graph.expert_layout import ExpertLayout, ExpertShape
-from strata.kernels.graph.op import OpType
+from strata.kernels.graph.op import Role
 from strata.kernels.quant.formats import Format
 
 if TYPE_CHECKING:
     from strata.kernels.cuda.queue import Queue
 
 GEMV_ROWS = 16  # up to here, few experts have more than an entry or two
-_GEMV_ITEM_BLOCKS = 64  # blocks that find no item still cost time
+_PREFETCHING_BLOCKS = 24
 
 
 def expert_modules(layout: ExpertLayout, shape: ExpertShape) -> list[Module]:
+    kinds = (shape.gate, shape.up, shape.down)
     return [
         _common_module(layout),
         FETCH_MODULE,
-        *(_matmul_module(kind, shape) for kind in (shape.gate, shape.up, shape.down)),
+        *(_matmul_module(kind, shape) for kind in kinds),
+        *(gemv_module(kind, shape) for kind in kinds),
     ]
 
 
-def launch_experts(
-    cuda: Launcher,
-    args: abi.ExpertsArgs,
-    gate: abi.GateArgs,
-    beside: list[tuple[OpType, Any]],
-    next_norm: abi.NormArgs,
-) -> None:
-    """The ops in `beside` need no expert's rows, and run while the other tiers finish."""
+def launch_experts(cuda: Launcher, args: abi.ExpertsArgs, gate: abi.GateArgs) -> None:
+    """Launches all but `combine`, and the waiting ops before the experts, which need no expert's rows."""
     layout, rows, main = cuda.target.program.experts, cuda.rows, cuda.main
     kernels, operand_bytes = _common_module(layout), layout.shapes[args.layer].operand_bytes * cuda.can_miss
-    if cuda.small:
-        threads = max(256, 32 * gate.routers * rows, ceil(gate.experts, 32) * 32)
+    branches = cuda.small and cuda.can_miss and cuda.waiting[0][0].role is not Role.EXPERTS
+    if branches:  # a shared expert then runs while the plan and the fetches are awaited
+        cuda.branch.follow(main)
+    if cuda.small:  # a warp for each row and router, one for the accounts, and the others for the operands
+        threads = max(32 * gate.routers * rows + 256, ceil(gate.experts, 32) * 32)
         main.launch(kernels, "post", 1, threads, args, gate, cuda.batch, operand_bytes, item_rows(rows))
     else:
         if cuda.can_miss:
             cuda.launch(kernels, "send_operands", min(rows, cuda.target.processors), 256, args, operand_bytes)
         main.launch(kernels, "post", 1, 1024, args, abi.GateArgs(), cuda.batch, 0, item_rows(rows))
     if cuda.can_miss:
-        launch_with_fetches(cuda, args, lambda: launch_items(main, args, layout, item_rows(rows)))
+        launch_with_fetches(
+            cuda, args, lambda: launch_items(main, cuda.target, args, layout, item_rows(rows))
+        )
     else:
-        launch_items(main, args, layout, item_rows(rows))
-    for kind, other in beside:
-        kind.launch(cuda, other)
-    if cuda.can_miss and rows > 1:
+        launch_items(main, cuda.target, args, layout, item_rows(rows))
+    if branches:
+        with cuda.on_branch():
+            cuda.launch_until(Role.EXPERTS)
+        main.follow(cuda.branch)
+    else:
+        cuda.launch_until(Role.EXPERTS)
+
+
+def launch_combine(cuda: Launcher, args: abi.ExpertsArgs, norm: abi.NormArgs | None) -> None:
+    layout, rows, hidden = (
+        cuda.target.program.experts,
+        cuda.rows,
+        cuda.target.program.experts.shapes[args.layer].hidden,
+    )
+    kernels, waits = _common_module(layout), cuda.can_miss and rows <= GEMV_ROW_COUNTS[-1]
+    if cuda.can_miss and not waits:  # more blocks that poll would crowd the link
         cuda.launch(kernels, "await_tiers", 1, 1, args)
-    main.launch(kernels, "combine", rows, ROW_THREADS, args, next_norm, cuda.batch)
+    ahead = cuda.prefetch.next_layer() if waits else weight_prefetch.NOTHING
+    blocks = rows + waits + _PREFETCHING_BLOCKS * bool(ahead[1])
+    threads = min(max(64, 32 * ceil(hidden, 128)), _combine_threads(layout) if cuda.small else ROW_THREADS)
+    arguments = (args, norm or abi.NormArgs(), cuda.batch, waits, *ahead)
+    cuda.main.launch(kernels, "combine", blocks, threads, *arguments, shared_bytes=8 * hidden if norm else 0)
 
 
 def item_rows(rows: int) -> int:
@@ -60,48 +81,49 @@ def item_rows(rows: int) -> int:
     return 1 if rows <= GEMV_ROWS else GEMM_ROWS
 
 
-def launch_items(queue: "Queue", args: abi.ExpertsArgs, layout: ExpertLayout, batch: int) -> None:
+def launch_items(queue: "Queue", card: Card, args: abi.ExpertsArgs, layout: ExpertLayout, batch: int) -> None:
     """Takes the listed items, each of up to `batch` entries, through their experts."""
     shape, entries = layout.shapes[args.layer], args.max_entries
     items = min(entries, layout.experts + entries // batch)
-    quantizes = shape.down.quantized
 
-    def launch(kernel: str, kind: Format, rows: int, block: Block, blocks: int, last: int) -> None:
-        sizes, arguments = ((block.parts(rows), blocks), block.threads), (args, shape.down_offset, last)
-        queue.launch(_matmul_module(kind, shape), kernel, *sizes, *arguments, shared_bytes=block.shared_bytes)
+    def launch(kernel: str, kind: Format, rows: int, last: int) -> None:
+        sizes, arguments = (
+            ((GEMM_BLOCK.parts(rows), items), GEMM_BLOCK.threads),
+            (args, shape.down_offset, last),
+        )
+        queue.launch(
+            _matmul_module(kind, shape), kernel, *sizes, *arguments, shared_bytes=GEMM_BLOCK.shared_bytes
+        )
 
     # The gemv kernels take the items of one entry, and the gemm kernels the others.
-    apart, gemv_blocks = shape.gate != shape.up, min(items, _GEMV_ITEM_BLOCKS)
+    apart = shape.gate != shape.up
     if apart:
-        for is_up, kind in enumerate((shape.gate, shape.up)):
-            if batch > 1:
-                launch("half_gemm", kind, shape.width, GEMM_BLOCK, items, is_up)
-            launch("half_gemv", kind, shape.width, gemv_block(shape.hidden, tiles=2), gemv_blocks, is_up)
+        if batch > 1:
+            for is_up, kind in enumerate((shape.gate, shape.up)):
+                launch("half_gemm", kind, shape.width, is_up)
+        launch_gate_up(queue, card, args, shape, items)
     elif batch > 1:
-        launch("experts_gemm", shape.gate, 2 * shape.width, GEMM_BLOCK, items, False)
+        launch("experts_gemm", shape.gate, 2 * shape.width, False)
     if apart or batch > 1:
-        queue.launch(_common_module(layout), "activate", items, 256, args, quantizes)
+        queue.launch(_common_module(layout), "activate", items, 256, args, shape.down.quantized)
     if batch > 1:
-        launch("experts_gemm", shape.down, shape.hidden, GEMM_BLOCK, items, True)
+        launch("experts_gemm", shape.down, shape.hidden, True)
     if not apart:
-        launch(
-            "gate_up_gemv", shape.gate, 2 * shape.width, gate_up_block(shape.hidden), gemv_blocks, quantizes
-        )
-    down = gemv_block(shape.width)
-    launch("down_gemv", shape.down, shape.hidden, down, gemv_blocks, down.tiles)
+        launch_gate_up(queue, card, args, shape, items)
+    launch_down(queue, card, args, shape, items)
+
+
+def _combine_threads(layout: ExpertLayout) -> int:
+    """Each needs registers for four values of every rank."""
+    return 1024 if layout.top_k <= 10 else 512
 
 
 def _common_module(layout: ExpertLayout) -> Module:
-    return module("experts", EXPERTS=layout.experts)
+    return module(
+        "experts", EXPERTS=layout.experts, TOP_K=layout.top_k, COMBINE_THREADS=_combine_threads(layout)
+    )
 
 
 def _matmul_module(kind: Format, shape: ExpertShape) -> Module:
-    threads = gate_up_block(shape.hidden).threads
-    return module(
-        "expert_matmul",
-        (kind,),
-        FORMAT=kind.name,
-        GATE_UP_THREADS=threads,
-        EPILOGUE=int(shape.has_epilogue),
-        APART=int(shape.gate != shape.up),
-    )
+    features = {"EPILOGUE": shape.has_epilogue, "APART": shape.gate != shape.up}
+    return module("expert_matmul", (kind,), FORMAT=kind.name, **features)

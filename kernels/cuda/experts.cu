@@ -2,7 +2,9 @@
 //   post, fetch_experts, gate and up, activate, down, await_tiers, combine
 // The plan's prefetches run in a second stream, from the end of fetch_experts to the next layer's
 // fetch_experts. cpu/experts.cpp takes the same steps.
+// EXPERTS, TOP_K and COMBINE_THREADS are set at compile time.
 #include "kernels/cuda/exchange.cuh"
+#include "kernels/cuda/norm.cuh"
 #include "kernels/cuda/rows.cuh"
 
 // A large batch's operands, ahead of post().
@@ -17,35 +19,42 @@ KERNEL(256) send_operands(const ExpertsArgs args, const Batch* batch, int operan
 // (gate.routers > 0), which saves two launches.
 KERNEL(1024)
 post(const ExpertsArgs args, const GateArgs gate, const Batch* batch, int operand_bytes, int item_rows) {
-  await_previous_kernel();
   __shared__ int counts[EXPERTS], predicted[EXPERTS], cursors[EXPERTS], placed, items, misses, predictions,
       waits;
   __shared__ i64 blobs[EXPERTS];
   const int rows = batch->rows, entries = rows * args.exchange.top_k, expert = threadIdx.x;
+  const u32 step = batch->step;
+  // The last layer's post edited the offsets, and L1 may be older than that.
   const i64* offsets = args.offsets + args.layer * EXPERTS;
-  const i64 offset = expert < EXPERTS ? offsets[expert] : 0;
-  const i64 next_offset = expert < EXPERTS && args.predictions ? offsets[EXPERTS + expert] : 0;
+  const i64 offset = expert < EXPERTS ? __ldcg(offsets + expert) : 0;
+  const i64 next_offset = expert < EXPERTS && args.predictions ? __ldcg(offsets + EXPERTS + expert) : 0;
   Mailbox& mailbox = args.exchange.mailbox(args.layer);
   Work& work = work_of(args);
-
-  if (threadIdx.x == blockDim.x - 1) {
-    open_layer(args);
-    placed = items = misses = predictions = waits = 0;
-  }
-  copy_operands(args, rows, operand_bytes, blockDim.x - 1 - threadIdx.x, blockDim.x);
-  if (warp_index() < gate.routers * rows)
-    choose_experts(gate, batch, warp_index() >= rows, warp_index() % rows);
-  if (expert < EXPERTS) {
-    counts[expert] = predicted[expert] = 0;
-    blobs[expert] = offset;
-  }
+  if (expert < EXPERTS) counts[expert] = predicted[expert] = 0;
+  if (threadIdx.x == 0) placed = items = misses = predictions = waits = 0;
   __syncthreads();
-  for (int entry = threadIdx.x; entry < entries; entry += blockDim.x) {
-    const short id = args.ids[entry];
-    if (args.predictions) atomicAdd(&predicted[args.predictions[entry]], 1);
+  await_previous_kernel();
+
+  const auto count_entry = [&](int entry, short id) {
     mailbox.ids[entry] = id;
     atomicAdd(&counts[id], 1);
+  };
+  const int capacity = args.max_entries / TOP_K, choosers = 32 * gate.routers * capacity;
+  if (threadIdx.x < choosers) {  // for an idle row too, so as not to wait for their count
+    const int row = warp_index() % capacity, predicts = warp_index() >= capacity;
+    const int chosen = choose_experts(gate, batch, predicts, row);
+    if (row < rows && lane_index() < TOP_K && predicts) atomicAdd(&predicted[chosen], 1);
+    if (row < rows && lane_index() < TOP_K && !predicts) count_entry(row * TOP_K + lane_index(), chosen);
+  } else if (warp_index() == choosers / 32) {
+    if (lane_index() == 0) open_layer(args);
+  } else {
+    copy_operands(args, rows, operand_bytes, threadIdx.x - choosers - 32, blockDim.x - choosers - 32);
   }
+  for (int entry = threadIdx.x; entry < entries && !gate.routers; entry += blockDim.x) {
+    if (args.predictions) atomicAdd(&predicted[args.predictions[entry]], 1);
+    count_entry(entry, args.ids[entry]);
+  }
+  if (expert < EXPERTS) blobs[expert] = offset;
   __syncthreads();
   // Atomics shuffle the order of groups and of their entries, which no result depends on.
   const int count = expert < EXPERTS ? counts[expert] : 0,
@@ -59,9 +68,9 @@ post(const ExpertsArgs args, const GateArgs gate, const Batch* batch, int operan
   if (threadIdx.x == 0) {
     *reinterpret_cast<int4*>(&mailbox.rows) = {rows, misses, predictions, waits};
     __threadfence_system();  // after the barrier, so it covers the whole block's writes
-    *static_cast<volatile u32*>(&mailbox.posted.stamp) = batch->step;
+    *static_cast<volatile u32*>(&mailbox.posted.stamp) = step;
     if (args.exchange.recording) {
-      work.step = batch->step;
+      work.step = step;
       record(args, work.step, ROWS_OUT, 0, work.send_start_ns, clock_ns(), work.sent_bytes);
       work.sent_bytes = 0;
     }
@@ -120,49 +129,78 @@ KERNEL(1) await_tiers(const ExpertsArgs args, const Batch* batch) {
   finish_tiers(args, batch);
 }
 
+// Like finish_tiers, which another thread calls for the accounts.
+INLINE void spin_for_tiers(const ExpertsArgs& args, const Batch* batch) {
+  const Work& work = work_of(args);
+  const int helpers = work.helpers;
+  const u32 stamp = layer_stamp(batch->step, args.exchange.layers, args.layer);
+  const auto spin = [&](const Doorbell& bell, Fault if_silent) {
+    spin_until(args, if_silent, [&] { return read_volatile(bell.stamp) == stamp; });
+  };
+  if (work.cpu_groups) spin(args.exchange.header->computed, CPU_SILENT);
+  for (int helper = 0; helper < args.exchange.helpers; helper++) {
+    if (helpers >> helper & 1)
+      spin(args.exchange.helper_queues[helper].computed, Fault(HELPER_SILENT + helper));
+  }
+}
+
 // Without misses no kernel has noted when the experts began or ended.
-INLINE void record_layer_end(const ExpertsArgs& args, i64 entered_ns) {
+INLINE void record_layer_end(const ExpertsArgs& args, i64 entered_ns, i64 arrived_ns) {
   const Work& work = work_of(args);
   const i64 start = max(work.listed_ns, work.experts_start_ns);
   record(args, work.step, COMPUTING, 0, start,
          work.experts_end_ns >= start ? work.experts_end_ns : entered_ns);
-  record(args, work.step, COMBINING, 0, max(entered_ns, work.layer_end_ns), clock_ns());
+  record(args, work.step, COMBINING, 0, arrived_ns, clock_ns());
 }
 
-// Adds each row's experts in rank order. Grid: [rows]. A grid of one block does its own waiting.
-// If norm.x is set, the norm that follows is done here too.
-KERNEL(ROW_THREADS) combine(const ExpertsArgs args, const NormArgs norm, const Batch* batch) {
-  if (norm.x) prefetch(norm.gain, norm.width * sizeof(float));
-  await_previous_kernel();
-  __shared__ float weights[MAX_TOP_K];
-  __shared__ const float* products[MAX_TOP_K];
+// Adds each row's experts in rank order. If norm.x is set, the norm that follows is done here too, with the
+// row and the gain in shared memory. With `waits`, each block waits for the other tiers itself. Grid: [rows,
+// and then blocks that prefetch].
+KERNEL(COMBINE_THREADS)
+combine(const ExpertsArgs args, const NormArgs norm, const Batch* batch, int waits, const u8* next_weights,
+        int next_bytes) {
+  __shared__ float weights[TOP_K];
+  __shared__ const float* products[TOP_K];
   const i64 row = blockIdx.x;
-  const int hidden = args.shape.hidden, top_k = args.exchange.top_k;
-  if (row >= batch->rows) return;
-  const bool records = args.exchange.recording && threadIdx.x == 0 && row == batch->rows - 1;
+  const int hidden = args.shape.hidden, capacity = args.max_entries / TOP_K, rows = batch->rows;
+  float *new_x = reinterpret_cast<float*>(shared_memory), *gain = new_x + hidden;
+  if (norm.x && row < capacity) start_copies(gain, norm.gain, hidden * sizeof(float));
+  if (row < rows && threadIdx.x < TOP_K) {  // post has ended, but L1 may be older than that
+    const i64 entry = row * TOP_K + threadIdx.x;
+    const bool on_host = read_volatile(work_of(args).on_host[__ldcg(args.ids + entry)]);
+    weights[threadIdx.x] = __ldcg(args.weights + entry);
+    products[threadIdx.x] = (on_host ? args.exchange.results : args.products) + entry * hidden;
+  }
+  await_previous_kernel();
+  if (row >= capacity) {
+    if (row == capacity && waits && threadIdx.x == 0) finish_tiers(args, batch);  // it keeps the accounts
+    if (row > capacity)
+      prefetch_share(next_weights, next_bytes, row - capacity - 1, gridDim.x - capacity - 1);
+    return;
+  }
+  if (row >= rows) return finish_copies();
+  const bool records = args.exchange.recording && threadIdx.x == 0 && row == rows - 1;
   const i64 entered_ns = records ? clock_ns() : 0;
-  if (threadIdx.x < top_k) {
-    const i64 entry = row * top_k + threadIdx.x;
-    weights[threadIdx.x] = args.weights[entry];
-    products[threadIdx.x] =
-        (work_of(args).on_host[args.ids[entry]] ? args.exchange.results : args.products) + entry * hidden;
-  }
-  if (gridDim.x == 1 && threadIdx.x == 32) finish_tiers(args, batch);
+  if (waits && threadIdx.x == 32) spin_for_tiers(args, batch);
   __syncthreads();
+  const i64 arrived_ns = records ? clock_ns() : 0;
 
-  for (int i = 4 * threadIdx.x; i < hidden; i += 4 * ROW_THREADS) {
-    float4 values[MAX_TOP_K], sum = {};
-#pragma unroll
-    for (int rank = 0; rank < MAX_TOP_K; rank++) {
-      if (rank < top_k) values[rank] = __ldcv(reinterpret_cast<const float4*>(products[rank] + i));
-    }
-#pragma unroll
-    for (int rank = 0; rank < MAX_TOP_K; rank++) {
-      if (rank < top_k) sum = fused(values[rank], weights[rank], sum);
-    }
+  for (int i = 4 * threadIdx.x; i < hidden; i += 4 * blockDim.x) {
     float* x = args.x + row * hidden + i;
-    store4(x, fused(sum, args.scale, args.replaces ? float4{} : load4(x)));
+    const float4 old = args.replaces ? float4{} : load4(x);
+    float4 values[TOP_K], sum = {};
+#pragma unroll
+    for (int rank = 0; rank < TOP_K; rank++)
+      values[rank] = __ldcv(reinterpret_cast<const float4*>(products[rank] + i));
+#pragma unroll
+    for (int rank = 0; rank < TOP_K; rank++) sum = fused(values[rank], weights[rank], sum);
+    sum = fused(sum, args.scale, old);
+    store4(x, sum);
+    if (norm.x) store4(new_x + i, sum);
   }
-  if (records) record_layer_end(args, entered_ns);
-  if (norm.x) normalize_row(norm, row, row);  // each thread reads back only what it wrote
+  if (records) record_layer_end(args, entered_ns, arrived_ns);
+  if (!norm.x) return;
+  finish_copies();
+  __syncthreads();
+  write_norm(norm, new_x, gain, row);
 }

@@ -131,48 +131,78 @@ struct GemvSpan<Format, false> {
 };
 
 // The whole block multiplies. Afterwards any thread may ask for any total.
-// Shared memory: [input rows][tiles][spans][16] floats, then the quantized input rows.
+// Shared memory: [input rows][spans][tiles][16] floats, then the quantized input rows.
 struct Gemv {
-  int columns, spans, units;  // a unit is one span of one tile
+  int columns, tiles, units;  // a unit is one span of one tile, and half a warp takes it
 
   INLINE Gemv(int columns, int tiles)
-      : columns(columns), spans(divide_up(columns, SPAN)), units(tiles * spans) {}
+      : columns(columns), tiles(tiles), units(tiles * divide_up(columns, SPAN)) {}
 
   INLINE float* sums(int input_row) const {
     return reinterpret_cast<float*>(shared_memory) + input_row * units * TILE_ROWS;
   }
+  INLINE u8* staged(int input_rows) const { return reinterpret_cast<u8*>(sums(input_rows)); }
 
-  // The rows lie at `inputs`, and may be read after await_inputs().
-  template <class Format, int Rows = 1, class Await>
-  INLINE void run(const u8* tiles, const u8* inputs, Await await_inputs) const {
-    const int stride = operand_bytes<Format>(columns), lane = threadIdx.x % TILE_ROWS;
-    u8* staged = reinterpret_cast<u8*>(sums(Rows));
+  // Asks for each half-warp's first unit in L2, so that it arrives while the block does something else.
+  template <class Format, class Weights>
+  INLINE void prefetch_first(Weights weights_of) const {
+    const int unit = threadIdx.x / TILE_ROWS, span = divide_small(unit, tiles);
+    if (unit >= units) return;
+    prefetch(weights_of(unit - span * tiles) + span * int(tile_bytes<Format>(SPAN)),
+             tile_bytes<Format>(min(SPAN, columns - span * SPAN)), threadIdx.x % TILE_ROWS, TILE_ROWS);
+  }
+
+  // Tile t lies at weights_of(t), and its input rows at inputs_of(t), `stride` bytes apart. All threads call
+  // await_inputs() while their first weights are on the way. From then on no warp waits for another.
+  template <class Format, int Rows, class Weights, class Inputs, class Await>
+  INLINE void multiply(Weights weights_of, Inputs inputs_of, int stride, Await await_inputs) const {
+    const int lane = threadIdx.x % TILE_ROWS, start = 2 * warp_index();
+    int first = start;
 #pragma unroll 1
-    for (int first = 0; first < units; first += blockDim.x / TILE_ROWS) {
-      const int unit = min(first + int(threadIdx.x) / TILE_ROWS, units - 1), column = unit % spans * SPAN;
-      const u8* start = tiles + unit / spans * tile_bytes<Format>(columns) + tile_bytes<Format>(column);
-      const GemvSpan<Format> span = {start, lane, min(SPAN, columns - column)};
-      if (first == 0) await_inputs();
-      if (first == 0 && Format::quantized) {
-#pragma unroll 1
-        for (int i = 16 * threadIdx.x; i < Rows * stride; i += 16 * blockDim.x)
-          start_copy(staged + i, inputs + i);
-        finish_copies();
-        __syncthreads();
-      }
+    do {
+      const int unit = min(first + lane_index() / TILE_ROWS, units - 1);
+      const int span = divide_small(unit, tiles), tile = unit - span * tiles;
+      const GemvSpan<Format> weights = {weights_of(tile) + span * int(tile_bytes<Format>(SPAN)), lane,
+                                        min(SPAN, columns - span * SPAN)};
+      if (first == start) await_inputs();
+      if (first >= units) break;
       float own[Rows] = {};
-      span.add_to(own, (Format::quantized ? staged : inputs) + operand_bytes<Format>(column), stride);
+      weights.add_to(own, inputs_of(tile) + span * operand_bytes<Format>(SPAN), stride);
 #pragma unroll
       for (int row = 0; row < Rows; row++) sums(row)[unit * TILE_ROWS + lane] = own[row];
-    }
+      first += blockDim.x / TILE_ROWS;
+    } while (first < units);
     __syncthreads();
   }
 
+  // For adjacent tiles and one input row, which may be read after await_input().
+  template <class Format, class Await>
+  INLINE void run(const u8* start, const u8* input, Await await_input) const {
+    const auto start_loads = [&] {
+      if (Format::quantized) start_copies(staged(1), input, operand_bytes<Format>(columns));
+    };
+    if (INPUTS_FIRST) start_loads();
+    multiply<Format, 1>([&](int tile) { return start + tile * tile_bytes<Format>(columns); },
+                        [&](int) { return Format::quantized ? staged(1) : input; }, 0,
+                        [&] {
+                          await_input();
+                          if (!INPUTS_FIRST) start_loads();
+                          finish_copies();
+                          __syncthreads();
+                        });
+  }
+
   INLINE float total(int input_row, int weight_row) const {
-    const float* own = sums(input_row) + weight_row / TILE_ROWS * spans * TILE_ROWS + weight_row % TILE_ROWS;
+    const float* own = sums(input_row) + weight_row;
     float sum = 0;
-#pragma unroll 4
-    for (int span = 0; span < spans; span++) sum += own[span * TILE_ROWS];
+#pragma unroll 1
+    for (int first = 0; first < units; first += 8 * tiles) {
+#pragma unroll
+      for (int i = 0; i < 8; i++) {
+        const int unit = first + i * tiles;
+        sum += unit < units ? own[unit * TILE_ROWS] : 0.0f;
+      }
+    }
     return sum;
   }
 };

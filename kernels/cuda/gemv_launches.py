@@ -1,15 +1,34 @@
 """The launches of trunk_gemv.cu."""
 
+import ctypes
+import itertools
+from dataclasses import replace
+from typing import TypeAlias
+
 from strata.kernels import abi
-from strata.kernels.abi import SMALL_BATCH_ROWS, SPAN, TILE_ROWS, MatmulArgs
-from strata.kernels.cuda import sizing
+from strata.kernels.abi import (
+    BFLOAT_STRIDE,
+    MAX_MATRICES,
+    SMALL_BATCH_ROWS,
+    SPAN,
+    TILE_ROWS,
+    ActivateArgs,
+    MatmulArgs,
+    NormArgs,
+)
+from strata.kernels.cuda import gemv_sizing, sizing
 from strata.kernels.cuda.launcher import Launcher
 from strata.kernels.cuda.modules import Module, Target, module
-from strata.kernels.cuda.sizing import GEMV_ROW_COUNTS, Block, Grid, ceil
+from strata.kernels.cuda.sizing import GEMV_ROW_COUNTS, Block, ceil
 from strata.kernels.cuda.trunk_products import optional_features, trunk_formats
 from strata.kernels.quant.formats import BF16
 
+Prologue: TypeAlias = NormArgs | ActivateArgs
+
 _SHARING_WARPS, _BFLOAT_WARPS = 4, 10
+_RESIDENT_WARPS = abi.GEMV_THREADS // 32
+_PROLOGUE_WARPS = 16  # that leaves registers for a block of the copy kernel
+_MOST_PROLOGUE_SPANS = 32  # of all rows; every block computes them, so more take longer than a launch
 
 
 def gemv_modules(target: Target) -> list[Module]:
@@ -18,20 +37,48 @@ def gemv_modules(target: Target) -> list[Module]:
 
 def bfloat_module(target: Target) -> Module:
     """For BF16 alone, and any number of rows."""
-    return module("trunk_gemv", (BF16,), **optional_features(target), ROWS=0)
+    return _module(target, 0)
 
 
 def suits_gemv(cuda: Launcher, args: MatmulArgs) -> bool:
     has_others = any(matrix.type != BF16.id for matrix in args.matrix[: args.matrices])
     rows = args.streams * cuda.rows_of(args)
-    return has_others and rows in GEMV_ROW_COUNTS and _block(args, rows).fits and not args.head_rows
+    return has_others and rows in GEMV_ROW_COUNTS and _fits(cuda, _block(cuda, args))
 
 
-def launch_gemv(cuda: Launcher, args: MatmulArgs) -> None:
+def launch_as_prologue(cuda: Launcher, args: Prologue) -> bool:
+    """Launches an op as a part of the matmul that follows, if that is quicker; see prologue.cuh."""
+    fuses = isinstance(product := cuda.next_args, MatmulArgs) and _can_begin_with(cuda, product, args)
+    if fuses:
+        launch_gemv(cuda, cuda.waiting.popleft()[1], args)
+    return fuses
+
+
+def _can_begin_with(cuda: Launcher, args: MatmulArgs, prologue: Prologue) -> bool:
+    if isinstance(prologue, NormArgs):
+        is_plain, inputs = not prologue.accumulate, [prologue.x]
+    else:
+        is_plain, inputs = (
+            prologue.streams == 1 and not prologue.gain,
+            [prologue.x, prologue.y, prologue.row_gate],
+        )
+    matrices = args.matrix[: args.matrices]
+    return bool(
+        is_plain
+        and not prologue.outputs_only
+        and args.columns == prologue.width
+        and cuda.rows in GEMV_ROW_COUNTS
+        and cuda.rows * ceil(args.columns, SPAN) <= _MOST_PROLOGUE_SPANS
+        and all(matrix.operand == prologue.blocks and matrix.out not in inputs for matrix in matrices)
+        and _fits(cuda, block := _block(cuda, args, prologue))
+        and sum(_parts(args, block.tiles)) <= cuda.target.processors
+    )
+
+
+def launch_gemv(cuda: Launcher, args: MatmulArgs, prologue: Prologue | None = None) -> None:
     rows = args.streams * cuda.rows_of(args)
-    block, matrices = _block(args, rows), args.matrix[: args.matrices]
-    parts = sum(ceil(m.rows, TILE_ROWS) if m.type == BF16.id else block.parts(m.rows) for m in matrices)
-    _launch(cuda, _module(cuda.target, rows), args, parts, block)
+    kernels = _module(cuda.target, rows)
+    _launch(cuda, kernels, args, (), _block(cuda, args, prologue), prologue)
 
 
 def launch_bfloats(cuda: Launcher, args: MatmulArgs, rows: int) -> None:
@@ -40,20 +87,59 @@ def launch_bfloats(cuda: Launcher, args: MatmulArgs, rows: int) -> None:
     batches, spans = ceil(rows, batch), ceil(args.columns, SPAN)
     shares = batches == 1 and tiles <= abi.MOST_SHARED_TILES and 16 < spans <= abi.MOST_SHARED_SPANS
     block = sizing.bfloat_block(args.columns, batch, _SHARING_WARPS if shares else _BFLOAT_WARPS)
-    grid = (tiles, batches, ceil(spans, block.threads // 32) if shares else 1)
-    kernels = _module(cuda.target, rows) if rows in GEMV_ROW_COUNTS else bfloat_module(cuda.target)
-    _launch(cuda, kernels, args, grid, block)
+    kernels = _module(cuda.target, rows if rows in GEMV_ROW_COUNTS else 0)
+    _launch(cuda, kernels, args, (batches, ceil(spans, block.threads // 32) if shares else 1), block)
 
 
-def _block(args: MatmulArgs, rows: int) -> Block:
-    with_bfloats = any(matrix.type == BF16.id for matrix in args.matrix[: args.matrices])
-    return sizing.gemv_block(args.columns, rows, with_bfloats=with_bfloats)
+def _block(cuda: Launcher, args: MatmulArgs, prologue: Prologue | None = None) -> Block:
+    card, rows, spans = cuda.target, args.streams * cuda.rows_of(args), ceil(args.columns, SPAN)
+    heights = [
+        ceil(matrix.rows, TILE_ROWS) for matrix in args.matrix[: args.matrices] if matrix.type != BF16.id
+    ]
+    sharing, resident = (
+        (1, _PROLOGUE_WARPS) if prologue else (gemv_sizing.BLOCKS_PER_PROCESSOR, _RESIDENT_WARPS)
+    )
+    tiles = gemv_sizing.tiles_per_block(heights, spans, sharing * card.processors, resident // sharing)
+    while args.head_rows % (tiles * TILE_ROWS):  # a block stays within one head
+        tiles -= 1
+    warps = gemv_sizing.block_warps(tiles * spans, sum(_parts(args, tiles)), card, _RESIDENT_WARPS)
+    if prologue:
+        warps = min(max(warps, rows * spans), resident)
+        more_bytes = 4 * args.columns * (rows + (1 if isinstance(prologue, NormArgs) else rows))
+    else:
+        more_bytes = (len(heights) < args.matrices) * warps * rows * BFLOAT_STRIDE
+    block = gemv_sizing.gemv_block(tiles, args.columns, warps, rows)
+    return replace(block, shared_bytes=block.shared_bytes + more_bytes)
 
 
-def _launch(cuda: Launcher, kernels: Module, args: MatmulArgs, grid: Grid, block: Block) -> None:
-    more = (block.tiles, cuda.shared_tiles)
+def _parts(args: MatmulArgs, tiles: int) -> list[int]:
+    """Each matrix's blocks."""
+    matrices = args.matrix[: args.matrices]
+    return [ceil(matrix.rows, TILE_ROWS * (1 if matrix.type == BF16.id else tiles)) for matrix in matrices]
+
+
+def _fits(cuda: Launcher, block: Block) -> bool:
+    return gemv_sizing.fits_card(block.shared_bytes, cuda.target.architecture)
+
+
+def _launch(
+    cuda: Launcher,
+    kernels: Module,
+    args: MatmulArgs,
+    copies: tuple[int, ...],
+    block: Block,
+    prologue: Prologue | None = None,
+) -> None:
+    """`copies` are the grid's other dimensions."""
+    ends = list(itertools.accumulate(_parts(args, block.tiles)))
+    first_blocks = [0, *ends, *ends[-1:] * MAX_MATRICES][:MAX_MATRICES]
+    parts = (ctypes.c_int * (1 + MAX_MATRICES))(block.tiles, *first_blocks)
+    cuda.prefetch.note(args)
+    prologues = (prologue if isinstance(prologue, kind) else kind() for kind in (NormArgs, ActivateArgs))
+    grid, more = (ends[-1], *copies), (parts, cuda.shared_tiles, *prologues, *cuda.prefetch.next_matrix())
     cuda.launch(kernels, "multiply_rows", grid, block.threads, args, *more, shared_bytes=block.shared_bytes)
 
 
 def _module(target: Target, rows: int) -> Module:
-    return module("trunk_gemv", trunk_formats(target), **optional_features(target), ROWS=rows)
+    formats = trunk_formats(target) if rows else (BF16,)
+    return module("trunk_gemv", formats, **optional_features(target), ROWS=rows, HAS_BFLOATS=BF16 in formats)

@@ -97,7 +97,7 @@ class _Lane:
     """A stream, with the buffers of one round."""
 
     def __init__(self, gpu: Gpu, kernels: Kernels, layout: ExpertLayout, batch_rows: int) -> None:
-        self.queue = Queue(kernels, gpu.overlaps, priority=-1)
+        self._gpu, self.queue = gpu, Queue(kernels, gpu.overlaps, priority=-1)
         self.round = gpu.pinned_memory(ctypes.sizeof(abi.Round))
         self._layout = layout
         self._round = c_void_p(gpu.mapped(self.round))
@@ -130,7 +130,7 @@ class _Lane:
 
         def launch_all() -> None:
             self.queue.launch(_MODULE, "take_round", blocks, 256, *both, shape.operand_bytes)
-            launch_items(self.queue, args, self._layout, item_rows(rows))
+            launch_items(self.queue, self._gpu, args, self._layout, item_rows(rows))
             self.queue.launch(_MODULE, "return_rows", blocks, 256, *both)
 
         return self.queue.capture(launch_all)

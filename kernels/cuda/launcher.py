@@ -3,16 +3,18 @@
 Each op's own launch function lies beside its tracing function, in ops/. None of this needs a GPU or CuPy.
 """
 
+import contextlib
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from ctypes import c_void_p
 from typing import TYPE_CHECKING, Any
 
 from strata.kernels.abi import SMALL_BATCH_ROWS
 from strata.kernels.cuda.modules import Module, Target, trunk_module
 from strata.kernels.cuda.sizing import Grid, ceil
+from strata.kernels.cuda.weight_prefetch import WeightPrefetch
 from strata.kernels.graph.batch import batch_bytes
-from strata.kernels.graph.op import OpType
+from strata.kernels.graph.op import OpType, Role
 
 if TYPE_CHECKING:
     from strata.kernels.cuda.queue import Queue
@@ -26,13 +28,14 @@ class Launcher:
     ) -> None:
         """`batch` and `shared_tiles` are the device's addresses of a Batch and of SharedTileSums."""
         self.target, self.rows, self.can_miss = target, rows, can_miss
-        self.main, self.side = queues
+        self.main, self.side, self.branch = queues
         self.batch, self.shared_tiles = c_void_p(batch), c_void_p(shared_tiles)
         limits = target.program.limits
         self.small = rows <= SMALL_BATCH_ROWS
         self.logits_rows = min(rows, limits.logits_rows)
         self.segments = min(self.logits_rows, limits.slots)
         self.waiting: deque[tuple[OpType, Any]] = deque()  # an op may take the next ones, to fuse with them
+        self.prefetch = WeightPrefetch(self)
         self._forked = False
 
     def launch_pass(self, host_batch: int, ops: list[tuple[OpType, Any]]) -> None:
@@ -42,10 +45,21 @@ class Launcher:
         self.launch(trunk_module(self.target), "load_batch", blocks, 256, c_void_p(host_batch), self.rows)
         self.main.end_overlap()  # so every kernel may read the batch before it waits
         self.waiting.extend(ops)
-        while self.waiting:
+        self.launch_until(None)
+        self.join()
+
+    def launch_until(self, role: Role | None) -> None:
+        """Launches the waiting ops before the first one with this role, or all of them."""
+        while self.waiting and not (role and self.waiting[0][0].role is role):
             kind, args = self.waiting.popleft()
             kind.launch(self, args)
-        self.join()
+
+    @contextlib.contextmanager
+    def on_branch(self) -> Iterator[None]:
+        """What is launched meanwhile goes to `branch`. The caller says what follows what."""
+        self.main, self.branch = self.branch, self.main
+        yield
+        self.main, self.branch = self.branch, self.main
 
     def launch(
         self,
@@ -59,6 +73,10 @@ class Launcher:
     ) -> None:
         """Launches kernel(args, batch, *more)."""
         self.main.launch(module, kernel, grid, threads, args, self.batch, *more, shared_bytes=shared_bytes)
+
+    @property
+    def next_args(self) -> Any:
+        return self.waiting[0][1] if self.waiting else None
 
     def take(self, kind: OpType, fuses: Callable[[Any], bool]) -> Any:
         """The next op's arguments, if it is of this kind and `fuses`. The caller then launches it."""

@@ -1,31 +1,89 @@
-// The RMS norm of one row, with which several kernels end.
+// The RMS norm of rows. Several kernels begin or end with it, and it has the same bits in blocks of any size.
 #pragma once
 
 #include "kernels/cuda/common.cuh"
 
-// The whole block norms x[source] into row `row` of the outputs.
-INLINE void normalize_row(const NormArgs& args, i64 source, i64 row) {
-  __shared__ float scratch[ROW_THREADS / 32];
-  const float* x = args.x + source * args.width;
-  const int first = 4 * threadIdx.x;
-  const float4 first_gain =
-      first < args.width ? load4(args.gain + first) : float4{};  // on its way during the sum
-  float squares = 0;
-  for (int i = first; i < args.width; i += 4 * ROW_THREADS)
-    squares = add_products(load4(x + i), load4(x + i), squares);
-  const float factor = 1.0f / sqrtf(block_sum(squares, scratch) / args.width + args.epsilon);
-  for (int i = first; i < args.width; i += 4 * ROW_THREADS) {
-    const float4 in = load4(x + i), gain = i == first ? first_gain : load4(args.gain + i);
-    const float4 out = {in.x * factor * gain.x, in.y * factor * gain.y, in.z * factor * gain.z,
-                        in.w * factor * gain.w};
-    if (args.accumulate) {
-      float* values = args.values + row * args.width + i;
-      const float4 old = load4(values);
-      const float scale = args.scale ? *args.scale : 1.0f;
-      store4(values, {(old.x + out.x) * scale, (old.y + out.y) * scale, (old.z + out.z) * scale,
-                      (old.w + out.w) * scale});
-    } else {
-      store_both(out, row * args.width + i, args.values, args.blocks);
-    }
+// A lane's part of a span of floats.
+struct Eight {
+  float4 low, high;
+
+  static INLINE Eight at(const float* source) { return {load4(source), load4(source + 4)}; }
+
+  INLINE void store(float* target) const {
+    store4(target, low);
+    store4(target + 4, high);
   }
+
+  // Writes values[index .. index + 7] in both forms, if they are `inside` the row. The whole warp calls it.
+  INLINE void store_both(i64 index, float* values, ActivationBlock* blocks, bool inside) const {
+    if (inside) store(values + index);
+    const float parts[8] = {low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w};
+    quantize_lanes(parts, blocks + index / 32, WHOLE_WARP, inside);
+  }
+};
+
+// The block's warps share the spans of some rows, and call action(row, column, inside). A lane past the end
+// of its row is not `inside`, and gets the first column of the span.
+template <int Rows, class Action>
+INLINE void each_eight(int width, Action action) {
+#pragma unroll 1
+  for (int item = warp_index(); item < Rows * divide_up(width, SPAN); item += blockDim.x / 32) {
+    const int start = item / Rows * SPAN, column = start + 8 * lane_index();
+    action(item % Rows, column < width ? column : start, column < width);
+  }
+}
+
+// The whole block calls store(row, column, the normed Eight, inside), as in each_eight. That may overwrite x.
+template <int Rows, class Store>
+INLINE void normalize(const float* x, const float* gain, int width, float epsilon, Store store) {
+  constexpr int parts = 16;  // of a row's sum: span s belongs to part s % 16
+  __shared__ float4 part_sums[Rows][parts / 4];
+  const int used = min(parts, divide_up(width, SPAN));
+#pragma unroll 1
+  for (int item = warp_index(); item < Rows * used; item += blockDim.x / 32) {
+    const int row = item % Rows, part = item / Rows;
+    float squares = 0;
+#pragma unroll 1
+    for (int column = part * SPAN + 8 * lane_index(); column < width; column += parts * SPAN) {
+      const Eight in = Eight::at(x + row * width + column);
+      squares = add_products(in.high, in.high, add_products(in.low, in.low, squares));
+    }
+    squares = warp_sum(squares);
+    float* sums = reinterpret_cast<float*>(part_sums[row]);
+    if (lane_index() == part) sums[part] = squares;
+    if (part == 0 && lane_index() >= used && lane_index() < parts) sums[lane_index()] = 0;
+  }
+  __syncthreads();
+  each_eight<Rows>(width, [&](int row, int column, bool inside) {
+    const Eight in = inside ? Eight::at(x + row * width + column) : Eight{}, own = Eight::at(gain + column);
+    const auto sum = [](float4 four) { return (four.x + four.y) + (four.z + four.w); };
+    const float4* sums = part_sums[row];
+    const float squares = sum({sum(sums[0]), sum(sums[1]), sum(sums[2]), sum(sums[3])});
+    const float factor = rsqrtf(__fdividef(squares, width) + epsilon);
+    const auto normed = [&](float4 a, float4 b) {
+      return float4{a.x * factor * b.x, a.y * factor * b.y, a.z * factor * b.z, a.w * factor * b.w};
+    };
+    store(row, column, Eight{normed(in.low, own.low), normed(in.high, own.high)}, inside);
+  });
+}
+
+// The whole block norms `x` into row `row` of the op's outputs. x and the gain may lie in shared memory.
+INLINE void write_norm(const NormArgs& args, const float* x, const float* gain, i64 row) {
+  normalize<1>(x, gain, args.width, args.epsilon, [&](int, int column, Eight normed, bool inside) {
+    const i64 index = row * args.width + column;
+    if (!args.accumulate) return normed.store_both(index, args.values, args.blocks, inside);
+    if (!inside) return;
+    const Eight old = Eight::at(args.values + index);
+    const float scale = args.scale ? *args.scale : 1.0f;
+    const auto added = [&](float4 a, float4 b) {
+      return float4{(a.x + b.x) * scale, (a.y + b.y) * scale, (a.z + b.z) * scale, (a.w + b.w) * scale};
+    };
+    Eight{added(old.low, normed.low), added(old.high, normed.high)}.store(args.values + index);
+  });
+}
+
+// Likewise, for x[source], which the block itself may just have written.
+INLINE void normalize_row(const NormArgs& args, i64 source, i64 row) {
+  __syncthreads();
+  write_norm(args, args.x + source * args.width, args.gain, row);
 }

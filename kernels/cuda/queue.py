@@ -15,11 +15,18 @@ class Kernels:
     def __init__(self, images: dict[Module, bytes]) -> None:
         self._modules = {module: driver.moduleLoadData(image) for module, image in images.items()}
         self._functions: dict[tuple[Module, str], int] = {}
+        self._shared_limits: dict[int, int] = {}
 
     def find(self, module: Module, kernel: str) -> int:
         if (module, kernel) not in self._functions:
             self._functions[module, kernel] = driver.moduleGetFunction(self._modules[module], kernel)
         return self._functions[module, kernel]
+
+    def allow_shared(self, function: int, size: int) -> None:
+        """The limit only grows, since earlier launches may still wait in a graph."""
+        if size > self._shared_limits.get(function, _PLAIN_SHARED_BYTES):
+            driver.funcSetAttribute(function, _MOST_SHARED_BYTES, size)
+            self._shared_limits[function] = size
 
 
 class _Attribute(ctypes.Structure):
@@ -37,7 +44,7 @@ class _LaunchConfig(ctypes.Structure):
 
 _MAY_START_EARLY = _Attribute(6, (1,))  # CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
 _MOST_SHARED_BYTES = 8  # CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-_PLAIN_SHARED_BYTES = 48 * 1024  # a block gets so much without asking
+_PLAIN_SHARED_BYTES = 32 * 1024  # a block gets 48 KiB without asking, but that includes its static arrays
 
 
 class Queue:
@@ -58,8 +65,7 @@ class Queue:
         pointers = (ctypes.c_void_p * len(values))(*map(ctypes.addressof, values))
         blocks = (*((grid,) if isinstance(grid, int) else grid), 1, 1)[:3]
         function, sizes = self._kernels.find(module, kernel), (*blocks, threads, 1, 1, shared_bytes)
-        if shared_bytes > _PLAIN_SHARED_BYTES:
-            driver.funcSetAttribute(function, _MOST_SHARED_BYTES, shared_bytes)
+        self._kernels.allow_shared(function, shared_bytes)
         if self._overlaps and self.may_overlap and self._after_kernel:
             config = _LaunchConfig(sizes, self.stream, ctypes.pointer(_MAY_START_EARLY), 1)
             driver.check_status(_launch_ex()(ctypes.byref(config), ctypes.c_void_p(function), pointers, None))

@@ -1,7 +1,7 @@
-// Work on single rows that more than one kernel does.
+// Chooses a row's experts, which more than one kernel does.
 #pragma once
 
-#include "kernels/cuda/norm.cuh"
+#include "kernels/cuda/common.cuh"
 #include "kernels/ops/routing.h"
 
 // A warp does a row's routing; see routing.h. EXPERTS is set at compile time.
@@ -25,8 +25,8 @@ struct RoutingWarp {
   }
 };
 
-// The whole warp searches, and lane r gets the expert of rank r.
-INLINE int best_experts(const GateArgs& args, const RowRouting& routing) {
+// The whole warp searches, and lane r gets the expert of rank r, for r < ranks.
+INLINE int best_experts(const RowRouting& routing, int ranks) {
   constexpr int per_lane = RoutingWarp::per_lane;
   float scores[per_lane];
   routing.fill_scores(RoutingWarp{}, scores);
@@ -34,7 +34,7 @@ INLINE int best_experts(const GateArgs& args, const RowRouting& routing) {
 #pragma unroll
   for (int i = 0; i < per_lane; i++) keys[i] = 32 * i + lane_index() < EXPERTS ? ordered_key(scores[i]) : 0;
   int chosen = 0;
-  for (int rank = 0; rank < args.top_k; rank++) {
+  for (int rank = 0; rank < ranks; rank++) {
     u32 best = 0;
     int expert = 0;
 #pragma unroll
@@ -51,18 +51,24 @@ INLINE int best_experts(const GateArgs& args, const RowRouting& routing) {
   return chosen;
 }
 
-// One warp chooses a row's experts.
-INLINE void choose_experts(const GateArgs& args, const Batch* batch, bool prediction, i64 row) {
+// Likewise, or from the router's table. The row may lie past the end of the batch.
+INLINE int ranked_experts(const GateArgs& args, const Router& router, const RowRouting& routing,
+                          const Batch* batch, int row, int ranks) {
+  if (!router.by_token) return best_experts(routing, ranks);
+  const int token = batch->row[min(row, batch->rows - 1)].token;
+  return router.by_token[token * args.top_k + min(lane_index(), args.top_k - 1)];
+}
+
+// One warp chooses a row's experts, and stores them with their weights. Lane r returns the one of rank r.
+INLINE int choose_experts(const GateArgs& args, const Batch* batch, bool prediction, i64 row) {
   const Router router = prediction ? args.router[1] : args.router[0];
   const RowRouting routing(args, router, prediction, row);
-  const int chosen =
-      router.by_token
-          ? router.by_token[batch->row[row].token * args.top_k + min(lane_index(), args.top_k - 1)]
-          : best_experts(args, routing);
+  const int chosen = ranked_experts(args, router, routing, batch, row, args.top_k);
   const float weight = routing.weight(chosen, __shfl_sync(WHOLE_WARP, chosen, 0));
   const float total = warp_sum(lane_index() < args.top_k ? weight : 0.0f);
   if (lane_index() < args.top_k) {
     router.ids[row * args.top_k + lane_index()] = chosen;
     if (!prediction) args.weights[row * args.top_k + lane_index()] = routing.normalized(weight, total);
   }
+  return chosen;
 }

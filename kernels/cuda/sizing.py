@@ -3,12 +3,9 @@
 from dataclasses import dataclass
 
 from strata.kernels.abi import (
-    ACTIVATION_BLOCK_BYTES,
     BFLOAT_STRIDE,
-    GATED_TILES,
     GEMM_ROWS,
     GEMM_TILES,
-    GEMV_THREADS,
     INPUT_STRIDE,
     SPAN,
 )
@@ -38,21 +35,6 @@ class Block:
 GEMM_BLOCK = Block(GEMM_TILES, 32 * GEMM_TILES, 2 * GEMM_ROWS * INPUT_STRIDE)
 
 
-def gemv_block(columns: int, rows: int = 1, tiles: int | None = None, with_bfloats: bool = False) -> Block:
-    """Half a warp takes a span. By default the tiles fill four warps, or give BF16 a warp a span."""
-    spans = ceil(columns, SPAN)
-    tiles = tiles or max(2 * ceil(4, spans) if spans < 8 else 1, 1 + with_bfloats)
-    warps = _even_share(ceil(tiles * spans, 2), GEMV_THREADS // 32)
-    row_bytes = 4 * tiles * spans * TILE_ROWS + max(
-        columns // 32 * ACTIVATION_BLOCK_BYTES, with_bfloats * warps * BFLOAT_STRIDE
-    )
-    return Block(tiles, 32 * warps, rows * row_bytes)
-
-
-def gate_up_block(hidden: int) -> Block:
-    return gemv_block(hidden, tiles=GATED_TILES)
-
-
 def gemm_small_block(formats: list[Format], columns: int, batch: int) -> Block:
     warp_bytes = max(
         (kind.tiled_bytes(TILE_ROWS, SPAN) + batch * INPUT_STRIDE) * kind.quantized for kind in formats
@@ -72,11 +54,11 @@ def most_shared_bytes(architecture: int) -> int:
 def _spans_by_warp(columns: int, batch: int, warp_bytes: int, most_warps: int) -> Block:
     spans = ceil(columns, SPAN)
     sums_bytes = 4 * spans * batch * TILE_ROWS
-    warps = _even_share(spans, min(most_warps, (_SHARED_BYTES - sums_bytes) // max(warp_bytes, 1)))
+    warps = even_share(spans, min(most_warps, (_SHARED_BYTES - sums_bytes) // max(warp_bytes, 1)))
     return Block(1, 32 * warps, warps * warp_bytes + sums_bytes)
 
 
-def _even_share(tasks: int, most_workers: int) -> int:
+def even_share(tasks: int, most_workers: int) -> int:
     """The fewest workers that need no more rounds than the most would."""
     return ceil(tasks, ceil(tasks, most_workers))
 

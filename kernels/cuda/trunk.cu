@@ -1,6 +1,6 @@
-// The small kernels of the trunk: the batch, norms, the gate and sampling.
+// The small kernels of the trunk: the batch, norms and the gate.
+#include "kernels/cuda/norm.cuh"
 #include "kernels/cuda/rows.cuh"
-#include "kernels/ops/sampling.h"
 
 // Brings the batch from host memory, for at most `rows` rows.
 KERNEL(256) load_batch(const uint4* host, uint4* device, int rows) {
@@ -12,26 +12,30 @@ KERNEL(256) load_batch(const uint4* host, uint4* device, int rows) {
 // Grid: [rows or outputs].
 KERNEL(ROW_THREADS) norm_rows(const NormArgs args, const Batch* batch) {
   prefetch(args.gain, args.width * sizeof(float));
-  await_previous_kernel();
   const int row = blockIdx.x;
-  if (row >= (args.outputs_only ? batch->outputs : batch->rows)) return;
-  normalize_row(args, args.outputs_only ? batch->output[row].row : row, row);
+  const bool is_idle = args.outputs_only ? row >= batch->outputs : row > 0 && row >= batch->rows;
+  const i64 source = args.outputs_only && !is_idle ? batch->output[row].row : row;
+  await_previous_kernel();
+  if (!is_idle) write_norm(args, args.x + source * args.width, args.gain, row);
 }
 
 INLINE Router router_of(const GateArgs& args) { return blockIdx.z ? args.router[1] : args.router[0]; }
 
-// A warp takes Size rows and Size experts. Each logit is summed alike for any Size.
-template <int Size>
-INLINE void gate_logits(const GateArgs& args, int first_row, int rows, int first_expert) {
+// A warp takes four rows and four experts. Grid: [experts / 16][rows / 4][routers].
+KERNEL(128) gate_large(const GateArgs args, const Batch* batch) {
+  constexpr int size = 4;
+  await_previous_kernel();
   const Router router = router_of(args);
+  const int rows = batch->rows, first_row = size * blockIdx.y,
+            first_expert = size * (4 * blockIdx.x + warp_index());
   if (first_row >= rows || first_expert >= EXPERTS) return;
-  float sums[Size][Size] = {}, squares[Size] = {};
-#pragma unroll(Size == 1 ? 16 : 2)
+  float sums[size][size] = {}, squares[size] = {};
+#pragma unroll 2
   for (int i = 4 * lane_index(); i < args.width; i += 128) {
     const float4 gain = router.gain ? load4(router.gain + i) : float4{1, 1, 1, 1};
-    float4 inputs[Size], weights[Size];
+    float4 inputs[size], weights[size];
 #pragma unroll
-    for (int j = 0; j < Size; j++) {
+    for (int j = 0; j < size; j++) {
       inputs[j] = load4(router.x + i64(min(first_row + j, rows - 1)) * args.width + i);
       if (router.gain) squares[j] = add_products(inputs[j], inputs[j], squares[j]);
       weights[j] = load4(router.matrix + min(first_expert + j, EXPERTS - 1) * args.width + i);
@@ -39,34 +43,78 @@ INLINE void gate_logits(const GateArgs& args, int first_row, int rows, int first
                     weights[j].w * gain.w};
     }
 #pragma unroll
-    for (int j = 0; j < Size * Size; j++) {
-      sums[j / Size][j % Size] = add_products(inputs[j / Size], weights[j % Size], sums[j / Size][j % Size]);
+    for (int j = 0; j < size * size; j++) {
+      sums[j / size][j % size] = add_products(inputs[j / size], weights[j % size], sums[j / size][j % size]);
     }
   }
-  float factors[Size];
+  float factors[size];
 #pragma unroll
-  for (int j = 0; j < Size; j++)
+  for (int j = 0; j < size; j++)
     factors[j] = router.gain ? rsqrtf(warp_sum(squares[j]) / args.width + args.epsilon) : 1.0f;
 #pragma unroll
-  for (int j = 0; j < Size * Size; j++) {
-    const int row = first_row + j / Size, expert = first_expert + j % Size;
-    const float logit = warp_sum(sums[j / Size][j % Size]) * factors[j / Size];
+  for (int j = 0; j < size * size; j++) {
+    const int row = first_row + j / size, expert = first_expert + j % size;
+    const float logit = warp_sum(sums[j / size][j % size]) * factors[j / size];
     if (lane_index() == 0 && row < rows && expert < EXPERTS)
       router.logits[row * EXPERTS + expert] = router.bias ? logit + router.bias[expert] : logit;
   }
 }
 
-// Grid: [experts][rows][routers].
-KERNEL(32) gate_small(const GateArgs args, const Batch* batch) {
-  prefetch(router_of(args).matrix + blockIdx.x * args.width, args.width * sizeof(float));
-  await_previous_kernel();
-  gate_logits<1>(args, blockIdx.y, batch->rows, blockIdx.x);
-}
+// Each of the first `warps` warps takes one logit, which it sums as gate_large does. If a router has a gain,
+// the block norms its input first. One more block then does the whole op `norm`, if that is given.
+// Grid: [experts / warps, and that one][rows][routers]. Shared memory: a row of x, and the gain.
+KERNEL(ROW_THREADS) gate_small(const GateArgs args, const NormArgs norm, int warps) {
+  constexpr int held = 16;
+  const Router router = router_of(args);
+  const int row = blockIdx.y, expert = blockIdx.x * warps + warp_index();
+  float *x = reinterpret_cast<float*>(shared_memory), *gain = x + args.width;
+  const auto start_loads = [&] {
+    start_copies(x, router.x + row * args.width, args.width * sizeof(float));
+    if (router.gain) start_copies(gain, router.gain, args.width * sizeof(float));
+  };
+  if (INPUTS_FIRST) start_loads();
 
-// Grid: [experts / 16][rows / 4][routers].
-KERNEL(128) gate_large(const GateArgs args, const Batch* batch) {
+  const bool multiplies = warp_index() < warps && expert < EXPERTS;
+  const int width = multiplies ? args.width : 0;
+  const float* matrix = router.matrix + expert * args.width;
+  float4 weights[held];
+  const auto load_weights = [&](int first) {
+#pragma unroll
+    for (int i = 0; i < held; i++) {
+      if (first + 128 * i < width)
+        weights[i] = __ldcg(reinterpret_cast<const float4*>(matrix + first + 128 * i));
+    }
+  };
+  load_weights(4 * lane_index());
+  prefetch(matrix + 128 * held, (width - 128 * held) * int(sizeof(float)), lane_index(), 32);
+  const float bias = multiplies && router.bias ? router.bias[expert] : 0.0f;
+
   await_previous_kernel();
-  gate_logits<4>(args, 4 * blockIdx.y, batch->rows, 16 * blockIdx.x + 4 * warp_index());
+  if (!INPUTS_FIRST) start_loads();
+  finish_copies();
+  __syncthreads();
+  if (blockIdx.x * warps >= EXPERTS) {
+    if (blockIdx.z == 0) write_norm(norm, x, gain, row);
+    return;
+  }
+  if (router.gain) {
+    normalize<1>(x, gain, args.width, args.epsilon, [&](int, int column, Eight normed, bool inside) {
+      if (inside) normed.store(x + column);
+    });
+    __syncthreads();
+  }
+  if (!multiplies) return;
+  float sum = 0;
+#pragma unroll 1
+  for (int first = 4 * lane_index(); first < width; first += 128 * held) {
+    if (first >= 128 * held) load_weights(first);
+#pragma unroll
+    for (int i = 0; i < held; i++) {
+      if (first + 128 * i < width) sum = add_products(load4(x + first + 128 * i), weights[i], sum);
+    }
+  }
+  sum = warp_sum(sum);
+  if (lane_index() == 0) router.logits[row * EXPERTS + expert] = router.bias ? sum + bias : sum;
 }
 
 // Grid: [rows, a warp each][routers].
@@ -74,47 +122,4 @@ KERNEL(128) gate_choose(const GateArgs args, const Batch* batch) {
   await_previous_kernel();
   const int row = 4 * blockIdx.x + warp_index();
   if (row < batch->rows) choose_experts(args, batch, blockIdx.y, row);
-}
-
-struct WholeBlock {
-  template <class Action>
-  INLINE void each(int count, Action action) const {
-#pragma unroll 8
-    for (int i = threadIdx.x; i < count; i += SAMPLE_THREADS) action(i);
-  }
-
-  template <class Merge>
-  INLINE u64 reduce(u64 value, Merge merge) const {
-    __shared__ u64 by_warp[SAMPLE_THREADS / 32];
-    const auto across_warp = [&](u64 own) {
-      for (int distance = 16; distance > 0; distance /= 2)
-        own = merge(own, __shfl_xor_sync(WHOLE_WARP, own, distance));
-      return own;
-    };
-    value = across_warp(value);
-    __syncthreads();
-    if (lane_index() == 0) by_warp[warp_index()] = value;
-    __syncthreads();
-    return across_warp(by_warp[lane_index()]);
-  }
-  INLINE u64 largest(u64 value) const {
-    return reduce(value, [](u64 a, u64 b) { return larger(a, b); });
-  }
-  INLINE u64 total(u64 value) const {
-    return reduce(value, [](u64 a, u64 b) { return a + b; });
-  }
-  INLINE int next_index() const { return atomicAdd(indices, 1); }
-  INLINE bool leads() const { return threadIdx.x == 0; }
-
-  int* indices;
-};
-
-// Grid: [outputs].
-KERNEL(SAMPLE_THREADS) sample_tokens(const SampleArgs args, const Batch* batch) {
-  await_previous_kernel();
-  __shared__ int indices;
-  if (blockIdx.x >= batch->outputs) return;
-  if (threadIdx.x == 0) indices = 0;  // the sampler reduces before it counts
-  WholeBlock team = {&indices};
-  TokenSampler<WholeBlock>(team, args, batch->output[blockIdx.x], blockIdx.x).run();
 }

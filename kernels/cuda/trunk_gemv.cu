@@ -1,33 +1,135 @@
-// The trunk's matrices for a few rows. A module has all of a model's formats, so that one launch takes
-// matrices of any.
+// The trunk's matrices for ROWS rows. A module has many formats, so that one launch takes matrices of any;
+// HAS_BFLOATS says whether BF16 is one. With ROWS = 0 all matrices are BF16, and the rows come in batches
+// of 8.
 #include "kernels/cuda/gemm_bf16.cuh"
 #include "kernels/cuda/gemv.cuh"
+#include "kernels/cuda/prologue.cuh"
 #include "kernels/cuda/trunk_job.cuh"
 
-// It computes all ROWS rows, in the batch or not, so as not to wait for their count. With ROWS = 0 all
-// matrices are BF16, in batches of 8 rows. Grid: [parts: `tiles` tiles, or one of BF16][batches][blocks that
-// share a tile].
-KERNEL(GEMV_THREADS)
-multiply_rows(const MatmulArgs args, const Batch* batch, int tiles, SharedTiles* meeting) {
-  int tile;
-  Job job = own_job(args, [&](const Matrix& matrix) { return matrix.type == BF16::id ? 1 : tiles; }, tile);
-  job.first = blockIdx.y * SMALL_BATCH_ROWS;
-  job.count = ROWS;
+// What a product needs from memory before it is stored. A thread loads its first one along with the inputs.
+struct Addends {
+  float old = 0, scale = 0, bias = 0;
+
+  Addends() = default;
+  INLINE Addends(const Job& job, int input_row, int weight_row) {
+    if (input_row >= job.count || weight_row >= job.matrix.rows) return;
+    const Epilogue& epilogue = job.matrix.epilogue;
+    if (job.accumulate) old = job.out(input_row)[weight_row];
+    if (EPILOGUE && epilogue.scale) scale = *epilogue.scale;
+    if (EPILOGUE && epilogue.bias) bias = epilogue.bias[weight_row];
+  }
+
+  // Like Job::write.
+  INLINE void write(const Job& job, int input_row, int weight_row, float product) const {
+    if (weight_row >= job.matrix.rows) return;
+    if (EPILOGUE) {
+      product = apply_epilogue(
+          job.matrix.epilogue, weight_row, product, [&](const float*) { return bias; },
+          [&](const float*) { return scale; });
+    }
+    job.out(input_row)[weight_row] = fused(product, job.scale, old);
+  }
+};
+
+// The block multiplies `count` tiles, from `first` on.
+template <int Rows>
+INLINE void multiply_tiles(const Job& job, int first, int count, const NormArgs& norm,
+                           const ActivateArgs& activation) {
+  const Gemv gemv(job.columns, count);
+  const Prologue<Rows> prologue(norm, activation, gemv.staged(Rows));
+  const auto weight_row = [&](int index) { return first * TILE_ROWS + index / Rows; };
+  Addends addends;
+  const auto load_addends = [&] {
+    if (threadIdx.x < Rows * count * TILE_ROWS)
+      addends = Addends(job, threadIdx.x % Rows, weight_row(threadIdx.x));
+  };
+  const auto tiles_as = [&](auto format) {
+    return [&](int tile) {
+      return job.matrix.tiles + (first + tile) * tile_bytes<decltype(format)>(job.columns);
+    };
+  };
+  if (prologue.exists()) {
+    if (INPUTS_FIRST) prologue.start_loads();
+    with_format(job.matrix.type,
+                [&](auto format) { gemv.prefetch_first<decltype(format)>(tiles_as(format)); });
+    await_previous_kernel();
+    if (!INPUTS_FIRST) prologue.start_loads();
+    load_addends();
+    prologue.compute();
+    __syncthreads();
+  }
   with_format(job.matrix.type, [&](auto format) {
     using Format = decltype(format);
-    if constexpr (Format::id == BF16::id) {
-      bfloat_product(job, tile, meeting, [&] {
-        const int rows = await_rows(args, batch);
-        return ROWS ? ROWS : min(rows - job.first, SMALL_BATCH_ROWS);
-      });
-    } else {
-      const int count = min(tiles, divide_up(job.matrix.rows, TILE_ROWS) - tile), height = count * TILE_ROWS;
-      const Gemv gemv(job.columns, count);
-      const u8* start = job.matrix.tiles + tile * tile_bytes<Format>(job.columns);
-      gemv.run<Format, ROWS>(start, job.matrix.operand, [] { await_previous_kernel(); });
-      for (int i = threadIdx.x; i < ROWS * height; i += blockDim.x) {
-        job.write(i / height, tile * TILE_ROWS + i % height, gemv.total(i / height, i % height));
-      }
+    if constexpr (Format::id != BF16::id) {
+      const int row_bytes = operand_bytes<Format>(job.columns);
+      const auto start_loads = [&] {
+        if (!Format::quantized) return;
+        if (!HEADS) return start_copies(gemv.staged(Rows), job.input<Format>(0), Rows * row_bytes);
+#pragma unroll 1
+        for (int row = 0; row < Rows; row++)
+          start_copies(gemv.staged(Rows) + row * row_bytes, job.input<Format>(row), row_bytes);
+      };
+      if (INPUTS_FIRST && !prologue.exists()) start_loads();
+      gemv.multiply<Format, Rows>(
+          tiles_as(format), [&](int) { return Format::quantized ? gemv.staged(Rows) : job.input<Format>(0); },
+          Format::quantized ? row_bytes : job.heads * row_bytes,
+          [&] {
+            if (prologue.exists()) return;
+            await_previous_kernel();
+            if (!INPUTS_FIRST) start_loads();
+            load_addends();
+            finish_copies();
+            __syncthreads();
+          });
     }
   });
+#pragma unroll 1
+  for (int i = threadIdx.x; i < Rows * count * TILE_ROWS; i += blockDim.x) {
+    if (i != threadIdx.x) addends = Addends(job, i % Rows, weight_row(i));
+    addends.write(job, i % Rows, weight_row(i), gemv.total(i % Rows, i / Rows));
+  }
+  if (prologue.exists()) prologue.write_results();
+}
+
+// How the blocks share the matrices. Each takes `tiles` tiles, or one of BF16.
+struct Parts {
+  int tiles;
+  int first_block[MAX_MATRICES];  // past the grid for a matrix that is absent
+};
+
+INLINE Job job_of_block(const MatmulArgs& args, const Parts& parts, int& tile) {
+  int index = 0, first_block = 0;
+#pragma unroll
+  for (int next = 1; next < MAX_MATRICES; next++) {
+    if (blockIdx.x >= parts.first_block[next]) index = next, first_block = parts.first_block[next];
+  }
+  const int first_row = ROWS ? 0 : blockIdx.y * SMALL_BATCH_ROWS;
+  Job job = {args.matrix[index], args.columns, nullptr, 1, first_row, ROWS, args.scale, args.accumulate != 0};
+  tile = (blockIdx.x - first_block) * (job.matrix.type == BF16::id ? 1 : parts.tiles);
+  if (HEADS && args.head_rows) {
+    job.heads = divide_small(job.matrix.rows, args.head_rows);
+    job.head = divide_small(tile * TILE_ROWS, args.head_rows);
+  }
+  return job;
+}
+
+// It computes all ROWS rows, in the batch or not, so as not to wait for their count. Only quantized matrices
+// may have a prologue. Grid: [parts][batches][blocks that share a tile].
+KERNEL(GEMV_THREADS)
+multiply_rows(const MatmulArgs args, const Batch* batch, const Parts parts, SharedTiles* meeting,
+              const NormArgs norm, const ActivateArgs activation, const u8* next_weights, int next_bytes) {
+  int tile;
+  const Job job = job_of_block(args, parts, tile);
+  if (HAS_BFLOATS && job.matrix.type == BF16::id) {
+    bfloat_product(job, tile, meeting, [&] {
+      const int rows = await_rows(args, batch);
+      return ROWS ? ROWS : min(rows - job.first, SMALL_BATCH_ROWS);
+    });
+  } else if constexpr (ROWS > 0) {
+    const int count = min(parts.tiles, divide_up(job.matrix.rows, TILE_ROWS) - tile);
+    multiply_tiles<ROWS ? ROWS : 1>(job, tile, count, norm, activation);
+  }
+  // The last blocks do it, so that this kernel's own weights do not push those out again.
+  if (blockIdx.y == 0 && blockIdx.z == 0)
+    prefetch_share(next_weights, next_bytes, gridDim.x - 1 - blockIdx.x, min(gridDim.x, 128u));
 }

@@ -3,6 +3,7 @@
 from typing import Any
 
 from strata.kernels import abi
+from strata.kernels.cuda.gemv_launches import launch_as_prologue
 from strata.kernels.cuda.launcher import Launcher
 from strata.kernels.cuda.modules import module
 from strata.kernels.cuda.sizing import ceil
@@ -77,6 +78,8 @@ def _activate(ops: Trace, like: Rows, streams: int = 1, /, x_scale: float = 1.0,
 
 
 def _launch(cuda: Launcher, args: abi.ActivateArgs) -> None:
+    if launch_as_prologue(cuda, args):
+        return
     grid = (cuda.rows_of(args), ceil(args.width, 4 * 128))
     cuda.launch(ELEMENTWISE_MODULE, "activate_rows", grid, 128, args)
 

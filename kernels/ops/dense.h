@@ -110,12 +110,23 @@ struct ExpertsArgs {
   float scale;
 };
 
+// What the stages of sampling.h hand on, for one row.
+constexpr int SAMPLE_PARTS = 128;
+struct SampleState {
+  u64 best[SAMPLE_PARTS];           // by the model's own logits
+  u64 best_adjusted[SAMPLE_PARTS];  // after the token sets
+  u64 powers[SAMPLE_PARTS];
+  int candidates;
+};
+constexpr int SAMPLE_STATE_BYTES = sizeof(SampleState);
+
 struct SampleArgs {
   const float* logits;    // [outputs][vocabulary]
   const float* bias;      // likewise, in host memory; only those of BIASED_TOKENS are valid
   u64* candidates;        // likewise, scratch
   const u32* token_sets;  // [outputs][TOKEN_SETS][a bit for each token], in host memory
   u32* near_sets;         // scratch for a copy of those
+  SampleState* states;    // [outputs], scratch
   SampledToken* samples;  // [outputs]
   int vocabulary;
 };

@@ -3,6 +3,8 @@
 import dataclasses
 
 from strata.kernels import abi
+from strata.kernels.cuda.gate_launches import launch_with_routers
+from strata.kernels.cuda.gemv_launches import launch_as_prologue
 from strata.kernels.cuda.launcher import Launcher
 from strata.kernels.cuda.matmul_launches import launch_matmul, matmul_modules
 from strata.kernels.cuda.modules import Module, module, trunk_module
@@ -111,6 +113,8 @@ def _embed_module(args: abi.EmbedArgs) -> Module:
 
 
 def _launch_norm(cuda: Launcher, args: abi.NormArgs) -> None:
+    if launch_with_routers(cuda, args) or launch_as_prologue(cuda, args):
+        return
     cuda.launch(trunk_module(cuda.target), "norm_rows", cuda.rows_of(args), abi.ROW_THREADS, args)
 
 

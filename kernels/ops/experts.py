@@ -4,10 +4,11 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from strata.kernels import abi
-from strata.kernels.cuda.expert_launches import expert_modules, launch_experts
+from strata.kernels.cuda.expert_gemv_launches import cached_module, launch_cached, needs_no_plan
+from strata.kernels.cuda.expert_launches import expert_modules, launch_combine, launch_experts
+from strata.kernels.cuda.gate_launches import fits_shared, launch_routers
 from strata.kernels.cuda.launcher import Launcher
 from strata.kernels.cuda.modules import Module, Target, trunk_module
-from strata.kernels.cuda.sizing import ceil
 from strata.kernels.graph.buffer import Buffer, Region
 from strata.kernels.graph.expert_layout import ExpertShape
 from strata.kernels.graph.op import OpType, Role, Runtime
@@ -114,21 +115,19 @@ def add_experts(
 
 def _launch_gate(cuda: Launcher, args: abi.GateArgs) -> None:
     """Launches all up to the gate's experts too, and the norm after them if it can be fused."""
-    kernels, rows = trunk_module(cuda.target), cuda.rows
-    if args.router[0].matrix and cuda.small:
-        cuda.launch(kernels, "gate_small", (args.experts, rows, args.routers), 32, args)
-    elif args.router[0].matrix:
-        cuda.launch(kernels, "gate_large", (ceil(args.experts, 16), ceil(rows, 4), args.routers), 128, args)
-    if not cuda.small:  # in a small batch the experts' first kernel chooses
-        cuda.launch(kernels, "gate_choose", (ceil(rows, 4), args.routers), 128, args)
-
-    waiting, beside = cuda.waiting, []
-    while waiting[0][0] is not EXPERTS:
-        beside.append(waiting.popleft())
-    _, experts = waiting.popleft()
-    kind, norm = waiting[0] if waiting else (None, abi.NormArgs())
-    fuses = kind is NORM and not norm.outputs_only and norm.x == experts.x
-    launch_experts(cuda, experts, args, beside, waiting.popleft()[1] if fuses else abi.NormArgs())
+    launch_routers(cuda, args)
+    experts = next(each for kind, each in cuda.waiting if kind is EXPERTS)
+    if needs_no_plan(cuda, experts):
+        cuda.launch_until(Role.EXPERTS)
+        cuda.waiting.popleft()
+        launch_cached(cuda, experts, args)
+        return
+    launch_experts(cuda, experts, args)
+    cuda.waiting.popleft()
+    norm = cuda.take(
+        NORM, lambda norm: not norm.outputs_only and norm.x == experts.x and fits_shared(cuda, norm.width)
+    )
+    launch_combine(cuda, experts, norm)
 
 
 def _launch_alone(cuda: Launcher, args: abi.ExpertsArgs) -> None:
@@ -137,7 +136,8 @@ def _launch_alone(cuda: Launcher, args: abi.ExpertsArgs) -> None:
 
 def _modules(args: abi.ExpertsArgs, target: Target) -> list[Module]:
     layout = target.program.experts
-    return expert_modules(layout, layout.shapes[args.layer])
+    shape = layout.shapes[args.layer]
+    return [*expert_modules(layout, shape), cached_module(layout, shape)]
 
 
 GATE = OpType(

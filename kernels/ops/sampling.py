@@ -2,7 +2,7 @@
 
 from strata.kernels import abi
 from strata.kernels.cuda.launcher import Launcher
-from strata.kernels.cuda.modules import trunk_module
+from strata.kernels.cuda.modules import module
 from strata.kernels.cuda.sizing import ceil
 from strata.kernels.graph.batch import token_set_bytes
 from strata.kernels.graph.buffer import Buffer, Region
@@ -10,6 +10,9 @@ from strata.kernels.graph.op import OpType, Runtime
 from strata.kernels.graph.trace import Rows, Trace
 from strata.kernels.ops import reference
 from strata.kernels.ops.activations import ELEMENTWISE_MODULE
+
+_MODULE = module("sampling")
+_PART_THREADS, _BLOCKS_PER_PROCESSOR = 256, 16
 
 
 def sample(ops: Trace, logits: Rows) -> None:
@@ -22,6 +25,7 @@ def sample(ops: Trace, logits: Rows) -> None:
         token_sets=Runtime.TOKEN_SETS,
         near_sets=ops.scratch(abi.TOKEN_SETS * token_set_bytes(logits.width), ops.limits.logits_rows),
         candidates=ops.scratch(8 * logits.width, ops.limits.logits_rows),
+        states=ops.scratch(abi.SAMPLE_STATE_BYTES, ops.limits.logits_rows),
         samples=Runtime.SAMPLES,
         vocabulary=logits.width,
     )
@@ -44,7 +48,12 @@ def _carried(ops: Trace, hidden: Rows) -> Buffer:
 
 
 def _launch_sample(cuda: Launcher, args: abi.SampleArgs) -> None:
-    cuda.launch(trunk_module(cuda.target), "sample_tokens", cuda.logits_rows, abi.SAMPLE_THREADS, args)
+    rows, teams = cuda.logits_rows, abi.SAMPLE_PARTS
+    while teams > 1 and teams * rows > _BLOCKS_PER_PROCESSOR * cuda.target.processors:
+        teams //= 2
+    for kernel in ("scan_logits", "gather_candidates"):
+        cuda.launch(_MODULE, kernel, (rows, teams), _PART_THREADS, args)
+    cuda.launch(_MODULE, "sample_tokens", rows, abi.SAMPLE_THREADS, args)
 
 
 def _launch_gather(cuda: Launcher, args: abi.GatherArgs) -> None:
@@ -54,7 +63,7 @@ def _launch_gather(cuda: Launcher, args: abi.GatherArgs) -> None:
 SAMPLE = OpType(
     name="sample",
     args=abi.SampleArgs,
-    modules=lambda args, target: [trunk_module(target)],
+    modules=lambda args, target: [_MODULE],
     launch=_launch_sample,
     reference=reference.greedy,
 )

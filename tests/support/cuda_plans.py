@@ -42,7 +42,7 @@ class RecordingQueue:
 def planned_launches(target):
     """The distinct launches of every pass and capacity, with a full expert cache and with a partial one."""
     program, launches = target.program, set()
-    queues = [RecordingQueue(launches), RecordingQueue(launches)]
+    queues = [RecordingQueue(launches) for _ in range(3)]
     for power in range(math.ceil(math.log2(program.limits.rows)) + 1):
         capacity = program.capacity(1 << power)
         supply = {Runtime.MAX_ENTRIES: capacity * program.experts.top_k}.get

@@ -86,4 +86,4 @@ def expert_backend(name, shape, weights, inputs, routes):
     program = trace.finish()
     arena = segment.private(program.experts.total_bytes)
     arena.reshape(EXPERTS, -1)[:] = blob_of(shape, weights)
-    return started(name, program, arena), program.ops[1].values["products"]
+    return started(name, program, arena), x.values

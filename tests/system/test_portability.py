@@ -18,9 +18,9 @@ from strata.shm.errors import InputError
 from expert_cases import case, expert_backend
 
 shape, weights, rows, expected = case("Q4_0")
-backend, products = expert_backend("auto", shape, weights, rows[:3], np.zeros(3, int))
+backend, x = expert_backend("auto", shape, weights, rows[:3], np.zeros(3, int))
 run(backend, 3)
-assert backend.read(backend.address_of(products), expected[:3].nbytes).tobytes() == expected[:3].tobytes()
+assert backend.read(backend.address_of(x), expected[:3].nbytes).tobytes() == expected[:3].tobytes()
 print(backend.description)
 try:
     native.choose_isa("avx512")

@@ -21,12 +21,13 @@ def test_expert_rows_have_the_bits_of_the_reference(name, case_name):
     sizes = range(1, MOST_ROWS + 1)
     routes = np.concatenate([np.full(size, size - 1) for size in reversed(sizes)])
     sources = np.arange(len(routes)) % MOST_ROWS
-    backend, products = expert_backend(name, shape, weights, rows[sources], routes)
+    backend, x = expert_backend(name, shape, weights, rows[sources], routes)
+    expected = expected + np.float32(0)  # each row is added to a residual of zeros
     for count in [*sizes, len(routes)]:
         backend.prepare(count)
-        backend.write(backend.address_of(products), np.zeros((count, shape.hidden), np.float32))
+        backend.write(backend.address_of(x), np.zeros((count, shape.hidden), np.float32))
         run(backend, count)
-        found = backend.read(backend.address_of(products), 4 * count * shape.hidden).view(np.uint32)
+        found = backend.read(backend.address_of(x), 4 * count * shape.hidden).view(np.uint32)
         np.testing.assert_array_equal(
             found, expected[sources[:count]].view(np.uint32).ravel(), f"{count} rows"
         )
