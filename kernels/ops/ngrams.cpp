@@ -7,6 +7,7 @@
 #include <cerrno>
 #include <chrono>
 #include <thread>
+#include <utility>
 #include <vector>
 
 #include "kernels/ops/ngrams.h"
@@ -15,7 +16,7 @@ EXPORT void tile_matrix(int type, const u8* source, int rows, int columns, u8* t
 
 namespace {
 
-constexpr int TASK_ROWS = 4 * TILE_ROWS, MOST_THREADS = 8;
+constexpr int TASK_ROWS = TILE_ROWS, THREAD_ROWS = 2 * TILE_ROWS, MOST_THREADS = 8;
 constexpr std::chrono::microseconds DISK_READ(25);  // at least
 
 // Appends the file offset of each head's row. earlier: the last two tokens, -1 before the start.
@@ -30,23 +31,29 @@ void locate(const NgramSource& table, int token, const int* earlier, std::vector
   }
 }
 
-int gather_rows(const NgramSource& table, const Batch& batch, const int* earlier, int first, u8* tiles) {
+// `is_cold` says whether a row of the last call came from the disk, and then whether one of these did.
+int gather_rows(const NgramSource& table, const Batch& batch, const int* earlier, int first, u8* tiles,
+                bool& is_cold) {
   const int rows = std::min(TASK_ROWS, batch.rows - first);
   std::vector<i64> offsets;
   for (int row = first; row < first + rows; row++)
     locate(table, batch.row[row].token, earlier + 2 * row, offsets);
   std::vector<u8> bytes(offsets.size() * table.row_bytes);
-  bool asked_ahead = false;
+  // The disk gets all requests at once. That would only slow rows that are in the page cache.
+  size_t asked_from = offsets.size();
+  const auto ask_from = [&](size_t start) {
+    for (size_t i = start; i < asked_from; i++)
+      posix_fadvise(table.descriptor, offsets[i], table.row_bytes, POSIX_FADV_WILLNEED);
+    asked_from = std::min(asked_from, start);
+  };
+  if (std::exchange(is_cold, false)) ask_from(0);
   for (size_t i = 0; i < offsets.size(); i++) {
     const auto began = std::chrono::steady_clock::now();
     const i64 count = pread(table.descriptor, &bytes[i * table.row_bytes], table.row_bytes, offsets[i]);
     if (count != table.row_bytes) return count < 0 ? errno : -1;
-    // Once a row has had to come from the disk, that gets all the other requests at once.
-    if (asked_ahead || std::chrono::steady_clock::now() - began < DISK_READ) continue;
-    asked_ahead = true;
-    for (size_t later = i + 1; later < offsets.size(); later++) {
-      posix_fadvise(table.descriptor, offsets[later], table.row_bytes, POSIX_FADV_WILLNEED);
-    }
+    if (std::chrono::steady_clock::now() - began < DISK_READ) continue;
+    is_cold = true;
+    ask_from(i + 1);
   }
   tile_matrix(table.type, bytes.data(), rows * (table.width / table.columns), table.columns,
               tiles + i64(first) * table.heads * table.row_bytes);
@@ -56,16 +63,18 @@ int gather_rows(const NgramSource& table, const Batch& batch, const int* earlier
 }  // namespace
 
 // Returns 0, an errno, or -1 if the file is too short. earlier: [rows][2].
-EXPORT int gather_ngrams(const NgramSource* table, const Batch* batch, const int* earlier, u8* tiles) {
+EXPORT int gather_ngrams(NgramSource* table, const Batch* batch, const int* earlier, u8* tiles) {
   std::atomic<int> next = 0, problem = 0;
-  const auto work = [&] {
+  const auto work = [&](bool is_cold) {
     for (int first; (first = next.fetch_add(TASK_ROWS)) < batch->rows;) {
-      if (const int error = gather_rows(*table, *batch, earlier, first, tiles)) problem = error;
+      if (const int error = gather_rows(*table, *batch, earlier, first, tiles, is_cold)) problem = error;
     }
+    return is_cold;
   };
   std::vector<std::thread> threads;
-  for (int i = 1; i < std::min(MOST_THREADS, batch->rows / TASK_ROWS); i++) threads.emplace_back(work);
-  work();
+  for (int i = 1; i < std::min(MOST_THREADS, batch->rows / THREAD_ROWS); i++)
+    threads.emplace_back(work, table->is_cold);
+  table->is_cold = work(table->is_cold);
   for (std::thread& thread : threads) thread.join();
   return problem;
 }

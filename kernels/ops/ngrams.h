@@ -18,6 +18,7 @@ struct NgramSource {
   int heads_per_order;  // the first so many hash two tokens, the others three
   int boundary;         // the token that ends a text, and stands for all before it
   int type;
-  int width;    // of all heads' rows
-  int columns;  // of the table that they are gathered into
+  int width;     // of all heads' rows
+  int columns;   // of the table that they are gathered into
+  bool is_cold;  // the last rows came from the disk
 };
