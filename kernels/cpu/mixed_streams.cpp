@@ -23,22 +23,50 @@ void compute_logits(Machine& machine, const ReadStreamsArgs& args) {
   });
 }
 
+float read_coefficient(const ReadStreamsArgs& args, const float* logits, int stream) {
+  return sigmoid(fused(logits[stream], args.scales[0], args.biases[stream])) + args.mixing_epsilon;
+}
+
+void store_write_coefficients(const ReadStreamsArgs& args, const float* logits, float* coefficients) {
+  float mix[MIXED_STREAMS][MIXED_STREAMS];
+  for (int i = 0; i < MIXED_STREAMS; i++) {
+    const int write = FIRST_WRITE + i, first = FIRST_MIX + i * MIXED_STREAMS;
+    coefficients[write] = 2.0f * sigmoid(fused(logits[write], args.scales[1], args.biases[write]));
+    float largest = -3e38f;
+    for (int j = 0; j < MIXED_STREAMS; j++) {
+      mix[i][j] = fused(logits[first + j], args.scales[2], args.biases[first + j]);
+      largest = mix[i][j] > largest ? mix[i][j] : largest;
+    }
+    for (int j = 0; j < MIXED_STREAMS; j++) mix[i][j] = exponential(mix[i][j] - largest);
+  }
+  store_balanced(args, mix, coefficients);
+}
+
+void add_streams(const ReadStreamsArgs& args, i64 row, float* out, const float (&shares)[MIXED_STREAMS]) {
+  const float* x = args.x + row * MIXED_STREAMS * args.width;
+  for (int i = 0; i < args.width; i += LANES) {
+    Floats sum = {};
+    for (int stream = 0; stream < MIXED_STREAMS; stream++)
+      sum = fused(load<Floats>(x + stream * args.width + i), splat<Floats>(shares[stream]), sum);
+    store(out + row * args.width + i, sum);
+  }
+}
+
 void read_streams(Machine& machine, const ReadStreamsArgs& args) {
   compute_logits(machine, args);
   machine.each_row(machine.batch->rows, [&](i64 row) {
-    const float *logits = args.logits + row * args.logit_count,
-                *x = args.x + row * MIXED_STREAMS * args.width;
+    const float* logits = args.logits + row * args.logit_count;
     if (args.coefficients)
       store_write_coefficients(args, logits, args.coefficients + row * STREAM_COEFFICIENTS);
-    Floats shares[MIXED_STREAMS];
+    float shares[MIXED_STREAMS];
     for (int stream = 0; stream < MIXED_STREAMS; stream++)
-      shares[stream] = splat<Floats>(read_coefficient(args, logits, stream));
-    for (int i = 0; i < args.width; i += LANES) {
-      Floats sum = {};
-      for (int stream = 0; stream < MIXED_STREAMS; stream++)
-        sum = fused(load<Floats>(x + stream * args.width + i), shares[stream], sum);
-      store(args.out + row * args.width + i, sum);
-    }
+      shares[stream] = read_coefficient(args, logits, stream);
+    add_streams(args, row, args.out, shares);
+    if (row == 0 && args.usual.shares) note_shares(args.usual, shares);
+    if (!args.prediction.values) return;
+    for (int stream = 0; stream < MIXED_STREAMS; stream++)
+      shares[stream] = args.prediction.usual_shares[stream] + 0.5f;
+    add_streams(args, row, args.prediction.values, shares);
   });
 }
 

@@ -1,21 +1,10 @@
 // The ops of ops/mixers.h. A vector lane is a channel or a column, so no sum depends on the vector's length.
-#include <cmath>
-
-#include "kernels/cpu/machine.h"
-#include "kernels/ops/mixer_math.h"
+#include "kernels/cpu/stream_write.h"
 
 namespace {
 
 constexpr int STRIP = 256;  // channels of one task
 constexpr int MAX_DELTA_DIM = 128;
-
-INLINE Floats activation(Floats x, bool silu) {
-  return (silu ? x : splat<Floats>(1.0f)) / (exponential(-x) + 1.0f);
-}
-
-int rows_of(const Machine& machine, bool outputs_only) {
-  return outputs_only ? machine.batch->outputs : machine.batch->rows;
-}
 
 void activate_strip(const ActivateArgs& args, i64 row, int first, int count) {
   float* out = args.values + row * args.width + first;
@@ -51,26 +40,9 @@ void activate(Machine& machine, const ActivateArgs& args) {
   });
 }
 
-float stream_weight(const StreamsArgs& args, i64 index) {
-  return args.weights ? args.weight_scale * sigmoid(args.weights[index] * args.input_scale) : 1.0f;
-}
-
 void streams(Machine& machine, const StreamsArgs& args) {
   machine.each_row(rows_of(machine, args.outputs_only) * args.streams, [&](int task) {
-    const int stream = task % args.streams, index = task / args.streams;
-    const i64 row = args.outputs_only ? machine.batch->output[index].row : index;
-    float* x = args.x + (row * args.streams + stream) * args.width;
-    if (args.added) {
-      const float* added = args.added + (row * args.added_streams + stream % args.added_streams) * args.width;
-      const Floats weight = splat<Floats>(stream_weight(args, row * args.streams + stream));
-      for (int i = 0; i < args.width; i += LANES) {
-        store(x + i, fused(load<Floats>(added + i), weight, args.replaces ? Floats{} : load<Floats>(x + i)));
-      }
-    }
-    if (!args.gain) return;
-    const i64 start = i64(task) * args.width;
-    rms_normalize(x, args.gain + stream * args.width, args.width, args.epsilon, args.values + start);
-    quantize(args.values + start, args.width, args.blocks + start / 32);
+    write_stream(args, *machine.batch, task / args.streams, task % args.streams, task / args.streams);
   });
 }
 
@@ -157,6 +129,20 @@ INLINE Floats delta_token(const float* before, float* after, int dim, const floa
   return total(out);
 }
 
+// For row i of a segment. A draft's inputs go to the journal.
+DeltaGates delta_gates(const DeltaArgs& args, const Segment& segment, int i, int head) {
+  const auto input = [&](const float* rows, float* journal) {
+    const float value = gate_input(args, rows, journal, segment, i, head);
+    save_gate_input(args, journal, segment, i, head, value);
+    return value;
+  };
+  const float strength = sigmoid(input(args.strengths, args.strength_journal));
+  if (args.decay_bound != 0) return {1.0f, strength};
+  const float step = input(args.decays, args.decay_journal) + args.biases[head];
+  const float softplus = step < 20.0f ? logarithm(1.0f + exponential(step)) : step;
+  return {exponential(args.rates[head] * softplus), strength};
+}
+
 // What each channel of a head keeps at row i of a segment. A draft's decays go to the journal.
 void channel_keeps(const DeltaArgs& args, const Segment& segment, int i, int head, float* keeps) {
   const int width = args.heads * args.dim, first = head * args.dim;
@@ -182,7 +168,7 @@ void delta_head(const DeltaArgs& args, const Segment& segment, const Row& first,
   for (int start = 0; start < segment.rows; start += chunk) {
     const int end = std::min(segment.rows, start + chunk);
     DeltaGates gates[chunk];
-    for (int i = start; i < end; i++) gates[i - start] = delta_gates(args, segment, i, head, true);
+    for (int i = start; i < end; i++) gates[i - start] = delta_gates(args, segment, i, head);
     float keeps[chunk][MAX_DELTA_DIM];
     for (int i = start; ByChannel && i < end; i++) channel_keeps(args, segment, i, head, keeps[i - start]);
     for (int column = 0; column < dim; column += LANES) {
@@ -200,12 +186,24 @@ void delta_head(const DeltaArgs& args, const Segment& segment, const Row& first,
   }
 }
 
+void norm_head(const DeltaArgs& args, i64 row, int head) {
+  const i64 start = (row * args.heads + head) * args.dim;
+  float* out = args.out + start;
+  rms_normalize(out, args.gain, args.dim, args.epsilon, out);
+  for (int i = 0; i < args.dim; i += LANES)
+    store(out + i, load<Floats>(out + i) * activation(load<Floats>(args.gates + start + i), args.silu));
+  quantize(out, args.dim, args.blocks + start / 32);
+}
+
 void delta(Machine& machine, const DeltaArgs& args) {
   const Batch& batch = *machine.batch;
+  for (int i = 0; i < args.convolutions; i++) convolve(machine, args.convolution[i]);
   machine.pool.run(batch.segments * args.heads, [&](int task, int) {
     const Segment& segment = batch.segment[task % batch.segments];
+    const int head = task / batch.segments;
     (args.decay_bound != 0 ? delta_head<true> : delta_head<false>)(args, segment, batch.row[segment.first],
-                                                                   task / batch.segments);
+                                                                   head);
+    for (int i = 0; args.gates && i < segment.rows; i++) norm_head(args, segment.first + i, head);
   });
 }
 

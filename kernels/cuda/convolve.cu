@@ -19,15 +19,14 @@ KERNEL(128) convolve(const ConvolveArgs args, const Batch* batch) {
   for (int first = blockIdx.y * CONVOLUTION_TILE; first < segment.rows;
        first += gridDim.y * CONVOLUTION_TILE) {
     for (int row = first; row < min(segment.rows, first + CONVOLUTION_TILE); row++) {
-      float4 sum = {};
+      float4 inputs[TAPS];
 #pragma unroll
-      for (int tap = 0; tap < TAPS; tap++)
-        sum = fused(input(row - (TAPS - 1 - tap) * args.dilation), taps[tap], sum);
-      if (args.silu) sum = activation(sum, true);
-      if (channel < args.unit_channels) sum = sum * rsqrtf(head_squares(sum, args.head_dim) + UNIT_EPSILON);
-      store4(args.out + i64(segment.first + row) * args.channels + channel, sum);
+      for (int tap = 0; tap < TAPS; tap++) inputs[tap] = input(row - (TAPS - 1 - tap) * args.dilation);
+      store4(args.out + i64(segment.first + row) * args.channels + channel,
+             convolved(args, channel, taps, inputs));
       if (args.journal && row >= segment.kept) {
-        store4(args.journal + (segment.line + row - segment.kept) * args.channels + channel, input(row));
+        store4(args.journal + (segment.line + row - segment.kept) * args.channels + channel,
+               inputs[TAPS - 1]);
       }
     }
   }

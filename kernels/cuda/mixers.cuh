@@ -9,7 +9,21 @@ INLINE float4 operator*(float4 a, float4 b) { return {a.x * b.x, a.y * b.y, a.z 
 INLINE float4 fused(float4 a, float4 b, float4 c) {
   return {fused(a.x, b.x, c.x), fused(a.y, b.y, c.y), fused(a.z, b.z, c.z), fused(a.w, b.w, c.w)};
 }
-INLINE float activation(float x, bool silu) { return __fdividef(silu ? x : 1.0f, __expf(-x) + 1.0f); }
+
+// One instruction each. CUDA's own functions spend several more on subnormals, which matter to no gate.
+INLINE float fast_reciprocal(float x) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+INLINE float fast_exp(float x) {
+  x *= 1.44269502f;
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+INLINE float activation(float x, bool silu) {
+  return (silu ? x : 1.0f) * fast_reciprocal(fast_exp(-x) + 1.0f);
+}
 INLINE float4 activation(float4 x, bool silu) {
   return {activation(x.x, silu), activation(x.y, silu), activation(x.z, silu), activation(x.w, silu)};
 }
@@ -25,4 +39,14 @@ INLINE float head_squares(float4 numbers, int head_dim) {
   float sum = add_products(numbers, numbers, 0);
   for (int distance = lanes / 2; distance > 0; distance /= 2) sum += __shfl_xor_sync(mask, sum, distance);
   return sum;
+}
+
+// Four channels of a convolution's result, from its inputs, the oldest first.
+INLINE float4 convolved(const ConvolveArgs& args, int channel, const float4 (&taps)[TAPS],
+                        const float4 (&inputs)[TAPS]) {
+  float4 sum = {};
+#pragma unroll
+  for (int tap = 0; tap < TAPS; tap++) sum = fused(inputs[tap], taps[tap], sum);
+  if (args.silu) sum = activation(sum, true);
+  return channel < args.unit_channels ? sum * rsqrtf(head_squares(sum, args.head_dim) + UNIT_EPSILON) : sum;
 }

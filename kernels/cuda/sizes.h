@@ -29,5 +29,6 @@ constexpr int PROMPT_WARPS = 4;  // of a block of attention_rows
 
 constexpr int CONVOLUTION_TILE = 16;
 constexpr int DELTA_THREADS = 128, DELTA_COLUMNS = 32;
+constexpr int FUSED_DELTA_ROWS = 16;  // up to here the delta rule is one launch
 
-constexpr int STREAM_TILE_ROWS = 4, STREAM_TILE_LOGITS = 12;  // of a block of mixed_streams.cu's logits_large
+constexpr int GATE_DOWN_ROWS = 48, GATE_DOWN_TILES = 11;  // of a block of gated_read.cu's down_large

@@ -24,6 +24,17 @@ class Matrix:
     bias: Buffer | None = None
     cap: float = 0.0
 
+    def fields(self, operand: "Operand", out: "Rows") -> dict[str, Any]:
+        """Of the struct Matrix in ops/dense.h."""
+        return {
+            "tiles": self.tiles,
+            "operand": operand.for_format(self.format),
+            "out": out.values,
+            "type": self.format.id,
+            "rows": self.rows,
+            "epilogue": {"scale": self.scale, "bias": self.bias, "cap": self.cap},
+        }
+
 
 @dataclass(frozen=True)
 class Rows:

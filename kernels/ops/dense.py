@@ -84,17 +84,7 @@ def _multiply(
     accumulate: bool,
     head_rows: int = 0,
 ) -> None:
-    matrices = [
-        {
-            "tiles": matrix.tiles,
-            "operand": operand.for_format(matrix.format),
-            "out": out.values,
-            "type": matrix.format.id,
-            "rows": matrix.rows,
-            "epilogue": {"scale": matrix.scale, "bias": matrix.bias, "cap": matrix.cap},
-        }
-        for matrix, out in products
-    ]
+    matrices = [matrix.fields(operand, out) for matrix, out in products]
     ops.add(
         MATMUL,
         matrix=matrices,

@@ -5,15 +5,13 @@ from dataclasses import dataclass
 from strata.kernels import abi
 from strata.kernels.abi import MIXED_STREAMS, STREAM_COEFFICIENTS
 from strata.kernels.cuda.launcher import Launcher
-from strata.kernels.cuda.modules import module
+from strata.kernels.cuda.modules import Module, module
 from strata.kernels.cuda.sizing import ceil
 from strata.kernels.graph.buffer import Buffer
 from strata.kernels.graph.op import OpType
 from strata.kernels.graph.trace import Rows, Trace
 from strata.kernels.ops import reference
 from strata.kernels.ops.dense import NORM
-
-_MODULE = module("mixed_streams")
 
 
 @dataclass(frozen=True)
@@ -38,7 +36,7 @@ def read_streams(
         matrix=weights.matrix,
         scales=weights.scales,
         biases=weights.biases,
-        logits=ops.scratch(4 * count),
+        logits=ops.scratch(4 * ceil(out.width, abi.STREAM_SLICE) * abi.SLICE_SUMS),
         coefficients=coefficients,
         out=out.values,
         width=out.width,
@@ -54,35 +52,40 @@ def mix_streams(ops: Trace, x: Rows, added: Rows, coefficients: Buffer) -> None:
     ops.add(MIX_STREAMS, x=x.values, added=added.values, coefficients=coefficients, width=added.width)
 
 
+def _module(width: int) -> Module:
+    return module("mixed_streams", WIDTH=width)
+
+
+def _launch(cuda: Launcher, mix: abi.MixStreamsArgs, read: abi.ReadStreamsArgs | None) -> None:
+    """A mix, and the read that follows it. Either may be missing."""
+    kernels, slices = _module(mix.width), ceil(mix.width, abi.STREAM_SLICE)
+    grid = (slices, min(cuda.rows, max(8, 6 * cuda.target.processors // slices)))
+    cuda.launch(kernels, "mix_and_multiply", grid, 32 * MIXED_STREAMS, mix, read or abi.ReadStreamsArgs())
+    if read:
+        norm = cuda.take(NORM, lambda norm: not norm.outputs_only and norm.x == read.out)
+        grid = (cuda.rows, 1 + bool(read.coefficients))
+        cuda.launch(kernels, "read_streams", grid, abi.ROW_THREADS, read, norm or abi.NormArgs())
+
+
 def _launch_read(cuda: Launcher, args: abi.ReadStreamsArgs) -> None:
-    if cuda.small:
-        cuda.launch(_MODULE, "logits_small", (cuda.rows, args.logit_count), abi.ROW_THREADS, args)
-    else:
-        grid = (ceil(cuda.rows, abi.STREAM_TILE_ROWS), ceil(args.logit_count, abi.STREAM_TILE_LOGITS))
-        cuda.launch(_MODULE, "logits_large", grid, abi.ROW_THREADS, args)
-    kind, norm = cuda.waiting[0] if cuda.waiting else (None, abi.NormArgs())
-    fuses = kind is NORM and not norm.outputs_only and norm.x == args.out
-    norm = cuda.waiting.popleft()[1] if fuses else abi.NormArgs()
-    cuda.launch(
-        _MODULE, "read_streams", (cuda.rows, 1 + bool(args.coefficients)), abi.ROW_THREADS, args, norm
-    )
+    _launch(cuda, abi.MixStreamsArgs(x=args.x, width=args.width), args)
 
 
 def _launch_mix(cuda: Launcher, args: abi.MixStreamsArgs) -> None:
-    cuda.launch(_MODULE, "mix_streams", (cuda.rows, ceil(args.width, 4 * 128)), 128, args)
+    _launch(cuda, args, cuda.take(READ_STREAMS, lambda read: read.x == args.x))
 
 
 READ_STREAMS = OpType(
     name="read_streams",
     args=abi.ReadStreamsArgs,
-    modules=lambda args, target: [_MODULE],
+    modules=lambda args, target: [_module(args.width)],
     launch=_launch_read,
     reference=reference.read_streams,
 )
 MIX_STREAMS = OpType(
     name="mix_streams",
     args=abi.MixStreamsArgs,
-    modules=lambda args, target: [_MODULE],
+    modules=lambda args, target: [_module(args.width)],
     launch=_launch_mix,
     reference=reference.mix_streams,
 )

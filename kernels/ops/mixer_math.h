@@ -7,6 +7,13 @@ constexpr float UNIT_EPSILON = 1e-6f;
 
 INLINE float sigmoid(float x) { return 1.0f / (exponential(-x) + 1.0f); }
 
+// What predictions assume of a layer's gates: their mean over about the last eight steps. It ignores NaN,
+// which would outlast the request that had it.
+template <class F>
+INLINE F running_mean(F mean, F value) {
+  return value == value ? mean + (value - mean) * 0.125f : mean;
+}
+
 INLINE float signed_root(float dot, int width) {
   const float score = dot / sqrtf(float(width)), size = score < 0 ? -score : score;
   const float root = sqrtf(size < 1e-6f ? 1e-6f : size);
@@ -52,16 +59,14 @@ struct DeltaGates {
   float strength;  // of the new association
 };
 
-// For row i of a segment. With `saves`, a draft's inputs go to the journal.
-INLINE DeltaGates delta_gates(const DeltaArgs& args, const Segment& segment, int i, int head, bool saves) {
-  const auto input = [&](const float* rows, float* journal) {
-    const float value = journaled_row(rows, journal, args.heads, segment, i)[head];
-    if (float* line = journal_line(journal, args.heads, segment, i); line && saves) line[head] = value;
-    return value;
-  };
-  const float strength = sigmoid(input(args.strengths, args.strength_journal));
-  if (args.decay_bound != 0) return {1.0f, strength};
-  const float step = input(args.decays, args.decay_journal) + args.biases[head];
-  const float softplus = step < 20.0f ? logarithm(1.0f + exponential(step)) : step;
-  return {exponential(args.rates[head] * softplus), strength};
+// A head's decay or strength at row i of a segment.
+INLINE float gate_input(const DeltaArgs& args, const float* rows, const float* journal,
+                        const Segment& segment, int i, int head) {
+  return journaled_row(rows, journal, args.heads, segment, i)[head];
+}
+
+// Saves it, if the row is a draft.
+INLINE void save_gate_input(const DeltaArgs& args, float* journal, const Segment& segment, int i, int head,
+                            float value) {
+  if (float* line = journal_line(journal, args.heads, segment, i)) line[head] = value;
 }

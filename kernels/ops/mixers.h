@@ -86,10 +86,13 @@ struct Columns {
   INLINE const float* of(i64 row) const { return rows + row * stride + first; }
 };
 
-// The gated delta rule. Value head j reads key head j % key_heads.
+// The gated delta rule, from its convolutions to its gated norm. Value head j reads key head j % key_heads.
 // With t = decay + bias, a token keeps exp(rate * softplus(t)) of a head's state. With a `decay_bound` each
 // channel of the key has its own t, and keeps exp(decay_bound * sigmoid(-rate * t)).
+// out = the RMS norm of each head's result, times the SiLU or the sigmoid of its gates.
 struct DeltaArgs {
+  // Their outs hold the queries, keys and values: one has all three, or each has its own.
+  ConvolveArgs convolution[3];
   Columns queries;          // [key_heads][dim]
   Columns keys;             // likewise
   Columns values;           // [heads][dim]
@@ -97,13 +100,20 @@ struct DeltaArgs {
   const float* strengths;   // [rows][heads]; likewise absent
   const float* rates;       // [heads], negative
   const float* biases;      // as a row of the decays
+  const float* gates;       // [rows][heads][dim]; absent when drafts are replayed, and then there is no norm
+  const float* gain;        // [dim]
   float* out;               // [rows][heads][dim]
+  ActivationBlock* blocks;  // the same, quantized
+  u32* arrivals;            // CUDA only: [FUSED_DELTA_ROWS][key_heads] counters
   u8* matrices;             // of slot 0: [heads][dim * dim] floats, in the back end's own order
   float* decay_journal;     // MAX_DRAFTS rows of the decays
   float* strength_journal;  // likewise
   i64 state_stride;
+  int convolutions;
   int key_heads;
   int heads;
   int dim;
+  int silu;
   float decay_bound;  // negative, or 0
+  float epsilon;
 };

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from strata.kernels import abi
 from strata.kernels.abi import MAX_DRAFTS, TAPS, ConvolveArgs, DeltaArgs
@@ -10,7 +11,7 @@ from strata.kernels.cuda.modules import Module, module
 from strata.kernels.cuda.sizing import ceil
 from strata.kernels.graph.buffer import Buffer, Region
 from strata.kernels.graph.op import OpType, Runtime
-from strata.kernels.graph.trace import Rows, Trace
+from strata.kernels.graph.trace import Operand, Rows, Trace
 from strata.kernels.ops import reference
 
 _CONVOLVE_MODULE = module("convolve")
@@ -28,108 +29,67 @@ class DeltaNet:
         return (2 * self.key_heads + self.heads) * self.dim
 
 
-@dataclass(frozen=True)
-class Convolved(Rows):
-    replayed: Buffer  # the same for accepted drafts
+@dataclass(frozen=True, kw_only=True)
+class DeltaWeights:
+    """See DeltaArgs. With a `decay_bound` each channel of the key has its own decay (KDA)."""
+
+    taps: Sequence[Buffer]  # of each input
+    rates: Buffer
+    biases: Buffer
+    gain: Buffer
+    silu_gate: bool = False
+    decay_bound: float = 0.0
 
 
-def convolve(
-    ops: Trace,
-    x: Rows,
-    taps: Buffer,
-    part: str,
-    dilation: int = 1,
-    silu: bool = True,
-    unit_heads: tuple[int, int] = (0, 0),
-) -> Convolved:
-    """A causal convolution of each channel. The first `unit_heads` (count, size) are scaled to length 1."""
-    out = Convolved(ops.rows(x.width).values, x.width, ops.scratch(4 * x.width, MAX_DRAFTS))
-    op = ops.add(
-        CONVOLVE,
-        x=x.values,
-        taps=taps,
-        out=out.values,
-        history=Buffer(Region.STATES, 4 * (TAPS - 1) * dilation * x.width, part=None if ops.drafts else part),
-        journal=None if ops.drafts else Buffer(Region.TABLES, 4 * MAX_DRAFTS * x.width),
-        state_stride=Runtime.STATE_STRIDE,
-        channels=x.width,
-        dilation=dilation,
-        silu=silu,
-        unit_channels=unit_heads[0] * unit_heads[1],
-        head_dim=unit_heads[1],
-    )
+def convolve(ops: Trace, x: Rows, taps: Buffer, part: str, dilation: int = 1, silu: bool = True) -> Rows:
+    """A causal convolution of each channel."""
+    fields = _convolution(ops, x, taps, part, dilation=dilation, silu=silu)
+    op = ops.add(CONVOLVE, **fields)
     if not ops.drafts:
-        ops.add_replay(op, x=None, out=out.replayed)
-    return out
+        ops.add_replay(op, **_replayed(ops, fields))
+    return Rows(fields["out"], x.width)
 
 
 def delta_rule(
     ops: Trace,
     shape: DeltaNet,
-    x: Rows,
-    decays: Rows,
-    strengths: Rows,
-    taps: Buffer,
-    rates: Buffer,
-    biases: Buffer,
-) -> Rows:
-    """Convolves queries, keys and values, and runs the gated delta rule over them token by token."""
-    mixed = convolve(ops, x, taps, "delta_rule", unit_heads=(2 * shape.key_heads, shape.dim))
-    parts = [(mixed, number * shape.key_heads * shape.dim) for number in range(3)]
-    return _delta(ops, shape, parts, decays, strengths, rates, biases, bound=0.0)
-
-
-def channel_delta_rule(
-    ops: Trace,
-    shape: DeltaNet,
     inputs: Sequence[Rows],
     decays: Rows,
     strengths: Rows,
-    taps: Sequence[Buffer],
-    rates: Buffer,
-    biases: Buffer,
-    bound: float,
-) -> Rows:
-    """The delta rule with a decay for each channel of the key (KDA), whose logarithm is at least `bound`.
+    gates: Rows,
+    weights: DeltaWeights,
+) -> Operand:
+    """Convolves queries, keys and values, runs the gated delta rule token by token, and norms each head.
 
-    `inputs` are the queries, keys and values, each with its own `taps`.
+    `inputs` are those three, or the rows that hold them side by side.
     """
-    assert bound < 0
-    unit_heads = [(shape.key_heads, shape.dim)] * 2 + [(0, 0)]
-    parts = [
-        (convolve(ops, x, own_taps, "delta_rule", unit_heads=unit), 0)
-        for x, own_taps, unit in zip(inputs, taps, unit_heads, strict=True)
+    keys = shape.key_heads * shape.dim
+    apart = len(inputs) == 3
+    convolutions = [
+        _convolution(ops, x, taps, "delta_rule", unit_channels=unit, head_dim=shape.dim)
+        for x, taps, unit in zip(inputs, weights.taps, (keys, keys, 0) if apart else (2 * keys,), strict=True)
     ]
-    return _delta(ops, shape, parts, decays, strengths, rates, biases, bound)
 
+    def convolved(all_fields: list[dict[str, Any]]) -> dict[str, Any]:
+        values: dict[str, Any] = {"convolution": all_fields, "convolutions": len(all_fields)}
+        for number, name in enumerate(("queries", "keys", "values")):
+            own, first = (all_fields[number], 0) if apart else (all_fields[0], number * keys)
+            values[name] = {"rows": own["out"], "first": first, "stride": own["channels"]}
+        return values
 
-def _delta(
-    ops: Trace,
-    shape: DeltaNet,
-    parts: list[tuple[Convolved, int]],
-    decays: Rows,
-    strengths: Rows,
-    rates: Buffer,
-    biases: Buffer,
-    bound: float,
-) -> Rows:
-    """`parts` are the queries, keys and values: the rows that hold each, and its first column."""
-
-    def columns(replayed: bool) -> dict[str, dict[str, object]]:
-        return {
-            name: {"rows": x.replayed if replayed else x.values, "first": first, "stride": x.width}
-            for name, (x, first) in zip(("queries", "keys", "values"), parts, strict=True)
-        }
-
-    out = ops.rows(shape.heads * shape.dim)
+    out = ops.operand(shape.heads * shape.dim)
     op = ops.add(
         DELTA,
-        **columns(replayed=False),
+        **convolved(convolutions),
         decays=decays.values,
         strengths=strengths.values,
-        rates=rates,
-        biases=biases,
+        rates=weights.rates,
+        biases=weights.biases,
+        gates=gates.values,
+        gain=weights.gain,
         out=out.values,
+        blocks=out.blocks,
+        arrivals=Buffer(Region.TABLES, 4 * abi.FUSED_DELTA_ROWS * shape.key_heads),
         matrices=Buffer(Region.STATES, 4 * out.width * shape.dim, part="delta_rule"),
         decay_journal=Buffer(Region.TABLES, 4 * MAX_DRAFTS * decays.width),
         strength_journal=Buffer(Region.TABLES, 4 * MAX_DRAFTS * shape.heads),
@@ -137,11 +97,37 @@ def _delta(
         key_heads=shape.key_heads,
         heads=shape.heads,
         dim=shape.dim,
-        decay_bound=bound,
+        silu=weights.silu_gate,
+        decay_bound=weights.decay_bound,
+        epsilon=ops.epsilon,
     )
-    unused = ops.scratch(4 * out.width, MAX_DRAFTS)
-    ops.add_replay(op, **columns(replayed=True), decays=None, strengths=None, out=unused)
+    replays = convolved([fields | _replayed(ops, fields) for fields in convolutions])
+    absent = dict.fromkeys(("decays", "strengths", "gates", "blocks"))
+    ops.add_replay(op, **replays, **absent, out=ops.scratch(4 * out.width, MAX_DRAFTS))
     return out
+
+
+def _convolution(
+    ops: Trace, x: Rows, taps: Buffer, part: str, dilation: int = 1, silu: bool = True, **unit_heads: int
+) -> dict[str, Any]:
+    history = Buffer(Region.STATES, 4 * (TAPS - 1) * dilation * x.width, part=None if ops.drafts else part)
+    return {
+        "x": x.values,
+        "taps": taps,
+        "out": ops.rows(x.width).values,
+        "history": history,
+        "journal": None if ops.drafts else Buffer(Region.TABLES, 4 * MAX_DRAFTS * x.width),
+        "state_stride": Runtime.STATE_STRIDE,
+        "channels": x.width,
+        "dilation": dilation,
+        "silu": silu,
+        **unit_heads,
+    }
+
+
+def _replayed(ops: Trace, convolution: dict[str, Any]) -> dict[str, Any]:
+    """The fields that change when accepted drafts are replayed."""
+    return {"x": None, "out": ops.scratch(4 * convolution["channels"], MAX_DRAFTS)}
 
 
 def _launch_convolve(cuda: Launcher, args: ConvolveArgs) -> None:
@@ -154,8 +140,16 @@ def _delta_module(args: DeltaArgs) -> Module:
 
 
 def _launch_delta(cuda: Launcher, args: DeltaArgs) -> None:
+    kernels = _delta_module(args)
+    if cuda.rows <= abi.FUSED_DELTA_ROWS:
+        cuda.launch(kernels, "delta_small", (args.heads, cuda.segments), 4 * args.dim, args)
+        return
+    for convolution in args.convolution[: args.convolutions]:
+        _launch_convolve(cuda, convolution)
     grid = (args.dim // abi.DELTA_COLUMNS, args.heads, cuda.segments)
-    cuda.launch(_delta_module(args), "delta_rule", grid, abi.DELTA_THREADS, args)
+    cuda.launch(kernels, "delta_large", grid, abi.DELTA_THREADS, args)
+    if args.gates:
+        cuda.launch(kernels, "norm_heads", (cuda.rows, ceil(args.heads * args.dim, 4 * 256)), 256, args)
 
 
 CONVOLVE = OpType(
@@ -168,7 +162,7 @@ CONVOLVE = OpType(
 DELTA = OpType(
     name="delta",
     args=DeltaArgs,
-    modules=lambda args, target: [_delta_module(args)],
+    modules=lambda args, target: [_CONVOLVE_MODULE, _delta_module(args)],
     launch=_launch_delta,
     reference=reference.delta_rule,
 )

@@ -169,6 +169,14 @@ def write_streams(x: Array, added: Array, weights: Array) -> Array:
     return np.asarray(x + weights[..., None] * added)
 
 
+def gated_read(x: Array, gain: Array, down: Array, up: Array, epsilon: float) -> Array:
+    """x: [rows][streams][width]."""
+    normed = norm(x, gain, epsilon)
+    low = normed.reshape(len(x), -1) @ down.T / x.shape[1]
+    gates = sigmoid(low * sigmoid(low) @ up.T).reshape(x.shape)
+    return np.asarray(np.mean(gates * normed, axis=1))
+
+
 def agreement(a: Array, b: Array) -> Array:
     """Both are [rows][streams][width]."""
     score = (a * b).sum(axis=-1) / np.sqrt(a.shape[-1])

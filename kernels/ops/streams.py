@@ -6,7 +6,6 @@ from strata.kernels import abi
 from strata.kernels.abi import AgreementArgs, StreamsArgs
 from strata.kernels.cuda.launcher import Launcher
 from strata.kernels.cuda.modules import Module, module
-from strata.kernels.cuda.sizing import ceil
 from strata.kernels.graph.buffer import Buffer
 from strata.kernels.graph.op import OpType
 from strata.kernels.graph.trace import Operand, Rows, Trace
@@ -42,13 +41,20 @@ class Streams:
         }
         self._empty = False
 
-    def norm(self, gain: Buffer, outputs_only: bool = False) -> Operand:
+    def norm(self, gain: Buffer) -> Operand:
         """The RMS norm of each stream."""
-        if outputs_only and self._write:
-            self._apply()
-        out = self._ops.operand(self._rows.width, outputs_only)
-        self._apply(gain=gain, values=out.values, blocks=out.blocks, outputs_only=outputs_only)
+        out = self._ops.operand(self._rows.width)
+        self._ops.add(STREAMS, **self._take_norm(gain, out))
         return out
+
+    def fused_norm(self, gain: Buffer, out: Operand) -> dict[str, Any]:
+        """The same, for an op that includes StreamsArgs. The caller must record that op next.
+
+        That op is left only a write that adds one row to every stream, and none if it skips rows.
+        """
+        if self._write and (out.outputs_only or self._write["added_streams"] > 1):
+            self._apply()
+        return self._take_norm(gain, out)
 
     def agreement(self, first: Rows, second: Rows) -> Rows:
         """For each stream, the signed square root of the two's scaled dot product."""
@@ -58,37 +64,42 @@ class Streams:
         )
         return out
 
-    def _apply(self, **norm: Any) -> None:
+    def _apply(self) -> None:
+        self._ops.add(STREAMS, **self._take_write())
+
+    def _take_norm(self, gain: Buffer, out: Operand) -> dict[str, Any]:
+        norm = {"gain": gain, "values": out.values, "blocks": out.blocks, "outputs_only": out.outputs_only}
+        return self._take_write() | norm
+
+    def _take_write(self) -> dict[str, Any]:
+        write, self._write = self._write, {}
         shape = {"width": self.width, "streams": self.count, "epsilon": self._ops.epsilon}
-        self._ops.add(STREAMS, x=self._rows.values, **shape, **self._write, **norm)
-        self._write = {}
+        return {"x": self._rows.values, **shape, **write}
 
 
-def _module(width: int) -> Module:
-    return module("streams", STREAM_PARTS=ceil(width, 4 * abi.ROW_THREADS))
+def _module(args: StreamsArgs | AgreementArgs) -> Module:
+    return module("streams", STREAMS=args.streams, WIDTH=args.width)
 
 
 def _launch_streams(cuda: Launcher, args: StreamsArgs) -> None:
-    cuda.launch(
-        _module(args.width), "write_streams", (cuda.rows_of(args), args.streams), abi.ROW_THREADS, args
-    )
+    cuda.launch(_module(args), "write_streams", (cuda.rows_of(args), args.streams), abi.ROW_THREADS, args)
 
 
 def _launch_agreement(cuda: Launcher, args: AgreementArgs) -> None:
-    cuda.launch(_module(args.width), "agreement", (cuda.rows, args.streams), abi.ROW_THREADS, args)
+    cuda.launch(_module(args), "agreement", (cuda.rows, args.streams), abi.ROW_THREADS, args)
 
 
 STREAMS = OpType(
     name="streams",
     args=StreamsArgs,
-    modules=lambda args, target: [_module(args.width)],
+    modules=lambda args, target: [_module(args)],
     launch=_launch_streams,
     reference=reference.write_streams,
 )
 AGREEMENT = OpType(
     name="agreement",
     args=AgreementArgs,
-    modules=lambda args, target: [_module(args.width)],
+    modules=lambda args, target: [_module(args)],
     launch=_launch_agreement,
     reference=reference.agreement,
 )

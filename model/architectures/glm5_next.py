@@ -12,7 +12,7 @@ from strata.kernels.graph.trace import Operand, Rows
 from strata.kernels.ops import activations
 from strata.kernels.ops.dense import matmul
 from strata.kernels.ops.indexer import LAYER_NORM_EPSILON, Selection, choose_weighted_blocks
-from strata.kernels.ops.recurrent import DeltaNet, channel_delta_rule
+from strata.kernels.ops.recurrent import DeltaNet, DeltaWeights, delta_rule
 from strata.kernels.ops.resident import ResidentCache
 from strata.model.architectures import hybrid, latent, layers
 from strata.model.architectures.architecture import Architecture
@@ -80,9 +80,9 @@ def _kda(model: Model, x: Operand, block: str) -> Operand:
     ]
     rates, biases = weights.floats(f"{block}.ssm_a", heads), weights.floats(f"{block}.ssm_dt.bias", width)
     shape = DeltaNet(key_heads=heads, heads=heads, dim=dim)
-    recalled = channel_delta_rule(ops, shape, inputs, decays, strengths, taps, rates, biases, bound)
     gain = weights.floats(f"{block}.ssm_norm", dim)
-    return activations.gated_head_norm(ops, gates, recalled, gain, dim, silu=False)
+    constants = DeltaWeights(taps=taps, rates=rates, biases=biases, gain=gain, decay_bound=bound)
+    return delta_rule(ops, shape, inputs, decays, strengths, gates, constants)
 
 
 class _Indexer:

@@ -8,7 +8,7 @@ from strata.kernels.graph.trace import Matrix, Operand
 from strata.kernels.ops import activations
 from strata.kernels.ops.attention import Attention, AttentionShape
 from strata.kernels.ops.dense import matmul
-from strata.kernels.ops.recurrent import DeltaNet, delta_rule
+from strata.kernels.ops.recurrent import DeltaNet, DeltaWeights, delta_rule
 from strata.model.architectures.layers import Model, head_gains
 from strata.model.architectures.settings import attention_shape
 from strata.model.weights import Weights
@@ -55,9 +55,9 @@ def delta_net(model: Model, x: Operand, block: str, silu_gate: bool) -> tuple[Op
     taps = convolution_taps(model, f"{block}.ssm_conv1d", shape.channels)
     bias_name = "ssm_dt" if weights.has(f"{block}.ssm_dt") else "ssm_dt.bias"  # the first is Ollama's
     rates, biases = (weights.floats(f"{block}.{name}", shape.heads) for name in ("ssm_a", bias_name))
-    recalled = delta_rule(ops, shape, inputs, decays, strengths, taps, rates, biases)
     gain = weights.floats(f"{block}.ssm_norm", shape.dim)
-    mixed = activations.gated_head_norm(ops, gates, recalled, gain, shape.dim, silu=silu_gate)
+    constants = DeltaWeights(taps=[taps], rates=rates, biases=biases, gain=gain, silu_gate=silu_gate)
+    mixed = delta_rule(ops, shape, [inputs], decays, strengths, gates, constants)
     return mixed, weights.matrix(f"{block}.ssm_out", model.hidden, width)
 
 

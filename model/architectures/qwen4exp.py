@@ -8,12 +8,13 @@ from typing import Annotated, Any, ClassVar, Self
 import msgspec
 import numpy as np
 
-from strata.kernels.abi import BLOCK, MAX_HEAD_DIM, MAX_INDEX_HEADS
+from strata.kernels.abi import BLOCK, MAX_GATE_RANK, MAX_GATED_STREAMS, MAX_HEAD_DIM, MAX_INDEX_HEADS
 from strata.kernels.graph.program import Limits, Program
 from strata.kernels.graph.trace import Operand, Rows
-from strata.kernels.ops import activations, dense, sampling
+from strata.kernels.ops import dense, sampling
 from strata.kernels.ops.attention import Attention
 from strata.kernels.ops.dense import matmul
+from strata.kernels.ops.gated_read import GateWeights, gated_read
 from strata.kernels.ops.recurrent import convolve
 from strata.kernels.ops.streams import Streams
 from strata.model.architectures import hybrid, layers, qwen35moe
@@ -70,14 +71,20 @@ def _read(model: Model, streams: Streams, name: str, writes: bool = True) -> tup
     """Mixes the streams into a block's input. With `writes`, also the logits of each stream's share of
     the block's output.
     """
-    ops, weights, rank = model.ops, model.weights, model.weights.count("hyper_connection.low_rank")
-    normed = _norm(model, streams, f"{name}_norm", outputs_only=not writes)
+    weights, width = model.weights, streams.count * streams.width
+    rank = weights.count("hyper_connection.low_rank")
+    if streams.count > MAX_GATED_STREAMS or rank > MAX_GATE_RANK:
+        raise weights.refusal(
+            f"it has {streams.count} residual streams and gates of rank {rank}; "
+            f"the limits are {MAX_GATED_STREAMS} and {MAX_GATE_RANK}"
+        )
+    gain = weights.floats(f"{name}_norm", width)
     rows = {"down": rank, "inject": streams.count} if writes else {"down": rank}
-    parts = weights.stacked(f"{name}_", "down_inject", normed.width, **rows)
-    low, *shares = matmul(ops, normed, *(part.matrix() for part in parts))
-    low = activations.silu(ops, low, scale=1 / streams.count)
-    (gates,) = matmul(ops, low, weights.matrix(f"{name}_up", normed.width, rank))
-    return activations.gated_mean(ops, gates, normed, streams.count), shares[0] if writes else None
+    down, *inject = (part.matrix() for part in weights.stacked(f"{name}_", "down_inject", width, **rows))
+    if any(streams.width % matrix.format.block_weights for matrix in (down, *inject)):
+        raise weights.refusal(f"a block of {name}'s weights straddles two residual streams")
+    up = weights.matrix(f"{name}_up", width, rank)
+    return gated_read(model.ops, streams, GateWeights(gain, down, up, inject[0] if writes else None))
 
 
 def _add_ngrams(model: Model, streams: Streams, name: str) -> None:
@@ -98,8 +105,8 @@ def _add_ngrams(model: Model, streams: Streams, name: str) -> None:
     streams.add(convolve(ops, normed, taps, "ngram", dilation=weights.count("ple.ngram_size")))
 
 
-def _norm(model: Model, streams: Streams, name: str, outputs_only: bool = False) -> Operand:
-    return streams.norm(model.weights.floats(name, streams.count * streams.width), outputs_only)
+def _norm(model: Model, streams: Streams, name: str) -> Operand:
+    return streams.norm(model.weights.floats(name, streams.count * streams.width))
 
 
 def _sparse_budget(model: Model) -> int:

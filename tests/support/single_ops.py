@@ -1,16 +1,33 @@
 """Runs one op on a back end, with inputs that the test supplies for each batch."""
 
+import gguf
 import numpy as np
 from backends import constant, started
 
+from strata.kernels import native
 from strata.kernels.graph.expert_layout import ExpertShape
 from strata.kernels.graph.program import Limits, Pass
-from strata.kernels.graph.trace import Operand, Rows, Trace
+from strata.kernels.graph.trace import Matrix, Operand, Rows, Trace
 from strata.kernels.ops import experts, sampling
-from strata.kernels.quant.formats import F32
+from strata.kernels.quant.formats import F32, FORMATS
 from strata.shm import segment
+from strata.tools.bench.random_weights import random_weights
 
 EPSILON = 1e-5
+ROWS = 40
+BATCHES = [(0, 1), (1, 6), (6, ROWS)]  # on a GPU, small and large batches take different kernels
+
+
+def normal(*shape, seed=0):
+    return np.random.default_rng([seed, *shape]).standard_normal(shape, np.float32)
+
+
+def outputs(op, dtype=np.float32):
+    return list(map(np.concatenate, zip(*(op.run((0, *rows), dtype=dtype) for rows in BATCHES), strict=True)))
+
+
+def assert_close(found, expected):
+    np.testing.assert_allclose(found, expected.reshape(found.shape), rtol=2e-4, atol=2e-5)
 
 
 def floats(array):
@@ -83,3 +100,13 @@ class SingleOp:
         backend.run()
         found = (backend.read(backend.address_of(each), rows * each.size) for each in self._outputs)
         return [each.view(dtype).reshape(rows, -1) for each in found]
+
+
+def random_matrix(type_name, rows, columns, spread, seed=0, bias=None):
+    """A Matrix, and its weights as floats."""
+    kind = FORMATS[type_name]
+    data = random_weights(type_name, (rows, columns), spread, np.random.default_rng([seed, rows, columns]))
+    tiles = np.empty(kind.tiled_bytes(rows, columns), np.uint8)
+    native.host().tile_matrix(kind.id, native.address(data), rows, columns, native.address(tiles))
+    matrix = Matrix(constant(tiles), kind, rows, columns, bias=None if bias is None else floats(bias))
+    return matrix, gguf.dequantize(data, gguf.GGMLQuantizationType[type_name]).reshape(rows, columns)

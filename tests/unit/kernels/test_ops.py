@@ -1,29 +1,14 @@
-"""Each op alone, on every back end, against its reference. Attention, matmuls and experts have their own."""
+"""Each op alone, on every back end, against its reference. The larger ones have files of their own."""
 
 import numpy as np
 import pytest
 from backends import BACKENDS, activation_blocks
-from single_ops import EPSILON, SingleOp, floats
+from single_ops import EPSILON, ROWS, SingleOp, assert_close, floats, normal, outputs
 
 from strata.kernels import abi
-from strata.kernels.graph.program import Pass, Program
-from strata.kernels.ops import activations, dense, experts, mixed_streams, recurrent, reference, streams
+from strata.kernels.ops import activations, dense, experts, reference
 
-ROWS = 40
-BATCHES = [(0, 1), (1, 6), (6, ROWS)]  # on a GPU, small and large batches take different kernels
 pytestmark = pytest.mark.parametrize("name", BACKENDS)
-
-
-def normal(*shape, seed=0):
-    return np.random.default_rng([seed, *shape]).standard_normal(shape, np.float32)
-
-
-def outputs(op, dtype=np.float32):
-    return list(map(np.concatenate, zip(*(op.run((0, *rows), dtype=dtype) for rows in BATCHES), strict=True)))
-
-
-def assert_close(found, expected):
-    np.testing.assert_allclose(found, expected.reshape(found.shape), rtol=2e-4, atol=2e-5)
 
 
 @pytest.mark.parametrize("width", [32, 2880])
@@ -73,23 +58,6 @@ def test_add_norm(name):
     assert_close(*outputs(op.start(name, out.values)), (x + reference.norm(added, gain, EPSILON)) * 0.7)
 
 
-def test_a_prediction_is_the_next_router_with_its_own_norm_and_bias(name, monkeypatch):
-    """The rows differ in size, so the ranking is wrong unless the norm's factor is applied."""
-    pass_ops = Program.pass_ops  # a back end that holds every expert would leave predictions out
-    monkeypatch.setattr(Program, "pass_ops", lambda self, kind, predicts: pass_ops(self, kind, True))
-    x, op = normal(ROWS, 96) * np.logspace(-2, 2, ROWS)[:, None], SingleOp(expert_count=48, top_k=4)
-    residual = op.input([x])
-    for seed in range(2):
-        gain, matrix, bias = normal(96, seed=seed), normal(48, 96, seed=seed) / 10, normal(48, seed=seed)
-        normed = dense.norm(op.ops, residual, floats(gain))
-        op.add_zero_experts(experts.gate(op.ops, normed, floats(matrix), bias=floats(bias)))
-    first = next(each for each in op.finish().ops if each.type is experts.EXPERTS)
-    (ids,) = outputs(op.load(name, first.values["predictions"]), np.int16)
-    np.testing.assert_array_equal(
-        ids, reference.gate(reference.norm(x, gain, EPSILON) @ matrix.T + bias, 4)[0]
-    )
-
-
 def test_activations(name):
     x, y, gain, share = 3 * normal(ROWS, 4, 128), normal(ROWS, 4, 128, seed=1), normal(64), normal(ROWS, 1)
     op, activate = SingleOp(), activations.ACTIVATE.reference
@@ -120,84 +88,3 @@ def test_activations(name):
     op.start(name, *(out.values for out, _ in cases))
     for found, (_, expected) in zip(outputs(op), cases, strict=True):
         assert_close(found, expected)
-
-
-@pytest.mark.parametrize("width", [96, 2560])
-def test_mixed_streams(name, width):
-    x, added, op = normal(ROWS, 4, width), normal(ROWS, width), SingleOp()
-    weights = normal(24, 4 * width) / width**0.5, np.array([0.5, 1.0, 1.5]), normal(24)
-    rows, head = op.input([x]), (weights[0][:4], weights[1][:1], weights[2][:4])
-    alone, _ = mixed_streams.read_streams(
-        op.ops, rows, mixed_streams.StreamWeights(*map(floats, head), False), 20, 1e-3
-    )
-    read, coefficients = mixed_streams.read_streams(
-        op.ops, rows, mixed_streams.StreamWeights(*map(floats, weights)), 20, 1e-3
-    )
-    normed = dense.norm(op.ops, read, floats(np.ones(width)))
-    mixed_streams.mix_streams(op.ops, rows, op.input([added]), coefficients)
-    found = outputs(
-        op.start(name, alone.values, read.values, normed.values, activations.quantize(op.ops, rows).values)
-    )
-    expected, *shares = reference.read_streams(x, *weights, 20, EPSILON, 1e-3)
-    wanted = (
-        expected,
-        expected,
-        reference.norm(expected, 1.0, EPSILON),
-        reference.mix_streams(x, added, *shares),
-    )
-    for pair in zip(found, wanted, strict=True):
-        assert_close(*pair)
-
-
-def test_streams(name):
-    x, other, added = normal(ROWS, 4, 96), normal(ROWS, 4, 96, seed=1), normal(ROWS, 1, 96)
-    weights, gain, op = normal(ROWS, 4), normal(4, 96), SingleOp()
-    residual = streams.Streams(op.ops, 4, 96, op.input([x]))
-    residual.add(op.input([added]), op.input([weights]), input_scale=0.5, scale=2)
-    normed = residual.norm(floats(gain))
-    found = outputs(op.start(name, normed.values, residual.agreement(normed, op.input([other])).values))
-    written = streams.STREAMS.reference(x, added, 2 * reference.sigmoid(weights / 2))
-    assert_close(found[0], expected := reference.norm(written, gain, EPSILON))
-    assert_close(found[1], streams.AGREEMENT.reference(expected, other))
-
-
-def test_convolution_and_delta_rule(name):
-    shape, op = recurrent.DeltaNet(key_heads=2, heads=4, dim=32), SingleOp()
-    x, taps = normal(ROWS, shape.channels), normal(abi.TAPS, shape.channels)
-    decays, strengths, rates, biases = normal(ROWS, 4), normal(ROWS, 4, seed=1), -abs(normal(4)), normal(4)
-    inputs = [op.input([each]) for each in (x, decays, strengths)]
-    dilated = recurrent.convolve(op.ops, inputs[0], floats(taps), "test", dilation=3, silu=False)
-    out = recurrent.delta_rule(op.ops, shape, *inputs, *map(floats, (taps, rates, biases)))
-    found = outputs(op.start(name, dilated.values, out.values))
-    assert_close(found[0], recurrent.CONVOLVE.reference(x, taps, 3))
-
-    mixed = reference.convolve(x, taps).reshape(ROWS, -1, 32)
-    *both, values = np.split(mixed * reference.sigmoid(mixed), [2, 4], axis=1)
-    queries, keys = (np.tile(each / np.linalg.norm(each, axis=-1, keepdims=True), (1, 2, 1)) for each in both)
-    keeps = np.exp(rates * np.log1p(np.exp(decays + biases)))[..., None]
-    assert_close(
-        found[1], recurrent.DELTA.reference(queries, keys, values, keeps, reference.sigmoid(strengths))
-    )
-
-
-def test_the_delta_rule_with_a_decay_for_each_channel(name):
-    shape, op = recurrent.DeltaNet(key_heads=3, heads=3, dim=64), SingleOp()
-    x, taps, decays = normal(3, ROWS, 192), normal(3, abi.TAPS, 192), normal(ROWS, 3, 64)
-    strengths, rates, biases = normal(ROWS, 3), -abs(normal(3, 1)) - 0.5, normal(3, 64) - 3
-    inputs, gates = [op.input([each]) for each in x], (op.input([decays]), op.input([strengths]))
-    constants = [floats(each) for each in taps], floats(rates), floats(biases)
-    out = recurrent.channel_delta_rule(op.ops, shape, inputs, *gates, *constants, bound=-5)
-    (found,) = outputs(op.start(name, out.values))
-
-    mixed = np.array([reference.convolve(*each) for each in zip(x, taps, strict=True)]).reshape(
-        3, ROWS, 3, 64
-    )
-    mixed *= reference.sigmoid(mixed)
-    mixed[:2] /= np.linalg.norm(mixed[:2], axis=-1, keepdims=True)
-    keeps = np.exp(-5 * reference.sigmoid(-rates * (decays + biases)))
-    assert_close(found, recurrent.DELTA.reference(*mixed, keeps, reference.sigmoid(strengths)))
-
-    # Eleven drafts, of which nine are accepted and replayed.
-    assert op.run((0, 0, 24), drafts=11)[0].tobytes() == found[:24].tobytes()
-    op.run((0, 13, 22), kind=Pass.KEEP)
-    assert op.run((0, 22, ROWS))[0].tobytes() == found[22:].tobytes()
