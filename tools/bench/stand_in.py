@@ -30,10 +30,14 @@ from strata.tools.bench.stand_in_kinds import QWEN3 as QWEN3
 NAMES = {name: f"stand-in for {kind.model}, random weights" for name, kind in KINDS.items()}
 FIRST_ID = 1000  # prompts start here or above
 
-_REVISION_KEY, _REVISION = "strata.stand_in_revision", 2  # raise it when stand-ins become easier or harder
+_REVISION_KEY, _REVISION = "strata.stand_in_revision", 3  # raise it when stand-ins become easier or harder
 _NORM_SPREAD = 0.33  # of a norm's weights, relative to their mean
 _ROUTER_GAIN, _DOWN_GAIN = 2.5, 0.55  # the size of a matrix's outputs, for inputs of size 1
 _BIAS_SPREAD = 0.002
+# These two make Flash-Next as hard as the real model has been measured to be. Its streams' gates vary so much
+# from token to token that about 57% of the predicted experts are right, and 51% of those that a cache lacks.
+# Its n-gram table adds noise, so that a cache of a fifth of the experts has under 70% of the lookups.
+_STREAM_GATE_SPREAD, _NGRAM_SPREAD = 0.22, 0.5
 
 
 def write_stand_in(
@@ -140,11 +144,16 @@ class TensorMaker:
             return weights.computed(name, shape, "Q8_0", lambda: np.eye(*shape, dtype=np.float32))
         is_mtp = block_of(name) == self._config.num_hidden_layers  # published MTP layers are Q8_0
         type_name = float_type or ("Q8_0" if is_mtp else self.type_of(name))
+        if "hc_ffn_up" in name:  # alike for every stream, as unlike gates would average out
+            hidden = self._config.hidden_size
+            one = self._matrices.matrix(name, (hidden, shape[1]), type_name, _STREAM_GATE_SPREAD)
+            return PendingTensor(name, shape, type_name, lambda: [*one.pieces()] * (shape[0] // hidden))
         if ".ffn_down" in name:
             return self._matrices.matrix(
                 name, shape, type_name, self._kind.update * _DOWN_GAIN / shape[-1] ** 0.5
             )
-        return self._matrices.matrix(name, shape, type_name, weights.WEIGHT_SPREAD)
+        spread = _NGRAM_SPREAD if "per_layer_token_embd" in name else weights.WEIGHT_SPREAD
+        return self._matrices.matrix(name, shape, type_name, spread)
 
 
 def _drawn(types: str | Mapping[str, int]) -> Iterator[str]:

@@ -70,7 +70,7 @@ def _flash_next(name: str, gate_and_up: Mapping[str, int]) -> Kind:
     }
     gains = {
         "hc_attn_norm": 0.04,  # so that attention adds little; DeltaNet has a norm of its own for that
-        "hc_ffn_norm": 1.6,  # reading the streams halves it
+        "hc_ffn_norm": 1.4,  # the streams' gates make that 0.8
         "ssm_norm": 0.01,
         "ssm_a$": -0.05,
     }
