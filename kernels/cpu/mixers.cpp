@@ -11,16 +11,9 @@ void activate_strip(const ActivateArgs& args, i64 row, int first, int count) {
   const float factor = (args.row_gate ? sigmoid(args.row_gate[row]) : 1.0f) / float(args.streams);
   for (int stream = 0; stream < args.streams; stream++) {
     const i64 start = (row * args.streams + stream) * args.width + first;
-    const float* y = args.y ? args.y + start : nullptr;
-    float normed[STRIP];
-    if (args.gain) {
-      for (int i = 0; i < count; i += args.head_dim)
-        rms_normalize(y + i, args.gain, args.head_dim, args.epsilon, normed + i);
-      y = normed;
-    }
     for (int i = 0; i < count; i += LANES) {
-      Floats x = args.x ? load<Floats>(args.x + start + i) * args.x_scale : Floats{};
-      Floats term = y ? load<Floats>(y + i) : splat<Floats>(1.0f);
+      Floats x = args.x ? load<Floats>(args.x + start + i) : Floats{};
+      Floats term = args.y ? load<Floats>(args.y + start + i) : splat<Floats>(1.0f);
       if (args.limit > 0) clamp_gated(args.limit, x, term);
       term *= factor;
       if (args.x) {

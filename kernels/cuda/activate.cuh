@@ -9,7 +9,6 @@ INLINE float4 gelu_logits(float4 x) {
 
 // sum + f(x) * y
 INLINE float4 add_activated(const ActivateArgs& args, float4 x, float4 y, float4 sum) {
-  x = x * args.x_scale;
   if (args.limit > 0) {
     clamp_gated(args.limit, x.x, y.x);
     clamp_gated(args.limit, x.y, y.y);

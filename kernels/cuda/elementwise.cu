@@ -4,7 +4,6 @@
 // Grid: [rows or outputs][columns, four a thread].
 KERNEL(128) activate_rows(const ActivateArgs args, const Batch* batch) {
   const int column = 4 * (blockIdx.y * blockDim.x + threadIdx.x);
-  const float4 gain = args.gain ? load4(args.gain + column % args.head_dim) : float4{};
   await_previous_kernel();
   const i64 row = blockIdx.x;
   if (column >= args.width) return;
@@ -16,10 +15,7 @@ KERNEL(128) activate_rows(const ActivateArgs args, const Batch* batch) {
   for (int stream = 0; stream < args.streams; stream++) {
     const i64 index = (row * args.streams + stream) * args.width + column;
     const float4 ones = {1, 1, 1, 1}, x = args.x ? load4(args.x + index) : ones;
-    float4 y = args.y ? load4(args.y + index) : ones;
-    if (args.gain)
-      y = y * rsqrtf(__fdividef(head_squares(y, args.head_dim), args.head_dim) + args.epsilon) * gain;
-    sum = add_activated(args, x, y, sum);
+    sum = add_activated(args, x, args.y ? load4(args.y + index) : ones, sum);
   }
   if (row < rows)
     store_both(sum * row_factor(args, row_gate), row * args.width + column, args.values, args.blocks);

@@ -59,7 +59,7 @@ def _can_begin_with(cuda: Launcher, args: MatmulArgs, prologue: Prologue) -> boo
         is_plain, inputs = not prologue.accumulate, [prologue.x]
     else:
         is_plain, inputs = (
-            prologue.streams == 1 and not prologue.gain,
+            prologue.streams == 1,
             [prologue.x, prologue.y, prologue.row_gate],
         )
     matrices = args.matrix[: args.matrices]

@@ -7,7 +7,6 @@ from strata.kernels.cuda.gemv_launches import launch_as_prologue
 from strata.kernels.cuda.launcher import Launcher
 from strata.kernels.cuda.modules import module
 from strata.kernels.cuda.sizing import ceil
-from strata.kernels.graph.buffer import Buffer
 from strata.kernels.graph.op import OpType
 from strata.kernels.graph.trace import Operand, Rows, Trace
 from strata.kernels.ops import reference
@@ -18,11 +17,6 @@ ELEMENTWISE_MODULE = module("elementwise")
 def quantize(ops: Trace, x: Rows) -> Operand:
     """x itself, in the form that a matmul takes."""
     return _activate(ops, x, y=x.values)
-
-
-def silu(ops: Trace, x: Rows, scale: float = 1.0) -> Operand:
-    """silu(scale * x)"""
-    return _activate(ops, x, x=x.values, silu=True, x_scale=scale)
 
 
 def swiglu(ops: Trace, gate: Rows, up: Rows, row_gate: Rows | None = None, limit: float = 0.0) -> Operand:
@@ -51,17 +45,7 @@ def stream_mean(ops: Trace, x: Rows, streams: int) -> Operand:
     return _activate(ops, x, streams, y=x.values)
 
 
-def gated_mean(ops: Trace, gate: Rows, x: Rows, streams: int) -> Operand:
-    """The mean over the streams of sigmoid(gate) * x."""
-    return _activate(ops, x, streams, x=gate.values, y=x.values)
-
-
-def gated_head_norm(ops: Trace, gate: Rows, x: Rows, gain: Buffer, head_dim: int, silu: bool) -> Operand:
-    """The RMS norm of each head of x, times the SiLU or the sigmoid of the gate."""
-    return _activate(ops, x, x=gate.values, y=x.values, gain=gain, head_dim=head_dim, silu=silu)
-
-
-def _activate(ops: Trace, like: Rows, streams: int = 1, /, x_scale: float = 1.0, **fields: Any) -> Operand:
+def _activate(ops: Trace, like: Rows, streams: int = 1, /, **fields: Any) -> Operand:
     out = ops.operand(like.width // streams, like.outputs_only)
     ops.add(
         ACTIVATE,
@@ -70,8 +54,6 @@ def _activate(ops: Trace, like: Rows, streams: int = 1, /, x_scale: float = 1.0,
         width=out.width,
         streams=streams,
         outputs_only=out.outputs_only,
-        x_scale=x_scale,
-        epsilon=ops.epsilon,
         **fields,
     )
     return out

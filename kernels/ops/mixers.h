@@ -4,24 +4,20 @@
 
 #include "kernels/graph/types.h"
 
-// out = sigmoid(row_gate) * the mean over streams of f(x * x_scale) * y, where f is the sigmoid, SiLU or
-// GELU. With a gain, each head of y is first RMS-normed. Whatever is absent counts as 1.
+// out = sigmoid(row_gate) * the mean over streams of f(x) * y, where f is the sigmoid, SiLU or GELU.
+// Whatever is absent counts as 1.
 struct ActivateArgs {
   const float* x;           // [rows][streams][width], optional
   const float* y;           // likewise
-  const float* gain;        // [head_dim], optional
   const float* row_gate;    // [rows], optional
   float* values;            // [rows][width]
   ActivationBlock* blocks;  // the same, quantized
   int width;
   int streams;
-  int head_dim;
   int silu;
   int gelu;
   int outputs_only;
-  float x_scale;
   float limit;  // if not 0, x is first clamped to at most this, and y to within plus or minus this
-  float epsilon;
 };
 
 // Each stream of x gains weight_scale * sigmoid(weight * input_scale) * added, and is then normed by itself.

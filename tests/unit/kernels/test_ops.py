@@ -59,14 +59,12 @@ def test_add_norm(name):
 
 
 def test_activations(name):
-    x, y, gain, share = 3 * normal(ROWS, 4, 128), normal(ROWS, 4, 128, seed=1), normal(64), normal(ROWS, 1)
+    x, y, share = 3 * normal(ROWS, 4, 128), normal(ROWS, 4, 128, seed=1), normal(ROWS, 1)
     op, activate = SingleOp(), activations.ACTIVATE.reference
     ops, gate, up = op.ops, op.input([x]), op.input([y])
     flat_x, flat_y = x.reshape(ROWS, 1, -1), y.reshape(ROWS, 1, -1)
-    normed = reference.norm(y.reshape(ROWS, -1, 64), gain, EPSILON).reshape(ROWS, 1, -1)
     cases = [
         (activations.quantize(ops, up), y),
-        (activations.silu(ops, gate, 0.25), activate(flat_x / 4, 1, silu=True)),
         (activations.swiglu(ops, gate, up), activate(flat_x, flat_y, silu=True)),
         (
             activations.swiglu(ops, gate, up, op.input([share])),
@@ -82,8 +80,6 @@ def test_activations(name):
         ),
         (activations.stream_mean(ops, up, 4), y.mean(axis=1)),
         (activations.sigmoid_gate(ops, gate, up), activate(flat_x, flat_y)),
-        (activations.gated_mean(ops, gate, up, 4), activate(x, y)),
-        (activations.gated_head_norm(ops, gate, up, floats(gain), 64, silu=False), activate(flat_x, normed)),
     ]
     op.start(name, *(out.values for out, _ in cases))
     for found, (_, expected) in zip(outputs(op), cases, strict=True):
