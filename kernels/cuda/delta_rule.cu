@@ -52,9 +52,9 @@ struct DeltaCells {
     return {sums[0].x + sums[0].y, sums[1].x + sums[1].y};
   }
 
-  // Learns a token, and writes what its query recalls to out[column].
+  // Learns a token. Returns this lane's terms of what its query recalls.
   template <class Token>
-  INLINE void take(const Token& token, DeltaGates gates, float* out) {
+  INLINE float2 learn(const Token& token, DeltaGates gates) {
 #if BY_CHANNEL
     each([&](float4& four, int, int key) { four = four * load4(token.keeps + key); });
     gates.keep = 1;
@@ -71,14 +71,38 @@ struct DeltaCells {
     each([&](float4& four, int column, int key) {
       four = fused(load4(token.key + key), changes[column], four * gates.keep);
     });
-    // Half of the lanes add up each column.
-    const float2 terms = times(token.query);
-    const bool is_second = lane_index() & 4;
-    float total =
-        (is_second ? terms.y : terms.x) + __shfl_xor_sync(WHOLE_WARP, is_second ? terms.x : terms.y, 4);
+    return times(token.query);
+  }
+
+  // Of two lanes that are `distance` apart, one gets the sum of their firsts, and the other of their seconds.
+  static INLINE float add_across(float first, float second, int distance) {
+    const bool is_second = lane_index() & distance;
+    return (is_second ? second : first) + __shfl_xor_sync(WHOLE_WARP, is_second ? first : second, distance);
+  }
+  static INLINE int out_column() { return first_column() + lane_index() / 4 % 2; }
+
+  // Learns a token, and writes what its query recalls to out[column].
+  template <class Token>
+  INLINE void take(const Token& token, DeltaGates gates, float* out) {
+    const float2 terms = learn(token, gates);
+    float total = add_across(terms.x, terms.y, 4);
     total += __shfl_xor_sync(WHOLE_WARP, total, 8);
     total += __shfl_xor_sync(WHOLE_WARP, total, 16);
-    if (lane_index() < 8) out[first_column() + is_second] = total;
+    if (lane_index() < 8) out[out_column()] = total;
+  }
+
+  // The same sums for four tokens, in fewer shuffles. No store lies between them, so one token's output
+  // overlaps the next one's update.
+  template <class Token>
+  INLINE void take_four(const Token* tokens, const DeltaGates* gates, float* out, int stride) {
+    float halves[4];
+#pragma unroll
+    for (int i = 0; i < 4; i++) {
+      const float2 terms = learn(tokens[i], gates[i]);
+      halves[i] = add_across(terms.x, terms.y, 4);
+    }
+    out[lane_index() / 8 * stride + out_column()] =
+        add_across(add_across(halves[0], halves[1], 8), add_across(halves[2], halves[3], 8), 16);
   }
 };
 
@@ -253,13 +277,12 @@ INLINE void decays_to_keeps(const DeltaArgs& args, const Segment& segment, int i
 KERNEL(DELTA_THREADS) delta_large(const DeltaArgs args, const Batch* batch) {
   using Token = DeltaToken<DELTA_COLUMNS>;
   __shared__ Token tokens[2][DELTA_BATCH];  // their keeps arrive as the raw decays
-  __shared__ DeltaGates gates[DELTA_THREADS];
-  __shared__ float4 outs[DELTA_BATCH][DELTA_COLUMNS / 4];
+  __shared__ DeltaGates gates[2 * DELTA_THREADS];
   await_previous_kernel();
   const Segment segment = batch->segment[blockIdx.z];
   if (blockIdx.z >= batch->segments) return;
   const int head = blockIdx.y, first_column = blockIdx.x * DELTA_COLUMNS;
-  // Eight threads bring a token in, and take its outputs away.
+  // Eight threads bring a token in.
   const int own_token = threadIdx.x / 8, own_part = 4 * (threadIdx.x % 8);
   const auto ask_for = [&](int start) {
     if (own_token >= DELTA_BATCH || start + own_token >= segment.rows) return;
@@ -289,7 +312,8 @@ KERNEL(DELTA_THREADS) delta_large(const DeltaArgs args, const Batch* batch) {
 #pragma unroll 1
   for (int start = 0; start < segment.rows; start += DELTA_BATCH) {
     if (start % DELTA_THREADS == 0 && start + threadIdx.x < segment.rows) {
-      gates[threadIdx.x] = delta_gates(args, segment, start + threadIdx.x, head, blockIdx.x == 0);
+      gates[start % (2 * DELTA_THREADS) + threadIdx.x] =
+          delta_gates(args, segment, start + threadIdx.x, head, blockIdx.x == 0);
     }
     finish_copies();
 #if BY_CHANNEL
@@ -300,25 +324,21 @@ KERNEL(DELTA_THREADS) delta_large(const DeltaArgs args, const Batch* batch) {
     __syncthreads();
     ask_for(start + DELTA_BATCH);
     const int count = min(DELTA_BATCH, segment.rows - start), kept = segment.kept - start;
-    const auto take = [&](int i) {
-      state.take(tokens[start / DELTA_BATCH % 2][i], gates[start % DELTA_THREADS + i],
-                 reinterpret_cast<float*>(outs[i]));
-    };
-    if (kept > DELTA_BATCH) {  // with no branch between them, one token's output overlaps the next's update
-#pragma unroll 4
-      for (int i = 0; i < DELTA_BATCH; i++) take(i);
+    const Token* own_tokens = tokens[start / DELTA_BATCH % 2];
+    const DeltaGates* own_gates = gates + start % (2 * DELTA_THREADS);
+    const int width = args.heads * DELTA_DIM;
+    float* out = args.out + i64(segment.first + start) * width + head * DELTA_DIM + first_column;
+    if (kept > DELTA_BATCH) {
+#pragma unroll 2
+      for (int i = 0; i < DELTA_BATCH; i += 4)
+        state.take_four(own_tokens + i, own_gates + i, out + i * width, width);
     } else {
 #pragma unroll 1
       for (int i = 0; i < count; i++) {
-        take(i);
+        state.take(own_tokens[i], own_gates[i], out + i * width);
         if (i + 1 == kept) state.store(matrix);
       }
     }
-    __syncthreads();
-    if (own_token >= count) continue;
-    float* out =
-        args.out + (i64(segment.first + start + own_token) * args.heads + head) * DELTA_DIM + first_column;
-    store4(out + own_part, outs[own_token][own_part / 4]);
   }
 }
 
