@@ -15,11 +15,6 @@ void write_halves(const PrepareCellsArgs& args, const Rope& rope, const float* r
 
 void prepare_cells(Machine& machine, const PrepareCellsArgs& args) {
   machine.each_row(machine.batch->rows, [&](i64 index) {
-    for (int head = 0; head < args.heads; head++) {
-      float* query = args.queries + (index * args.heads + head) * args.dim;
-      normalize_without_gain(query, args.dim, args.epsilon, query);
-      norm_and_rotate(args.rope, query, args.dim, nullptr, 0, index);
-    }
     write_halves(args, args.rope, args.cells, args.cell_gain, index, args.halves + index * args.dim);
     const Row& row = machine.batch->row[index];
     if (args.ends_group(row)) {
@@ -30,21 +25,8 @@ void prepare_cells(Machine& machine, const PrepareCellsArgs& args) {
   });
 }
 
-void unrotate(Machine& machine, const UnrotateArgs& args) {
-  machine.each_row(machine.batch->rows, [&](i64 row) {
-    for (int head = 0; head < args.heads; head++) {
-      const i64 start = (row * args.heads + head) * args.dim + args.rope.first;
-      float* values = args.values + start;
-      for (int i = 0; i < args.rope.dims; i += 2)
-        unrotate_pair(args.rope, row, i / 2, values[i], values[i + 1]);
-      quantize(values, args.rope.dims, args.blocks + start / 32);
-    }
-  });
-}
-
 }  // namespace
 
 EXPORT void record_prepare_cells(Machine* machine, const PrepareCellsArgs* args) {
   machine->record(prepare_cells, *args);
 }
-EXPORT void record_unrotate(Machine* machine, const UnrotateArgs* args) { machine->record(unrotate, *args); }

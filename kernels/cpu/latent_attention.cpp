@@ -26,6 +26,16 @@ void prepare(const LatentAttentionArgs& args, const Row& row, i64 index) {
   write_cell(block, args.int8, own, own * (args.rank + dims), 1, cell);
 }
 
+void prepare_windowed(const LatentAttentionArgs& args, i64 index) {
+  for (int head = 0; head < args.heads; head++) {
+    float* query = args.queries + (index * args.heads + head) * args.rank;
+    normalize_without_gain(query, args.rank, args.epsilon, query);
+    norm_and_rotate(args.cell_rope, query, args.rank, nullptr, 0, index);
+  }
+}
+
+int last_split(const LatentAttentionArgs& args, const Row& row) { return last_number(args, row) / LATENT_SPLIT; }
+
 INLINE Floats splat_half(u16 half) {
   const Halves halves = Halves{} + half;
   return load_halves(&halves);
@@ -168,6 +178,17 @@ class Heads {
 void finish(const LatentAttentionArgs& args, float* total, i64 query) {
   if (args.sinks) fold_sink(total, args.sinks[query % args.heads], args.rank);
   store_normalized(total, args.rank, args.values + query * args.rank, args.blocks + query * (args.rank / 32));
+  if (!args.window) return;
+  const Rope& rope = args.cell_rope;
+  const i64 start = query * args.rank + rope.first;
+  const float* cosines = rope.angles + query / args.heads * rope.dims;
+  float* values = args.values + start;
+  for (int pair = 0; pair < rope.dims / 2; pair++) {
+    const float x = values[2 * pair], y = values[2 * pair + 1], sine = cosines[rope.dims / 2 + pair];
+    values[2 * pair] = x * cosines[pair] + y * sine;
+    values[2 * pair + 1] = y * cosines[pair] - x * sine;
+  }
+  quantize(values, rope.dims, args.blocks + start / 32);
 }
 
 void attend_whole_rows(Machine& machine, const LatentAttentionArgs& args) {
@@ -222,6 +243,7 @@ void attend_by_splits(Machine& machine, const LatentAttentionArgs& args) {
 void latent_attention(Machine& machine, const LatentAttentionArgs& args) {
   const Batch& batch = *machine.batch;
   if (args.latents) machine.each_row(batch.rows, [&](int index) { prepare(args, batch.row[index], index); });
+  if (args.window) machine.each_row(batch.rows, [&](int index) { prepare_windowed(args, index); });
   (batch.rows <= SMALL_BATCH_ROWS ? attend_by_splits : attend_whole_rows)(machine, args);
 }
 

@@ -1,157 +1,147 @@
-// Attention over paged K and V, on the tensor cores. HEAD_DIM, GROUP (query heads per KV head) and VALUE_DIMS
-// (the part of a head's values that a warp has registers for) are set at compile time. Each page gives a
-// partial result, and those are folded in ascending order: in registers for prompts, through memory for
-// decode, with the same bits.
+// Attention over paged K and V, on the tensor cores. HEAD_DIM and GROUP (query heads per KV head) are set at
+// compile time. Each page gives a partial result, and those are summed in ascending order: in registers for
+// prompts, and through memory for decode, whose kernels are here.
 #include "kernels/cuda/attention_rows.cuh"
 #include "kernels/cuda/kv_resident.cuh"
 #include "kernels/cuda/kv_window.cuh"
 
 constexpr int PARTIAL = HEAD_DIM + PARTIAL_TAIL;
+constexpr int SIDES = (GROUP + 7) / 8;  // that hold one row's queries
+static_assert(PAGE_WARPS == PAGE_PRODUCTS && PAGE_WARPS == SMALL_BATCH_ROWS);
 
-// Norms and rotates queries and keys, and fills the cache. Grid: [rows][heads + kv_heads, a warp each].
-KERNEL(128) attention_prepare(const AttentionArgs args, const Batch* batch) {
-  constexpr int steps = HEAD_DIM / 32;
-  __shared__ float shared[4][HEAD_DIM];
-  const int number = 4 * blockIdx.y + warp_index(), kv_head = number - args.heads;
-  const i64 index = blockIdx.x;
-  const bool is_query = kv_head < 0;
-  await_previous_kernel();
-  if (kv_head >= KV_HEADS) return;
+// The pages that a row reads. A block of attention_pages takes every gridDim.x-th of them.
+struct RowPages {
+  int last, first_page, count;  // `last` is a cell
 
-  const Row row = batch->row[index];
-  const i64 start = (is_query ? index * args.heads + number : index * KV_HEADS + kv_head) * HEAD_DIM;
-  Head<HEAD_DIM> head((is_query ? args.queries : args.keys) + start,
-                      is_query ? args.query_gain : args.key_gain);
-  float values[steps];
-#pragma unroll
-  for (int step = 0; step < steps; step++)
-    values[step] = is_query ? 0.0f : args.new_values[start + 32 * step + lane_index()];
-  if (index >= batch->rows) return;
-  u8* block = RESIDENT ? block_on_device(args, block_of(args, row.slot, row.position))
-                       : find_page(args, *batch, index, row, row.position / PAGE) +
-                             row.position % PAGE / BLOCK * BLOCK_BYTES;
-  head.rotate(args.rope, index, args.epsilon, shared[warp_index()]);
-  if (args.norm_values) {
-    float squares = 0;
-#pragma unroll
-    for (int step = 0; step < steps; step++) squares = fused(values[step], values[step], squares);
-    const float factor = rsqrtf(warp_sum(squares) * (1.0f / HEAD_DIM) + args.epsilon);
-#pragma unroll
-    for (int step = 0; step < steps; step++) values[step] *= factor;
-  }
+  INLINE RowPages(const AttentionArgs& args, const Row& row)
+      : last(last_cell(row.position, BUDGET)),
+        first_page(first_cell(last, args.window.size) / PAGE),
+        count(last / PAGE + 1 - first_page) {}
 
-  // V stays finite, since hidden cells are multiplied by 0. A bad value spoils its key instead.
-  bool spoiled = false;
-#pragma unroll
-  for (int step = 0; step < steps; step++) spoiled |= !(fabsf(values[step]) < 65000.0f);
-  spoiled = __any_sync(WHOLE_WARP, spoiled);
-  const int cell = row.position % BLOCK;
-#pragma unroll
-  for (int step = 0; step < steps; step++) {
-    const int i = 32 * step + lane_index();
-    if (is_query) {
-      args.queries[start + i] = head.numbers[step];
-    } else {
-      const float key = spoiled ? from_bits(0x7FFFFFFFu) : head.numbers[step];
-      write_number<INT8>(keys_in(block, kv_head), cell, i, cell * HEAD_DIM + i, key);
-      write_number<INT8>(values_in(block, kv_head), cell, i, i * BLOCK + cell, spoiled ? 0.0f : values[step]);
-    }
-  }
-  if (!is_query) clear_later_values(args, *batch, index, row, kv_head);
+  INLINE bool takes(int cell) const { return max(cell / PAGE - first_page, 0) % gridDim.x == blockIdx.x; }
+};
+
+INLINE void prefetch_page(const AttentionArgs& args, const PageBlocks& blocks, int kv_head) {
+  constexpr int threads = 32 * PAGE_WARPS / PAGE_BLOCKS;
+  prefetch(keys_in(blocks.at(args, threadIdx.x / threads), kv_head).start, 2 * HEAD_BYTES,
+           threadIdx.x % threads, threads);
 }
 
-// Decode, for up to SMALL_BATCH_ROWS rows from first_row on. Grid: [pages, strided][kv_heads][rows], a warp
-// each.
-KERNEL(32) attention_pages(const AttentionArgs args, const Batch* batch, int first_row) {
-  __shared__ Queries::Fragments shared;
-  await_previous_kernel();
-  const int index = first_row + blockIdx.z;
-  const Row row = batch->row[index];
-  const int last = last_cell(row.position, BUDGET), first_page = first_cell(last, args.window.size) / PAGE;
-  if ((index >= batch->rows) | (first_page + blockIdx.x > last / PAGE)) return;
-  const Queries queries(args, index, index + 1, blockIdx.y, shared);
-  for (int number = first_page + blockIdx.x; number <= last / PAGE; number += gridDim.x) {
-    const PageCache page = page_of(args, *batch, index, row, number, blockIdx.y);
-    page.ask_for_all();
-    const Visible cells = Visible::of(last, args.window.size, number), visible[2] = {cells, cells};
-    const PageWeights weights(queries, page, visible, args.scale);
-    const i64 first_query = (i64(number - first_page) * gridDim.z - first_row) * args.heads;
+// For up to SMALL_BATCH_ROWS rows from first_row on. A warp scores one product of a page, and then sums an
+// eighth of the dimensions. Grid: [pages, strided][kv_heads][rows].
+//
+// No kernel prepares its inputs. Each block makes its own queries, and appends the new cells that it is
+// about to read. So several blocks may write one cell, with the same bits.
+KERNEL(32 * PAGE_WARPS) attention_pages(const AttentionArgs args, const Batch* batch, int first_row) {
+  constexpr int sixteenths = (HEAD_DIM / 16 + PAGE_WARPS - 1) / PAGE_WARPS;
+  __shared__ QueryGroup queries[HEAD_STEPS];
+  __shared__ float heads[PAGE_WARPS][HEAD_DIM];
+  __shared__ float4 exchange[2][SIDES][PAGE_STEPS][32];
+  const int index = first_row + blockIdx.z, kv_head = blockIdx.y, warp = warp_index();
+  const int back = PAGE_WARPS - 1 - warp, earlier = max(index - back, first_row);  // whose cell it appends
+  const Row row = batch->row[index], earlier_row = batch->row[earlier];
+  const RowPages pages(args, row);
+  if ((index >= batch->rows) | (blockIdx.x >= pages.count)) {
+    if (blockIdx.x == 0) await_previous_kernel();  // or this kernel could end before that one
+    return;
+  }
+  if (args.query_gain) prefetch(args.query_gain, 4 * HEAD_DIM);
+  if (args.key_gain) prefetch(args.key_gain, 4 * HEAD_DIM);
+  // In a list too, an earlier row's cell lies at most `back` before the last.
+  const bool appends = earlier == index - back && earlier_row.slot == row.slot &&
+                       (pages.takes(pages.last) || pages.takes(pages.last - back));
+  u8* target = own_block(args, *batch, earlier, earlier_row);
+  if (BUDGET) await_previous_kernel();  // which wrote the list
+  PageBlocks blocks(args, *batch, index, row, pages.first_page + blockIdx.x);
+  if (!BUDGET) {
+    prefetch_page(args, blocks, kv_head);
+    await_previous_kernel();
+  }
+
+  NewQuery own[2] = {{args, index, kv_head * GROUP + min(warp, GROUP - 1)},
+                     {args, index, kv_head * GROUP + min(warp + 8, GROUP - 1)}};
+  if (BUDGET) prefetch_page(args, blocks, kv_head);
+  if (appends) append_cell(args, earlier, kv_head, target, earlier_row.position % BLOCK, heads[warp]);
+#pragma unroll
+  for (int side = 0; side < SIDES; side++) {
+    if (warp + 8 * side >= GROUP) break;
+    own[side].rotate(args.rope, index, args.epsilon, heads[warp]);
+#pragma unroll
+    for (int step = 0; step < HEAD_STEPS; step++)
+      queries[step].at(warp + 8 * side, lane_index()) = own[side].half(args, step);
+  }
+  __syncthreads();
+
 #pragma unroll 1
-    for (int first_dim = 0; first_dim < HEAD_DIM; first_dim += VALUE_DIMS) {
-      float4 out[VALUE_DIMS / 16][2];
+  for (int number = blockIdx.x, turn = 0; number < pages.count; number += gridDim.x, turn ^= 1) {
+    uint4 keys[HEAD_STEPS], values[sixteenths][PAGE_STEPS];
+    const HeadCache key_block = keys_in(blocks.at(args, key_cell(warp) / BLOCK), kv_head);
 #pragma unroll
-      for (int i = 0; i < VALUE_DIMS / 16; i++) weights.apply(page, first_dim / 16 + i, out[i]);
+    for (int i = 0; i < HEAD_STEPS; i++) keys[i] = read_keys(key_block, key_cell(warp) % BLOCK, key_dimension(i));
 #pragma unroll
-      for (int side = 0; side < 2; side++) {
-        if (queries.index[side] < 0) continue;
-        float* partial = args.partials + (first_query + queries.index[side]) * PARTIAL;
+    for (int i = 0; i < sixteenths * PAGE_STEPS; i++) {
+      const int sixteenth = min(warp * sixteenths + i / PAGE_STEPS, HEAD_DIM / 16 - 1), step = i % PAGE_STEPS;
+      values[i / PAGE_STEPS][step] =
+          read_values(values_in(blocks.at(args, value_block(step)), kv_head), value_dimension(sixteenth));
+    }
+    if (number + gridDim.x < pages.count) {
+      blocks = {args, *batch, index, row, int(pages.first_page + number + gridDim.x)};
+      prefetch_page(args, blocks, kv_head);
+    }
+
+    float product[4] = {};
 #pragma unroll
-        for (int i = 0; i < VALUE_DIMS / 16; i++)
-          store4(partial + first_dim + 16 * i + 4 * (lane_index() % 4), out[i][side]);
-        *reinterpret_cast<float2*>(partial + HEAD_DIM) = {weights.peak[side], weights.sum[side]};
+    for (int i = 0; i < HEAD_STEPS; i++) QueryFragments(queries[i]).add_scores(keys[i], product);
+#pragma unroll
+    for (int side = 0; side < SIDES; side++) {
+      Visible::of(pages.last, args.window.size, pages.first_page + number).hide_others(warp, product + 2 * side);
+      float2* pairs = reinterpret_cast<float2*>(&exchange[turn][side][warp / 2][lane_index()]);
+      pairs[warp % 2] = {product[2 * side], product[2 * side + 1]};
+    }
+    __syncthreads();
+    if (warp * sixteenths >= HEAD_DIM / 16) continue;
+
+    PageWeights weights = {};
+#pragma unroll
+    for (int side = 0; side < SIDES; side++) {
+      float scores[PAGE_PRODUCTS][4];
+#pragma unroll
+      for (int step = 0; step < PAGE_STEPS; step++) {
+        const float4 four = exchange[turn][side][step][lane_index()];
+        scores[2 * step][2 * side] = four.x, scores[2 * step][2 * side + 1] = four.y;
+        scores[2 * step + 1][2 * side] = four.z, scores[2 * step + 1][2 * side + 1] = four.w;
+      }
+      weights.weigh(side, scores);
+    }
+    float* partials =
+        args.partials + ((i64(number) * gridDim.z + blockIdx.z) * args.heads + kv_head * GROUP) * PARTIAL;
+#pragma unroll
+    for (int i = 0; i < sixteenths; i++) {
+      const int dimension = 16 * (warp * sixteenths + i) + 4 * (lane_index() % 4);
+      float4 out[2];
+      weights.apply(values[i], out);
+#pragma unroll
+      for (int side = 0; side < SIDES; side++) {
+        const int query = lane_index() / 4 + 8 * side;
+        if (query >= GROUP || dimension >= HEAD_DIM) continue;
+        store4(partials + query * PARTIAL + dimension, out[side]);
+        const auto [peak, sum] = weights.softmax[side];
+        if (dimension == 0) *reinterpret_cast<float2*>(partials + query * PARTIAL + HEAD_DIM) = {peak, sum};
       }
     }
   }
 }
 
-constexpr int FOLD_PAGES = 256;
-
-// Decode. A thread works out the factors of one page, which leaves two operations a page in sequence. Those
-// fall to the first warp, a dimension a lane. Grid: [heads][rows][HEAD_DIM / 32].
-KERNEL(FOLD_PAGES) attention_fold(const AttentionArgs args, const Batch* batch, int first_row) {
-  __shared__ float4 values[FOLD_PAGES][8], factors[FOLD_PAGES];  // keep, add, the page's sum
-  __shared__ float warp_peaks[FOLD_PAGES / 32];
+// Grid: [heads][rows from first_row][HEAD_DIM / 32].
+KERNEL(32) attention_fold(const AttentionArgs args, const Batch* batch, int first_row) {
+  const int index = first_row + blockIdx.y, head = blockIdx.x, rows = batch->rows;
+  const int count = RowPages(args, batch->row[index]).count;
+  if (args.sinks) prefetch(args.sinks + head, 4);
   await_previous_kernel();
-  const int row = first_row + blockIdx.y, last = last_cell(batch->row[row].position, BUDGET);
-  const int pages = last / PAGE + 1 - first_cell(last, args.window.size) / PAGE;
-  if (row >= batch->rows) return;
-  const i64 index = row * args.heads + blockIdx.x;
-  const float* partials = args.partials + (index - first_row * args.heads) * PARTIAL;
-  const int page_floats = gridDim.y * args.heads * PARTIAL;
-  Fold fold;
-  float total = 0;
-  for (int first = 0; first < pages; first += FOLD_PAGES, partials += i64(FOLD_PAGES) * page_floats) {
-    const int count = min(FOLD_PAGES, pages - first);
-    const float2 tail = *reinterpret_cast<const float2*>(
-        partials + min(int(threadIdx.x), count - 1) * page_floats + HEAD_DIM);
-    for (int piece = threadIdx.x; piece < 8 * count; piece += FOLD_PAGES) {
-      const float* source = partials + piece / 8 * page_floats + 32 * blockIdx.z + 4 * (piece % 8);
-      start_copy(reinterpret_cast<u8*>(values[piece / 8] + piece % 8), reinterpret_cast<const u8*>(source));
-    }
-    float peak = tail.x;
-    for (int distance = 1; distance < 32; distance *= 2) {
-      peak = fmaxf(peak, __shfl_sync(WHOLE_WARP, peak, max(lane_index() - distance, 0)));
-    }
-    if (lane_index() == 31) warp_peaks[warp_index()] = peak;
-    peak = __shfl_sync(WHOLE_WARP, peak, max(lane_index() - 1, 0));
-    __syncthreads();
-    Fold own = {lane_index() ? fmaxf(peak, fold.peak) : fold.peak};
-#pragma unroll
-    for (int warp = 0; warp < FOLD_PAGES / 32; warp++) {
-      own.peak = warp < warp_index() ? fmaxf(own.peak, warp_peaks[warp]) : own.peak;
-      fold.peak = fmaxf(fold.peak, warp_peaks[warp]);
-    }
-    own.next(tail.x, tail.y);
-    factors[threadIdx.x] = {own.keep, own.add, tail.y, 0};
-    finish_copies();
-    __syncthreads();
-#pragma unroll 8
-    for (int page = 0; page < (warp_index() ? 0 : count); page++) {
-      fold.keep = factors[page].x;
-      fold.add = factors[page].y;
-      fold.sum = fold.merge(fold.sum, factors[page].z);
-      total = fold.merge(total, reinterpret_cast<const float*>(values[page])[lane_index()]);
-    }
-    __syncthreads();
-  }
-  if (warp_index() > 0) return;
-  if (args.sinks) {
-    fold.next(args.sinks[blockIdx.x], 1.0f);
-    total = fold.merge(total, 0.0f);
-  }
-  total /= fold.sum;
-  const auto neighbour = [&](int i) { return __shfl_sync(WHOLE_WARP, total, 4 * (lane_index() % 8) + i); };
-  const float4 quarter = {neighbour(0), neighbour(1), neighbour(2), neighbour(3)};
-  if (lane_index() < 8)
-    store_both(quarter, index * HEAD_DIM + 32 * blockIdx.z + 4 * lane_index(), args.values, args.blocks);
+  if (index >= rows) return;
+  const float* partials = args.partials + (blockIdx.y * KV_HEADS * GROUP + head) * PARTIAL;
+  const u32 page_floats = gridDim.y * KV_HEADS * GROUP * PARTIAL;
+  const float value = fold_partials([&](u32 page) { return partials + u64(page) * page_floats; }, count,
+                                    HEAD_DIM, 32 * blockIdx.z + lane_index(), args.sinks, head);
+  store_lanes(value, (i64(index) * args.heads + head) * HEAD_DIM + 32 * blockIdx.z, args.values, args.blocks);
 }

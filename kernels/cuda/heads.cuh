@@ -1,4 +1,4 @@
-// What all kinds of attention share: norms and RoPE, cached numbers, fp16 products and the running softmax.
+// What all kinds of attention share: norms and RoPE, cached numbers and fp16 products.
 #pragma once
 
 #include "kernels/ops/attention.h"
@@ -20,11 +20,20 @@ struct Head {
     }
   }
 
-  // `shared` is the warp's own: [Dim].
+  INLINE void normalize(float epsilon) {
+    float squares = 0;
+#pragma unroll
+    for (int step = 0; step < steps; step++) squares = fused(numbers[step], numbers[step], squares);
+    const float factor = is_normed ? rsqrtf(warp_sum(squares) * (1.0f / Dim) + epsilon) : 1.0f;
+#pragma unroll
+    for (int step = 0; step < steps; step++) numbers[step] = numbers[step] * factor * gains[step];
+  }
+
+  // Normalizes too. `shared` is the warp's own: [Dim].
   INLINE void rotate(const Rope& rope, i64 row, float epsilon, float* shared) {
     const int pairs = rope.dims / 2;
     const float* angles = rope.angles + row * rope.dims;
-    float cosines[steps], sines[steps], squares = 0;
+    float cosines[steps], sines[steps];
 #pragma unroll
     for (int step = 0; step < steps; step++) {
       const int i = 32 * step + lane_index() - rope.first, pair = rope.adjacent_pairs ? i / 2
@@ -32,12 +41,10 @@ struct Head {
                                                                                       : i - pairs;
       cosines[step] = u32(i) < u32(rope.dims) ? angles[pair] : 1.0f;
       sines[step] = u32(i) < u32(rope.dims) ? angles[pairs + pair] : 0.0f;
-      squares = fused(numbers[step], numbers[step], squares);
     }
-    const float factor = is_normed ? rsqrtf(warp_sum(squares) * (1.0f / Dim) + epsilon) : 1.0f;
+    normalize(epsilon);
 #pragma unroll
-    for (int step = 0; step < steps; step++)
-      shared[32 * step + lane_index()] = numbers[step] * factor * gains[step];
+    for (int step = 0; step < steps; step++) shared[32 * step + lane_index()] = numbers[step];
     __syncwarp();
 #pragma unroll
     for (int step = 0; step < steps; step++) {
@@ -46,10 +53,19 @@ struct Head {
       numbers[step] =
           shared[i] * cosines[step] + (partner > i ? -shared[partner] : shared[partner]) * sines[step];
     }
+    __syncwarp();
   }
 };
 
-INLINE u32 pack_halves(float low, float high) { return to_half(low) | u32(to_half(high)) << 16; }
+INLINE u32 pack_halves(float low, float high) {
+#if __CUDA_ARCH__ >= 800
+  u32 halves;
+  asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(halves) : "f"(high), "f"(low));
+  return halves;
+#else
+  return to_half(low) | u32(to_half(high)) << 16;
+#endif
+}
 
 // sums += a (16 x 16) times b (16 x 8)
 INLINE void multiply(uint4 a, u32 b_low, u32 b_high, float (&sums)[4]) {
@@ -93,21 +109,3 @@ INLINE uint4 widen(const signed char* codes, uint4 scales) {
   return {pair(words.x, 0x4140, scales.x), pair(words.x, 0x4342, scales.y), pair(words.y, 0x4140, scales.z),
           pair(words.y, 0x4342, scales.w)};
 }
-
-// One query's running softmax.
-struct Fold {
-  float peak = minus_infinity(), sum = 0, keep = 1, add = 0;
-
-  INLINE void next(float page_peak, float page_sum) {
-    const bool rises = page_peak > peak;
-    const float shrink = __expf(rises ? peak - page_peak : page_peak - peak);
-    keep = rises ? shrink : 1.0f;
-    add = rises ? 1.0f : shrink;
-    peak = rises ? page_peak : peak;
-    sum = merge(sum, page_sum);
-  }
-  INLINE float merge(float total, float partial) const { return fused(partial, add, total * keep); }
-  INLINE float4 merge(float4 total, float4 partial) const {
-    return fused(partial, add, {total.x * keep, total.y * keep, total.z * keep, total.w * keep});
-  }
-};

@@ -1,4 +1,4 @@
-// Reads and writes the KV pages. HEAD_DIM, KV_HEADS, INT8, BUDGET and RESIDENT are set at compile time.
+// Reads the KV pages. HEAD_DIM, KV_HEADS, INT8, BUDGET and RESIDENT are set at compile time.
 // A page is [PAGE_BLOCKS][KV_HEADS][K as [BLOCK][HEAD_DIM], V as [HEAD_DIM][BLOCK]], so that a block is
 // contiguous and adjacent numbers are matrix fragments.
 #pragma once
@@ -20,40 +20,19 @@ INLINE HeadCache values_in(u8* block, int kv_head) {
   return {block + (2 * kv_head + 1) * HEAD_BYTES, HEAD_DIM};
 }
 
-// The blocks that one lane reads of one page of what a row attends to.
-struct PageCache {
-  HeadCache keys[2][2];    // blocks 8 * i + 2 * (lane / 8) + j
-  HeadCache values[2][2];  // blocks 8 * i + 2 * (lane % 4) + j
+// The blocks of one page of what row `index` of the batch attends to.
+struct PageBlocks {
+  const int* list;
+  u8* dense;
 
-  int odd_cell_shift;  // the keys of odd cells have their dimensions XORed with this
+  INLINE PageBlocks(const AttentionArgs& args, const Batch& batch, int index, const Row& row, int page)
+      : list(args.chosen + i64(index) * list_length(BUDGET) + page * PAGE_BLOCKS),
+        dense(BUDGET ? nullptr : find_page(args, batch, index, row, page)) {}
 
-  template <class KeysAt, class ValuesAt>
-  INLINE PageCache(KeysAt keys_at, ValuesAt values_at, int odd_cell_shift = 0)
-      : odd_cell_shift(odd_cell_shift) {
-#pragma unroll
-    for (int i = 0; i < 4; i++) {
-      keys[i / 2][i % 2] = keys_at(8 * (i / 2) + 2 * (lane_index() / 8) + i % 2);
-      values[i / 2][i % 2] = values_at(8 * (i / 2) + 2 * (lane_index() % 4) + i % 2);
-    }
-  }
-
-  INLINE void ask_for_all() const {
-#pragma unroll
-    for (int i = 0; i < 4; i++) {
-      prefetch(keys[i / 2][i % 2].start, HEAD_BYTES, lane_index() % 8, 8);
-      prefetch(values[i / 2][i % 2].start, HEAD_BYTES, lane_index() / 4, 8);
-    }
+  INLINE u8* at(const AttentionArgs& args, int block) const {
+    return BUDGET ? block_on_device(args, list[block]) : dense + block * BLOCK_BYTES;
   }
 };
-
-INLINE PageCache page_of(const AttentionArgs& args, const Batch& batch, int index, const Row& row, int page,
-                         int kv_head) {
-  const int* list = args.chosen + i64(index) * list_length(BUDGET) + page * PAGE_BLOCKS;
-  u8* dense = BUDGET ? nullptr : find_page(args, batch, index, row, page);
-  const auto block = [&](int i) { return BUDGET ? block_on_device(args, list[i]) : dense + i * BLOCK_BYTES; };
-  return {[&](int i) { return keys_in(block(i), kv_head); },
-          [&](int i) { return values_in(block(i), kv_head); }};
-}
 
 // Eight dimensions of a cell's key.
 INLINE uint4 read_keys(HeadCache keys, int cell, int dimension) {

@@ -1,5 +1,5 @@
 // One block attends with LATENT_QUERIES queries to one split of a sequence, on the tensor cores.
-// RANK, ROPE_DIMS, INT8, WINDOWED and BUFFERS (1 or 2, as shared memory allows) are set at compile time.
+// HEADS and FIRST_ROTATED (of a query's dimensions) are set at compile time.
 //
 // A step's cells are brought to shared memory once, and serve as keys and as values. The threads take three
 // roles in turn. For scores, a warp has 16 queries and a quarter of the dimensions, which fit in its
@@ -7,18 +7,12 @@
 // an eighth of the dimensions.
 #pragma once
 
-#include "kernels/cuda/heads.cuh"
-#include "kernels/cuda/latent_workspace.h"
+#include "kernels/cuda/latent_cells.cuh"
+#include "kernels/cuda/softmax.cuh"
 
-constexpr int WIDTH = RANK + ROPE_DIMS;
-constexpr int CELL_BYTES = 2 * WIDTH + LATENT_CELL_PADDING;
 // A chunk is 16 dimensions. They are dealt to the warps in turn.
 constexpr int KEY_CHUNKS = (WIDTH / 16 + 3) / 4, VALUE_CHUNKS = (RANK / 16 + 7) / 8;
 static_assert(LATENT_STEP == 32 && LATENT_QUERIES == 32 && LATENT_THREADS == 256);
-
-struct LatentMemory : LatentWorkspace {
-  u8 cells[BUFFERS][LATENT_STEP][CELL_BYTES];
-};
 
 // Four 8 x 8 matrices of fp16. Lane l names row l % 8 of matrix l / 8.
 template <bool Transposed>
@@ -57,84 +51,103 @@ struct LatentSums {
   }
 };
 
+// The cosine and sine for a pair of a row's dimensions. Those before the rotated ones get no turn.
+INLINE float2 turn_of(const LatentAttentionArgs& args, i64 row, int dimension) {
+  const Rope& rope = WINDOWED ? args.cell_rope : args.rope;
+  const int rotated = dimension - FIRST_ROTATED;
+  if (rotated < 0) return {1, 0};
+  const float* cosine = rope.angles + row * rope.dims + rotated / 2;
+  return {cosine[0], cosine[rope.dims / 2]};
+}
+
 struct LatentTile {
-  const LatentAttentionArgs& args;
-  const Batch& batch;
-  LatentMemory& memory;
+  LatentMemory& memory = LatentMemory::own();
   uint4 queries[KEY_CHUNKS];
   LatentSums sums;
-  float peak, total;  // of the query of this thread's softmax
+  Softmax softmax;  // of this thread's softmax_query
 
   static INLINE int softmax_query() { return threadIdx.x / 8; }
   static INLINE int key_dimension(int chunk) { return 16 * (4 * chunk + warp_index() % 4); }
 
-  // A query's number is row * heads + head.
-  INLINE LatentTile(const LatentAttentionArgs& args, const Batch& batch, i64 first_query, int count)
-      : args(args), batch(batch), memory(*reinterpret_cast<LatentMemory*>(shared_memory)) {
-    const auto pair = [&](int side, int dimension) {
-      const i64 query = first_query + min(16 * (warp_index() / 4) + 8 * side + lane_index() / 4, count - 1);
-      if (dimension >= WIDTH) return 0u;
-      const float* source = dimension < RANK ? args.queries + query * RANK + dimension
-                                             : args.rotated_queries + query * ROPE_DIMS + (dimension - RANK);
-      const float2 numbers = *reinterpret_cast<const float2*>(source);
-      return pack_halves(numbers.x, numbers.y);
+  // Norms, rotates and scales the queries. A query's number is row * HEADS + head.
+  INLINE LatentTile(const LatentAttentionArgs& args, int first_query, int count) {
+    const auto own = [](int side) { return 16 * (warp_index() / 4) + 8 * side + lane_index() / 4; };
+    float2 pairs[2][2 * KEY_CHUNKS];
+    float squares[2] = {};
+#pragma unroll
+    for (int i = 0; i < 4 * KEY_CHUNKS; i++) {
+      const int side = i % 2, at = key_dimension(i / 4) + i / 2 % 2 * 8 + 2 * (lane_index() % 4);
+      const int query = first_query + min(own(side), count - 1);
+      const bool is_latent = 64 * (i / 4 + 1) <= RANK || at < RANK;
+      float2& pair = pairs[side][i / 2] = {};
+      if (WIDTH % 64 && at >= WIDTH) continue;
+      pair = *reinterpret_cast<const float2*>(is_latent ? args.queries + i64(query) * RANK + at
+                                                        : args.rotated_queries + i64(query) * ROPE_DIMS + (at - RANK));
+    }
+#pragma unroll
+    for (int i = 0; i < 4 * KEY_CHUNKS; i++) {
+      const int side = i % 2, at = key_dimension(i / 4) + i / 2 % 2 * 8 + 2 * (lane_index() % 4);
+      float2& pair = pairs[side][i / 2];
+      squares[side] = fused(pair.y, pair.y, fused(pair.x, pair.x, squares[side]));
+      if (64 * (i / 4 + 1) <= FIRST_ROTATED || (WIDTH % 64 && at >= WIDTH)) continue;
+      const auto [cosine, sine] = turn_of(args, (first_query + min(own(side), count - 1)) / HEADS, at);
+      pair = {pair.x * cosine - pair.y * sine, pair.y * cosine + pair.x * sine};
+    }
+    float factors[2] = {args.scale * LOG2_E, args.scale * LOG2_E};
+    if (WINDOWED) {
+#pragma unroll
+      for (int side = 0; side < 2; side++) {
+        for (int distance = 1; distance < 4; distance *= 2)
+          squares[side] += __shfl_xor_sync(WHOLE_WARP, squares[side], distance);
+        memory.scores[0][own(side)][warp_index() % 4] = squares[side];
+      }
+      __syncthreads();
+#pragma unroll
+      for (int side = 0; side < 2; side++) {
+        const float4 parts = load4(memory.scores[0][own(side)]);
+        factors[side] *= rsqrtf((parts.x + parts.y + parts.z + parts.w) * (1.0f / RANK) + args.epsilon);
+      }
+    }
+    const auto packed = [&](int side, int i) {
+      return pack_halves(pairs[side][i].x * factors[side], pairs[side][i].y * factors[side]);
     };
 #pragma unroll
-    for (int chunk = 0; chunk < KEY_CHUNKS; chunk++) {
-      const int at = key_dimension(chunk) + 2 * (lane_index() % 4);
-      queries[chunk] = {pair(0, at), pair(1, at), pair(0, at + 8), pair(1, at + 8)};
-    }
+    for (int i = 0; i < KEY_CHUNKS; i++)
+      queries[i] = {packed(0, 2 * i), packed(1, 2 * i), packed(0, 2 * i + 1), packed(1, 2 * i + 1)};
   }
 
-  // `row` is a row of the batch, whose cells end at `last`. This thread's query sees them up to `own_last`,
-  // or none if that is -1. Steps that a query does not see leave its sums exactly as they are.
-  INLINE void attend(int row, int slot, int split, int last, int own_last) {
-    const int start = split * LATENT_SPLIT, end = min(start + LATENT_SPLIT, last + 1);
+  // The split's first step must have been asked for. With `goes_on`, so will the next split's be.
+  // This thread's query sees the cells up to `own_last`, or none if that is -1. Steps that a query does not
+  // see leave its sums exactly as they are.
+  INLINE void attend(CellStream& cells, int split, bool goes_on, int own_last) {
+    const int start = split_start(split), end = min(split_start(split + 1), cells.last + 1);
     sums = {};
-    peak = minus_infinity();
-    total = 0;
-    ask_for(0, row, slot, start, last);
+    softmax = {};
 #pragma unroll 1
     for (int first = start; first < end; first += LATENT_STEP) {
-      const int buffer = first / LATENT_STEP % BUFFERS, next = first + LATENT_STEP;
+      const int buffer = LatentMemory::buffer_of(first), next = first + LATENT_STEP;
       finish_copies();
       __syncthreads();
-      if (BUFFERS == 2 && next < end) ask_for(1 - buffer, row, slot, next, last);
+      if (BUFFERS == 2 && (next < end || goes_on)) cells.ask_for(next);
       score(buffer);
       __syncthreads();
-      weigh(own_last + 1 - first);
-      __syncthreads();
+      if (__syncthreads_or(weigh(own_last + 1 - first) && first > start)) {
+        LatentSums::each([&](int query, int, auto pair) {
+          pair(sums)[0] *= memory.keeps[query];
+          pair(sums)[1] *= memory.keeps[query];
+        });
+      }
       add_values(buffer);
-      if (BUFFERS == 1 || next >= end) __syncthreads();
-      if (BUFFERS == 1 && next < end) ask_for(0, row, slot, next, last);
+      if (BUFFERS == 1 && (next < end || goes_on)) {
+        __syncthreads();
+        cells.ask_for(next);
+      }
     }
-    for (int distance = 1; distance < 8; distance *= 2) total += __shfl_xor_sync(WHOLE_WARP, total, distance);
+    for (int distance = 1; distance < 8; distance *= 2)
+      softmax.sum += __shfl_xor_sync(WHOLE_WARP, softmax.sum, distance);
   }
 
  private:
-  // Past the sequence's end a page may hold anything, even NaN, so the last cell stands in there.
-  INLINE void ask_for(int buffer, int row, int slot, int first, int last) {
-    const int line = threadIdx.x / 8;
-    const int number = min(first + line, last);
-    const LatentCell found =
-        WINDOWED ? windowed_cell(args, batch, row, number) : paged_cell(args, row, slot, number);
-    const HeadCells<BLOCK> block = {found.block.start, WIDTH};
-    const int cell = found.cell;
-#pragma unroll
-    for (int start = 0; start < WIDTH; start += 64) {
-      const int at = start + 8 * (threadIdx.x % 8);
-      if (WIDTH % 64 && at >= WIDTH) continue;
-      u8* target = memory.cells[buffer][line] + 2 * at;
-      if (INT8) {
-        const u32 scale = block.scales(at)[cell] * 0x10001u;
-        *reinterpret_cast<uint4*>(target) =
-            widen(block.codes() + cell * WIDTH + at, {scale, scale, scale, scale});
-      } else {
-        start_copy(target, reinterpret_cast<const u8*>(block.halves() + cell * WIDTH + at));
-      }
-    }
-  }
-
   INLINE void score(int buffer) {
     const int lane = lane_index();
     float scores[4][4] = {};
@@ -157,9 +170,10 @@ struct LatentTile {
     }
   }
 
-  INLINE void weigh(int visible) {
+  // Returns whether the query's peak was raised.
+  INLINE bool weigh(int visible) {
     const int query = softmax_query(), first = 4 * (threadIdx.x % 8);
-    float scores[4] = {}, largest = peak;
+    float scores[4] = {}, largest = NO_PEAK;
 #pragma unroll
     for (int quarter = 0; quarter < 4; quarter++) {
       const float4 part = load4(memory.scores[quarter][query] + first);
@@ -167,26 +181,22 @@ struct LatentTile {
     }
 #pragma unroll
     for (int i = 0; i < 4; i++) {
-      scores[i] = first + i < visible ? scores[i] * args.scale : minus_infinity();
+      scores[i] = first + i < visible ? scores[i] : minus_infinity();
       largest = fmaxf(largest, scores[i]);
     }
     for (int distance = 1; distance < 8; distance *= 2)
       largest = fmaxf(largest, __shfl_xor_sync(WHOLE_WARP, largest, distance));
-    const float keep = largest == peak ? 1.0f : __expf(peak - largest);
-    peak = largest;
-    total *= keep;
+    const bool lags = softmax.lags(largest);
+    const float keep = softmax.raise(lags ? ceilf(largest) : NO_PEAK);
 #pragma unroll
-    for (int i = 0; i < 4; i++) total += scores[i] = first + i < visible ? __expf(scores[i] - peak) : 0.0f;
+    for (int i = 0; i < 4; i++) softmax.sum += scores[i] = weight_of(scores[i], softmax.peak);
     *reinterpret_cast<uint2*>(memory.weights[query] + first) = {pack_halves(scores[0], scores[1]),
                                                                 pack_halves(scores[2], scores[3])};
     if (first == 0) memory.keeps[query] = keep;
+    return lags;
   }
 
   INLINE void add_values(int buffer) {
-    LatentSums::each([&](int query, int, auto pair) {
-      pair(sums)[0] *= memory.keeps[query];
-      pair(sums)[1] *= memory.keeps[query];
-    });
     const int line = lane_index() % 16, column = lane_index() / 16 * 8;
 #pragma unroll
     for (int first = 0; first < LATENT_STEP; first += 16) {

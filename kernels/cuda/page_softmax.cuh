@@ -1,32 +1,52 @@
-// One warp attends with 16 queries to one page, on the tensor cores.
+// The partial result of 16 queries over one page, on the tensor cores. Prompts and decode share out these
+// same operations in different ways.
+//
+// A lane has two of the queries, its sides: lane / 4 and lane / 4 + 8. The scores of a page are eight
+// products of eight cells, and its values are summed in four steps of 16 cells.
 #pragma once
 
 #include "kernels/cuda/heads.cuh"
-#include "kernels/cuda/kv_cache.cuh"
+#include "kernels/cuda/softmax.cuh"
 
-// A warp's 16 queries. A lane has two of them, its sides: lane / 4 and lane / 4 + 8.
-struct Queries {
-  using Fragments = uint4[HEAD_DIM / 16][32];
-  Fragments& fragments;  // in shared memory, as a wide head leaves no registers for them
-  i64 index[2];          // row * heads + head, or -1
+constexpr int PAGE_PRODUCTS = PAGE / 8, PAGE_STEPS = PAGE / 16;
 
-  INLINE Queries(const AttentionArgs& args, int first_row, int end_row, int kv_head, Fragments& shared)
-      : fragments(shared) {
-#pragma unroll
-    for (int side = 0; side < 2; side++) {
-      const int query = lane_index() / 4 + 8 * side, row = first_row + query / GROUP;
-      index[side] = row < end_row ? i64(row) * args.heads + kv_head * GROUP + query % GROUP : -1;
-    }
-#pragma unroll
-    for (int i = 0; i < HEAD_DIM / 16; i++) {
-      const int dim = 32 * (i / 2) + 8 * (lane_index() % 4) + 4 * (i % 2);
-      const auto four = [&](int side) {
-        return index[side] < 0 ? float4{} : load4(args.queries + index[side] * HEAD_DIM + dim);
-      };
-      const float4 upper = four(0), lower = four(1);
-      fragments[i][lane_index()] = {pack_halves(upper.x, upper.y), pack_halves(lower.x, lower.y),
-                                    pack_halves(upper.z, upper.w), pack_halves(lower.z, lower.w)};
-    }
+// Cells are dealt to the products so that in each step a lane has the weights of one block of values.
+INLINE int product_cell(int product, int column) {
+  return product / 2 * 16 + column / 2 * BLOCK + product % 2 * 2 + column % 2;
+}
+
+// What a lane loads: of keys, 8 dimensions in every 32 of one cell; of values, 2 in every 16 of one block.
+INLINE int key_cell(int product) { return product_cell(product, lane_index() / 4); }
+INLINE int key_dimension(int group) { return 32 * group + 8 * (lane_index() % 4); }
+INLINE int value_block(int step) { return 4 * step + lane_index() % 4; }
+INLINE int value_dimension(int sixteenth) { return 16 * sixteenth + lane_index() / 4 * 2; }
+
+// 32 dimensions of 16 queries in fp16. A lane has those that it loads of the keys.
+struct QueryGroup {
+  uint4 halves[2][32];
+
+  // Eight dimensions of each of this lane's sides.
+  INLINE void set(uint4 upper, uint4 lower) {
+    halves[0][lane_index()] = {upper.x, lower.x, upper.y, lower.y};
+    halves[1][lane_index()] = {upper.z, lower.z, upper.w, lower.w};
+  }
+
+  INLINE u16& at(int query, int dimension) {
+    u16* own = reinterpret_cast<u16*>(&halves[dimension % 8 / 4][query % 8 * 4 + dimension / 8]);
+    return own[dimension % 4 / 2 * 4 + query / 8 * 2 + dimension % 2];
+  }
+};
+
+struct QueryFragments {
+  uint4 first, second;
+
+  INLINE QueryFragments() {}
+  INLINE QueryFragments(const QueryGroup& group)
+      : first(group.halves[0][lane_index()]), second(group.halves[1][lane_index()]) {}
+
+  INLINE void add_scores(uint4 keys, float (&scores)[4]) const {
+    multiply(first, keys.x, keys.y, scores);
+    multiply(second, keys.z, keys.w, scores);
   }
 };
 
@@ -39,72 +59,51 @@ struct Visible {
     const int first = first_cell(last, window);
     return {first - page * PAGE, last + 1 - first};
   }
-  INLINE bool has(int cell) const { return u32(cell - first) < u32(count); }
-  INLINE bool any() const { return first < PAGE && first + count > 0; }
-};
+  INLINE bool all() const { return first <= 0 && first + count >= PAGE; }
 
-// The softmax weights of one page. If a side sees none of its cells, that side's weights are 0.
-struct PageWeights {
-  u32 fragments[2][2][4];
-  float peak[2];
-  float sum[2];
-
-  INLINE PageWeights(const Queries& queries, const PageCache& page, const Visible (&visible)[2],
-                     float scale) {
-    // Keys are dealt to the eight products so that a lane ends up with eight adjacent cells, as V's loads
-    // have.
-    const auto cell_of = [](int product, int column) {
-      return product / 4 * 32 + column / 2 * 8 + product % 4 * 2 + column % 2;
-    };
-    float scores[8][4] = {};
+  // Takes this lane's two scores of one side of a product.
+  INLINE void hide_others(int product, float* scores) const {
 #pragma unroll
-    for (int i = 0; i < HEAD_DIM / 32; i++) {
-      const uint4 first = queries.fragments[2 * i][lane_index()],
-                  second = queries.fragments[2 * i + 1][lane_index()];
-#pragma unroll
-      for (int product = 0; product < 8; product++) {
-        const int cell = cell_of(product, lane_index() / 4) % BLOCK;
-        const int dimension = (32 * i + 8 * (lane_index() % 4)) ^ cell % 2 * page.odd_cell_shift;
-        const uint4 keys = read_keys(page.keys[product / 4][product % 4 / 2], cell, dimension);
-        multiply(first, keys.x, keys.y, scores[product]);
-        multiply(second, keys.z, keys.w, scores[product]);
-      }
-    }
-#pragma unroll
-    for (int side = 0; side < 2; side++) {
-      float largest = visible[side].any() ? minus_infinity() : 0.0f, total = 0;
-#pragma unroll
-      for (int i = 0; i < 16; i++) {
-        float& score = scores[i / 2][2 * side + i % 2];
-        score = visible[side].has(cell_of(i / 2, 2 * (lane_index() % 4) + i % 2)) ? score * scale
-                                                                                  : minus_infinity();
-        largest = fmaxf(largest, score);
-      }
-      for (int distance = 1; distance < 4; distance *= 2)
-        largest = fmaxf(largest, __shfl_xor_sync(WHOLE_WARP, largest, distance));
-#pragma unroll
-      for (int product = 0; product < 8; product++) {
-        const float low = __expf(scores[product][2 * side] - largest),
-                    high = __expf(scores[product][2 * side + 1] - largest);
-        fragments[product / 4][product / 2 % 2][side + 2 * (product % 2)] = pack_halves(low, high);
-        total += low + high;
-      }
-      for (int distance = 1; distance < 4; distance *= 2)
-        total += __shfl_xor_sync(WHOLE_WARP, total, distance);
-      peak[side] = largest;
-      sum[side] = total;
+    for (int i = 0; i < 2; i++) {
+      if (u32(product_cell(product, 2 * (lane_index() % 4) + i) - first) >= u32(count))
+        scores[i] = minus_infinity();
     }
   }
+};
 
-  // out[side] is four dimensions of the weighted values, from 16 * sixteenth + 4 * (lane % 4) on.
-  INLINE void apply(const PageCache& page, int sixteenth, float4 (&out)[2]) const {
+struct PageWeights {
+  u32 fragments[PAGE_STEPS][4];
+  Softmax softmax[2];
+
+  INLINE void weigh(int side, const float (&scores)[PAGE_PRODUCTS][4]) {
+    float peak = NO_PEAK, sums[2] = {};
+#pragma unroll
+    for (int product = 0; product < PAGE_PRODUCTS; product++)
+      peak = fmaxf(peak, fmaxf(scores[product][2 * side], scores[product][2 * side + 1]));
+    for (int distance = 1; distance < 4; distance *= 2)
+      peak = fmaxf(peak, __shfl_xor_sync(WHOLE_WARP, peak, distance));
+    peak = ceilf(peak);
+#pragma unroll
+    for (int product = 0; product < PAGE_PRODUCTS; product++) {
+      const float low = weight_of(scores[product][2 * side], peak),
+                  high = weight_of(scores[product][2 * side + 1], peak);
+      fragments[product / 2][side + 2 * (product % 2)] = pack_halves(low, high);
+      sums[0] = product ? sums[0] + low : low;
+      sums[1] = product ? sums[1] + high : high;
+    }
+    float sum = sums[0] + sums[1];
+    for (int distance = 1; distance < 4; distance *= 2) sum += __shfl_xor_sync(WHOLE_WARP, sum, distance);
+    softmax[side] = {peak, sum};
+  }
+
+  // Of 16 dimensions of the weighted values, out[side] is the four from 4 * (lane % 4) on.
+  INLINE void apply(const uint4 (&values)[PAGE_STEPS], float4 (&out)[2]) const {
     float even[4] = {}, odd[4] = {};
 #pragma unroll
-    for (int i = 0; i < 4; i++) {
-      const uint4 values = read_values(page.values[i / 2][i % 2], 16 * sixteenth + lane_index() / 4 * 2);
-      const u32(&weights)[4] = fragments[i / 2][i % 2];
-      multiply({weights[0], weights[1], weights[2], weights[3]}, values.x, values.y, even);
-      multiply({weights[0], weights[1], weights[2], weights[3]}, values.z, values.w, odd);
+    for (int step = 0; step < PAGE_STEPS; step++) {
+      const uint4 weights = {fragments[step][0], fragments[step][1], fragments[step][2], fragments[step][3]};
+      multiply(weights, values[step].x, values[step].y, even);
+      multiply(weights, values[step].z, values[step].w, odd);
     }
     out[0] = {even[0], odd[0], even[1], odd[1]};
     out[1] = {even[2], odd[2], even[3], odd[3]};

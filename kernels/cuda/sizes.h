@@ -25,7 +25,7 @@ struct SharedTileSums {
 };
 constexpr int SHARED_TILES_BYTES = sizeof(SharedTileSums);
 
-constexpr int PROMPT_WARPS = 4;  // of a block of attention_rows
+constexpr int PAGE_WARPS = 8, FEW_ROWS_WARPS = 4;  // of a block of attention_pages, and of attention_few_rows
 
 constexpr int CONVOLUTION_TILE = 16;
 constexpr int DELTA_THREADS = 128, DELTA_COLUMNS = 32;

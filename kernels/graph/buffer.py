@@ -32,6 +32,7 @@ class Buffer:
     # In scratch, if not 0: one op uses it, and only its start, which grows by an equal step for every so many
     # pages of the batch's longest sequence.
     growth_pages: int = 0
+    first_steps: int = 0  # it has so many more of those steps from the start
     offset: int = 0  # in its region, unless that is scratch
     part: str | None = None  # the part of the state hash that it goes into; a drafter's state goes into none
     layout: Layout | None = None  # of a buffer that holds KV

@@ -1,7 +1,7 @@
 """Attention over paged K and V: dense, in a sliding window, or over the blocks that an indexer chooses."""
 
 import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from strata.kernels import abi
@@ -26,6 +26,7 @@ from strata.kernels.ops.rope import Rope, Yarn, rotation
 
 _PAGED_ROWS = 64  # fewer rows cannot fill the GPU unless a long context is split too
 _MOST_VALUE_DIMS = 256  # whose sums fit in a warp's registers
+_MOST_STAGE_DIMS = 128
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -135,52 +136,95 @@ class Attention:
         return {"cache": cache, "page_stride": Runtime.STATE_STRIDE, "window": window}
 
 
-def _prompt_memory(args: AttentionArgs, architecture: int) -> tuple[int, bool]:
-    """The shared memory of attention_rows (see PromptMemory), and whether pages pass through it."""
-    queries: int = abi.PROMPT_WARPS * 16 * 2 * args.head_dim
-    staged = queries + KvLayout(1, args.head_dim, args.int8).page_bytes + 2 * PAGE_BLOCKS * 16
-    most = most_shared_bytes(architecture)
-    misaligned = args.int8 and args.head_dim % 64  # a block's keys must be whole pieces of 16 bytes
-    return (queries, False) if args.budget or misaligned or staged > most else (staged, True)
+@dataclass(frozen=True)
+class _PromptBlock:
+    """A block of the kernels in attention_rows.cuh."""
 
+    head_dim: int
+    tiles: int  # of 16 queries, for a warp
+    warps: int
 
-def _value_dims(head_dim: int) -> int:
-    return max(dims for dims in range(32, _MOST_VALUE_DIMS + 1, 32) if head_dim % dims == 0)
+    @classmethod
+    def largest(cls, head_dim: int, architecture: int) -> "_PromptBlock":
+        """The more queries share a page, the less of the time goes into reading it."""
+        block = cls(head_dim, 2 if 2 * head_dim <= _MOST_VALUE_DIMS else 1, 8)
+        return block if block.shared_bytes <= most_shared_bytes(architecture) else replace(block, warps=4)
+
+    @property
+    def slices(self) -> int:
+        return ceil(self.head_dim, _MOST_VALUE_DIMS)
+
+    @property
+    def queries(self) -> int:
+        return self.warps // self.slices * self.tiles * 16
+
+    @property
+    def stage_dims(self) -> int:
+        return max(dims for dims in range(32, _MOST_STAGE_DIMS + 1, 32) if self.head_dim % dims == 0)
+
+    @property
+    def stage_bytes(self) -> int:
+        """With slices, the scores pass through a stage's buffer too."""
+        return 2 * PAGE * (self.stage_dims if self.slices == 1 else _MOST_STAGE_DIMS)
+
+    @property
+    def query_bytes(self) -> int:
+        return 2 * self.queries * self.head_dim
+
+    @property
+    def shared_bytes(self) -> int:
+        return self.query_bytes + 2 * self.stage_bytes
 
 
 def _attention_module(args: AttentionArgs, target: Target) -> Module:
-    _, staged = _prompt_memory(args, target.architecture)
+    block = _PromptBlock.largest(args.head_dim, target.architecture)
     return module(
         "attention",
-        STAGED=staged,
         HEAD_DIM=args.head_dim,
-        VALUE_DIMS=_value_dims(args.head_dim),
         GROUP=args.heads // args.kv_heads,
         KV_HEADS=args.kv_heads,
         INT8=args.int8,
         BUDGET=args.budget,
         RESIDENT=bool(args.resident.blocks),
+        STAGE_DIMS=block.stage_dims,
+        STAGE_BYTES=block.stage_bytes,
+        SLICES=block.slices,
+        ROW_TILES=block.tiles,
+        ROW_WARPS=block.warps,
     )
 
 
+def _launch_decode(cuda: Launcher, own: Module, args: AttentionArgs) -> None:
+    for first in range(0, cuda.rows, SMALL_BATCH_ROWS):
+        count = min(SMALL_BATCH_ROWS, cuda.rows - first)
+        # One long sequence among short ones still needs a few blocks.
+        pages = min(args.row_pages, max(16, 2 * cuda.target.processors // (args.kv_heads * count)))
+        cuda.launch(own, "attention_pages", (pages, args.kv_heads, count), 32 * abi.PAGE_WARPS, args, first)
+        cuda.launch(own, "attention_fold", (args.heads, count, args.head_dim // 32), 32, args, first)
+
+
+def _launch_prompt(cuda: Launcher, own: Module, args: AttentionArgs) -> None:
+    launch, rows = functools.partial(cuda.launch, own), cuda.rows
+    launch("attention_prepare", (rows, ceil(args.heads + args.kv_heads, 4)), 128, args)
+    kernel, block = "attention_rows", _PromptBlock.largest(args.head_dim, cuda.target.architecture)
+    small = _PromptBlock(args.head_dim, 1, abi.FEW_ROWS_WARPS)
+    if rows * args.heads < block.queries * cuda.target.processors:
+        kernel, block = "attention_few_rows", small
+    blocks = ceil(rows * args.heads // args.kv_heads, block.queries) * args.kv_heads
+    launch(kernel, blocks, 32 * block.warps, args, shared_bytes=block.shared_bytes)
+    if args.budget:
+        grid = (ceil(16 * rows, small.queries), args.kv_heads)
+        launch("attention_lists", grid, 32 * small.warps, args, shared_bytes=small.slices * small.query_bytes)
+
+
 def _launch_attention(cuda: Launcher, args: AttentionArgs) -> None:
-    launch, rows = functools.partial(cuda.launch, _attention_module(args, cuda.target)), cuda.rows
+    own, rows = _attention_module(args, cuda.target), cuda.rows
+    launch = functools.partial(cuda.launch, own)
     if args.resident.blocks:
         launch("bring_blocks", (rows, ceil(args.budget + 1, 8 if cuda.small else 32)), 32, args)
-    launch("attention_prepare", (rows, ceil(args.heads + args.kv_heads, 4)), 128, args)
+    (_launch_decode if rows <= _PAGED_ROWS else _launch_prompt)(cuda, own, args)
     if args.resident.blocks:
         launch("save_blocks", rows, 32, args)
-    if rows <= _PAGED_ROWS:
-        for first in range(0, rows, SMALL_BATCH_ROWS):
-            count = min(SMALL_BATCH_ROWS, rows - first)
-            pages = min(args.row_pages, max(64, 512 // count))
-            launch("attention_pages", (pages, args.kv_heads, count), 32, args, first)
-            launch("attention_fold", (args.heads, count, args.head_dim // 32), 256, args, first)
-    else:
-        tiles = rows if args.budget else ceil(rows, 16 // (args.heads // args.kv_heads))
-        shared, _ = _prompt_memory(args, cuda.target.architecture)
-        grid = (ceil(tiles, abi.PROMPT_WARPS), args.kv_heads, args.head_dim // _value_dims(args.head_dim))
-        launch("attention_rows", grid, 32 * abi.PROMPT_WARPS, args, shared_bytes=shared)
     if args.window.size and rows > PAGE:
         launch("save_overflow", ((rows - 1) // abi.OVERFLOW_ROWS, PAGE_BLOCKS), 128, args)
 

@@ -1,15 +1,14 @@
-// What comes before and after latent attention when it reads a window and compressed rows.
+// What comes before latent attention when it reads a window and compressed rows.
 // A cell is both key and value, and its last dimensions are rotated. Cells are always fp16.
 // Python reads this header.
 #pragma once
 
 #include "kernels/ops/latent_attention.h"
 
-// Norms and rotates each query head, the row's own cell, and the compressed row of a group that ends.
+// Norms and rotates the row's own cell, and the compressed row of a group that ends.
 struct PrepareCellsArgs {
   Rope rope;
   Rope group_rope;           // at the position of the group's first row
-  float* queries;            // [rows][heads][dim], changed in place; their norm has no gain
   const float* cells;        // [rows][dim]
   const float* cell_gain;    // [dim]
   u16* halves;               // [rows][dim]: the cells, for the window
@@ -18,7 +17,6 @@ struct PrepareCellsArgs {
   const int* page_table;
   u8* cache;  // this layer's part of page 0; see compressed_row
   i64 page_stride;
-  int heads;
   int dim;
   int ratio;
   int slot_pages;
@@ -33,20 +31,3 @@ struct PrepareCellsArgs {
     return reinterpret_cast<u16*>(page) + compressed_row(row.position, ratio) * dim;
   }
 };
-
-// The values were rotated along with the keys, so each head's result is turned back by its own position.
-struct UnrotateArgs {
-  Rope rope;                // of adjacent pairs, on whole blocks of 32
-  float* values;            // [rows][heads][dim], changed in place
-  ActivationBlock* blocks;  // the same, quantized
-  int heads;
-  int dim;
-};
-
-INLINE void unrotate_pair(const Rope& rope, i64 row, int pair, float& first, float& second) {
-  const float cosine = rope.angles[row * rope.dims + pair],
-              sine = rope.angles[row * rope.dims + rope.dims / 2 + pair];
-  const float x = first, y = second;
-  first = x * cosine + y * sine;
-  second = y * cosine - x * sine;
-}

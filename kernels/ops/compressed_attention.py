@@ -10,7 +10,6 @@ from strata.kernels import abi
 from strata.kernels.abi import BLOCK, PAGE
 from strata.kernels.cuda.launcher import Launcher
 from strata.kernels.cuda.modules import Module, module
-from strata.kernels.cuda.sizing import ceil
 from strata.kernels.graph.buffer import Buffer, Region
 from strata.kernels.graph.kv_layout import CompressedLayout
 from strata.kernels.graph.op import OpType, Runtime
@@ -57,8 +56,9 @@ def compressed_attention(
     indexer: Indexer | None = None,
 ) -> Operand:
     """One softmax covers the last `window` cells and the compressed rows of all complete groups."""
+    assert rope.adjacent_pairs
     dim, recent, ratio = cells.width, Recent(ops), compressor.ratio if compressor else 0
-    heads, halves, own_rope = queries.width // dim, ops.scratch(2 * dim), rotation(ops, rope, head_dim=dim)
+    halves, own_rope = ops.scratch(2 * dim), rotation(ops, rope, head_dim=dim)
 
     def pool(inputs: Compressor, width: int, part: str) -> Rows:
         overlaps = inputs.values.width > width
@@ -82,11 +82,9 @@ def compressed_attention(
     ops.add(
         PREPARE_CELLS,
         rope=own_rope,
-        queries=queries.values,
         cells=cells.values,
         cell_gain=cell_gain,
         halves=halves,
-        heads=heads,
         dim=dim,
         slot_pages=ops.slot_pages,
         epsilon=ops.epsilon,
@@ -104,8 +102,8 @@ def compressed_attention(
         most_groups = min(most_groups, indexer.budget)
         pages |= {"resident": indexer.resident.next_layer(layout.page_bytes), "block_bytes": 2 * dim}
     fields = {"recent": recent.keep(halves, 2 * dim, window, "kv"), "window": window, "sinks": sinks}
-    out = attend_to_cells(ops, queries, dim, dim**-0.5, window + most_groups, chosen, **fields, **pages)
-    ops.add(UNROTATE, rope=own_rope, values=out.values, blocks=out.blocks, heads=heads, dim=dim)
+    most_cells = window + most_groups
+    out = attend_to_cells(ops, queries, dim, dim**-0.5, most_cells, chosen, cell_rope=own_rope, **fields, **pages)
     recent.save()
     return out
 
@@ -115,11 +113,7 @@ def _module(args: Any) -> Module:
 
 
 def _launch_prepare(cuda: Launcher, args: abi.PrepareCellsArgs) -> None:
-    cuda.launch(_module(args), "prepare_cells", (cuda.rows, ceil(args.heads + 2, 4)), 128, args)
-
-
-def _launch_unrotate(cuda: Launcher, args: abi.UnrotateArgs) -> None:
-    cuda.launch(_module(args), "unrotate", (cuda.rows, ceil(args.heads * args.rope.dims, 4 * 128)), 128, args)
+    cuda.launch(_module(args), "prepare_cells", (cuda.rows, 2 if args.ratio else 1), 32, args)
 
 
 PREPARE_CELLS = OpType(
@@ -128,11 +122,4 @@ PREPARE_CELLS = OpType(
     modules=lambda args, target: [_module(args)],
     launch=_launch_prepare,
     reference=reference.rotate_last,
-)
-UNROTATE = OpType(
-    name="unrotate",
-    args=abi.UnrotateArgs,
-    modules=lambda args, target: [_module(args)],
-    launch=_launch_unrotate,
-    reference=reference.unrotate_last,
 )

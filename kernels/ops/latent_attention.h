@@ -17,13 +17,15 @@ constexpr int LATENT_QUERIES = 32;  // that share each cell once it is read
 
 // With a `window`, a row attends to that many recent cells and then to compressed rows, one for each complete
 // group of `ratio` positions; with a budget too, to those that are chosen. Another op has then written them
-// all, and `latents` is absent.
+// all, and `latents` is absent. A cell's own last dimensions are rotated then. So this op norms the queries,
+// without a gain, and rotates them likewise; and it turns each result back by its row's position.
 struct LatentAttentionArgs {
   Resident resident;          // only with a budget, and only a GPU uses it
   RecentRows recent;          // fp16 cells, for the window
   Rope rope;                  // of the whole rotated part, which may be empty
-  const float* queries;       // [rows][heads][rank]
-  float* rotated_queries;     // [rows][heads][rope.dims], rotated in place
+  Rope cell_rope;  // with a window; both ropes turn adjacent pairs
+  float* queries;       // [rows][heads][rank], which may be changed in place
+  float* rotated_queries;     // [rows][heads][rope.dims], likewise
   const float* latents;       // [rows][rank], which this op norms
   const float* latent_gain;   // [rank]
   const float* rotated_keys;  // [rows][rope.dims], which this op rotates
@@ -95,8 +97,4 @@ INLINE int last_number(const LatentAttentionArgs& args, const Row& row) {
   const int groups = args.ratio ? (row.position + 1) / args.ratio : 0;
   return row.position - first_cell(row.position, args.window) +
          (args.budget && groups > args.budget ? args.budget : groups);
-}
-
-INLINE int last_split(const LatentAttentionArgs& args, const Row& row) {
-  return last_number(args, row) / LATENT_SPLIT;
 }

@@ -5,7 +5,7 @@ import functools
 from typing import Any
 
 from strata.kernels import abi
-from strata.kernels.abi import PAGE, SMALL_BATCH_ROWS
+from strata.kernels.abi import EXTRA_SPLITS, LATENT_SPLIT, PAGE, SHORT_SPLITS, SMALL_BATCH_ROWS
 from strata.kernels.cuda.launcher import Launcher
 from strata.kernels.cuda.modules import Module, Target, module
 from strata.kernels.cuda.sizing import ceil, most_shared_bytes
@@ -38,6 +38,7 @@ def latent_attention(
 
     Each head's query and result are as wide as a latent. The rotated parts have `rope.dims`, which may be 0.
     """
+    assert rope.adjacent_pairs
     layout, context = LatentLayout(latents.width + rope.dims, ops.limits.int8_kv), ops.slot_pages * PAGE
     return attend_to_cells(
         ops,
@@ -71,9 +72,10 @@ def attend_to_cells(
 ) -> Operand:
     """Adds the op. `fields` say where the cells are. Without `most_cells`, a row reads its whole context."""
     heads, out = queries.width // rank, ops.operand(queries.width)
-    splits = ceil(most_cells or ops.slot_pages * PAGE, abi.LATENT_SPLIT)
+    splits = _gpu_splits(most_cells) if most_cells else ceil(ops.slot_pages * PAGE, LATENT_SPLIT) + EXTRA_SPLITS
     partials = ops.scratch(4 * splits * heads * (rank + abi.PARTIAL_TAIL), SMALL_BATCH_ROWS)
-    partials.growth_pages = 0 if most_cells else abi.LATENT_SPLIT // PAGE
+    if not most_cells:
+        partials.growth_pages, partials.first_steps = LATENT_SPLIT // PAGE, EXTRA_SPLITS
     ops.add(
         LATENT_ATTENTION,
         queries=queries.values,
@@ -93,6 +95,12 @@ def attend_to_cells(
     return out
 
 
+def _gpu_splits(cells: int) -> int:
+    """See split_of in latent_cells.cuh. The CPU has fewer."""
+    quarters, halves, wholes = (ceil(parts * cells, LATENT_SPLIT) for parts in (4, 2, 1))
+    return int(min(quarters, halves + SHORT_SPLITS // 2, wholes + EXTRA_SPLITS))
+
+
 def _shared_memory(args: abi.LatentAttentionArgs, target: Target) -> tuple[int, int]:
     """The size of LatentMemory, and the buffers of cells in it."""
     fixed = ctypes.sizeof(abi.LatentWorkspace)
@@ -107,6 +115,8 @@ def _module(args: abi.LatentAttentionArgs, target: Target) -> Module:
         "latent_attention",
         RANK=args.rank,
         ROPE_DIMS=args.rope.dims,
+        HEADS=args.heads,
+        FIRST_ROTATED=args.cell_rope.first if args.window else args.rank,
         INT8=args.int8,
         WINDOWED=args.window > 0,
         BUFFERS=buffers,
@@ -116,8 +126,9 @@ def _module(args: abi.LatentAttentionArgs, target: Target) -> Module:
 def _launch(cuda: Launcher, args: abi.LatentAttentionArgs) -> None:
     launch, rows = functools.partial(cuda.launch, _module(args, cuda.target)), cuda.rows
     threads, (shared, _) = abi.LATENT_THREADS, _shared_memory(args, cuda.target)
-    if args.latents:
-        launch("latent_prepare", (rows, ceil(args.heads + 2, 4)), 128, args)
+    prepares = rows > _SPLIT_ROWS or bool(args.resident.blocks)  # otherwise latent_splits appends the cells
+    if args.latents and prepares:
+        launch("latent_prepare", rows, 32, args)
     if args.resident.blocks:
         launch("forget_blocks", ceil(rows, 128), 128, args)
         launch("bring_blocks", (rows, ceil(args.budget + 1, 8 if cuda.small else 32)), 32, args)
@@ -130,8 +141,9 @@ def _launch(cuda: Launcher, args: abi.LatentAttentionArgs) -> None:
     blocks = min(args.splits, cuda.target.processors)
     for first in range(0, rows, SMALL_BATCH_ROWS):
         count = min(SMALL_BATCH_ROWS, rows - first)
-        launch("latent_splits", (blocks, tiles, count), threads, args, first, shared_bytes=shared)
-        launch("latent_fold", (args.heads, count, ceil(args.rank, 4 * 32)), 32, args, first)
+        grid = (blocks, tiles, count)
+        launch("latent_splits", grid, threads, args, first, int(not prepares), shared_bytes=shared)
+        launch("latent_fold", (args.heads, count, ceil(args.rank, 128)), 128, args, first)
 
 
 LATENT_ATTENTION = OpType(

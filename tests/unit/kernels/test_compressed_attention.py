@@ -13,7 +13,6 @@ from strata.kernels import abi
 from strata.kernels.ops import reference
 from strata.kernels.ops.compressed_attention import (
     PREPARE_CELLS,
-    UNROTATE,
     Compressor,
     Indexer,
     compressed_attention,
@@ -80,7 +79,7 @@ class Layer:
         mixed = reference.attention(
             prepared(self.queries[slot], 1), cells, cells, DIM**-0.5, mask, self.sinks
         )
-        return UNROTATE.reference(mixed, angles).reshape(LENGTH, -1)
+        return reference.unrotate_last(mixed, angles).reshape(LENGTH, -1)
 
 
 layer_of = functools.cache(Layer)
