@@ -97,15 +97,22 @@ class Heads {
   void widen(int first, int cells) {
     for (int i = 0; i < divide_up(cells, PRODUCT_ROWS) * PRODUCT_ROWS; i++) {
       const int number = first + std::min(i, cells - 1);
-      const auto [block, cell] = args_.window ? windowed_cell(args_, batch_, index_, number)
-                                              : paged_cell(args_, index_, batch_.row[index_].slot, number);
-      for (int start = 0; start < width_; start += 32) {
-        const Floats scale = args_.int8 ? splat_half(block.scales(start)[cell]) : Floats{};
-        for (int at = start; at < start + 32; at += LANES) {
-          const int index = cell * width_ + at;
-          store(cells_[i] + at,
-                args_.int8 ? load_codes(block.codes() + index) * scale : load_halves(block.halves() + index));
-        }
+      if (args_.window) {
+        widen_cell(windowed_cell(args_, batch_, index_, number), 0, cells_[i]);
+      } else {
+        const auto [block, cell] = paged_cell(args_, index_, batch_.row[index_].slot, number);
+        widen_cell(block, cell, cells_[i]);
+      }
+    }
+  }
+
+  template <int Cells>
+  INLINE void widen_cell(HeadCells<Cells> block, int cell, float* out) const {
+    for (int start = 0; start < width_; start += 32) {
+      const Floats scale = args_.int8 ? splat_half(block.scales(start)[cell]) : Floats{};
+      for (int at = start; at < start + 32; at += LANES) {
+        const int index = cell * width_ + at;
+        store(out + at, args_.int8 ? load_codes(block.codes() + index) * scale : load_halves(block.halves() + index));
       }
     }
   }

@@ -15,7 +15,7 @@ struct RowPages {
 
   INLINE RowPages(const AttentionArgs& args, const Row& row)
       : last(last_cell(row.position, BUDGET)),
-        first_page(first_cell(last, args.window.size) / PAGE),
+        first_page(first_cell(last, WINDOW) / PAGE),
         count(last / PAGE + 1 - first_page) {}
 
   INLINE bool takes(int cell) const { return max(cell / PAGE - first_page, 0) % gridDim.x == blockIdx.x; }
@@ -23,8 +23,10 @@ struct RowPages {
 
 INLINE void prefetch_page(const AttentionArgs& args, const PageBlocks& blocks, int kv_head) {
   constexpr int threads = 32 * PAGE_WARPS / PAGE_BLOCKS;
-  prefetch(keys_in(blocks.at(args, threadIdx.x / threads), kv_head).start, 2 * HEAD_BYTES,
-           threadIdx.x % threads, threads);
+  const u8* start = keys_in(blocks.at(args, threadIdx.x / threads), kv_head).start;
+#pragma unroll
+  for (int first = 0; first < 2 * HEAD_BYTES; first += 128 * threads)
+    prefetch_line(start + min(first + 128 * int(threadIdx.x % threads), 2 * HEAD_BYTES - 1));
 }
 
 // For up to SMALL_BATCH_ROWS rows from first_row on. A warp scores one product of a page, and then sums an
@@ -35,7 +37,6 @@ INLINE void prefetch_page(const AttentionArgs& args, const PageBlocks& blocks, i
 KERNEL(32 * PAGE_WARPS) attention_pages(const AttentionArgs args, const Batch* batch, int first_row) {
   constexpr int sixteenths = (HEAD_DIM / 16 + PAGE_WARPS - 1) / PAGE_WARPS;
   __shared__ QueryGroup queries[HEAD_STEPS];
-  __shared__ float heads[PAGE_WARPS][HEAD_DIM];
   __shared__ float4 exchange[2][SIDES][PAGE_STEPS][32];
   const int index = first_row + blockIdx.z, kv_head = blockIdx.y, warp = warp_index();
   const int back = PAGE_WARPS - 1 - warp, earlier = max(index - back, first_row);  // whose cell it appends
@@ -45,27 +46,24 @@ KERNEL(32 * PAGE_WARPS) attention_pages(const AttentionArgs args, const Batch* b
     if (blockIdx.x == 0) await_previous_kernel();  // or this kernel could end before that one
     return;
   }
-  if (args.query_gain) prefetch(args.query_gain, 4 * HEAD_DIM);
-  if (args.key_gain) prefetch(args.key_gain, 4 * HEAD_DIM);
+  const float* gain = warp % 2 ? args.key_gain : args.query_gain;
+  if (gain && lane_index() < HEAD_STEPS) prefetch_line(reinterpret_cast<const u8*>(gain + 32 * lane_index()));
   // In a list too, an earlier row's cell lies at most `back` before the last.
-  const bool appends = earlier == index - back && earlier_row.slot == row.slot &&
-                       (pages.takes(pages.last) || pages.takes(pages.last - back));
+  const bool appends = (earlier == index - back) & (earlier_row.slot == row.slot) &
+                       (pages.takes(pages.last) | pages.takes(pages.last - back));
   u8* target = own_block(args, *batch, earlier, earlier_row);
   if (BUDGET) await_previous_kernel();  // which wrote the list
   PageBlocks blocks(args, *batch, index, row, pages.first_page + blockIdx.x);
-  if (!BUDGET) {
-    prefetch_page(args, blocks, kv_head);
-    await_previous_kernel();
-  }
+  prefetch_page(args, blocks, kv_head);
+  if (!BUDGET) await_previous_kernel();
 
   NewQuery own[2] = {{args, index, kv_head * GROUP + min(warp, GROUP - 1)},
                      {args, index, kv_head * GROUP + min(warp + 8, GROUP - 1)}};
-  if (BUDGET) prefetch_page(args, blocks, kv_head);
-  if (appends) append_cell(args, earlier, kv_head, target, earlier_row.position % BLOCK, heads[warp]);
+  if (appends) append_cell(args, earlier, kv_head, target, earlier_row.position % BLOCK);
 #pragma unroll
   for (int side = 0; side < SIDES; side++) {
     if (warp + 8 * side >= GROUP) break;
-    own[side].rotate(args.rope, index, args.epsilon, heads[warp]);
+    own[side].norm_and_rotate(args.epsilon);
 #pragma unroll
     for (int step = 0; step < HEAD_STEPS; step++)
       queries[step].at(warp + 8 * side, lane_index()) = own[side].half(args, step);
@@ -94,7 +92,7 @@ KERNEL(32 * PAGE_WARPS) attention_pages(const AttentionArgs args, const Batch* b
     for (int i = 0; i < HEAD_STEPS; i++) QueryFragments(queries[i]).add_scores(keys[i], product);
 #pragma unroll
     for (int side = 0; side < SIDES; side++) {
-      Visible::of(pages.last, args.window.size, pages.first_page + number).hide_others(warp, product + 2 * side);
+      Visible::of(pages.last, pages.first_page + number).hide_others(warp, product + 2 * side);
       float2* pairs = reinterpret_cast<float2*>(&exchange[turn][side][warp / 2][lane_index()]);
       pairs[warp % 2] = {product[2 * side], product[2 * side + 1]};
     }
@@ -123,11 +121,14 @@ KERNEL(32 * PAGE_WARPS) attention_pages(const AttentionArgs args, const Batch* b
 #pragma unroll
       for (int side = 0; side < SIDES; side++) {
         const int query = lane_index() / 4 + 8 * side;
-        if (query >= GROUP || dimension >= HEAD_DIM) continue;
-        store4(partials + query * PARTIAL + dimension, out[side]);
-        const auto [peak, sum] = weights.softmax[side];
-        if (dimension == 0) *reinterpret_cast<float2*>(partials + query * PARTIAL + HEAD_DIM) = {peak, sum};
+        if (query < GROUP && dimension < HEAD_DIM) __stcg(reinterpret_cast<float4*>(partials + query * PARTIAL + dimension), out[side]);
       }
+    }
+#pragma unroll
+    for (int side = 0; side < SIDES; side++) {
+      const int query = lane_index() / 4 + 8 * side;
+      if (query < GROUP && warp == 0 && lane_index() % 4 == 0)
+        weights.softmax[side].store(partials + query * PARTIAL + HEAD_DIM);
     }
   }
 }

@@ -10,7 +10,6 @@
 // Fills the cache, and leaves each query in fp16 at the start of its place.
 // Grid: [rows][heads + kv_heads, a warp each].
 KERNEL(128) attention_prepare(const AttentionArgs args, const Batch* batch) {
-  __shared__ float shared[4][HEAD_DIM];
   const int head = 4 * blockIdx.y + warp_index(), kv_head = head - args.heads;
   const i64 index = blockIdx.x;
   await_previous_kernel();
@@ -18,11 +17,12 @@ KERNEL(128) attention_prepare(const AttentionArgs args, const Batch* batch) {
   if (kv_head >= 0) {
     const Row row = batch->row[index];
     u8* block = own_block(args, *batch, index, row);
-    append_cell(args, index, kv_head, block, row.position % BLOCK, shared[warp_index()]);
-    return clear_later_values(args, *batch, index, row, kv_head);
+    append_cell(args, index, kv_head, block, row.position % BLOCK);
+    if (WINDOW) clear_later_values(args, *batch, index, row, kv_head);
+    return;
   }
   NewQuery query(args, index, head);
-  query.rotate(args.rope, index, args.epsilon, shared[warp_index()]);
+  query.norm_and_rotate(args.epsilon);
   u16* halves = reinterpret_cast<u16*>(args.queries + (index * args.heads + head) * HEAD_DIM);
 #pragma unroll
   for (int step = 0; step < HEAD_STEPS; step++) halves[32 * step + lane_index()] = query.half(args, step);
@@ -71,7 +71,6 @@ struct QueryTiles {
 
   // Adds a sequence's pages. The queries of other sequences see none of them, and so stay as they are.
   INLINE void attend(const SequencePages& sequence, int first_page, Pages pages) {
-    const int window = sequence.args.window.size;
     int lasts[Tiles][2];
 #pragma unroll
     for (int i = 0; i < 2 * Tiles; i++) {
@@ -85,12 +84,12 @@ struct QueryTiles {
       score(sequence, page, pages, scores);
       bool sees_all = true;
 #pragma unroll
-      for (int i = 0; i < 2 * Tiles; i++) sees_all &= Visible::of(lasts[i / 2][i % 2], window, page).all();
+      for (int i = 0; i < 2 * Tiles; i++) sees_all &= Visible::of(lasts[i / 2][i % 2], page).all();
       if (!__all_sync(WHOLE_WARP, sees_all)) {
 #pragma unroll
         for (int i = 0; i < 2 * Tiles * PAGE_PRODUCTS; i++) {
           const int side = i % 2, tile = i / 2 % Tiles, product = i / (2 * Tiles);
-          Visible::of(lasts[tile][side], window, page).hide_others(product, scores[tile][product] + 2 * side);
+          Visible::of(lasts[tile][side], page).hide_others(product, scores[tile][product] + 2 * side);
         }
       }
       PageWeights weights[Tiles];
@@ -227,7 +226,7 @@ INLINE void attend_together(const AttentionArgs& args, const Batch& batch) {
     for (int run = 32; run == 32; next += run) run = __popc(__ballot_sync(WHOLE_WARP, goes_on(next + lane_index())));
     const Row last = batch.row[next - 1];
     tiles.attend({args, batch, next - 1, kv_head, last.position / PAGE, last},
-                 first_cell(row.position, args.window.size) / PAGE,
+                 first_cell(row.position, WINDOW) / PAGE,
                  {shared_memory + Warps / SLICES * sizeof(typename Own::Groups) / 16});
   }
   tiles.store(args);

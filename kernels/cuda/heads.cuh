@@ -1,59 +1,63 @@
 // What all kinds of attention share: norms and RoPE, cached numbers and fp16 products.
+// The shape of RoPE is set at compile time: ROPE_FIRST, ROPE_DIMS and ADJACENT_PAIRS.
 #pragma once
 
 #include "kernels/ops/attention.h"
 #include "kernels/cuda/common.cuh"
 
 // One warp norms a head, if it has a gain, and rotates it. A lane gets dimensions 32 * step + lane.
-// The time is that of the longest chain of loads, so each starts as soon as its address is known.
-template <int Dim>
+// In decode the time is that of the longest chain of loads, so the constructor starts them all.
+template <int Dim, bool Rotates = true>
 struct Head {
-  static constexpr int steps = Dim / 32;
-  float numbers[steps], gains[steps];
+  static constexpr int steps = Dim / 32, PAIRS = ROPE_DIMS / 2;
+  float numbers[steps], gains[steps], cosines[steps], sines[steps];
   bool is_normed;
 
-  INLINE Head(const float* source, const float* gain) : is_normed(gain != nullptr) {
+  static INLINE bool turns(int step) {
+    return Rotates && ROPE_DIMS && 32 * step >= ROPE_FIRST && 32 * step < ROPE_FIRST + ROPE_DIMS;
+  }
+  static INLINE int rotated_index(int step) { return 32 * step + lane_index() - ROPE_FIRST; }
+
+  // `angles` are those of the batch's first row.
+  INLINE Head(const float* source, const float* gain, const float* angles, i64 row) : is_normed(gain != nullptr) {
+    static_assert(ROPE_FIRST % 32 == 0);
 #pragma unroll
     for (int step = 0; step < steps; step++) {
       numbers[step] = source[32 * step + lane_index()];
       gains[step] = gain ? gain[32 * step + lane_index()] : 1.0f;
+      if (!turns(step)) continue;
+      const int i = min(rotated_index(step), ROPE_DIMS - 1);
+      const int pair = ADJACENT_PAIRS ? i / 2 : i < PAIRS ? i : i - PAIRS;
+      cosines[step] = angles[row * ROPE_DIMS + pair];
+      sines[step] = angles[row * ROPE_DIMS + PAIRS + pair];
     }
   }
 
-  INLINE void normalize(float epsilon) {
-    float squares = 0;
+  INLINE void norm_and_rotate(float epsilon) {
+    float squares = 0, turned[steps];
 #pragma unroll
     for (int step = 0; step < steps; step++) squares = fused(numbers[step], numbers[step], squares);
     const float factor = is_normed ? rsqrtf(warp_sum(squares) * (1.0f / Dim) + epsilon) : 1.0f;
 #pragma unroll
     for (int step = 0; step < steps; step++) numbers[step] = numbers[step] * factor * gains[step];
+#pragma unroll
+    for (int step = 0; step < steps; step++) {
+      turned[step] = numbers[step];
+      if (!turns(step)) continue;
+      const int i = rotated_index(step), distance = ADJACENT_PAIRS ? 1 : PAIRS;
+      const float later = at(32 * step + distance), earlier = at(32 * step - distance);
+      const float partner = (ADJACENT_PAIRS ? i % 2 == 0 : i < PAIRS) ? -later : earlier;
+      if (i < ROPE_DIMS) turned[step] = numbers[step] * cosines[step] + partner * sines[step];
+    }
+#pragma unroll
+    for (int step = 0; step < steps; step++) numbers[step] = turned[step];
   }
 
-  // Normalizes too. `shared` is the warp's own: [Dim].
-  INLINE void rotate(const Rope& rope, i64 row, float epsilon, float* shared) {
-    const int pairs = rope.dims / 2;
-    const float* angles = rope.angles + row * rope.dims;
-    float cosines[steps], sines[steps];
-#pragma unroll
-    for (int step = 0; step < steps; step++) {
-      const int i = 32 * step + lane_index() - rope.first, pair = rope.adjacent_pairs ? i / 2
-                                                                  : i < pairs         ? i
-                                                                                      : i - pairs;
-      cosines[step] = u32(i) < u32(rope.dims) ? angles[pair] : 1.0f;
-      sines[step] = u32(i) < u32(rope.dims) ? angles[pairs + pair] : 0.0f;
-    }
-    normalize(epsilon);
-#pragma unroll
-    for (int step = 0; step < steps; step++) shared[32 * step + lane_index()] = numbers[step];
-    __syncwarp();
-#pragma unroll
-    for (int step = 0; step < steps; step++) {
-      const int i = 32 * step + lane_index();
-      const int partner = rope.adjacent_pairs ? i ^ 1 : i < rope.first + pairs ? i + pairs : i - pairs;
-      numbers[step] =
-          shared[i] * cosines[step] + (partner > i ? -shared[partner] : shared[partner]) * sines[step];
-    }
-    __syncwarp();
+  // Dimension first + lane, where `first` is a constant. Anything, outside the head.
+  INLINE float at(int first) const {
+    const int shift = first & 31, step = first >> 5;
+    const float low = numbers[min(max(step, 0), steps - 1)], high = numbers[min(max(step + 1, 0), steps - 1)];
+    return shift ? __shfl_sync(WHOLE_WARP, lane_index() < shift ? high : low, (lane_index() + shift) % 32) : low;
   }
 };
 

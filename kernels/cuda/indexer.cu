@@ -20,19 +20,16 @@ INLINE u32* scores_of(const IndexArgs& args, int row) {
 
 // Norms and rotates the queries, and the key of a block that ends. Grid: [rows][HEADS + 1, a warp each].
 KERNEL(32) index_prepare(const IndexArgs args, const Batch* batch) {
-  __shared__ float shared[DIM];
   await_previous_kernel();
   const i64 index = blockIdx.x;
   const Row row = batch->row[index];
   const bool is_query = blockIdx.y < HEADS;
   float* query = args.queries + (index * HEADS + blockIdx.y) * DIM;
   const float* pooled = args.pooled + index * DIM;
-  Head<DIM> head(is_query ? query : pooled, is_query ? args.query_gain : args.key_gain);
+  Head<DIM> head(is_query ? query : pooled, is_query ? args.query_gain : args.key_gain, (is_query ? args.rope : args.key_rope).angles, index);
   if (index >= batch->rows || !(is_query || row.position % BLOCK == BLOCK - 1)) return;
   u16* key = keys_of(args, row, row.position / PAGE) + row.position % PAGE / BLOCK * DIM;
-  Rope rope = args.rope;
-  if (!is_query) rope.angles = args.key_rope.angles;
-  head.rotate(rope, index, args.epsilon, shared);
+  head.norm_and_rotate(args.epsilon);
 #pragma unroll
   for (int step = 0; step < DIM / 32; step++) {
     if (is_query) {

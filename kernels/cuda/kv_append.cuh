@@ -9,28 +9,27 @@ constexpr int HEAD_STEPS = HEAD_DIM / 32;
 // The block that holds the cell of row `index`.
 INLINE u8* own_block(const AttentionArgs& args, const Batch& batch, int index, const Row& row) {
   if (RESIDENT) return block_on_device(args, block_of(args, row.slot, row.position));
-  return find_page(args, batch, index, row, row.position / PAGE) + row.position % PAGE / BLOCK * BLOCK_BYTES;
+  return page_of(args, batch, index, row, row.position / PAGE) + row.position % PAGE / BLOCK * BLOCK_BYTES;
 }
 
 struct NewQuery : Head<HEAD_DIM> {
   INLINE NewQuery(const AttentionArgs& args, i64 index, int head)
-      : Head(args.queries + (index * args.heads + head) * HEAD_DIM, args.query_gain) {}
+      : Head(args.queries + (index * args.heads + head) * HEAD_DIM, args.query_gain, args.rope.angles, index) {}
 
-  // After `rotate`. It has the scale of the scores in it.
+  // After `norm_and_rotate`. It has the scale of the scores in it.
   INLINE u16 half(const AttentionArgs& args, int step) const {
     return to_half(numbers[step] * (args.scale * LOG2_E));
   }
 };
 
 // Norms and rotates the key of row `index`, and writes it and its value into `block`.
-// `shared` is the warp's own: [HEAD_DIM].
-INLINE void append_cell(const AttentionArgs& args, i64 index, int kv_head, u8* block, int cell, float* shared) {
+INLINE void append_cell(const AttentionArgs& args, i64 index, int kv_head, u8* block, int cell) {
   const i64 start = (index * KV_HEADS + kv_head) * HEAD_DIM;
-  Head<HEAD_DIM> key(args.keys + start, args.key_gain);
+  Head<HEAD_DIM> key(args.keys + start, args.key_gain, args.rope.angles, index);
   float values[HEAD_STEPS];
 #pragma unroll
   for (int step = 0; step < HEAD_STEPS; step++) values[step] = args.new_values[start + 32 * step + lane_index()];
-  key.rotate(args.rope, index, args.epsilon, shared);
+  key.norm_and_rotate(args.epsilon);
   if (args.norm_values) {
     float squares = 0;
 #pragma unroll

@@ -1,4 +1,4 @@
-// Reads the KV pages. HEAD_DIM, KV_HEADS, INT8, BUDGET and RESIDENT are set at compile time.
+// Reads the KV pages. HEAD_DIM, KV_HEADS, INT8, WINDOW, BUDGET and RESIDENT are set at compile time.
 // A page is [PAGE_BLOCKS][KV_HEADS][K as [BLOCK][HEAD_DIM], V as [HEAD_DIM][BLOCK]], so that a block is
 // contiguous and adjacent numbers are matrix fragments.
 #pragma once
@@ -20,6 +20,10 @@ INLINE HeadCache values_in(u8* block, int kv_head) {
   return {block + (2 * kv_head + 1) * HEAD_BYTES, HEAD_DIM};
 }
 
+INLINE u8* page_of(const AttentionArgs& args, const Batch& batch, int index, const Row& row, int page) {
+  return WINDOW ? find_page(args, batch, index, row, page) : listed_page(args, row.slot, page);
+}
+
 // The blocks of one page of what row `index` of the batch attends to.
 struct PageBlocks {
   const int* list;
@@ -27,7 +31,7 @@ struct PageBlocks {
 
   INLINE PageBlocks(const AttentionArgs& args, const Batch& batch, int index, const Row& row, int page)
       : list(args.chosen + i64(index) * list_length(BUDGET) + page * PAGE_BLOCKS),
-        dense(BUDGET ? nullptr : find_page(args, batch, index, row, page)) {}
+        dense(BUDGET ? nullptr : page_of(args, batch, index, row, page)) {}
 
   INLINE u8* at(const AttentionArgs& args, int block) const {
     return BUDGET ? block_on_device(args, list[block]) : dense + block * BLOCK_BYTES;

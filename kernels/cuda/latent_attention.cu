@@ -7,9 +7,8 @@ constexpr int PARTIAL = RANK + PARTIAL_TAIL;
 
 // Fills the cache. Grid: [rows].
 KERNEL(32) latent_prepare(const LatentAttentionArgs args, const Batch* batch) {
-  __shared__ float shared[MAX_LATENT_ROPE_DIMS];
   await_previous_kernel();
-  if (blockIdx.x < batch->rows) append_cell(args, blockIdx.x, cell_at(args, batch->row[blockIdx.x]), shared);
+  if (blockIdx.x < batch->rows) append_cell(args, blockIdx.x, cell_at(args, batch->row[blockIdx.x]));
 }
 
 // With pages in RAM, new cells are written there, so the device's copies of their blocks are out of date.
@@ -50,7 +49,7 @@ latent_splits(const LatentAttentionArgs args, const Batch* batch, int first_row,
   cells.look_up(split_start(blockIdx.x));
   cells.prefetch_known(split_start(blockIdx.x + 1));
   if (!args.budget) await_previous_kernel();
-  if (appends) append_cell(args, earlier, target, LatentMemory::own().scores[0][4 * back]);
+  if (appends) append_cell(args, earlier, target);
   __syncthreads();
   cells.ask_for(split_start(blockIdx.x));
 
@@ -62,10 +61,8 @@ latent_splits(const LatentAttentionArgs args, const Batch* batch, int first_row,
       const float* own = pair(tile.sums);
       if (query < count) *reinterpret_cast<float2*>(partials + query * PARTIAL + dimension) = {own[0], own[1]};
     });
-    if (threadIdx.x % 8 == 0 && tile.softmax_query() < count) {
-      *reinterpret_cast<float2*>(partials + tile.softmax_query() * PARTIAL + RANK) = {tile.softmax.peak,
-                                                                                      tile.softmax.sum};
-    }
+    if (threadIdx.x % 8 == 0 && tile.softmax_query() < count)
+      tile.softmax.store(partials + tile.softmax_query() * PARTIAL + RANK);
     split += gridDim.x;
     if (split > split_of(last)) break;
     cells.look_up(split_start(split));

@@ -1,11 +1,11 @@
 // Writes the cells of latent attention, and brings them to shared memory in fp16, a step at a time.
-// RANK, ROPE_DIMS, INT8, WINDOWED and BUFFERS (1 or 2, as shared memory allows) are set at compile time.
+// RANK, INT8, WINDOWED and BUFFERS (1 or 2, as shared memory allows) are set at compile time.
 #pragma once
 
 #include "kernels/cuda/heads.cuh"
 #include "kernels/cuda/latent_workspace.h"
 
-constexpr int WIDTH = RANK + ROPE_DIMS;
+constexpr int WIDTH = WINDOWED ? RANK : RANK + ROPE_DIMS, FIRST_ROTATED = WIDTH - ROPE_DIMS;
 constexpr int CELL_BYTES = 2 * WIDTH + LATENT_CELL_PADDING;
 
 INLINE int split_of(int number) {
@@ -23,8 +23,8 @@ struct LatentMemory : LatentWorkspace {
   static INLINE int buffer_of(int number) { return number / LATENT_STEP % BUFFERS; }
 };
 
-// One warp norms and rotates the cell of row `index`, and writes it. `shared` is the warp's own: [ROPE_DIMS].
-INLINE void append_cell(const LatentAttentionArgs& args, i64 index, const LatentCell& target, float* shared) {
+// One warp norms and rotates the cell of row `index`, and writes it.
+INLINE void append_cell(const LatentAttentionArgs& args, i64 index, const LatentCell& target) {
   const auto write = [&](int first, const auto& part) {
 #pragma unroll
     for (int step = 0; step < part.steps; step++) {
@@ -32,19 +32,20 @@ INLINE void append_cell(const LatentAttentionArgs& args, i64 index, const Latent
       write_number<INT8, BLOCK>({target.block.start, WIDTH}, target.cell, i, target.cell * WIDTH + i, part.numbers[step]);
     }
   };
-  Head<RANK> latent(args.latents + index * RANK, args.latent_gain);
-#if ROPE_DIMS
-  Head<ROPE_DIMS> key(args.rotated_keys + index * ROPE_DIMS, nullptr);
-  key.rotate(args.rope, index, args.epsilon, shared);
+  Head<RANK, false> latent(args.latents + index * RANK, args.latent_gain, nullptr, index);
+#if ROPE_DIMS && !WINDOWED
+  Head<ROPE_DIMS> key(args.rotated_keys + index * ROPE_DIMS, nullptr, args.rope.angles, index);
+  key.norm_and_rotate(args.epsilon);
   write(RANK, key);
 #endif
-  latent.normalize(args.epsilon);
+  latent.norm_and_rotate(args.epsilon);
   write(0, latent);
 }
 
 // The cells of row `index` of the batch, up to number `last`. Eight threads copy a cell.
 struct CellStream {
   static constexpr int LOOKED_UP = LATENT_THREADS;  // at a time, since a lookup is a chain of loads
+  static constexpr int BLOCK_CELLS = WINDOWED ? 1 : BLOCK;
   const LatentAttentionArgs& args;
   const Batch& batch;
   int index, slot, last;
@@ -58,22 +59,22 @@ struct CellStream {
 
   INLINE void look_up(int first) {
     first_known = first;
-    known = (WINDOWED ? windowed_cell(args, batch, index, own_number()) : paged_cell(args, index, slot, own_number()))
-                .block.start;
+    known = WINDOWED ? windowed_cell(args, batch, index, own_number()).start
+ : paged_cell(args, index, slot, own_number()).block.start;
   }
 
   // Asks for those before number `end` in L2.
   INLINE void prefetch_known(int end) const {
-    const int cell = WINDOWED ? 0 : own_number() % BLOCK, bytes = INT8 ? WIDTH : 2 * WIDTH;
+    const int cell = own_number() % BLOCK_CELLS, bytes = INT8 ? WIDTH : 2 * WIDTH;
     if (own_number() < min(end, last)) prefetch(known + cell * bytes, bytes, 0, 1);
   }
 
   // The step must be among those that were looked up, or the next.
   INLINE void ask_for(int first) {
     if (first - first_known == LOOKED_UP) look_up(first);
-    const int line = threadIdx.x / 8, cell = WINDOWED ? 0 : min(first + line, last) % BLOCK;
+    const int line = threadIdx.x / 8, cell = min(first + line, last) % BLOCK_CELLS;
     const int holder = (first - first_known) / LATENT_STEP * 4 + line % 4;
-    const HeadCells<BLOCK> block = {
+    const HeadCells<BLOCK_CELLS> block = {
         reinterpret_cast<u8*>(__shfl_sync(WHOLE_WARP, reinterpret_cast<u64>(known), holder)), WIDTH};
 #pragma unroll
     for (int start = 0; start < WIDTH; start += 64) {

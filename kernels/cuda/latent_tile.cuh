@@ -1,5 +1,5 @@
 // One block attends with LATENT_QUERIES queries to one split of a sequence, on the tensor cores.
-// HEADS and FIRST_ROTATED (of a query's dimensions) are set at compile time.
+// HEADS is set at compile time.
 //
 // A step's cells are brought to shared memory once, and serve as keys and as values. The threads take three
 // roles in turn. For scores, a warp has 16 queries and a quarter of the dimensions, which fit in its
@@ -53,11 +53,9 @@ struct LatentSums {
 
 // The cosine and sine for a pair of a row's dimensions. Those before the rotated ones get no turn.
 INLINE float2 turn_of(const LatentAttentionArgs& args, i64 row, int dimension) {
-  const Rope& rope = WINDOWED ? args.cell_rope : args.rope;
-  const int rotated = dimension - FIRST_ROTATED;
-  if (rotated < 0) return {1, 0};
-  const float* cosine = rope.angles + row * rope.dims + rotated / 2;
-  return {cosine[0], cosine[rope.dims / 2]};
+  if (dimension < FIRST_ROTATED) return {1, 0};
+  const float* angles = (WINDOWED ? args.cell_rope : args.rope).angles + row * ROPE_DIMS;
+  return {angles[(dimension - FIRST_ROTATED) / 2], angles[(dimension - FIRST_ROTATED + ROPE_DIMS) / 2]};
 }
 
 struct LatentTile {

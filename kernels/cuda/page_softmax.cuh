@@ -55,8 +55,8 @@ struct Visible {
   int first, count;
 
   // `last` is the query's last cell, or -1 if it is to see none.
-  static INLINE Visible of(int last, int window, int page) {
-    const int first = first_cell(last, window);
+  static INLINE Visible of(int last, int page) {
+    const int first = first_cell(last, WINDOW);
     return {first - page * PAGE, last + 1 - first};
   }
   INLINE bool all() const { return first <= 0 && first + count >= PAGE; }
@@ -65,7 +65,7 @@ struct Visible {
   INLINE void hide_others(int product, float* scores) const {
 #pragma unroll
     for (int i = 0; i < 2; i++) {
-      if (u32(product_cell(product, 2 * (lane_index() % 4) + i) - first) >= u32(count))
+      if (u32(product_cell(product, i) + (BLOCK * (lane_index() % 4) - first)) >= u32(count))
         scores[i] = minus_infinity();
     }
   }

@@ -46,18 +46,21 @@ struct SharedPages {
     }
   }
 
+  // A lane's addresses differ by constants, which saves registers.
   INLINE uint4 keys(int stage, int product, int group) const {
-    return buffer(stage)[key_place(key_cell(product), key_dimension(group) / 8)];
+    const uint4* own = buffer(stage) + key_place(key_cell(0), key_dimension(group % 2) / 8);
+    return own[product_cell(product, 0) * (STAGE_DIMS / 8) + group / 2 * 8];
   }
   INLINE uint4 values(int stage, int step, int sixteenth) const {
-    return buffer(stage)[value_place(value_block(step), value_dimension(sixteenth) / 2)];
+    const uint4* own = buffer(stage) + value_place(value_block(0), value_dimension(0) / 2);
+    return own[4 * step * PIECES + 8 * sixteenth];
   }
 
   // The XORs give the eight lanes that read together all the banks.
-  static INLINE int key_place(int cell, int piece) {
+  static INLINE int key_place(u32 cell, u32 piece) {
     return cell * (STAGE_DIMS / 8) + (piece ^ (STAGE_DIMS % 64 ? 0 : cell % 2 * 4));
   }
-  static INLINE int value_place(int block, int piece) {
+  static INLINE int value_place(u32 block, u32 piece) {
     return block * PIECES + piece / 8 * 8 + (piece % 8 ^ block % 4 * 2);
   }
 

@@ -27,6 +27,7 @@ INLINE float rescaling(float from, float to) {
 struct Softmax {
   float peak = NO_PEAK, sum = 0;
 
+  INLINE void store(float* tail) const { *reinterpret_cast<float2*>(tail) = {peak, sum}; }
   INLINE bool lags(float other_peak) const { return other_peak > peak + PEAK_SLACK; }
 
   // Returns the factor on the values so far.

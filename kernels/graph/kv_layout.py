@@ -92,17 +92,17 @@ class LatentLayout:
 
 @dataclass(frozen=True)
 class CompressedLayout:
-    """An fp16 row for each group of `ratio` positions that ends in the page, and at least one."""
+    """A row for each group of `ratio` positions that ends in the page, and at least one."""
 
-    dim: int
+    row_bytes: int
     ratio: int
 
     @property
     def page_bytes(self) -> int:
-        return 2 * self.dim * max(PAGE // self.ratio, 1)
+        return self.row_bytes * max(PAGE // self.ratio, 1)
 
     def valid_bytes(self, page: Bytes, cells: int, blocked: bool) -> bytes:
-        return page[: 2 * self.dim * (cells // min(self.ratio, PAGE))].tobytes()
+        return page[: self.row_bytes * (cells // min(self.ratio, PAGE))].tobytes()
 
 
 @dataclass(frozen=True)

@@ -49,7 +49,12 @@ struct Resident {
   INLINE u8* block(int number, int block_bytes) const { return blocks + i64(line_of(number)) * block_bytes; }
 };
 
-// These two take the struct of either kind of attention.
+// These three take the struct of any kind of attention.
+template <class Args>
+INLINE u8* listed_page(const Args& args, int slot, int page) {
+  return args.cache + args.page_table[slot * args.slot_pages + page] * args.page_stride;
+}
+
 template <class Args>
 INLINE u8* block_in_pages(const Args& args, u32 number, int block_bytes) {
   return args.cache + number / PAGE_BLOCKS * args.page_stride + number % PAGE_BLOCKS * block_bytes;
@@ -123,8 +128,7 @@ INLINE u8* overflow_page(const AttentionArgs& args, const Batch& batch, int inde
 
 // Where this layer's part of a page of a row's sequence lies.
 INLINE u8* find_page(const AttentionArgs& args, const Batch& batch, int index, const Row& row, int page) {
-  if (!args.window.size)
-    return args.cache + args.page_table[row.slot * args.slot_pages + page] * args.page_stride;
+  if (!args.window.size) return listed_page(args, row.slot, page);
   u8* overflow = overflow_page(args, batch, index, row, page);
   return overflow ? overflow : ring_page(args, row.slot, page);
 }

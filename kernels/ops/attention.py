@@ -22,7 +22,7 @@ from strata.kernels.graph.trace import Operand, Rows, Trace
 from strata.kernels.ops import reference
 from strata.kernels.ops.indexer import Selection, choose_blocks
 from strata.kernels.ops.resident import ResidentCache
-from strata.kernels.ops.rope import Rope, Yarn, rotation
+from strata.kernels.ops.rope import Rope, Yarn, rope_defines, rotation
 
 _PAGED_ROWS = 64  # fewer rows cannot fill the GPU unless a long context is split too
 _MOST_VALUE_DIMS = 256  # whose sums fit in a warp's registers
@@ -184,6 +184,7 @@ def _attention_module(args: AttentionArgs, target: Target) -> Module:
         GROUP=args.heads // args.kv_heads,
         KV_HEADS=args.kv_heads,
         INT8=args.int8,
+        WINDOW=args.window.size,
         BUDGET=args.budget,
         RESIDENT=bool(args.resident.blocks),
         STAGE_DIMS=block.stage_dims,
@@ -191,6 +192,7 @@ def _attention_module(args: AttentionArgs, target: Target) -> Module:
         SLICES=block.slices,
         ROW_TILES=block.tiles,
         ROW_WARPS=block.warps,
+        **rope_defines(args.rope),
     )
 
 

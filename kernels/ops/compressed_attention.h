@@ -1,5 +1,5 @@
 // What comes before latent attention when it reads a window and compressed rows.
-// A cell is both key and value, and its last dimensions are rotated. Cells are always fp16.
+// A cell is both key and value, and its last dimensions are rotated.
 // Python reads this header.
 #pragma once
 
@@ -11,13 +11,15 @@ struct PrepareCellsArgs {
   Rope group_rope;           // at the position of the group's first row
   const float* cells;        // [rows][dim]
   const float* cell_gain;    // [dim]
-  u16* halves;               // [rows][dim]: the cells, for the window
+  u8* window_cells;  // [rows][cell_bytes]
   const float* pooled;       // [rows][dim], if there is a ratio
   const float* pooled_gain;  // [dim]
   const int* page_table;
   u8* cache;  // this layer's part of page 0; see compressed_row
   i64 page_stride;
   int dim;
+  int cell_bytes;  // a HeadCells<1>, and zeros up to a multiple of 16
+  int int8;
   int ratio;
   int slot_pages;
   float epsilon;
@@ -25,9 +27,8 @@ struct PrepareCellsArgs {
   INLINE bool ends_group(const Row& row) const { return ratio && (row.position + 1) % ratio == 0; }
 
   // Null unless this row has a compressed row to write. If a group spans pages, all but the last get zeros.
-  INLINE u16* target(const Row& row) const {
+  INLINE u8* target(const Row& row) const {
     if (!ends_group(row) && !(ratio > PAGE && row.position % PAGE == PAGE - 1)) return nullptr;
-    u8* page = cache + page_table[row.slot * slot_pages + row.position / PAGE] * page_stride;
-    return reinterpret_cast<u16*>(page) + compressed_row(row.position, ratio) * dim;
+    return listed_page(*this, row.slot, row.position / PAGE) + compressed_row(row.position, ratio) * cell_bytes;
   }
 };

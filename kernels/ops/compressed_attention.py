@@ -10,6 +10,7 @@ from strata.kernels import abi
 from strata.kernels.abi import BLOCK, PAGE
 from strata.kernels.cuda.launcher import Launcher
 from strata.kernels.cuda.modules import Module, module
+from strata.kernels.cuda.sizing import ceil
 from strata.kernels.graph.buffer import Buffer, Region
 from strata.kernels.graph.kv_layout import CompressedLayout
 from strata.kernels.graph.op import OpType, Runtime
@@ -19,7 +20,7 @@ from strata.kernels.ops.indexer import choose_pooled_blocks
 from strata.kernels.ops.latent_attention import attend_to_cells
 from strata.kernels.ops.recent import Recent
 from strata.kernels.ops.resident import ResidentCache
-from strata.kernels.ops.rope import Rope, rotation
+from strata.kernels.ops.rope import Rope, rope_defines, rotation
 
 
 @dataclass(frozen=True)
@@ -58,7 +59,9 @@ def compressed_attention(
     """One softmax covers the last `window` cells and the compressed rows of all complete groups."""
     assert rope.adjacent_pairs
     dim, recent, ratio = cells.width, Recent(ops), compressor.ratio if compressor else 0
-    halves, own_rope = ops.scratch(2 * dim), rotation(ops, rope, head_dim=dim)
+    int8 = ops.limits.int8_kv
+    cell_bytes = 16 * ceil(dim + dim // 16, 16) if int8 else 2 * dim
+    window_cells, own_rope = ops.scratch(cell_bytes), rotation(ops, rope, head_dim=dim)
 
     def pool(inputs: Compressor, width: int, part: str) -> Rows:
         overlaps = inputs.values.width > width
@@ -67,7 +70,7 @@ def compressed_attention(
     pages: dict[str, Any] = {}
     groups: dict[str, Any] = {}
     if compressor:
-        layout = CompressedLayout(dim, ratio)
+        layout = CompressedLayout(cell_bytes, ratio)
         # Rows that every step reads must stay on the device, as an indexer's keys do.
         region, stride = (
             (Region.PAGES, Runtime.PAGE_STRIDE) if indexer else (Region.INDEX, Runtime.INDEX_STRIDE)
@@ -84,8 +87,10 @@ def compressed_attention(
         rope=own_rope,
         cells=cells.values,
         cell_gain=cell_gain,
-        halves=halves,
+        window_cells=window_cells,
         dim=dim,
+        cell_bytes=cell_bytes,
+        int8=int8,
         slot_pages=ops.slot_pages,
         epsilon=ops.epsilon,
         **pages,
@@ -100,16 +105,28 @@ def compressed_attention(
             ops, indexer.queries, indexer.head_weights, keys, indexer.keys.gain, rope, indexer.budget
         )
         most_groups = min(most_groups, indexer.budget)
-        pages |= {"resident": indexer.resident.next_layer(layout.page_bytes), "block_bytes": 2 * dim}
-    fields = {"recent": recent.keep(halves, 2 * dim, window, "kv"), "window": window, "sinks": sinks}
-    most_cells = window + most_groups
-    out = attend_to_cells(ops, queries, dim, dim**-0.5, most_cells, chosen, cell_rope=own_rope, **fields, **pages)
+        pages["resident"] = indexer.resident.next_layer(layout.page_bytes)
+    out = attend_to_cells(
+        ops,
+        queries,
+        dim,
+        dim**-0.5,
+        window + most_groups,
+        chosen,
+        recent=recent.keep(window_cells, cell_bytes, window, "kv"),
+        window=window,
+        sinks=sinks,
+        cell_rope=own_rope,
+        block_bytes=cell_bytes,
+        int8=int8,
+        **pages,
+    )
     recent.save()
     return out
 
 
 def _module(args: Any) -> Module:
-    return module("compressed_attention", DIM=args.dim)
+    return module("compressed_attention", DIM=args.dim, INT8=args.int8, **rope_defines(args.rope))
 
 
 def _launch_prepare(cuda: Launcher, args: abi.PrepareCellsArgs) -> None:

@@ -18,7 +18,7 @@ from strata.kernels.graph.trace import Rows, Trace
 from strata.kernels.ops import reference
 from strata.kernels.ops.recent import Recent
 from strata.kernels.ops.recurrent import convolve
-from strata.kernels.ops.rope import Rope, rotation
+from strata.kernels.ops.rope import Rope, rope_defines, rotation
 
 LAYER_NORM_EPSILON = 1e-6
 _LAYER_NORM_MODULE = module("layer_norm")
@@ -105,7 +105,7 @@ def _choose(ops: Trace, queries: Rows, pooled: Rows, dim: int, budget: int, **fi
 
 
 def _index_module(args: IndexArgs) -> Module:
-    return module("indexer", DIM=args.dim, HEADS=args.heads)
+    return module("indexer", DIM=args.dim, HEADS=args.heads, **rope_defines(args.rope))
 
 
 def _launch_index(cuda: Launcher, args: IndexArgs) -> None:

@@ -21,7 +21,7 @@ constexpr int LATENT_QUERIES = 32;  // that share each cell once it is read
 // without a gain, and rotates them likewise; and it turns each result back by its row's position.
 struct LatentAttentionArgs {
   Resident resident;          // only with a budget, and only a GPU uses it
-  RecentRows recent;          // fp16 cells, for the window
+  RecentRows recent;          // the window's cells; each of them, and each compressed row, is a HeadCells<1>
   Rope rope;                  // of the whole rotated part, which may be empty
   Rope cell_rope;  // with a window; both ropes turn adjacent pairs
   float* queries;       // [rows][heads][rank], which may be changed in place
@@ -44,7 +44,7 @@ struct LatentAttentionArgs {
   int window;
   int ratio;
   int splits;       // the most that a row has
-  int block_bytes;  // a page has PAGE_BLOCKS blocks, unless its groups are longer than those
+  int block_bytes;  // with a window: of a compressed row
   int int8;
   float epsilon;
   float scale;
@@ -81,14 +81,13 @@ INLINE LatentCell paged_cell(const LatentAttentionArgs& args, i64 index, int slo
 }
 
 // Likewise, with a window.
-INLINE LatentCell windowed_cell(const LatentAttentionArgs& args, const Batch& batch, int index, int number) {
+INLINE HeadCells<1> windowed_cell(const LatentAttentionArgs& args, const Batch& batch, int index, int number) {
   const Row& row = batch.row[index];
   const int position = first_cell(row.position, args.window) + number, group = position - row.position - 1;
-  if (group < 0) return {{const_cast<u8*>(args.recent.at(batch, index, position)), args.rank}, 0};
-  if (args.budget) return {{chosen_block(args, index, group), args.rank}, 0};
+  if (group < 0) return {const_cast<u8*>(args.recent.at(batch, index, position)), args.rank};
+  if (args.budget) return {chosen_block(args, index, group), args.rank};
   const int last = (group + 1) * args.ratio - 1;
-  u8* page = args.cache + args.page_table[row.slot * args.slot_pages + last / PAGE] * args.page_stride;
-  return {{page, args.rank}, compressed_row(last, args.ratio)};
+  return {listed_page(args, row.slot, last / PAGE) + compressed_row(last, args.ratio) * args.block_bytes, args.rank};
 }
 
 // The number of the last cell that a row attends to.

@@ -16,7 +16,7 @@ from strata.kernels.graph.trace import Operand, Rows, Trace
 from strata.kernels.ops import reference
 from strata.kernels.ops.indexer import Selection
 from strata.kernels.ops.resident import ResidentCache
-from strata.kernels.ops.rope import Rope, rotation
+from strata.kernels.ops.rope import Rope, rope_defines, rotation
 
 _SPLIT_ROWS = 64  # fewer rows cannot fill the GPU unless a long context is split too
 
@@ -114,12 +114,11 @@ def _module(args: abi.LatentAttentionArgs, target: Target) -> Module:
     return module(
         "latent_attention",
         RANK=args.rank,
-        ROPE_DIMS=args.rope.dims,
         HEADS=args.heads,
-        FIRST_ROTATED=args.cell_rope.first if args.window else args.rank,
         INT8=args.int8,
         WINDOWED=args.window > 0,
         BUFFERS=buffers,
+        **rope_defines(args.cell_rope if args.window else args.rope),
     )
 
 

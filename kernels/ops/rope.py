@@ -66,6 +66,11 @@ class Rope:
         return turns
 
 
+def rope_defines(rope: abi.Rope) -> dict[str, int]:
+    """For a CUDA module that includes heads.cuh."""
+    return {"ROPE_FIRST": rope.first, "ROPE_DIMS": rope.dims, "ADJACENT_PAIRS": rope.adjacent_pairs}
+
+
 def rotation(ops: Trace, rope: Rope, shift: int = 0, head_dim: int = 0) -> dict[str, Any]:
     """The struct Rope, for an op that rotates each row as if it stood `shift` positions further on.
 

@@ -24,14 +24,16 @@ from strata.kernels.ops.rope import Rope
 LENGTH, DIM, INDEX_HEADS, INDEX_DIM, ROPE = 530, 96, 20, 64, Rope(1e4, 32, adjacent_pairs=True)
 CASES = {  # heads, window, ratio, budget
     "window alone": (3, 24, 0, 0),
-    "groups of 128": (34, 128, 128, 0),
+    "groups of 128, int8": (34, 128, 128, 0),
     "chosen groups of 4": (4, 200, 4, 70),
+    "chosen groups of 4, int8": (2, 24, 4, 20),
 }
 
 
 class Layer:
     def __init__(self, case):
         heads, self.window, self.ratio, self.budget = CASES[case]
+        self.int8 = "int8" in case
         normal = functools.partial(np.random.default_rng(0).standard_normal, dtype=np.float32)
         self.queries, self.cells = normal((2, LENGTH, heads, DIM)), normal((2, LENGTH, 1, DIM))
         self.gain, self.sinks = 1.5 + 0.2 * normal(DIM), 3 + 2 * normal(heads)
@@ -43,7 +45,7 @@ class Layer:
         ]
 
     def start(self, name, resident_pages=None):
-        op = SingleOp(rows=LENGTH, context=1024, slots=2, resident_pages=resident_pages)
+        op = SingleOp(rows=LENGTH, context=1024, slots=2, int8_kv=self.int8, resident_pages=resident_pages)
         own, keys = (
             Compressor(op.input(values), op.input(gates), floats(bias), floats(gain), self.ratio)
             for values, gates, bias, gain in self.compressors
@@ -98,7 +100,7 @@ def test_it_agrees_with_its_reference(name, case):
     expected = layer_of(case).expected(1)
     errors = np.linalg.norm(found - expected, axis=1) / np.linalg.norm(expected, axis=1)
     # Keys in fp16 now and then swap two groups whose scores are nearly tied.
-    assert np.quantile(errors, 0.97 if "chosen" in case else 1) < 4e-3
+    assert np.quantile(errors, 0.97 if "chosen" in case else 1) < (3e-2 if "int8" in case else 4e-3)
     codes = blocks.view(abi.dtype(abi.ActivationBlock))["codes"]
     np.testing.assert_array_equal(codes, activation_blocks(found)["codes"])
 
