@@ -7,7 +7,7 @@
 namespace {
 
 void write_row(const PrepareCellsArgs& args, const Rope& rope, const float* rows, const float* gain,
-                  i64 index, u8* target) {
+               i64 index, u8* target) {
   float cell[MAX_LATENT_RANK];
   std::copy_n(rows + index * args.dim, args.dim, cell);
   norm_and_rotate(rope, cell, args.dim, gain, args.epsilon, index);
@@ -17,7 +17,8 @@ void write_row(const PrepareCellsArgs& args, const Rope& rope, const float* rows
 
 void prepare_cells(Machine& machine, const PrepareCellsArgs& args) {
   machine.each_row(machine.batch->rows, [&](i64 index) {
-    write_row(args, args.rope, args.cells, args.cell_gain, index, args.window_cells + index * args.cell_bytes);
+    write_row(args, args.rope, args.cells, args.cell_gain, index,
+              args.window_cells + index * args.cell_bytes);
     const Row& row = machine.batch->row[index];
     if (args.ends_group(row)) {
       write_row(args, args.group_rope, args.pooled, args.pooled_gain, index, args.target(row));

@@ -34,7 +34,9 @@ void prepare_windowed(const LatentAttentionArgs& args, i64 index) {
   }
 }
 
-int last_split(const LatentAttentionArgs& args, const Row& row) { return last_number(args, row) / LATENT_SPLIT; }
+int last_split(const LatentAttentionArgs& args, const Row& row) {
+  return last_number(args, row) / LATENT_SPLIT;
+}
 
 INLINE Floats splat_half(u16 half) {
   const Halves halves = Halves{} + half;
@@ -112,7 +114,8 @@ class Heads {
       const Floats scale = args_.int8 ? splat_half(block.scales(start)[cell]) : Floats{};
       for (int at = start; at < start + 32; at += LANES) {
         const int index = cell * width_ + at;
-        store(out + at, args_.int8 ? load_codes(block.codes() + index) * scale : load_halves(block.halves() + index));
+        store(out + at,
+              args_.int8 ? load_codes(block.codes() + index) * scale : load_halves(block.halves() + index));
       }
     }
   }

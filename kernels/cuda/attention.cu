@@ -75,7 +75,8 @@ KERNEL(32 * PAGE_WARPS) attention_pages(const AttentionArgs args, const Batch* b
     uint4 keys[HEAD_STEPS], values[sixteenths][PAGE_STEPS];
     const HeadCache key_block = keys_in(blocks.at(args, key_cell(warp) / BLOCK), kv_head);
 #pragma unroll
-    for (int i = 0; i < HEAD_STEPS; i++) keys[i] = read_keys(key_block, key_cell(warp) % BLOCK, key_dimension(i));
+    for (int i = 0; i < HEAD_STEPS; i++)
+      keys[i] = read_keys(key_block, key_cell(warp) % BLOCK, key_dimension(i));
 #pragma unroll
     for (int i = 0; i < sixteenths * PAGE_STEPS; i++) {
       const int sixteenth = min(warp * sixteenths + i / PAGE_STEPS, HEAD_DIM / 16 - 1), step = i % PAGE_STEPS;
@@ -121,7 +122,8 @@ KERNEL(32 * PAGE_WARPS) attention_pages(const AttentionArgs args, const Batch* b
 #pragma unroll
       for (int side = 0; side < SIDES; side++) {
         const int query = lane_index() / 4 + 8 * side;
-        if (query < GROUP && dimension < HEAD_DIM) __stcg(reinterpret_cast<float4*>(partials + query * PARTIAL + dimension), out[side]);
+        if (query < GROUP && dimension < HEAD_DIM)
+          __stcg(reinterpret_cast<float4*>(partials + query * PARTIAL + dimension), out[side]);
       }
     }
 #pragma unroll

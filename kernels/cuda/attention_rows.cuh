@@ -62,7 +62,8 @@ struct QueryTiles {
     for (int i = 0; i < Tiles * HEAD_STEPS; i++) {
       if (SHARES_SCORES && i % SLICES != slice()) continue;
       const auto eight = [&](int side) {
-        const u16* halves = reinterpret_cast<u16*>(args.queries + start_of(query(i / HEAD_STEPS, side), kv_head));
+        const u16* halves =
+            reinterpret_cast<u16*>(args.queries + start_of(query(i / HEAD_STEPS, side), kv_head));
         return *reinterpret_cast<const uint4*>(halves + key_dimension(i % HEAD_STEPS));
       };
       queries[i / HEAD_STEPS][i % HEAD_STEPS].set(eight(0), eight(1));
@@ -119,7 +120,8 @@ struct QueryTiles {
       }
     }
     if constexpr (SHARES_SCORES) {  // through the buffer of the last keys
-      float* pair = reinterpret_cast<float*>(pages.buffer(KEY_STAGES - 1)) + warp_index() / SLICES * 16 * PAGE;
+      float* pair =
+          reinterpret_cast<float*>(pages.buffer(KEY_STAGES - 1)) + warp_index() / SLICES * 16 * PAGE;
       const auto place = [&](int product) { return pair + 4 * (32 * product + lane_index()); };
       __syncthreads();
 #pragma unroll
@@ -129,7 +131,8 @@ struct QueryTiles {
 #pragma unroll
       for (int i = 0; i < PAGE_PRODUCTS; i++) {
         const float4 four = load4(place(i));
-        scores[0][i][0] = four.x, scores[0][i][1] = four.y, scores[0][i][2] = four.z, scores[0][i][3] = four.w;
+        scores[0][i][0] = four.x, scores[0][i][1] = four.y, scores[0][i][2] = four.z,
+        scores[0][i][3] = four.w;
       }
     } else {
 #pragma unroll
@@ -142,7 +145,8 @@ struct QueryTiles {
   INLINE void catch_up(const PageWeights (&weights)[Tiles]) {
     bool lags = false;
 #pragma unroll
-    for (int i = 0; i < 2 * Tiles; i++) lags |= softmax[i / 2][i % 2].lags(weights[i / 2].softmax[i % 2].peak);
+    for (int i = 0; i < 2 * Tiles; i++)
+      lags |= softmax[i / 2][i % 2].lags(weights[i / 2].softmax[i % 2].peak);
     if (!__any_sync(WHOLE_WARP, lags)) return;
 #pragma unroll
     for (int i = 0; i < 2 * Tiles; i++) {
@@ -209,8 +213,10 @@ INLINE void attend_together(const AttentionArgs& args, const Batch& batch) {
   using Own = QueryTiles<Tiles, SharedPages<Warps>>;
   constexpr int count = Warps / SLICES * 16 * Tiles;
   await_previous_kernel();
-  const int number = gridDim.x - 1 - blockIdx.x, first = number / KV_HEADS * count, kv_head = number % KV_HEADS;
-  const int end = min(first + count, batch.rows * GROUP), first_row = first / GROUP, last_row = (end - 1) / GROUP;
+  const int number = gridDim.x - 1 - blockIdx.x, first = number / KV_HEADS * count,
+            kv_head = number % KV_HEADS;
+  const int end = min(first + count, batch.rows * GROUP), first_row = first / GROUP,
+            last_row = (end - 1) / GROUP;
   if (first >= end) return;
   // A sequence's rows with lists of their own come last. attention_lists writes them again.
   if (batch.row[first_row].slot == batch.row[last_row].slot && has_own_list(batch.row[first_row])) return;
@@ -223,7 +229,8 @@ INLINE void attend_together(const AttentionArgs& args, const Batch& batch) {
     };
     next = start + 1;
     if (has_own_list(row)) continue;
-    for (int run = 32; run == 32; next += run) run = __popc(__ballot_sync(WHOLE_WARP, goes_on(next + lane_index())));
+    for (int run = 32; run == 32; next += run)
+      run = __popc(__ballot_sync(WHOLE_WARP, goes_on(next + lane_index())));
     const Row last = batch.row[next - 1];
     tiles.attend({args, batch, next - 1, kv_head, last.position / PAGE, last},
                  first_cell(row.position, WINDOW) / PAGE,
@@ -245,12 +252,14 @@ KERNEL(32 * FEW_ROWS_WARPS) attention_few_rows(const AttentionArgs args, const B
 // A tile is one row. Grid: [blocks of rows][kv_heads].
 KERNEL(32 * FEW_ROWS_WARPS) attention_lists(const AttentionArgs args, const Batch* batch) {
   await_previous_kernel();
-  const int number = (blockIdx.x * FEW_ROWS_WARPS + warp_index()) / SLICES, index = min(number, batch->rows - 1);
+  const int number = (blockIdx.x * FEW_ROWS_WARPS + warp_index()) / SLICES,
+            index = min(number, batch->rows - 1);
   const Row row = batch->row[index];
   const bool works = index == number && has_own_list(row);
   if (!__syncthreads_or(works)) return;
   QueryTiles<1, OwnPages> tile(args, (index + !works) * GROUP, (index + 1) * GROUP, blockIdx.y);
-  if (works) tile.attend({args, *batch, index, int(blockIdx.y), last_cell(row.position, BUDGET) / PAGE, row}, 0, {});
+  if (works)
+    tile.attend({args, *batch, index, int(blockIdx.y), last_cell(row.position, BUDGET) / PAGE, row}, 0, {});
   tile.store(args);
 }
 #endif

@@ -19,7 +19,8 @@ struct Head {
   static INLINE int rotated_index(int step) { return 32 * step + lane_index() - ROPE_FIRST; }
 
   // `angles` are those of the batch's first row.
-  INLINE Head(const float* source, const float* gain, const float* angles, i64 row) : is_normed(gain != nullptr) {
+  INLINE Head(const float* source, const float* gain, const float* angles, i64 row)
+      : is_normed(gain != nullptr) {
     static_assert(ROPE_FIRST % 32 == 0);
 #pragma unroll
     for (int step = 0; step < steps; step++) {
@@ -57,7 +58,8 @@ struct Head {
   INLINE float at(int first) const {
     const int shift = first & 31, step = first >> 5;
     const float low = numbers[min(max(step, 0), steps - 1)], high = numbers[min(max(step + 1, 0), steps - 1)];
-    return shift ? __shfl_sync(WHOLE_WARP, lane_index() < shift ? high : low, (lane_index() + shift) % 32) : low;
+    return shift ? __shfl_sync(WHOLE_WARP, lane_index() < shift ? high : low, (lane_index() + shift) % 32)
+                 : low;
   }
 };
 

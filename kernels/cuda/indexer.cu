@@ -26,7 +26,8 @@ KERNEL(32) index_prepare(const IndexArgs args, const Batch* batch) {
   const bool is_query = blockIdx.y < HEADS;
   float* query = args.queries + (index * HEADS + blockIdx.y) * DIM;
   const float* pooled = args.pooled + index * DIM;
-  Head<DIM> head(is_query ? query : pooled, is_query ? args.query_gain : args.key_gain, (is_query ? args.rope : args.key_rope).angles, index);
+  Head<DIM> head(is_query ? query : pooled, is_query ? args.query_gain : args.key_gain,
+                 (is_query ? args.rope : args.key_rope).angles, index);
   if (index >= batch->rows || !(is_query || row.position % BLOCK == BLOCK - 1)) return;
   u16* key = keys_of(args, row, row.position / PAGE) + row.position % PAGE / BLOCK * DIM;
   head.norm_and_rotate(args.epsilon);

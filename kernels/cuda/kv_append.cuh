@@ -14,7 +14,8 @@ INLINE u8* own_block(const AttentionArgs& args, const Batch& batch, int index, c
 
 struct NewQuery : Head<HEAD_DIM> {
   INLINE NewQuery(const AttentionArgs& args, i64 index, int head)
-      : Head(args.queries + (index * args.heads + head) * HEAD_DIM, args.query_gain, args.rope.angles, index) {}
+      : Head(args.queries + (index * args.heads + head) * HEAD_DIM, args.query_gain, args.rope.angles,
+             index) {}
 
   // After `norm_and_rotate`. It has the scale of the scores in it.
   INLINE u16 half(const AttentionArgs& args, int step) const {
@@ -28,7 +29,8 @@ INLINE void append_cell(const AttentionArgs& args, i64 index, int kv_head, u8* b
   Head<HEAD_DIM> key(args.keys + start, args.key_gain, args.rope.angles, index);
   float values[HEAD_STEPS];
 #pragma unroll
-  for (int step = 0; step < HEAD_STEPS; step++) values[step] = args.new_values[start + 32 * step + lane_index()];
+  for (int step = 0; step < HEAD_STEPS; step++)
+    values[step] = args.new_values[start + 32 * step + lane_index()];
   key.norm_and_rotate(args.epsilon);
   if (args.norm_values) {
     float squares = 0;

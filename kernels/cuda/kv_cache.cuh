@@ -12,7 +12,8 @@ constexpr int HEAD_BYTES = INT8 ? BLOCK * (HEAD_DIM + HEAD_DIM / 16) : 2 * BLOCK
 constexpr int BLOCK_BYTES = KV_HEADS * 2 * HEAD_BYTES;
 
 INLINE u8* block_on_device(const AttentionArgs& args, int number) {
-  return RESIDENT ? args.resident.block(number, BLOCK_BYTES) : block_in_pages(args, number, BLOCK_BYTES);
+  if (!RESIDENT) return block_in_pages(args, number, BLOCK_BYTES);
+  return args.resident.blocks + i64(args.resident.shared_line(number)) * BLOCK_BYTES;
 }
 
 INLINE HeadCache keys_in(u8* block, int kv_head) { return {block + 2 * kv_head * HEAD_BYTES, HEAD_DIM}; }

@@ -5,25 +5,23 @@
 
 constexpr int PARTIAL = RANK + PARTIAL_TAIL;
 
-// Fills the cache. Grid: [rows].
+// Fills the cache, unless another op has. If the pages lie in RAM, the device's copies of the blocks with new
+// cells are out of date then. Grid: [rows].
 KERNEL(32) latent_prepare(const LatentAttentionArgs args, const Batch* batch) {
   await_previous_kernel();
-  if (blockIdx.x < batch->rows) append_cell(args, blockIdx.x, cell_at(args, batch->row[blockIdx.x]));
-}
-
-// With pages in RAM, new cells are written there, so the device's copies of their blocks are out of date.
-// Grid: [rows, a thread each].
-KERNEL(128) forget_blocks(const LatentAttentionArgs args, const Batch* batch) {
-  await_previous_kernel();
-  const int index = blockIdx.x * blockDim.x + threadIdx.x;
-  if (index >= batch->rows) return;
-  args.resident
-      .tags[args.resident.line_of(block_of(args, batch->row[index].slot, batch->row[index].position))] = 0;
+  if (blockIdx.x >= batch->rows) return;
+  const Row row = batch->row[blockIdx.x];
+  if (!WINDOWED) append_cell(args, blockIdx.x, cell_at(args, row));
+  if (!args.resident.blocks || threadIdx.x) return;
+  const int number = block_of(args, row.slot, row.position);
+  args.resident.tags[args.resident.line_of(number)] = 0;
+  args.resident.tags[args.resident.shared_line(number)] = 0;  // the page may lose its place
 }
 
 KERNEL(32) bring_blocks(const LatentAttentionArgs args, const Batch* batch) {
   await_previous_kernel();
-  bring_listed_blocks(args, batch, args.budget, args.block_bytes);
+  if (args.budget) return bring_listed_blocks(args, batch, args.budget, args.block_bytes);
+  bring_all_blocks(args, batch, args.block_bytes);
 }
 
 // Decode, for up to SMALL_BATCH_ROWS rows from first_row on. With `appends` it does without latent_prepare,
@@ -59,7 +57,8 @@ latent_splits(const LatentAttentionArgs args, const Batch* batch, int first_row,
     float* partials = args.partials + ((i64(split) * gridDim.z + blockIdx.z) * HEADS + first_head) * PARTIAL;
     LatentSums::each([&](int query, int dimension, auto pair) {
       const float* own = pair(tile.sums);
-      if (query < count) *reinterpret_cast<float2*>(partials + query * PARTIAL + dimension) = {own[0], own[1]};
+      if (query < count)
+        *reinterpret_cast<float2*>(partials + query * PARTIAL + dimension) = {own[0], own[1]};
     });
     if (threadIdx.x % 8 == 0 && tile.softmax_query() < count)
       tile.softmax.store(partials + tile.softmax_query() * PARTIAL + RANK);
@@ -99,8 +98,8 @@ KERNEL(LATENT_THREADS) latent_rows(const LatentAttentionArgs args, const Batch* 
   await_previous_kernel();
   const int number = gridDim.x - 1 - blockIdx.x, row_tiles = divide_up(HEADS, LATENT_QUERIES);
   const bool has_own_list = WINDOWED || args.budget;
-  const int first_query =
-      has_own_list ? number / row_tiles * HEADS + number % row_tiles * LATENT_QUERIES : number * LATENT_QUERIES;
+  const int first_query = has_own_list ? number / row_tiles * HEADS + number % row_tiles * LATENT_QUERIES
+                                       : number * LATENT_QUERIES;
   const int end_row = has_own_list ? min(number / row_tiles + 1, batch->rows) : batch->rows;
   const int count = min(LATENT_QUERIES, end_row * HEADS - first_query);
   if (count <= 0) return;
@@ -146,7 +145,8 @@ KERNEL(LATENT_THREADS) latent_rows(const LatentAttentionArgs args, const Batch* 
   __syncthreads();
   float* values = args.values + i64(first_query) * RANK;
   LatentSums::each([&](int query, int dimension, auto pair) {
-    float2 out = {normalized(pair(totals)[0], memory.keeps[query]), normalized(pair(totals)[1], memory.keeps[query])};
+    float2 out = {normalized(pair(totals)[0], memory.keeps[query]),
+                  normalized(pair(totals)[1], memory.keeps[query])};
     if (WINDOWED && dimension >= FIRST_ROTATED) {
       const float2 turn = turn_of(args, last_row, dimension);
       out = {turned_back(out.x, out.y, 0, turn), turned_back(out.y, out.x, 1, turn)};

@@ -29,7 +29,8 @@ INLINE void append_cell(const LatentAttentionArgs& args, i64 index, const Latent
 #pragma unroll
     for (int step = 0; step < part.steps; step++) {
       const int i = first + 32 * step + lane_index();
-      write_number<INT8, BLOCK>({target.block.start, WIDTH}, target.cell, i, target.cell * WIDTH + i, part.numbers[step]);
+      write_number<INT8, BLOCK>({target.block.start, WIDTH}, target.cell, i, target.cell * WIDTH + i,
+                                part.numbers[step]);
     }
   };
   Head<RANK, false> latent(args.latents + index * RANK, args.latent_gain, nullptr, index);
@@ -60,7 +61,7 @@ struct CellStream {
   INLINE void look_up(int first) {
     first_known = first;
     known = WINDOWED ? windowed_cell(args, batch, index, own_number()).start
- : paged_cell(args, index, slot, own_number()).block.start;
+                     : paged_cell(args, index, slot, own_number()).block.start;
   }
 
   // Asks for those before number `end` in L2.
@@ -83,7 +84,8 @@ struct CellStream {
       u8* target = LatentMemory::own().cells[LatentMemory::buffer_of(first)][line] + 2 * at;
       if (INT8) {
         const u32 scale = block.scales(at)[cell] * 0x10001u;
-        *reinterpret_cast<uint4*>(target) = widen(block.codes() + cell * WIDTH + at, {scale, scale, scale, scale});
+        *reinterpret_cast<uint4*>(target) =
+            widen(block.codes() + cell * WIDTH + at, {scale, scale, scale, scale});
       } else {
         start_copy(target, reinterpret_cast<const u8*>(block.halves() + cell * WIDTH + at));
       }

@@ -80,7 +80,8 @@ struct LatentTile {
       float2& pair = pairs[side][i / 2] = {};
       if (WIDTH % 64 && at >= WIDTH) continue;
       pair = *reinterpret_cast<const float2*>(is_latent ? args.queries + i64(query) * RANK + at
-                                                        : args.rotated_queries + i64(query) * ROPE_DIMS + (at - RANK));
+                                                        : args.rotated_queries + i64(query) * ROPE_DIMS +
+                                                              (at - RANK));
     }
 #pragma unroll
     for (int i = 0; i < 4 * KEY_CHUNKS; i++) {

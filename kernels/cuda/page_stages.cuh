@@ -73,7 +73,8 @@ struct SharedPages {
       const u32 piece = first + threadIdx.x % THREADS;
       const int cell = piece / (STAGE_DIMS / 8), eighth = piece % (STAGE_DIMS / 8);
       const int dimension = first_dim + (is_key ? 8 * eighth : 2 * piece);
-      uint4* target = buffer(stage) + (is_key ? key_place(own * BLOCK + cell, eighth) : value_place(own, piece));
+      uint4* target =
+          buffer(stage) + (is_key ? key_place(own * BLOCK + cell, eighth) : value_place(own, piece));
       if (INT8) {
         *target = is_key ? read_keys(cache, cell, dimension) : read_values(cache, dimension);
       } else {
@@ -101,7 +102,8 @@ struct OwnPages {
   }
 
   INLINE uint4 keys(int stage, int product, int group) const {
-    return read_keys(blocks[product / 2], key_cell(product) % BLOCK, stage * STAGE_DIMS + key_dimension(group));
+    return read_keys(blocks[product / 2], key_cell(product) % BLOCK,
+                     stage * STAGE_DIMS + key_dimension(group));
   }
   INLINE uint4 values(int stage, int step, int sixteenth) const {
     return read_values(blocks[step], (stage - KEY_STAGES) * STAGE_DIMS + value_dimension(sixteenth));

@@ -23,18 +23,41 @@ INLINE void copy_block(u8* target, const u8* source, int bytes) {
   }
 }
 
+// Each lane names a block, which the warp brings if that lane wants it and no other warp has.
+template <class Args>
+INLINE void bring_missing(const Args& args, int number, bool wanted, int block_bytes) {
+  const int tag = args.resident.first_tag + number;
+  int* held = args.resident.tags + args.resident.line_of(number);
+  const bool claimed = wanted && *held != tag && atomicExch(held, tag) != tag;
+  for (u32 lanes = __ballot_sync(WHOLE_WARP, claimed); lanes; lanes &= lanes - 1) {
+    const int missing = __shfl_sync(WHOLE_WARP, number, __ffs(lanes) - 1);
+    copy_block(args.resident.block(missing, block_bytes), block_in_pages(args, missing, block_bytes),
+               block_bytes);
+  }
+}
+
 // Brings the blocks on the rows' lists. Grid: [rows][parts of a list, of up to 32 blocks], a warp each.
 template <class Args>
 INLINE void bring_listed_blocks(const Args& args, const Batch* batch, int budget, int block_bytes) {
   if (blockIdx.x >= batch->rows) return;
   const int entry = lane_index() * gridDim.y + blockIdx.y;
   const int number = args.chosen[i64(blockIdx.x) * list_length(budget) + min(entry, budget)];
-  const int tag = args.resident.first_tag + number;
-  int* held = args.resident.tags + args.resident.line_of(number);
-  const bool claimed = entry <= budget && *held != tag && atomicExch(held, tag) != tag;
-  for (u32 lanes = __ballot_sync(WHOLE_WARP, claimed); lanes; lanes &= lanes - 1) {
-    const int missing = __shfl_sync(WHOLE_WARP, number, __ffs(lanes) - 1);
-    copy_block(args.resident.block(missing, block_bytes), block_in_pages(args, missing, block_bytes),
-               block_bytes);
+  bring_missing(args, number, entry <= budget, block_bytes);
+}
+
+// Brings all blocks of the batch's sequences. Grid: [any number of warps].
+template <class Args>
+INLINE void bring_all_blocks(const Args& args, const Batch* batch, int block_bytes) {
+  for (int first = 0; first < batch->rows; first += 32) {
+    const int own = first + lane_index(), last = batch->rows - 1;
+    const bool ends = own == last || (own < last && batch->row[own].slot != batch->row[own + 1].slot);
+    for (u32 lanes = __ballot_sync(WHOLE_WARP, ends); lanes; lanes &= lanes - 1) {
+      const Row row = batch->row[first + __ffs(lanes) - 1];
+      for (int start = blockIdx.x; BLOCK * start <= row.position; start += 32 * gridDim.x) {
+        const int position = BLOCK * (start + lane_index() * gridDim.x);
+        bring_missing(args, block_of(args, row.slot, min(position, row.position)), position <= row.position,
+                      block_bytes);
+      }
+    }
   }
 }

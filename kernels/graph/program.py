@@ -146,7 +146,9 @@ class Program:
         context_pages = -(-self.limits.context // PAGE)
         pages, used = min(pages or context_pages, context_pages), 0
         for buffer in self._growing:
-            steps, all_steps = (buffer.first_steps - (-count // buffer.growth_pages) for count in (pages, context_pages))
+            steps, all_steps = (
+                buffer.first_steps - (-count // buffer.growth_pages) for count in (pages, context_pages)
+            )
             used = max(used, -(-buffer.bytes_for(capacity) * steps // all_steps))
         return self.scratch(capacity)[1] + aligned(used)
 

@@ -36,15 +36,23 @@ INLINE int last_cell(int position, int budget) {
 
 // With `kv_resident`, the pages lie in RAM and the device has one direct-mapped cache of blocks for all
 // layers. It is at least as large as one layer's pages, so the blocks of one op never meet.
+// Dense attention would evict every block before it read it again. So some pages have a place besides: lines
+// of their own for every layer, which come before the shared ones.
 struct Resident {
-  u8* blocks;  // optional
-  int* tags;   // for each line: first_tag + the number of the block in it, or 0
+  u8* blocks;         // optional
+  int* tags;          // for each line: first_tag + the number of the block in it, or 0
+  const int* places;  // if dense, for each page: 1 + its place, or 0
   int lines;
-  int shift;  // the line of this layer's block 0
+  int shift;  // the shared line of this layer's block 0
   int first_tag;
+  int layer, layers;
 
-  INLINE int line_of(int number) const {
+  INLINE int shared_line(int number) const {
     return number + shift < lines ? number + shift : number + shift - lines;
+  }
+  INLINE int line_of(u32 number) const {
+    const int place = places ? places[number / PAGE_BLOCKS] : 0;
+    return place ? ((place - 1) * layers + layer) * PAGE_BLOCKS + number % PAGE_BLOCKS : shared_line(number);
   }
   INLINE u8* block(int number, int block_bytes) const { return blocks + i64(line_of(number)) * block_bytes; }
 };

@@ -11,7 +11,7 @@ struct PrepareCellsArgs {
   Rope group_rope;           // at the position of the group's first row
   const float* cells;        // [rows][dim]
   const float* cell_gain;    // [dim]
-  u8* window_cells;  // [rows][cell_bytes]
+  u8* window_cells;          // [rows][cell_bytes]
   const float* pooled;       // [rows][dim], if there is a ratio
   const float* pooled_gain;  // [dim]
   const int* page_table;
@@ -29,6 +29,7 @@ struct PrepareCellsArgs {
   // Null unless this row has a compressed row to write. If a group spans pages, all but the last get zeros.
   INLINE u8* target(const Row& row) const {
     if (!ends_group(row) && !(ratio > PAGE && row.position % PAGE == PAGE - 1)) return nullptr;
-    return listed_page(*this, row.slot, row.position / PAGE) + compressed_row(row.position, ratio) * cell_bytes;
+    return listed_page(*this, row.slot, row.position / PAGE) +
+           compressed_row(row.position, ratio) * cell_bytes;
   }
 };

@@ -20,11 +20,11 @@ constexpr int LATENT_QUERIES = 32;  // that share each cell once it is read
 // all, and `latents` is absent. A cell's own last dimensions are rotated then. So this op norms the queries,
 // without a gain, and rotates them likewise; and it turns each result back by its row's position.
 struct LatentAttentionArgs {
-  Resident resident;          // only with a budget, and only a GPU uses it
+  Resident resident;          // only a GPU uses it
   RecentRows recent;          // the window's cells; each of them, and each compressed row, is a HeadCells<1>
   Rope rope;                  // of the whole rotated part, which may be empty
-  Rope cell_rope;  // with a window; both ropes turn adjacent pairs
-  float* queries;       // [rows][heads][rank], which may be changed in place
+  Rope cell_rope;             // with a window; both ropes turn adjacent pairs
+  float* queries;             // [rows][heads][rank], which may be changed in place
   float* rotated_queries;     // [rows][heads][rope.dims], likewise
   const float* latents;       // [rows][rank], which this op norms
   const float* latent_gain;   // [rank]
@@ -61,13 +61,16 @@ INLINE LatentCell cell_at(const LatentAttentionArgs& args, const Row& row) {
   return {{block, args.rank + args.rope.dims}, row.position % BLOCK};
 }
 
-// Where the block at some entry of a row's list is read.
-INLINE u8* chosen_block(const LatentAttentionArgs& args, i64 index, int entry) {
-  const int number = args.chosen[index * list_length(args.budget) + entry];
+// Where a block is read.
+INLINE u8* block_to_read(const LatentAttentionArgs& args, int number) {
 #ifdef __CUDACC__
   if (args.resident.blocks) return args.resident.block(number, args.block_bytes);
 #endif
   return block_in_pages(args, number, args.block_bytes);
+}
+
+INLINE int chosen_block(const LatentAttentionArgs& args, i64 index, int entry) {
+  return args.chosen[index * list_length(args.budget) + entry];
 }
 
 // Where in its page the compressed row of a group lies. `position` is the group's last.
@@ -75,19 +78,20 @@ INLINE int compressed_row(int position, int ratio) { return position % PAGE / ra
 
 // Cell `number` of those that row `index` of the batch attends to, without a window.
 INLINE LatentCell paged_cell(const LatentAttentionArgs& args, i64 index, int slot, int number) {
-  u8* block = args.budget ? chosen_block(args, index, number / BLOCK)
-                          : block_in_pages(args, block_of(args, slot, number), args.block_bytes);
-  return {{block, args.rank + args.rope.dims}, number % BLOCK};
+  const int block = args.budget ? chosen_block(args, index, number / BLOCK) : block_of(args, slot, number);
+  return {{block_to_read(args, block), args.rank + args.rope.dims}, number % BLOCK};
 }
 
 // Likewise, with a window.
-INLINE HeadCells<1> windowed_cell(const LatentAttentionArgs& args, const Batch& batch, int index, int number) {
+INLINE HeadCells<1> windowed_cell(const LatentAttentionArgs& args, const Batch& batch, int index,
+                                  int number) {
   const Row& row = batch.row[index];
   const int position = first_cell(row.position, args.window) + number, group = position - row.position - 1;
   if (group < 0) return {const_cast<u8*>(args.recent.at(batch, index, position)), args.rank};
-  if (args.budget) return {chosen_block(args, index, group), args.rank};
+  if (args.budget) return {block_to_read(args, chosen_block(args, index, group)), args.rank};
   const int last = (group + 1) * args.ratio - 1;
-  return {listed_page(args, row.slot, last / PAGE) + compressed_row(last, args.ratio) * args.block_bytes, args.rank};
+  return {listed_page(args, row.slot, last / PAGE) + compressed_row(last, args.ratio) * args.block_bytes,
+          args.rank};
 }
 
 // The number of the last cell that a row attends to.

@@ -72,7 +72,9 @@ def attend_to_cells(
 ) -> Operand:
     """Adds the op. `fields` say where the cells are. Without `most_cells`, a row reads its whole context."""
     heads, out = queries.width // rank, ops.operand(queries.width)
-    splits = _gpu_splits(most_cells) if most_cells else ceil(ops.slot_pages * PAGE, LATENT_SPLIT) + EXTRA_SPLITS
+    splits = (
+        _gpu_splits(most_cells) if most_cells else ceil(ops.slot_pages * PAGE, LATENT_SPLIT) + EXTRA_SPLITS
+    )
     partials = ops.scratch(4 * splits * heads * (rank + abi.PARTIAL_TAIL), SMALL_BATCH_ROWS)
     if not most_cells:
         partials.growth_pages, partials.first_steps = LATENT_SPLIT // PAGE, EXTRA_SPLITS
@@ -126,11 +128,11 @@ def _launch(cuda: Launcher, args: abi.LatentAttentionArgs) -> None:
     launch, rows = functools.partial(cuda.launch, _module(args, cuda.target)), cuda.rows
     threads, (shared, _) = abi.LATENT_THREADS, _shared_memory(args, cuda.target)
     prepares = rows > _SPLIT_ROWS or bool(args.resident.blocks)  # otherwise latent_splits appends the cells
-    if args.latents and prepares:
+    if args.resident.blocks or (prepares and args.latents):
         launch("latent_prepare", rows, 32, args)
     if args.resident.blocks:
-        launch("forget_blocks", ceil(rows, 128), 128, args)
-        launch("bring_blocks", (rows, ceil(args.budget + 1, 8 if cuda.small else 32)), 32, args)
+        lists = (rows, ceil(args.budget + 1, 8 if cuda.small else 32))
+        launch("bring_blocks", lists if args.budget else 4 * cuda.target.processors, 32, args)
     tiles = ceil(args.heads, abi.LATENT_QUERIES)  # of one row
     if rows > _SPLIT_ROWS:
         blocks = rows * tiles if args.budget or args.window else ceil(rows * args.heads, abi.LATENT_QUERIES)

@@ -1,4 +1,4 @@
-"""The GPU's cache of KV blocks, for sparse attention whose pages lie in RAM; see Resident in attention.h."""
+"""The GPU's cache of KV blocks, for attention whose pages lie in RAM; see Resident in attention.h."""
 
 from typing import Any
 
@@ -8,10 +8,10 @@ from strata.kernels.graph.trace import Trace
 
 
 class ResidentCache:
-    """One for all of a model's sparse layers, whose pages must be of one size."""
+    """One for all the layers that use it. They are all sparse or all dense, with pages of one size."""
 
-    def __init__(self, ops: Trace, layers: int) -> None:
-        self._ops, self._layers, self._taken = ops, layers, 0
+    def __init__(self, ops: Trace, layers: int, dense: bool = False) -> None:
+        self._ops, self._layers, self._dense, self._taken = ops, layers, dense, 0
 
     def next_layer(self, page_bytes: int) -> dict[str, Any] | None:
         """The struct Resident, or None if the pages stay on the device."""
@@ -19,13 +19,22 @@ class ResidentCache:
         if limits.resident_pages is None or limits.resident_pages >= limits.pages:
             return None
         self._taken += 1
-        pages = max(limits.resident_pages * self._layers, limits.pages)
+        kept = limits.resident_pages * self._layers
+        pages = kept + limits.pages if self._dense else max(kept, limits.pages)
         lines = pages * PAGE_BLOCKS
         ops.resident_tags = ops.resident_tags or Buffer(Region.RESIDENT, 4 * lines)
-        return {
+        fields = {
             "blocks": ops.shared(ResidentCache, lambda: Buffer(Region.RESIDENT, pages * page_bytes)),
             "tags": ops.resident_tags,
             "lines": lines,
-            "shift": layer * lines // self._layers,
             "first_tag": 1 + layer * limits.pages * PAGE_BLOCKS,
+        }
+        if not self._dense:
+            return fields | {"shift": layer * lines // self._layers}
+        places = ops.shared("resident places", lambda: Buffer(Region.RESIDENT, 4 * limits.pages))
+        return fields | {
+            "shift": kept * PAGE_BLOCKS,
+            "places": places,
+            "layer": layer,
+            "layers": self._layers,
         }

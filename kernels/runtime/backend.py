@@ -17,6 +17,7 @@ from strata.kernels.graph.program import Pass, Program
 from strata.kernels.graph.workspace import Workspace
 from strata.kernels.offload.exchange import Exchange
 from strata.kernels.offload.pinning import PinnedMemory
+from strata.kernels.runtime.resident_places import ResidentPlaces
 from strata.shm import segment
 from strata.shm.segment import Bytes
 
@@ -41,6 +42,7 @@ class Backend(abc.ABC):
         # Pages that the expert cache lends lie in the workspace, each with its index beside it.
         self._in_workspace = () if program.limits.reserved_pages is None else (Region.PAGES, Region.INDEX)
         self._strides = program.strides | dict.fromkeys(self._in_workspace, program.page_bytes)
+        self._places = ResidentPlaces.of(program)
         self._starts: dict[Region, int] = {}
         self._capacity = 0
         self._pass = Pass.STEP
@@ -98,6 +100,13 @@ class Backend(abc.ABC):
         table = self.program.page_table
         line = self.address_of(table) + slot * (table.size // self.program.limits.slots)
         self.write(line, np.array(pages, np.int32))
+        if (places := self._places) and (changed := places.keep(pages)):
+            assert self.program.resident_tags
+            for place in changed:
+                self._zero(
+                    self.address_of(self.program.resident_tags) + 4 * places.lines * place, 4 * places.lines
+                )
+            self.write(self.address_of(places.buffer), places.table)
 
     def resize_kv(self, pages: int) -> None:
         """Opens the pages with the highest so many numbers. A step must follow before any closes again."""

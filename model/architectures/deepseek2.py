@@ -9,6 +9,7 @@ import numpy as np
 from strata.kernels import abi
 from strata.kernels.graph.program import Limits, Program
 from strata.kernels.graph.trace import Rows
+from strata.kernels.ops.resident import ResidentCache
 from strata.model.architectures import latent, layers
 from strata.model.architectures.architecture import Architecture
 from strata.model.architectures.glm4moe import GlmConfig, decoder
@@ -26,9 +27,11 @@ def build(weights: Weights, limits: Limits) -> Program:
             raise weights.refusal("its softmax router's weights are not normalized, as in DeepSeek V2")
         model.routing_rule = dataclasses.replace(model.routing_rule, normalizes=False)
     shape = latent.latent_shape(weights)
+    resident = ResidentCache(model.ops, model.layers + model.has_mtp, dense=True)
 
     def add_attention(x: Rows, block: str) -> None:
-        mixed = latent.attend(model, layers.norm(model, x, f"{block}.attn_norm"), block, shape)
+        normed = layers.norm(model, x, f"{block}.attn_norm")
+        mixed = latent.attend(model, normed, block, shape, resident=resident)
         layers.linear(model, mixed, f"{block}.attn_output", x)
 
     return decoder(model, add_attention, "ffn_norm")

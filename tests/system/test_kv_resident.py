@@ -24,13 +24,25 @@ def test_the_kv_moves_from_the_devices_budget_to_the_rams(tiny_gguf):
     assert least.device_needs(0) == half.device_needs(0)  # one of the two layers must fit whole
 
 
-def test_dense_attention_is_refused(tiny_gguf):
-    with pytest.raises(InputError, match=r"model\.kv_resident needs sparse attention"):
+def test_dense_latent_attention_keeps_so_many_tokens_and_one_whole_layer(tiny_gguf):
+    sizes = {"context": 4096, "chunk": 64, "slots": 1, "threads": 1, "device": DeviceSpec(backend="cuda")}
+    whole, part = (
+        plan_memory(RunSpec(model_path=str(tiny_gguf("deepseek2")), spin=False, kv_resident=tokens, **sizes))
+        for tokens in (0, 1024)
+    )
+    layers = sum(op.name == "latent_attention" for op in whole.program.ops)
+    assert part.ram["paged KV"] == pytest.approx(whole.device_needs(0)["KV"], rel=0.01)
+    assert part.device_needs(0)["KV"] / part.ram["paged KV"] == pytest.approx(16 / 65 + 1 / layers, rel=0.02)
+
+
+def test_plain_dense_attention_is_refused(tiny_gguf):
+    with pytest.raises(InputError, match=r"model\.kv_resident needs sparse or latent attention"):
         Engine(overrides=settings(tiny_gguf("qwen35moe"), model__kv_resident=64))
 
 
 @pytest.mark.gpu
-def test_answers_stay_the_same_while_pages_are_parked_and_shared(tiny_gguf):
+@pytest.mark.parametrize("architecture", ["qwen4exp", "deepseek2"])
+def test_answers_stay_the_same_while_pages_are_parked_and_shared(architecture, tiny_gguf):
     first, second = random_ids(200, seed=0), random_ids(190, seed=1)
     prompts, answers = [first, second, first[:150] + second[:30], first, second[:100]], []
     for resident, stages in (("all", 0), (64, 0), (64, 2)):
@@ -41,9 +53,9 @@ def test_answers_stay_the_same_while_pages_are_parked_and_shared(tiny_gguf):
             "job__state_hash": True,
         }
         topology = devices("cuda", *["stage 25%"] * stages, "primary 25%")
-        if stages:  # the first has no attention layer
+        if stages and architecture == "qwen4exp":  # the first has no attention layer
             topology |= {"device.0.layers": 2, "device.1.layers": 1}
-        with Engine(overrides=settings(tiny_gguf("qwen4exp", "Q8_0"), topology, **changes)) as engine:
+        with Engine(overrides=settings(tiny_gguf(architecture, "Q8_0"), topology, **changes)) as engine:
             results = [engine.generate(prompt, max_tokens=12, ignore_eos=True) for prompt in prompts]
         assert results[3].usage.cached_tokens > 100
         answers.append(list(map(outcome, results)))

@@ -252,10 +252,8 @@ def plan_memory(run: RunSpec, file: GgufFile | None = None) -> MemoryPlan:
         raise InputError(
             'speculation.drafter is "mtp", but the model has no MTP layer; name one in model.mtp'
         )
-    if run.kv_resident and not program.sizes[Region.INDEX]:
-        raise InputError(
-            "model.kv_resident needs sparse attention, and this model reads all its KV at every step"
-        )
+    if run.kv_resident and not any(op.name in ("index", "latent_attention") for op in program.ops):
+        raise InputError("model.kv_resident needs sparse or latent attention, and this model has neither")
     return MemoryPlan(run, program, weights, _lay_out_exchange(program, run.device, run.recorded))
 
 

@@ -16,6 +16,7 @@ from strata.kernels.ops.latent_attention import LATENT_ATTENTION, latent_attenti
 from strata.kernels.ops.resident import ResidentCache
 from strata.kernels.ops.rope import Rope
 from strata.kernels.quant.formats import FORMATS
+from strata.kernels.runtime.resident_places import ResidentPlaces
 from strata.tools.bench.random_weights import random_weights
 
 LENGTH = 540  # into a third split
@@ -50,7 +51,7 @@ class Layer:
         queries, rotated_queries, latents, rotated_keys = (
             op.input(x) if x.size else None for x in self.inputs
         )
-        resident = ResidentCache(op.ops, 1) if chosen else None
+        resident = ResidentCache(op.ops, 1, dense=not chosen)
         rotated = self.rope, rotated_queries, rotated_keys
         return op, latent_attention(
             op.ops,
@@ -112,7 +113,10 @@ def test_it_agrees_with_its_reference(name, case):
 @pytest.mark.parametrize("name", BACKENDS)
 def test_no_batch_changes_a_bit(name, case):
     (expected, _), state = in_one_batch("cuda" if name == "cuda" else "cpu", case)
-    op, other = layer_of(case).start(name, resident_pages=1), 0  # on a GPU, sparse KV now lies in RAM
+    op, other = (
+        layer_of(case).start(name, resident_pages=None if "real" in case else 3),
+        0,
+    )  # on a GPU, KV then lies in RAM
     for page in op.pages(1):  # NaN, from a sequence that went wrong
         op.backend.write_page(page, np.full(op.program.page_bytes, 0xFF, np.uint8))
     for turn, (start, end) in enumerate(pairwise([0, 1, 4, 33, 255, 256, 259, 280, 510, 516, LENGTH])):
@@ -121,6 +125,24 @@ def test_no_batch_changes_a_bit(name, case):
         assert found[before:].tobytes() == expected[start:end].tobytes(), f"from {start}"
         other += before
     assert op.backend.digests(1, op.pages(1), LENGTH) == state
+
+
+def test_places_on_the_gpu_go_to_the_first_pages_of_the_latest_sequences():
+    places = ResidentPlaces.of(layer_of("many heads, int8").trace(resident_pages=3)[0].finish())
+    assert places.keep([9, 8]) == [0, 1] and places.keep([5]) == [2]
+    assert places.keep([9, 8]) == []
+    assert places.keep([4, 8]) == [2]  # from page 5
+    assert places.keep([1, 2, 8, 3]) == [0, 2]
+    assert {page: place - 1 for page, place in enumerate(places.table) if place} == {1: 0, 8: 1, 2: 2}
+
+
+@pytest.mark.gpu
+def test_no_old_copy_is_read_after_a_page_has_lost_or_gained_its_place():
+    (expected, _), _ = in_one_batch("cuda", "many heads, int8")
+    op = layer_of("many heads, int8").start("cuda", resident_pages=1)
+    for position, favoured in enumerate([0, 1, 0, 1]):  # all in one block
+        op.backend.write_page_table(favoured, op.pages(favoured))
+        assert op.run((1, position, position + 1))[0].tobytes() == expected[position].tobytes()
 
 
 @pytest.mark.parametrize(
