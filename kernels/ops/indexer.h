@@ -12,7 +12,7 @@ constexpr int INDEX_ROWS = 256;  // are scored at a time
 struct IndexArgs {
   Rope rope;
   Rope key_rope;            // at the position of the block's first row
-  float* queries;           // [rows][heads][dim], normed and rotated in place
+  float* queries;           // [rows][heads][dim], which may be changed in place
   const float* weights;     // [rows][heads], optional
   const float* pooled;      // [rows][dim]: the pooled keys of the last BLOCK rows
   const float* query_gain;  // [dim], optional
@@ -21,6 +21,7 @@ struct IndexArgs {
   u8* keys;       // this layer's part of page 0
   float* scores;  // [INDEX_ROWS][slot_pages * PAGE_BLOCKS]
   int* chosen;    // [rows][list_length], padded with the row's own block
+  u32* arrivals;  // [SMALL_BATCH_ROWS], for a GPU: counters that are 0 between ops
   i64 index_stride;
   int heads;
   int dim;

@@ -21,6 +21,7 @@ from strata.kernels.ops.recurrent import convolve
 from strata.kernels.ops.rope import Rope, rope_defines, rotation
 
 LAYER_NORM_EPSILON = 1e-6
+_MOST_QUERY_BYTES = 32 * 1024  # of a row, in shared memory
 _LAYER_NORM_MODULE = module("layer_norm")
 
 
@@ -93,6 +94,7 @@ def _choose(ops: Trace, queries: Rows, pooled: Rows, dim: int, budget: int, **fi
         keys=Buffer(Region.INDEX, layout.page_bytes, part=None if ops.drafts else "indexer", layout=layout),
         scores=ops.scratch(4 * ops.slot_pages * PAGE_BLOCKS, INDEX_ROWS),
         chosen=chosen,
+        arrivals=ops.shared(INDEX, lambda: Buffer(Region.TABLES, 4 * abi.SMALL_BATCH_ROWS)),
         index_stride=Runtime.INDEX_STRIDE,
         heads=queries.width // dim,
         dim=dim,
@@ -110,13 +112,18 @@ def _index_module(args: IndexArgs) -> Module:
 
 def _launch_index(cuda: Launcher, args: IndexArgs) -> None:
     launch = functools.partial(cuda.launch, _index_module(args))
-    launch("index_prepare", (cuda.rows, args.heads + 1), 32, args)
+    query_bytes = 2 * 8 * ceil(args.heads, 8) * args.dim
+    if cuda.small and query_bytes <= _MOST_QUERY_BYTES:
+        parts = min(ceil(args.slot_pages, abi.CHOOSE_THREADS // 32), ceil(cuda.target.processors, cuda.rows))
+        launch("index_few_rows", (parts, cuda.rows), abi.CHOOSE_THREADS, args, shared_bytes=query_bytes)
+        return
+    launch("index_prepare", (cuda.rows, ceil(args.heads + 1, 4)), 128, args)
     for first in range(0, cuda.rows, INDEX_ROWS):
         count = min(INDEX_ROWS, cuda.rows - first)
         if args.slot_pages * PAGE > args.budget * BLOCK:
-            warps = min(count, 8)
-            grid = (min(args.slot_pages, max(16, 512 // count)), ceil(count, warps))
-            launch("index_scores", grid, 32 * warps, args, first)
+            groups = ceil(count, 8)
+            parts = min(args.slot_pages, max(4, 4 * cuda.target.processors // groups))
+            launch("index_scores", (parts, groups), 256, args, first)
         launch("index_choose", count, abi.CHOOSE_THREADS, args, first)
 
 
