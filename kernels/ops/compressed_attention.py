@@ -82,14 +82,16 @@ def compressed_attention(
             "pooled_gain": compressor.gain,
             "group_rope": rotation(ops, rope, 1 - ratio, head_dim=dim),
         }
+    if indexer:
+        keys = pool(indexer.keys, indexer.queries.width // indexer.head_weights.width, "indexer")
+    window_rows = recent.keep(window_cells, cell_bytes, window, "kv")
     ops.add(
         PREPARE_CELLS,
+        recent=window_rows,
         rope=own_rope,
         cells=cells.values,
         cell_gain=cell_gain,
-        window_cells=window_cells,
         dim=dim,
-        cell_bytes=cell_bytes,
         int8=int8,
         slot_pages=ops.slot_pages,
         epsilon=ops.epsilon,
@@ -100,7 +102,6 @@ def compressed_attention(
     chosen, most_groups = None, ops.slot_pages * PAGE // ratio if ratio else 0
     if indexer:
         assert ratio == indexer.keys.ratio == BLOCK
-        keys = pool(indexer.keys, indexer.queries.width // indexer.head_weights.width, "indexer")
         chosen = choose_pooled_blocks(
             ops, indexer.queries, indexer.head_weights, keys, indexer.keys.gain, rope, indexer.budget
         )
@@ -113,7 +114,7 @@ def compressed_attention(
         dim**-0.5,
         window + most_groups,
         chosen,
-        recent=recent.keep(window_cells, cell_bytes, window, "kv"),
+        recent=window_rows,
         window=window,
         sinks=sinks,
         cell_rope=own_rope,
@@ -130,7 +131,7 @@ def _module(args: Any) -> Module:
 
 
 def _launch_prepare(cuda: Launcher, args: abi.PrepareCellsArgs) -> None:
-    cuda.launch(_module(args), "prepare_cells", (cuda.rows, 2 if args.ratio else 1), 32, args)
+    cuda.launch(_module(args), "prepare_cells", (cuda.rows, 1 + bool(args.ratio) + cuda.small), 32, args)
 
 
 PREPARE_CELLS = OpType(

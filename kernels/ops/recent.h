@@ -31,6 +31,9 @@ struct RecentRows {
 };
 
 // Copies the batch's rows into their rings, once every op has read what it needs from those.
+// A small batch overwrites nothing that it needs. So a GPU saves a launch there: `compress` saves its inputs,
+// and `prepare_cells` its cells.
+static_assert(SMALL_BATCH_ROWS <= MAX_DRAFTS, "a ring has so many rows to spare");
 constexpr int MAX_RECENT_PARTS = 5;
 struct SaveRecentArgs {
   RecentRows part[MAX_RECENT_PARTS];
@@ -49,33 +52,15 @@ struct CompressArgs {
   int dim;
   int ratio;
   int overlaps;
-};
 
-// One channel of the group that row `index` ends or, if F is a vector, several. load(address) reads an F.
-template <class F, class Load, class Exponential>
-INLINE F pool_channels(const CompressArgs& args, const Batch& batch, int index, int channel, Load load,
-                       Exponential exponential) {
-  const int end = batch.row[index].position + 1, own = end - args.ratio;
-  const int first = args.overlaps && own > 0 ? own - args.ratio : own, width = args.dim << args.overlaps;
-  const auto column = [&](int position) {
-    return channel + (args.overlaps && position >= own ? args.dim : 0);
-  };
-  const auto input = [&](const RecentRows& rows, int position) {
-    return load(reinterpret_cast<const float*>(rows.at(batch, index, position)) + column(position));
-  };
-  const auto logit = [&](int position) {
-    return input(args.gates, position) +
-           load(args.place_bias + position % args.ratio * width + column(position));
-  };
-  F peak = logit(first), sum = {}, total = {};
-  for (int position = first + 1; position < end; position++) {
-    const F next = logit(position);
-    peak = next > peak ? next : peak;
+  // The group that ends at `last` is pooled from this position on.
+  INLINE int first_position(int last) const {
+    const int own = last + 1 - ratio;
+    return overlaps && own > 0 ? own - ratio : own;
   }
-  for (int position = first; position < end; position++) {
-    const F weight = exponential(logit(position) - peak);
-    sum += weight * input(args.values, position);
-    total += weight;
+  // Where its first channel lies in the inputs of a position.
+  INLINE int column(int last, int position) const { return overlaps && position > last - ratio ? dim : 0; }
+  INLINE const float* bias_of(int position) const {
+    return place_bias + position % ratio * (dim << overlaps);
   }
-  return sum / total;
-}
+};

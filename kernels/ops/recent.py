@@ -61,7 +61,14 @@ class Recent:
 
 
 def _launch_compress(cuda: Launcher, args: abi.CompressArgs) -> None:
-    cuda.launch(_MODULE, "compress", (cuda.rows, ceil(args.dim, 128)), 128, args)
+    second = cuda.take(COMPRESS, lambda other: other.dim <= args.dim) if cuda.small else None
+    grid = (cuda.rows, ceil(args.dim, 128), 2 if second else 1)
+    cuda.launch(_MODULE, "compress", grid, 128, args, second or args, int(cuda.small))
+
+
+def _launch_save(cuda: Launcher, args: abi.SaveRecentArgs) -> None:
+    if not cuda.small:  # see SaveRecentArgs
+        cuda.launch(_MODULE, "save_recent", (cuda.rows, args.parts), 128, args)
 
 
 COMPRESS = OpType(
@@ -75,6 +82,6 @@ SAVE_RECENT = OpType(
     name="save_recent",
     args=abi.SaveRecentArgs,
     modules=lambda args, target: [_MODULE],
-    launch=lambda cuda, args: cuda.launch(_MODULE, "save_recent", (cuda.rows, args.parts), 128, args),
+    launch=_launch_save,
     reference=reference.gather,
 )
