@@ -29,8 +29,8 @@ KERNEL(128) attention_prepare(const AttentionArgs args, const Batch* batch) {
 }
 
 // The queries of one KV head are numbered row * GROUP + the head's place in the group.
-INLINE int head_of(int query, int kv_head) { return kv_head * GROUP + query % GROUP; }
-INLINE i64 start_of(int query, int kv_head) {
+INLINE int head_of(u32 query, int kv_head) { return kv_head * GROUP + query % GROUP; }
+INLINE i64 start_of(u32 query, int kv_head) {
   return (i64(query / GROUP) * (KV_HEADS * GROUP) + head_of(query, kv_head)) * HEAD_DIM;
 }
 
@@ -200,10 +200,9 @@ struct QueryTiles {
       }
     }
     __syncthreads();
-    quantize_stored(args.values, args.blocks, max(min(end - first, 16 * Tiles), 0) * HEAD_STEPS,
-                    32 * slice() + lane_index(), 32 * SLICES, [&](int block) {
-                      return start_of(first + block / HEAD_STEPS, kv_head) / 32 + block % HEAD_STEPS;
-                    });
+    quantize_stored(
+        args.values, args.blocks, max(min(end - first, 16 * Tiles), 0) * HEAD_STEPS, slice(), SLICES,
+        [&](u32 block) { return start_of(first + block / HEAD_STEPS, kv_head) / 32 + block % HEAD_STEPS; });
   }
 };
 

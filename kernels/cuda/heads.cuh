@@ -38,7 +38,8 @@ struct Head {
     float squares = 0, turned[steps];
 #pragma unroll
     for (int step = 0; step < steps; step++) squares = fused(numbers[step], numbers[step], squares);
-    const float factor = is_normed ? rsqrtf(warp_sum(squares) * (1.0f / Dim) + epsilon) : 1.0f;
+    const float inverse = rsqrtf(warp_sum(squares) * (1.0f / Dim) + epsilon);
+    const float factor = is_normed ? inverse : 1.0f;  // without a branch, a warp's heads overlap
 #pragma unroll
     for (int step = 0; step < steps; step++) numbers[step] = numbers[step] * factor * gains[step];
 #pragma unroll
@@ -90,16 +91,16 @@ INLINE void multiply(uint4 a, u32 b_low, u32 b_high, float (&sums)[4]) {
 #endif
 }
 
-// A warp writes 32 dimensions of one cell, each lane at its own index.
+// A warp writes 32 dimensions of one cell, each lane at its own index. Returns the fp16 that will be read.
 template <bool Int8, int Cells>
-INLINE void write_number(HeadCells<Cells> cache, int cell, int dimension, int index, float value) {
-  if (!Int8) {
-    cache.halves()[index] = to_half(value);
-    return;
-  }
+INLINE u16 write_number(HeadCells<Cells> cache, int cell, int dimension, int index, float value) {
+  if (!Int8) return cache.halves()[index] = to_half(value);
   const float amax = from_bits(warp_max(bits_of(value) & 0x7FFFFFFFu));
-  cache.codes()[index] = amax >= SMALLEST_AMAX ? __float2int_rn(value * (127.0f / amax)) : 0;
-  cache.scales(dimension)[cell] = to_half(amax / 127.0f);
+  const int code = amax >= SMALLEST_AMAX ? __float2int_rn(value * (127.0f / amax)) : 0;
+  const u16 scale = to_half(amax / 127.0f);
+  cache.codes()[index] = code;
+  cache.scales(dimension)[cell] = scale;
+  return to_half(code * from_half(scale));
 }
 
 // Eight codes as fp16, each pair times its pair of scales.

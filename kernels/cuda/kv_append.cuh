@@ -1,4 +1,5 @@
 // A warp turns one head of a row's inputs into a query or a cell. A lane has dimensions 32 * step + lane.
+// NORM_VALUES is set at compile time.
 #pragma once
 
 #include "kernels/cuda/kv_cache.cuh"
@@ -14,7 +15,7 @@ INLINE u8* own_block(const AttentionArgs& args, const Batch& batch, int index, c
 
 struct NewQuery : Head<HEAD_DIM> {
   INLINE NewQuery(const AttentionArgs& args, i64 index, int head)
-      : Head(args.queries + (index * args.heads + head) * HEAD_DIM, args.query_gain, args.rope.angles,
+      : Head(args.queries + (index * KV_HEADS * GROUP + head) * HEAD_DIM, args.query_gain, args.rope.angles,
              index) {}
 
   // After `norm_and_rotate`. It has the scale of the scores in it.
@@ -23,8 +24,14 @@ struct NewQuery : Head<HEAD_DIM> {
   }
 };
 
+// A cell in fp16, as it will be read from the cache.
+struct alignas(16) CellCopy {
+  u16 key[HEAD_DIM], value[HEAD_DIM];
+};
+
 // Norms and rotates the key of row `index`, and writes it and its value into `block`.
-INLINE void append_cell(const AttentionArgs& args, i64 index, int kv_head, u8* block, int cell) {
+INLINE void append_cell(const AttentionArgs& args, i64 index, int kv_head, u8* block, int cell,
+                        CellCopy* copy = nullptr) {
   const i64 start = (index * KV_HEADS + kv_head) * HEAD_DIM;
   Head<HEAD_DIM> key(args.keys + start, args.key_gain, args.rope.angles, index);
   float values[HEAD_STEPS];
@@ -32,7 +39,7 @@ INLINE void append_cell(const AttentionArgs& args, i64 index, int kv_head, u8* b
   for (int step = 0; step < HEAD_STEPS; step++)
     values[step] = args.new_values[start + 32 * step + lane_index()];
   key.norm_and_rotate(args.epsilon);
-  if (args.norm_values) {
+  if (NORM_VALUES) {
     float squares = 0;
 #pragma unroll
     for (int step = 0; step < HEAD_STEPS; step++) squares = fused(values[step], values[step], squares);
@@ -49,8 +56,10 @@ INLINE void append_cell(const AttentionArgs& args, i64 index, int kv_head, u8* b
 #pragma unroll
   for (int step = 0; step < HEAD_STEPS; step++) {
     const int i = 32 * step + lane_index();
-    const float number = spoiled ? from_bits(0x7FFFFFFFu) : key.numbers[step];
-    write_number<INT8>(keys_in(block, kv_head), cell, i, cell * HEAD_DIM + i, number);
-    write_number<INT8>(values_in(block, kv_head), cell, i, i * BLOCK + cell, spoiled ? 0.0f : values[step]);
+    const u16 own_key = write_number<INT8>(keys_in(block, kv_head), cell, i, cell * HEAD_DIM + i,
+                                           spoiled ? from_bits(0x7FFFFFFFu) : key.numbers[step]);
+    const u16 own_value = write_number<INT8>(values_in(block, kv_head), cell, i, i * BLOCK + cell,
+                                             spoiled ? 0.0f : values[step]);
+    if (copy) copy->key[i] = own_key, copy->value[i] = own_value;
   }
 }

@@ -80,13 +80,12 @@ KERNEL(128) latent_fold(const LatentAttentionArgs args, const Batch* batch, int 
   const int index = first_row + blockIdx.y, head = blockIdx.x, dimension = 128 * blockIdx.z + threadIdx.x;
   const int rows = batch->rows, count = split_of(last_number(args, batch->row[index])) + 1;
   if (args.sinks) prefetch(args.sinks + head, 4);
-  await_previous_kernel();
+  await_partials();
   if (index >= rows || dimension >= RANK) return;
   const float2 turn = turn_of(args, index, dimension);
   const float* partials = args.partials + (blockIdx.y * HEADS + head) * PARTIAL;
-  const u32 split_floats = gridDim.y * HEADS * PARTIAL;
-  float value = fold_partials([&](u32 split) { return partials + u64(split) * split_floats; }, count, RANK,
-                              dimension, args.sinks, head);
+  const u32 split_bytes = 4 * gridDim.y * HEADS * PARTIAL;
+  float value = fold_partials({partials, split_bytes, count, RANK}, dimension, args.sinks, head);
   const float partner = __shfl_xor_sync(WHOLE_WARP, value, 1);
   if (WINDOWED && dimension >= FIRST_ROTATED) value = turned_back(value, partner, dimension, turn);
   store_lanes(value, (i64(index) * HEADS + head) * RANK + dimension / 32 * 32, args.values, args.blocks);
@@ -154,6 +153,6 @@ KERNEL(LATENT_THREADS) latent_rows(const LatentAttentionArgs args, const Batch* 
     if (query < count) *reinterpret_cast<float2*>(values + query * RANK + dimension) = out;
   });
   __syncthreads();
-  quantize_stored(values, args.blocks + i64(first_query) * (RANK / 32), count * (RANK / 32), threadIdx.x,
-                  LATENT_THREADS, [](int block) { return block; });
+  quantize_stored(values, args.blocks + i64(first_query) * (RANK / 32), count * (RANK / 32), warp_index(),
+                  LATENT_THREADS / 32, [](int block) { return block; });
 }

@@ -47,58 +47,75 @@ struct Softmax {
 
   // The factor that normalizes the values. A sink is one more score, which has no value.
   INLINE float finish(const float* sinks, int head) {
-    if (!sinks) return 1.0f / sum;
+    if (!sinks) return __fdividef(1.0f, sum);
     const float score = sinks[head] * LOG2_E, whole = ceilf(score), factor = raise(whole);
     add({whole, weight_of(score, whole)});
-    return factor / sum;
+    return __fdividef(factor, sum);
   }
 };
 
 // Rounds away all below 2^-64, since what underflowed on the way does depend on when the peak was raised.
 INLINE float normalized(float total, float factor) { return fused(total, factor, 0x1p-40f) - 0x1p-40f; }
 
-// A warp sums `count` partial results, a dimension a lane. Result i has its values at part(i), and its
-// Softmax behind the `dims` of them. Returns the lane's normalized value.
-template <class Part>
-INLINE float fold_partials(Part part, int count, int dims, int dimension, const float* sinks, int head) {
-  struct Round {
-    float values[32];
-    float2 tail;  // a lane has that of one result
-  };
-  const auto load = [&](int first) {
-    Round round = {{}, {NO_PEAK, 0}};
-    if (first + lane_index() < count)
-      round.tail = *reinterpret_cast<const float2*>(part(first + lane_index()) + dims);
+// A kernel that folds is too short to cover the loading of the next one's weights, so it lets that one start
+// early. With more rows, in gridDim.y, that one's blocks would crowd onto the few free processors.
+INLINE void await_partials() {
+  if (gridDim.y <= 2) release_next_kernel();
+  await_previous_kernel();
+}
+
+// The partial results of one query. Each has `dims` values and then its Softmax.
+struct Partials {
+  const float* start;
+  u32 stride_bytes;
+  int count, dims;
+};
+
+// Size of those, which a warp loads together, a dimension a lane.
+template <int Size>
+struct PartialRound {
+  float values[Size];
+  float2 tail;  // a lane has that of one result
+
+  INLINE PartialRound(const Partials& all, int first, int dimension) {
+    const u8* start = reinterpret_cast<const u8*>(all.start) + u64(first) * all.stride_bytes;
+    const u32 last = min(all.count - first, Size) - 1;  // stands in for those after it
+    const u32 own_tail = min(lane_index(), last) * all.stride_bytes + 4 * all.dims;
+    tail = *reinterpret_cast<const float2*>(start + own_tail);
+    const u32 end = last * all.stride_bytes + 4 * dimension;
+    u32 offset = 4 * dimension;
 #pragma unroll
-    for (int group = 0; group < 32; group += 8) {
-      if (first + group >= count) break;
+    for (int i = 0; i < Size; i++, offset = min(offset + all.stride_bytes, end))
+      values[i] = *reinterpret_cast<const float*>(start + offset);
+  }
+
+  // Only the first `count` are added.
+  INLINE void add_to(Softmax& softmax, float& total, int count) const {
+    const u32 highest = warp_max(ordered_key(tail.x));
+    total *= softmax.raise(from_bits(highest >> 31 ? highest ^ 0x80000000u : ~highest));
+    const float own_factor = lane_index() < count ? rescaling(tail.x, softmax.peak) : 0.0f;
 #pragma unroll
-      for (int i = group; i < group + 8; i++)
-        round.values[i] = first + i < count ? part(first + i)[dimension] : 0.0f;
+    for (int i = 0; i < Size; i++) {
+      const float factor = __shfl_sync(WHOLE_WARP, own_factor, i);
+      softmax.sum = fused(__shfl_sync(WHOLE_WARP, tail.y, i), factor, softmax.sum);
+      total = fused(values[i], factor, total);
     }
-    return round;
-  };
+  }
+};
+
+// A warp sums them in order. Returns the lane's normalized value.
+INLINE float fold_partials(const Partials& all, int dimension, const float* sinks, int head) {
   Softmax softmax;
   float total = 0;
-  Round next = load(0);
+  if (all.count <= 16) {  // then the time is that of the instructions
+    PartialRound<16>(all, 0, dimension).add_to(softmax, total, all.count);
+  } else {
+    PartialRound<32> next(all, 0, dimension);
 #pragma unroll 1
-  for (int first = 0; first < count; first += 32) {
-    const Round round = next;
-    if (first + 32 < count) next = load(first + 32);
-    float peak = round.tail.x;
-    for (int distance = 16; distance > 0; distance /= 2)
-      peak = fmaxf(peak, __shfl_xor_sync(WHOLE_WARP, peak, distance));
-    total *= softmax.raise(peak);
-    const float own_factor = rescaling(round.tail.x, softmax.peak);
-#pragma unroll
-    for (int group = 0; group < 32; group += 8) {
-      if (first + group >= count) break;
-#pragma unroll
-      for (int i = group; i < group + 8; i++) {
-        const float factor = __shfl_sync(WHOLE_WARP, own_factor, i);
-        softmax.sum = fused(__shfl_sync(WHOLE_WARP, round.tail.y, i), factor, softmax.sum);
-        total = fused(round.values[i], factor, total);
-      }
+    for (int first = 0; first < all.count; first += 32) {
+      const PartialRound<32> round = next;
+      if (first + 32 < all.count) next = {all, first + 32, dimension};
+      round.add_to(softmax, total, all.count - first);
     }
   }
   return normalized(total, softmax.finish(sinks, head));
@@ -106,29 +123,35 @@ INLINE float fold_partials(Part part, int count, int dims, int dimension, const 
 
 // A warp writes values[first .. first + 31] in both forms, from a value a lane.
 INLINE void store_lanes(float value, i64 first, float* values, ActivationBlock* blocks) {
+  values[first + lane_index()] = value;
   const auto neighbour = [&](int i) { return __shfl_sync(WHOLE_WARP, value, 4 * (lane_index() % 8) + i); };
-  const float4 quarter = {neighbour(0), neighbour(1), neighbour(2), neighbour(3)};
-  if (lane_index() < 8) store_both(quarter, first + 4 * lane_index(), values, blocks);
+  const float quarter[4] = {neighbour(0), neighbour(1), neighbour(2), neighbour(3)};
+  quantize_lanes(quarter, blocks + first / 32, WHOLE_WARP, lane_index() < 8);
 }
 
-// Some threads, a multiple of eight, quantize `count` blocks of values that they have stored.
+// Some warps, of which this is number `warp`, quantize `count` blocks of values that they have stored.
 // Block i has the number block_at(i). Several loads are in flight, since no other warp may hide their wait.
 template <class BlockAt>
-INLINE void quantize_stored(const float* values, ActivationBlock* blocks, int count, int thread, int threads,
+INLINE void quantize_stored(const float* values, ActivationBlock* blocks, int count, int warp, int warps,
                             BlockAt block_at) {
   constexpr int in_flight = 8;
 #pragma unroll 1
-  for (int first = thread / 8; first < count; first += in_flight * threads / 8) {
+  for (int first = 8 * warp; first < count; first += in_flight * 8 * warps) {
+    const auto own = [&](int i) { return first + 8 * warps * i + lane_index() / 4; };
     i64 numbers[in_flight];
-    float4 quarters[in_flight];
+    float4 low[in_flight], high[in_flight];
 #pragma unroll
     for (int i = 0; i < in_flight; i++) {
-      numbers[i] = block_at(min(first + i * threads / 8, count - 1));
-      quarters[i] = load4(values + 32 * numbers[i] + 4 * (thread % 8));
+      numbers[i] = block_at(min(own(i), count - 1));
+      const float* source = values + 32 * numbers[i] + 8 * (lane_index() % 4);
+      low[i] = load4(source), high[i] = load4(source + 4);
     }
 #pragma unroll
     for (int i = 0; i < in_flight; i++) {
-      if (first + i * threads / 8 < count) quantize_quarters(quarters[i], blocks + numbers[i]);
+      if (first + 8 * warps * i >= count) break;
+      const float eight[8] = {low[i].x,  low[i].y,  low[i].z,  low[i].w,
+                              high[i].x, high[i].y, high[i].z, high[i].w};
+      quantize_lanes(eight, blocks + numbers[i], WHOLE_WARP, own(i) < count);
     }
   }
 }

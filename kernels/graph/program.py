@@ -31,7 +31,7 @@ class Limits:
     pages: int
     int8_kv: bool = False
     mtp: bool = False  # whether to load the MTP layer, if the model has one
-    resident_pages: int | None = None  # if sparse attention keeps its KV in RAM: pages that stay on the GPU
+    resident_pages: int | None = None  # if attention keeps its KV in RAM: pages that stay on the GPU
     logits_rows: int = 64  # of a batch; also the most sequences in one
     reserved_pages: int | None = None  # if given, the other pages are borrowed from the expert cache
 

@@ -4,7 +4,7 @@
 
 #include "kernels/ops/rope.h"
 
-// One page's partial result is [head_dim] unnormalised values, the largest score, the weights' sum, padding.
+// One page's partial result is [head_dim] unnormalised values, the scores' peak, the weights' sum, padding.
 constexpr int PARTIAL_TAIL = 4;
 
 // The keys or the values of one head, for some cells: fp16 numbers in the back end's own order, or as many
@@ -97,7 +97,7 @@ struct AttentionArgs {
   Rope rope;
   Window window;
   Resident resident;
-  float* queries;           // [rows][heads][head_dim], normed and rotated in place
+  float* queries;           // [rows][heads][head_dim], which may be changed in place
   const float* keys;        // [rows][kv_heads][head_dim]
   const float* new_values;  // likewise
   const float* query_gain;  // [head_dim], optional

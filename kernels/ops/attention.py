@@ -184,6 +184,7 @@ def _attention_module(args: AttentionArgs, target: Target) -> Module:
         GROUP=args.heads // args.kv_heads,
         KV_HEADS=args.kv_heads,
         INT8=args.int8,
+        NORM_VALUES=args.norm_values,
         WINDOW=args.window.size,
         BUDGET=args.budget,
         RESIDENT=bool(args.resident.blocks),

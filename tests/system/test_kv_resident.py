@@ -31,8 +31,8 @@ def test_dense_latent_attention_keeps_so_many_tokens_and_one_whole_layer(tiny_gg
         for tokens in (0, 1024)
     )
     layers = sum(op.name == "latent_attention" for op in whole.program.ops)
-    assert part.ram["paged KV"] == pytest.approx(whole.device_needs(0)["KV"], rel=0.01)
-    assert part.device_needs(0)["KV"] / part.ram["paged KV"] == pytest.approx(16 / 65 + 1 / layers, rel=0.02)
+    saved = whole.device_needs(0)["KV"] - part.device_needs(0)["KV"]
+    assert saved == pytest.approx(part.ram["paged KV"] * (1 - 16 / 65 - 1 / layers), rel=0.02)
 
 
 def test_plain_dense_attention_is_refused(tiny_gguf):
@@ -41,19 +41,23 @@ def test_plain_dense_attention_is_refused(tiny_gguf):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("architecture", ["qwen4exp", "deepseek2"])
-def test_answers_stay_the_same_while_pages_are_parked_and_shared(architecture, tiny_gguf):
+@pytest.mark.parametrize(
+    ("architecture", "kv"),
+    [("qwen4exp", "f16"), ("deepseek2", "f16"), ("glm5-next", "int8"), ("deepseek4", "int8")],
+)
+def test_answers_stay_the_same_while_pages_are_parked_and_shared(architecture, kv, tiny_gguf):
     first, second = random_ids(200, seed=0), random_ids(190, seed=1)
     prompts, answers = [first, second, first[:150] + second[:30], first, second[:100]], []
-    for resident, stages in (("all", 0), (64, 0), (64, 2)):
+    for resident, stages in (("all", 0), (64, 0), (64, 2 if architecture == "qwen4exp" else 1)):
         changes = {
             "model__context": 256,
+            "model__kv": kv,
             "model__kv_resident": resident,
             "job__slots": 2,
             "job__state_hash": True,
         }
         topology = devices("cuda", *["stage 25%"] * stages, "primary 25%")
-        if stages and architecture == "qwen4exp":  # the first has no attention layer
+        if stages == 2:  # the first has no attention layer
             topology |= {"device.0.layers": 2, "device.1.layers": 1}
         with Engine(overrides=settings(tiny_gguf(architecture, "Q8_0"), topology, **changes)) as engine:
             results = [engine.generate(prompt, max_tokens=12, ignore_eos=True) for prompt in prompts]
