@@ -148,7 +148,10 @@ class _PromptBlock:
     def largest(cls, head_dim: int, architecture: int) -> "_PromptBlock":
         """The more queries share a page, the less of the time goes into reading it."""
         block = cls(head_dim, 2 if 2 * head_dim <= _MOST_VALUE_DIMS else 1, 8)
-        return block if block.shared_bytes <= most_shared_bytes(architecture) else replace(block, warps=4)
+        # Two blocks on a processor hide each other's waits, but only a server's card has room for them.
+        is_halved = block.tiles == 2 and architecture in (80, 90, 100)
+        fits = block.shared_bytes <= most_shared_bytes(architecture)
+        return block if fits and not is_halved else replace(block, warps=4)
 
     @property
     def slices(self) -> int:
