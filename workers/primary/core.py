@@ -75,10 +75,11 @@ class EngineCore:
 
         self._commit(batch)
 
-        ended = time.perf_counter()
-        if self._speculation and batch.decodes:
-            self._speculation.measure(batch, ended - launched)
-        self._stats.observe(batch, counts, ended - began)
+        if self._speculation:
+            if batch.decodes:
+                self._speculation.measure(batch, time.perf_counter() - launched)
+            self._speculation.start_chains(batch)
+        self._stats.observe(batch, counts, time.perf_counter() - began)
         return True
 
     def handle(self, message: messages.Message) -> None:
@@ -121,12 +122,10 @@ class EngineCore:
         if not batch.decodes:  # a first token must not wait for a snapshot or an admission
             self._flush()
         if self._mtp and self._speculation:
-            self._mtp.follow(batch, self._speculation.costs(batch).row_cost)
+            self._mtp.follow(batch, self._speculation.costs(batch).passes_pay)
         if self.prefixes.recurrent:
             self.prefixes.save_snapshots(batch)
             self._model.keep(batch)
-        if self._mtp and self._mtp.chains:
-            self._mtp.extend(list(self._mtp.chains))
         for finished in self._scheduler.commit(batch):
             del self._requests[finished.request]
 

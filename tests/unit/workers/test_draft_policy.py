@@ -37,7 +37,7 @@ def tokens_from(drafts):
 
 
 STEP_SECONDS = {  # by the number of drafts
-    **{f"{cost} a row": [1 + cost * drafts for drafts in range(8)] for cost in (0.13, 0.3, 0.6)},
+    **{f"{cost} a row": [1 + cost * drafts for drafts in range(8)] for cost in (0.13, 0.3, 0.6, 0.9)},
     "a costly fifth row": [1, 1.15, 1.3, 1.45, 2.4, 2.5, 2.6, 2.7],
     "a free fourth row": [1, 1.2, 1.6, 1.6, 2.4, 2.4, 2.8, 2.8],
 }
@@ -56,6 +56,8 @@ def test_the_speed_is_close_to_that_of_the_best_number_of_drafts(monkeypatch, st
     policy = Speculation(SimpleNamespace(min_p=0.25, speculation_rows=8), scheduler, mtp)
     expected_tokens = expected_seconds = 0.0
     for step in range(600):
+        if step == 60:  # it has had time to learn
+            expected_tokens = expected_seconds = model.passes = 0
         scheduled = ScheduledSequence(generation, 1, 1, 1, True)
         batch = ScheduledBatch([scheduled], True, 16)
         policy.add_drafts(batch)
@@ -70,11 +72,10 @@ def test_the_speed_is_close_to_that_of_the_best_number_of_drafts(monkeypatch, st
             if draft != tokens[-1]:
                 break
         scheduled.sampled = scheduled.committed
-        mtp.follow(batch, policy.costs(batch).row_cost)
-        if mtp.chains:
-            mtp.extend([generation])
+        mtp.follow(batch, policy.costs(batch).passes_pay)
         generation.computed += scheduled.committed
         policy.measure(batch, model.now - launched)
+        policy.start_chains(batch)
 
     best = max(tokens_from(drafts) / (step_seconds[drafts] + drafts * PASS_SECONDS) for drafts in range(8))
     assert expected_tokens / (expected_seconds + model.passes * PASS_SECONDS) > 0.95 * best

@@ -40,14 +40,14 @@ class MtpDrafter:
         self._greedy, self._sampled = list(_PRIOR_CHANCES), list(_PRIOR_CHANCES)
         self._steps = self._drafts = self._right = 0
 
-    def follow(self, batch: ScheduledBatch, row_cost: float) -> None:
+    def follow(self, batch: ScheduledBatch, pays: bool) -> None:
         """Brings the layer's KV up to the last step, and starts an empty chain for each request.
 
-        While the average draft is not worth `row_cost`, the tokens that its row costs, few steps get any.
+        Unless drafting `pays`, few steps get any.
         """
         earlier, self.chains = self.chains, {}
         self._steps += 1
-        is_drafting = self.chance > row_cost or not batch.decodes or self._steps % _PROBE_PERIOD == 0
+        is_drafting = pays or not batch.decodes or self._steps % _PROBE_PERIOD == 0
         logits_row = 0
         for each in batch.sequences:
             if isinstance(generation := each.sequence, Generation):

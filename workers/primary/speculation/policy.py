@@ -13,9 +13,6 @@ from strata.workers.primary.speculation.costs import StepCosts
 from strata.workers.primary.speculation.mtp import MtpDrafter
 from strata.workers.specs import RunSpec
 
-_PRIOR_PASS_TIME = 0.1  # of the MTP layer, in steps
-_LEARNING_RATE = 0.1
-_FORGETTING_RATE = 0.002  # without it, a pass that once measured slow would never be measured again
 _SURE = 0.9  # a draft with this chance is tried whatever the times say
 
 
@@ -37,8 +34,6 @@ class Speculation:
         self._mtp = mtp
         self._costs: dict[int, StepCosts] = {}  # by the number of requests
         self._beside_prefill = StepCosts(1)  # it keeps to the priors
-        self._pass_time = _PRIOR_PASS_TIME
-        self._passes = 0  # since the last step was scheduled
 
     def costs(self, batch: ScheduledBatch) -> StepCosts:
         if not batch.decodes:
@@ -48,7 +43,7 @@ class Speculation:
         return self._costs[requests]
 
     def add_drafts(self, batch: ScheduledBatch) -> None:
-        costs, room, self._passes = self.costs(batch), batch.draft_room, 0
+        costs, room = self.costs(batch), batch.draft_room
         # The MTP layer always has a draft, so now and then a step without any is taken on purpose.
         if not room or (self._mtp and costs.lacks_plain_steps):
             return
@@ -57,22 +52,27 @@ class Speculation:
             for each in batch.sequences
             if each.decodes and (proposal := self._propose(each, costs, room))
         ]
-        added = 0
+        added, tokens = 0, 0.0
         while proposals:
             self._choose(proposals, costs, added, room)
             growing = []
             for proposal in proposals:
-                count = self._add(proposal)
-                added += count
-                if count == len(proposal.drafts) < proposal.chosen:
+                chances = self._add(proposal)
+                added, tokens = added + len(chances), tokens + sum(chances)
+                if len(chances) == len(proposal.drafts) < proposal.chosen:
                     growing.append(proposal)
             proposals = self._lengthen(growing, costs) if growing else []
+        costs.learn_gain(added, tokens)
 
     def measure(self, batch: ScheduledBatch, seconds: float) -> None:
         """Learns from the time of a decode step."""
         drafts, tokens = batch.rows - len(batch.sequences), sum(each.committed for each in batch.sequences)
-        self.costs(batch).learn(drafts, seconds, tokens, self._passes * self._pass_time)
-        self._pass_time += (_PRIOR_PASS_TIME - self._pass_time) * _FORGETTING_RATE
+        self.costs(batch).learn_step(drafts, seconds, tokens)
+
+    def start_chains(self, batch: ScheduledBatch) -> None:
+        """Has the MTP layer make the first drafts for the next step, before this one's states are lost."""
+        if self._mtp and self._mtp.chains:
+            self._extend(list(self._mtp.chains), self.costs(batch))
 
     def _propose(self, scheduled: ScheduledSequence, costs: StepCosts, room: int) -> _Proposal | None:
         """The better of what its two drafters offer."""
@@ -112,16 +112,16 @@ class Speculation:
         best_gain, best_count = 0.0, 0
         for count, (rank, own_passes, _) in enumerate(candidates[: room - added], 1):
             tokens, passes = tokens - rank, max(passes, own_passes)
-            gain = tokens - costs.speed * (costs.time(added + count) - start + passes * self._pass_time)
+            gain = tokens - costs.speed * (costs.time(added + count) - start + passes * costs.pass_time)
             if gain > best_gain or (-rank >= _SURE and own_passes <= 0):
                 best_gain, best_count = gain, count
         for _, _, index in candidates[:best_count]:
             proposals[index].chosen += 1
         return best_gain
 
-    def _add(self, proposal: _Proposal) -> int:
-        """Puts its chosen drafts into the batch, as far as they get pages. Returns how many."""
-        scheduled, generation, count = proposal.scheduled, proposal.generation, 0
+    def _add(self, proposal: _Proposal) -> list[float]:
+        """Puts its chosen drafts into the batch, as far as they get pages. Returns their chances."""
+        scheduled, generation, chances = proposal.scheduled, proposal.generation, []
         for token, chance in proposal.drafts[: proposal.chosen]:
             if token in generation.start.stop_ids:  # nothing follows it, so its row would be wasted
                 break
@@ -130,19 +130,20 @@ class Speculation:
             scheduled.drafts.append(token)
             scheduled.logits_rows += 1
             scheduled.draft_chance *= chance
-            count += 1
-        return count
+            chances.append(scheduled.draft_chance)
+        return chances
 
     def _lengthen(self, proposals: list[_Proposal], costs: StepCosts) -> list[_Proposal]:
         """Has the MTP layer make the next draft of each."""
         assert self._mtp
-        began = time.perf_counter()
-        self._mtp.extend([each.generation for each in proposals])
-        self._passes += 1
-        if costs.unit_seconds:
-            measured = min((time.perf_counter() - began) / costs.unit_seconds, 2 * self._pass_time)
-            self._pass_time += (measured - self._pass_time) * _LEARNING_RATE
+        self._extend([each.generation for each in proposals], costs)
         for each in proposals:
             chain = self._mtp.chains[each.generation]
             each.drafts, each.unmade = [(chain.tokens[-1], chain.chances[-1])], each.unmade - 1
         return proposals
+
+    def _extend(self, generations: list[Generation], costs: StepCosts) -> None:
+        assert self._mtp
+        began = time.perf_counter()
+        self._mtp.extend(generations)
+        costs.learn_pass(time.perf_counter() - began)
