@@ -10,6 +10,7 @@ from running import CPU_ALONE, settings
 from tiny_models import END_OF_TEXT, HYBRIDS, TURN_END, reference_mtp_logits, rewrite
 from topologies import DEVICES, on_device, outcome, random_ids
 
+from strata.kernels.offload.exchange import Exchange
 from strata.model.gguf.reader import GgufFile
 from strata.model.gguf.writer import PendingTensor
 from strata.model.text.tokenizer import Tokenizer
@@ -137,6 +138,21 @@ def test_the_drafts_are_those_of_transformers(checkpoint, tiny_gguf, monkeypatch
     deeper = [(text, chain) for text, chain in drafted if len(chain) > 1]
     for text, chain in deeper[:: len(deeper) // 4]:
         assert chain[-1] == best(reference_mtp_logits(checkpoint(architecture), text, chain[:-1])[-1])
+
+
+@pytest.mark.usefixtures("eager_drafts")
+def test_accepted_drafts_age_the_expert_cache(tiny_gguf, tmp_path, monkeypatch):
+    advances, start_step = [], Exchange.start_step
+
+    def note_advance(exchange, step, advance, begin, layers, *more):
+        advances.extend([advance] * (layers.start == 0))  # the MTP layer's passes do not count
+        start_step(exchange, step, advance, begin, layers, *more)
+
+    monkeypatch.setattr(Exchange, "start_step", note_advance)
+    model = write_counter(tiny_gguf("qwen35moe"), tmp_path / "counter.gguf")
+    core = local_core(model, sent := [], context=128, chunk=16, speculation_rows=4, drafter="mtp")
+    answer(core, sent, messages.Start(0, [7], 60, messages.SamplingParams(), []))
+    assert len(advances) < 30 and 60 - 4 < sum(advances) <= 60
 
 
 def test_a_layer_that_is_never_right_is_reported_once(tiny_gguf, capsys):

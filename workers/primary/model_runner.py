@@ -2,9 +2,10 @@
 
 from collections.abc import Container
 
+from strata.kernels.abi import SMALL_BATCH_ROWS
 from strata.kernels.graph.program import Pass
 from strata.kernels.offload.exchange import LookupCounts
-from strata.workers.primary.sequence import Generation, ScheduledBatch, Scoring, Sequence
+from strata.workers.primary.sequence import Generation, ScheduledBatch, ScheduledSequence, Scoring, Sequence
 from strata.workers.runner import Runner
 
 _FEW_ROWS = 16  # up to here, writing row by row is quicker than NumPy's slices
@@ -17,10 +18,16 @@ class ModelRunner:
         self._runner, self._batch = runner, runner.batch
         self._recurrent, self._has_ngrams = runner.program.state_bytes > 0, runner.program.ngrams is not None
         self._has_journal = Pass.KEEP in runner.program.passes
+        self._with_drafts: list[ScheduledSequence] = []  # the last step's sequences, if it had any drafts
 
     def step(self, scheduled: ScheduledBatch) -> LookupCounts:
         """The model itself. It samples a token for each logits row."""
         batch, row, logits_row, journal_line, advance = self._batch, 0, 0, 0, 1
+        if (
+            earlier := self._with_drafts
+        ):  # the expert cache forgets by positions, so accepted drafts count too
+            positions = round(sum(each.committed for each in earlier) / len(earlier))
+            advance = min(max(positions, 1), SMALL_BATCH_ROWS)
         for segment, each in enumerate(scheduled.sequences):
             sequence, start = each.sequence, each.sequence.computed
             tokens = sequence.tokens[start : start + each.rows] + each.drafts
@@ -44,6 +51,8 @@ class ModelRunner:
             if each.rows > advance:
                 advance = each.rows
         scheduled.rows, scheduled.advance = row, advance
+        has_drafts = scheduled.decodes and row > len(scheduled.sequences)
+        self._with_drafts = scheduled.sequences if has_drafts else []
         counts = self._runner.run(Pass.STEP, row, logits_row, len(scheduled.sequences), advance)
         assert counts
         return counts

@@ -151,4 +151,4 @@ class ScheduledBatch:
     draft_room: int  # the most drafts that it can still take
     # Set when it runs:
     rows: int = 0  # drafts included
-    advance: int = 0  # the most rows of one sequence, without drafts
+    advance: int = 0  # the most rows of one sequence, or what the last step committed of each with drafts
