@@ -26,7 +26,6 @@ MAX_ALTERNATIVES: int
 MAX_HELPERS: int
 ACTIVATION_BLOCK_BYTES: int
 TIERS: int
-GEMM_ROWS: int
 
 
 def __getattr__(name: str) -> Any:

@@ -12,9 +12,8 @@ INLINE void each_gemv_entry(const ExpertsArgs& args, Action action) {
   for (int index = blockIdx.y; index < args.max_entries; index += gridDim.y) {
     const Item* item = items_of(args) + index;  // read before their count is known
     const i64 blob = __ldcg(&item->blob);
-    const int first = __ldcg(&item->first), count = __ldcg(&item->count);
+    const int first = __ldcg(&item->first);
     if (index >= items) return;
-    if (count > 1) continue;
     action(args.cache + blob, __ldcg(order_of(args) + first));
     __syncthreads();
   }

@@ -3,22 +3,23 @@
 from typing import TYPE_CHECKING
 
 from strata.kernels import abi
-from strata.kernels.abi import GEMM_ROWS, ROW_THREADS
+from strata.kernels.abi import ROW_THREADS
 from strata.kernels.cuda import weight_prefetch
+from strata.kernels.cuda.expert_gemm_launches import gemm_modules, launch_down_gemm, launch_gate_up_gemm
 from strata.kernels.cuda.expert_gemv_launches import gemv_module, launch_down, launch_gate_up
 from strata.kernels.cuda.fetch_launches import FETCH_MODULE, launch_with_fetches
 from strata.kernels.cuda.gemv_sizing import Card
 from strata.kernels.cuda.launcher import Launcher
 from strata.kernels.cuda.modules import Module, module
-from strata.kernels.cuda.sizing import GEMM_BLOCK, GEMV_ROW_COUNTS, ceil
+from strata.kernels.cuda.sizing import GEMM_ROW_COUNTS, GEMV_ROW_COUNTS, ceil
 from strata.kernels.graph.expert_layout import ExpertLayout, ExpertShape
 from strata.kernels.graph.op import Role
-from strata.kernels.quant.formats import Format
 
 if TYPE_CHECKING:
     from strata.kernels.cuda.queue import Queue
 
 GEMV_ROWS = 16  # up to here, few experts have more than an entry or two
+_GEMV_AVERAGE = 2 / 3  # likewise, with fewer entries than this for each expert
 _PREFETCHING_BLOCKS = 24
 
 
@@ -27,7 +28,7 @@ def expert_modules(layout: ExpertLayout, shape: ExpertShape) -> list[Module]:
     return [
         _common_module(layout),
         FETCH_MODULE,
-        *(_matmul_module(kind, shape) for kind in kinds),
+        *(each for rows in GEMM_ROW_COUNTS for each in gemm_modules(shape, rows)),
         *(gemv_module(kind, shape) for kind in kinds),
     ]
 
@@ -39,19 +40,18 @@ def launch_experts(cuda: Launcher, args: abi.ExpertsArgs, gate: abi.GateArgs) ->
     branches = cuda.small and cuda.can_miss and cuda.waiting[0][0].role is not Role.EXPERTS
     if branches:  # a shared expert then runs while the plan and the fetches are awaited
         cuda.branch.follow(main)
+    batch = item_rows(layout, rows)
     if cuda.small:  # a warp for each row and router, one for the accounts, and the others for the operands
         threads = max(32 * gate.routers * rows + 256, ceil(gate.experts, 32) * 32)
-        main.launch(kernels, "post", 1, threads, args, gate, cuda.batch, operand_bytes, item_rows(rows))
+        main.launch(kernels, "post", 1, threads, args, gate, cuda.batch, operand_bytes, batch)
     else:
         if cuda.can_miss:
             cuda.launch(kernels, "send_operands", min(rows, cuda.target.processors), 256, args, operand_bytes)
-        main.launch(kernels, "post", 1, 1024, args, abi.GateArgs(), cuda.batch, 0, item_rows(rows))
+        main.launch(kernels, "post", 1, 1024, args, abi.GateArgs(), cuda.batch, 0, batch)
     if cuda.can_miss:
-        launch_with_fetches(
-            cuda, args, lambda: launch_items(main, cuda.target, args, layout, item_rows(rows))
-        )
+        launch_with_fetches(cuda, args, lambda: launch_items(main, cuda.target, args, layout, batch))
     else:
-        launch_items(main, cuda.target, args, layout, item_rows(rows))
+        launch_items(main, cuda.target, args, layout, batch)
     if branches:
         with cuda.on_branch():
             cuda.launch_until(Role.EXPERTS)
@@ -76,9 +76,11 @@ def launch_combine(cuda: Launcher, args: abi.ExpertsArgs, norm: abi.NormArgs | N
     cuda.main.launch(kernels, "combine", blocks, threads, *arguments, shared_bytes=8 * hidden if norm else 0)
 
 
-def item_rows(rows: int) -> int:
+def item_rows(layout: ExpertLayout, rows: int) -> int:
     """The most entries that one block multiplies, in a batch of up to so many rows."""
-    return 1 if rows <= GEMV_ROWS else GEMM_ROWS
+    short, tall = GEMM_ROW_COUNTS
+    average = rows * layout.top_k / layout.experts
+    return 1 if rows <= GEMV_ROWS or average < _GEMV_AVERAGE else tall if average > tall else short
 
 
 def launch_items(queue: "Queue", card: Card, args: abi.ExpertsArgs, layout: ExpertLayout, batch: int) -> None:
@@ -86,31 +88,18 @@ def launch_items(queue: "Queue", card: Card, args: abi.ExpertsArgs, layout: Expe
     shape, entries = layout.shapes[args.layer], args.max_entries
     items = min(entries, layout.experts + entries // batch)
 
-    def launch(kernel: str, kind: Format, rows: int, last: int) -> None:
-        sizes, arguments = (
-            ((GEMM_BLOCK.parts(rows), items), GEMM_BLOCK.threads),
-            (args, shape.down_offset, last),
-        )
-        queue.launch(
-            _matmul_module(kind, shape), kernel, *sizes, *arguments, shared_bytes=GEMM_BLOCK.shared_bytes
-        )
+    def join_halves() -> None:
+        if shape.gate != shape.up:
+            queue.launch(_common_module(layout), "activate", items, 256, args, shape.down.quantized)
 
-    # The gemv kernels take the items of one entry, and the gemm kernels the others.
-    apart = shape.gate != shape.up
-    if apart:
-        if batch > 1:
-            for is_up, kind in enumerate((shape.gate, shape.up)):
-                launch("half_gemm", kind, shape.width, is_up)
+    if batch == 1:
         launch_gate_up(queue, card, args, shape, items)
-    elif batch > 1:
-        launch("experts_gemm", shape.gate, 2 * shape.width, False)
-    if apart or batch > 1:
-        queue.launch(_common_module(layout), "activate", items, 256, args, shape.down.quantized)
-    if batch > 1:
-        launch("experts_gemm", shape.down, shape.hidden, True)
-    if not apart:
-        launch_gate_up(queue, card, args, shape, items)
-    launch_down(queue, card, args, shape, items)
+        join_halves()
+        launch_down(queue, card, args, shape, items)
+    else:
+        launch_gate_up_gemm(queue, args, shape, items, batch)
+        join_halves()
+        launch_down_gemm(queue, args, shape, items, batch)
 
 
 def _combine_threads(layout: ExpertLayout) -> int:
@@ -122,8 +111,3 @@ def _common_module(layout: ExpertLayout) -> Module:
     return module(
         "experts", EXPERTS=layout.experts, TOP_K=layout.top_k, COMBINE_THREADS=_combine_threads(layout)
     )
-
-
-def _matmul_module(kind: Format, shape: ExpertShape) -> Module:
-    features = {"EPILOGUE": shape.has_epilogue, "APART": shape.gate != shape.up}
-    return module("expert_matmul", (kind,), FORMAT=kind.name, **features)

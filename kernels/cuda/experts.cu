@@ -93,11 +93,11 @@ post(const ExpertsArgs args, const GateArgs gate, const Batch* batch, int operan
   if (threadIdx.x == 0 && args.exchange.recording) work.listed_ns = clock_ns();
 }
 
-// The activation, in the form that the down matrix takes. Grid: [items, strided].
+// The activation after gate and up matrices of unlike types, in the form that down takes.
+// Grid: [items, strided].
 KERNEL(256) activate(const ExpertsArgs args, int quantized) {
   await_previous_kernel();
   const int width = args.shape.width, items = work_of(args).items;
-  const bool apart = args.shape.gate_type != args.shape.up_type;  // see ExpertsArgs::gate_up
   for (int index = blockIdx.x; index < items; index += gridDim.x) {
     const Item item = items_of(args)[index];
     const Epilogue gate_epilogue = expert_epilogue(args.shape, args.cache + item.blob, GATE_MATRIX);
@@ -109,9 +109,8 @@ KERNEL(256) activate(const ExpertsArgs args, int quantized) {
     for (int i = 4 * threadIdx.x; i < item.count * width; i += 4 * blockDim.x) {
       const i64 entry = order_of(args)[item.first + i / width];
       const int column = i % width;
-      const float* source = args.gate_up + (apart ? entry * width + column
-                                                  : 2 * entry * width + column / 32 * 64 + column % 32);
-      const float4 gate = load4(source), up = load4(source + (apart ? i64(args.max_entries) * width : 32));
+      const float* source = args.gate_up + entry * width + column;
+      const float4 gate = load4(source), up = load4(source + i64(args.max_entries) * width);
       const float4 out = {activated(column, gate.x, up.x), activated(column + 1, gate.y, up.y),
                           activated(column + 2, gate.z, up.z), activated(column + 3, gate.w, up.w)};
       if (quantized) {

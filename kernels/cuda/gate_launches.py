@@ -1,9 +1,9 @@
-"""The launches that make a gate's logits; trunk.cu has the kernels."""
+"""The launches that make a gate's logits; trunk.cu and gate_gemm.cu have the kernels."""
 
-from strata.kernels.abi import ROW_THREADS, SPAN, GateArgs, NormArgs
+from strata.kernels.abi import GATE_TILE, GATE_WARPS, ROW_THREADS, SPAN, GateArgs, NormArgs
 from strata.kernels.cuda.gemv_sizing import fits_card
 from strata.kernels.cuda.launcher import Launcher
-from strata.kernels.cuda.modules import trunk_module
+from strata.kernels.cuda.modules import Module, Target, module, trunk_module
 from strata.kernels.cuda.sizing import ceil
 
 _MOST_LOGITS = 8  # of a block of gate_small
@@ -14,13 +14,18 @@ def fits_shared(cuda: Launcher, width: int) -> bool:
     return fits_card(8 * width, cuda.target.architecture)
 
 
+def gate_modules(args: GateArgs, target: Target) -> list[Module]:
+    return [trunk_module(target), *([_gemm_module(args)] if args.router[0].matrix else [])]
+
+
 def launch_routers(cuda: Launcher, args: GateArgs) -> None:
     """In a large batch it chooses the experts too. In a small one, the experts' first kernel does."""
     kernels, rows = trunk_module(cuda.target), cuda.rows
     if args.router[0].matrix and cuda.small and fits_shared(cuda, args.width):
         _launch_small(cuda, args, NormArgs())
     elif args.router[0].matrix:
-        cuda.launch(kernels, "gate_large", (ceil(args.experts, 16), ceil(rows, 4), args.routers), 128, args)
+        grid = (ceil(args.experts, GATE_WARPS * GATE_TILE), ceil(rows, GATE_TILE), args.routers)
+        cuda.launch(_gemm_module(args), "gate_gemm", grid, 32 * GATE_WARPS, args)
     if not cuda.small:
         cuda.launch(kernels, "gate_choose", (ceil(rows, 4), args.routers), 128, args)
 
@@ -61,3 +66,7 @@ def _launch_small(cuda: Launcher, args: GateArgs, norm: NormArgs) -> None:
         logits,
         shared_bytes=8 * args.width,
     )
+
+
+def _gemm_module(args: GateArgs) -> Module:
+    return module("gate_gemm", EXPERTS=args.experts, WIDTH=args.width)

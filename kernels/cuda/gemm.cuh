@@ -1,133 +1,277 @@
-// A block multiplies eight tiles by up to GEMM_ROWS rows. Each warp takes a tile, and reads it straight from
-// memory. The input rows pass through shared memory, a span at a time.
+// A block multiplies a strip of GEMM_TILES tiles by up to GEMM_ROWS input rows, a stage of columns at a time.
+// Each warp takes two tiles and all input rows. The next stage is on its way while it multiplies.
+// GEMM_ROWS is set at compile time, to 32 or 64.
 #pragma once
 
+#include "kernels/cuda/gemm_float.cuh"
+#include "kernels/cuda/gemm_quantized.cuh"
 #include "kernels/cuda/job.cuh"
 
-constexpr int ROW_COPIERS = 4;  // threads that fetch one input row
-static_assert(BFLOAT_STRIDE <= 2 * INPUT_STRIDE && ROW_COPIERS * GEMM_ROWS <= 32 * GEMM_TILES);
+// So many blocks share a processor. With fewer rows, their sums take fewer registers.
+constexpr int GEMM_BLOCKS = GEMM_ROWS > 32 ? 2 : 3;
+#define GEMM_KERNEL KERNEL(GEMM_THREADS, GEMM_BLOCKS)
 
-using GemmSums = float[GEMM_ROWS / 8][4];
+// A block's share of its processor's shared memory. From Ampere on, the driver keeps 1 KiB of that.
+constexpr int PROCESSOR_KIB = __CUDA_ARCH__ < 800                             ? 64
+                              : __CUDA_ARCH__ == 900 || __CUDA_ARCH__ == 1000 ? 228
+                                                                              : 100;
+constexpr int BLOCK_KIB = PROCESSOR_KIB / GEMM_BLOCKS - (__CUDA_ARCH__ >= 800);
+constexpr int GEMM_SHARED_BYTES = 1024 * (BLOCK_KIB < 48 ? BLOCK_KIB : 48);
 
-// totals[batch] += one span. A group's batches are independent, and hide each other's latency.
-template <class Format, int Batches, class RowAt>
-INLINE void gemm_span(const u8* span, int width, RowAt row_at, GemmSums& totals) {
-  const auto inputs = [&](int batch) { return LaneInputs([&](int i) { return row_at(8 * batch + i); }); };
-  float sums[Batches][4] = {};
-  if constexpr (Format::quantized) {
-    each_group<Format>(span, width, [&](const GroupWeights<Format>& weights) {
+constexpr int GEMM_WARPS = GEMM_THREADS / 32, STRIP_ROWS = GEMM_TILES * TILE_ROWS;
+constexpr int RESULT_ROWS = 32, RESULT_STRIDE = STRIP_ROWS + 16;  // two rows of results share no bank
+static_assert(GEMM_TILES == 2 * GEMM_WARPS);
+
+// Blocks that run together are a band of a few batches of rows times some strips, so that a small L2 serves
+// most reads of both. Grid: [batches of a band][strips][bands].
+INLINE int gemm_batch() { return blockIdx.z * gridDim.x + blockIdx.x; }
+
+// Brings a stage of the input rows into shared memory. Adjacent threads take adjacent 16 bytes of a row.
+// Asynchronous copies take turns with two buffers. Other loads wait in registers until the one is free.
+template <class Format, class Product>
+class InputCopier {
+  static constexpr int stage_bytes = operand_bytes<Format>(Product::stage_columns);
+  static constexpr int row_threads = Format::quantized ? 4 : 8, piece_bytes = 16 * row_threads;
+  static constexpr int row_step = GEMM_THREADS / row_threads, rows = GEMM_ROWS / row_step;
+  static constexpr int pieces = (stage_bytes + piece_bytes - 1) / piece_bytes;
+  static constexpr int buffer_bytes = GEMM_ROWS * Product::input_stride;
+
+ public:
+  static constexpr bool asynchronous = __CUDA_ARCH__ >= 800 && !ON_TENSOR_CORES<Format>;
+  static constexpr int shared_bytes = (1 + asynchronous) * buffer_bytes;
+
+  static INLINE int other(int buffer) { return asynchronous ? buffer_bytes - buffer : 0; }
+
+  INLINE InputCopier(const Job& job, u8* shared) : next_(reinterpret_cast<const uint4*>(job.matrix.operand)) {
+    const int row = threadIdx.x / row_threads;
 #pragma unroll
-      for (int batch = 0; batch < Batches; batch++) weights.add_to(sums[batch], inputs(batch));
-    });
-  } else if constexpr (ON_TENSOR_CORES<Format>) {
-#pragma unroll 16
-    for (int column = 0; column < width; column += 16) {
-      const BfloatWeights weights(span, column);
+    for (int i = 0; i < rows; i++) {
+      const u8* start = job.input<Format>(min(row + i * row_step, job.count - 1));
+      starts_[i] = kept((start - job.matrix.operand + offset()) >> 4);
+    }
+    target_ = kept_address(shared + row * Product::input_stride + (ON_TENSOR_CORES<Format> ? 0 : offset()));
+    count_ = kept(job.count - row);
+    left_ = operand_bytes<Format>(job.columns) - offset();
+    prefetch_span(0);
+  }
+
+  // Asks L2 for a span of floats, `stages` after the next stage. Quantized rows are small enough to be there.
+  INLINE void prefetch_span(int stages) const {
+    if constexpr (!Format::quantized) {
+      const int distance = stages * stage_bytes + 7 * offset();
 #pragma unroll
-      for (int batch = 0; batch < Batches; batch++) {
-        weights.add_to(sums[batch], reinterpret_cast<const uint2*>(
-                                        inputs(batch).for_codes)[column / 4 + lane_index() % 4]);
+      for (int i = 0; i < rows; i++) {
+        if (distance < left_) prefetch_line(reinterpret_cast<const u8*>(next_ + starts_[i]) + distance);
       }
     }
-  } else {
-#pragma unroll
-    for (int batch = 0; batch < Batches; batch++)
-      add_float_span<Format>(span, inputs(batch), width, sums[batch]);
   }
-#pragma unroll
-  for (int i = 0; i < 4 * Batches; i++) totals[i / 4][i % 4] += sums[i / 4][i % 4];
-}
 
-// Some threads share out the pieces of up to MostBytes. As a loop, this would hold up every span.
-template <int MostBytes, int PieceBytes, int Threads, class Action>
-INLINE void each_piece(int thread, int bytes, Action action) {
-#pragma unroll
-  for (int start = 0; start < MostBytes; start += Threads * PieceBytes) {
-    if (thread * PieceBytes < bytes - start) action(start + thread * PieceBytes);
+  INLINE void start(int buffer) {
+    each_piece([&](int i, int start, u8* target) {
+      const uint4* source = next_ + starts_[i] + start / 16;
+      if (start >= left_) return;
+      if constexpr (asynchronous) {
+        start_copy(target + buffer + start, reinterpret_cast<const u8*>(source));
+      } else {
+        held_[i][start / piece_bytes] = *source;
+      }
+    });
+    next_ += stage_bytes / 16, left_ -= stage_bytes;
   }
-}
 
-// The block rounds a span of its input rows into shared memory.
-INLINE void stage_bfloats(const u8* const* sources, int column, int width) {
-  constexpr int row_threads = SPAN / 4, step = 32 * GEMM_TILES / row_threads;
-  const int first = threadIdx.x / row_threads, offset = 4 * (threadIdx.x % row_threads);
-  if (offset >= width) return;
-  float4 values[GEMM_ROWS / step];
-#pragma unroll
-  for (int i = 0; i < GEMM_ROWS / step; i++)
-    values[i] = load4(reinterpret_cast<const float*>(sources[first + i * step]) + column + offset);
-#pragma unroll
-  for (int i = 0; i < GEMM_ROWS / step; i++) {
-    u8* row = reinterpret_cast<u8*>(shared_memory) + (first + i * step) * BFLOAT_STRIDE;
-    *reinterpret_cast<uint2*>(row + 2 * offset) = to_bfloats(values[i]);
-  }
-}
-
-// `gap` is the bytes of another matrix that lie after every two tiles.
-template <class Format>
-INLINE void gemm(const Job& job, int strip, int gap = 0) {
-  __shared__ const u8* sources[GEMM_ROWS];
-  if (threadIdx.x < GEMM_ROWS) sources[threadIdx.x] = job.input<Format>(min(int(threadIdx.x), job.count - 1));
-  __syncthreads();
-  const int tile = strip * GEMM_TILES + warp_index();
-  const bool has_tile = tile * TILE_ROWS < job.matrix.rows;
-  const u8* weights = job.matrix.tiles + tile * tile_bytes<Format>(job.columns) + tile / 2 * gap;
-  // Quantized rows have two buffers, one in use and one on its way.
-  const auto staged = [](int column, int i) {
-    const int offset =
-        Format::quantized ? (column / SPAN % 2 * GEMM_ROWS + i) * INPUT_STRIDE : i * BFLOAT_STRIDE;
-    return reinterpret_cast<u8*>(shared_memory) + offset;
-  };
-  const auto ask_for = [&](int column) {
-    const int width = min(SPAN, job.columns - column), row = threadIdx.x / ROW_COPIERS;
-    if (has_tile) {
-      each_piece<tile_bytes<Format>(SPAN), 128, 32>(lane_index(), tile_bytes<Format>(width), [&](int offset) {
-        prefetch_line(weights + tile_bytes<Format>(column) + offset);
+  INLINE void finish() const {
+    if constexpr (asynchronous) {
+      finish_copies();
+    } else {
+      __syncthreads();
+      each_piece([&](int i, int start, u8* target) {
+        if constexpr (ON_TENSOR_CORES<Format>) {
+          Product::stage_input(target, offset(), held_[i][0]);
+        } else {
+          *reinterpret_cast<uint4*>(target + start) = held_[i][start / piece_bytes];
+        }
       });
     }
-    if (row >= job.count) return;
-    const u8* source = sources[row] + operand_bytes<Format>(column);
-    each_piece<operand_bytes<Format>(SPAN), Format::quantized ? 16 : 128, ROW_COPIERS>(
-        threadIdx.x % ROW_COPIERS, operand_bytes<Format>(width), [&](int offset) {
-          if constexpr (Format::quantized) {
-            start_copy(staged(column, row) + offset, source + offset);
-          } else {
-            prefetch_line(source + offset);
-          }
-        });
-  };
-
-  GemmSums totals = {};
-  ask_for(0);
-#pragma unroll 1
-  for (int column = 0; column < job.columns; column += SPAN) {
-    const int width = min(SPAN, job.columns - column);
-    finish_copies();
     __syncthreads();
-    if (column + SPAN < job.columns) ask_for(column + SPAN);
-    if constexpr (ON_TENSOR_CORES<Format>) {
-      stage_bfloats(sources, column, width);
-      __syncthreads();
+  }
+
+ private:
+  static INLINE int offset() { return 16 * (threadIdx.x % row_threads); }
+
+  // Calls action(which of the thread's rows, the piece's first byte, the thread's place in the staged row).
+  template <class Action>
+  INLINE void each_piece(Action action) const {
+#pragma unroll
+    for (int i = 0; i < rows * pieces; i++) {
+      const int row = i / pieces * row_step, start = i % pieces * piece_bytes;
+      if (row < count_ && (start + piece_bytes <= stage_bytes || start + offset() < stage_bytes))
+        action(i / pieces, start, in_shared<u8>(target_) + row * Product::input_stride);
     }
-    if (!has_tile) continue;
-    const auto row_at = [&](int i) -> const u8* {
-      return Format::quantized || ON_TENSOR_CORES<Format> ? staged(column, i)
-                                                          : sources[i] + operand_bytes<Format>(column);
-    };
-    const u8* span = weights + tile_bytes<Format>(column);
-    // Only an expert often has few rows.
-    if (job.entries && job.count <= 8) {
-      gemm_span<Format, 1>(span, width, row_at, totals);
-    } else if (job.entries && job.count <= 24) {
-      gemm_span<Format, 3>(span, width, row_at, totals);
+  }
+
+  const uint4* next_;
+  u32 starts_[rows];  // of the thread's rows in the operand, in units of 16 bytes
+  uint4 held_[rows][pieces];
+  u32 target_;
+  int count_, left_;  // the rows and the bytes from the thread's first on
+};
+
+// Half a warp asks L2 for a tile's weights, a span at a time.
+template <class Format>
+struct SpanPrefetcher {
+  const u8* next;
+  int left;
+
+  static INLINE int offset() { return 128 * (lane_index() % 16); }
+
+  INLINE SpanPrefetcher(const WarpWeights& weights, int columns)
+      : next(weights.tile(lane_index() / 16) + offset()), left(tile_bytes<Format>(columns) - offset()) {}
+
+  INLINE void advance() {
+    constexpr int bytes = tile_bytes<Format>(SPAN);
+#pragma unroll
+    for (int start = 0; start < bytes; start += 16 * 128) {
+      if (start < min(bytes - offset(), left)) prefetch_line(next + start);
+    }
+    next += bytes, left -= bytes;
+  }
+};
+
+template <class Format, class Product>
+union GemmShared {
+  struct {
+    typename Product::Staged weights[GEMM_WARPS];
+    uint4 inputs[InputCopier<Format, Product>::shared_bytes / 16 + 1];  // a product reads a little ahead
+  } stage;
+  float results[RESULT_ROWS][RESULT_STRIDE];
+};
+
+// Longer stages spend less on their barriers and addresses.
+template <class Format>
+INLINE auto product_for() {
+  if constexpr (Format::quantized) {
+    using Long = QuantizedProduct<Format, 128>;
+    if constexpr (sizeof(GemmShared<Format, Long>) <= GEMM_SHARED_BYTES) {
+      return static_cast<Long*>(nullptr);
     } else {
-      gemm_span<Format, GEMM_ROWS / 8>(span, width, row_at, totals);
+      return static_cast<QuantizedProduct<Format, 64>*>(nullptr);
     }
+  } else if constexpr (ON_TENSOR_CORES<Format>) {
+    return static_cast<BfloatProduct*>(nullptr);
+  } else {
+    return static_cast<FloatProduct<Format>*>(nullptr);
+  }
+}
+
+// Rows come in eights. Each count has a loop of its own: branches between them would expose their latencies.
+template <int Eights, class Product>
+INLINE void multiply_stage(const Product& product, int rows, int buffer, int width, bool ends_span,
+                           WarpSums& sums, WarpSums& totals) {
+  constexpr int fewer = Eights > 2 ? Eights - 2 : Eights - 1;
+  if (rows <= 8 * fewer) {
+    if constexpr (fewer > 0) multiply_stage<fewer>(product, rows, buffer, width, ends_span, sums, totals);
+    return;
+  }
+  product.template multiply<Eights>(buffer, width, sums);
+  if (!ends_span) return;
+#pragma unroll
+  for (int i = 0; i < 8 * Eights; i++) {
+    totals[i / 8][i % 8] += sums[i / 8][i % 8];
+    sums[i / 8][i % 8] = 0;
+  }
+}
+
+template <class Format, class Product, class Finish>
+INLINE void gemm_with(Product*, const Job& job, int strip, int gap, Finish finish) {
+  __shared__ GemmShared<Format, Product> shared;
+  u8* staged_inputs = reinterpret_cast<u8*>(shared.stage.inputs);
+
+  // A warp past the matrix's end reads the last tile, and multiplies nothing.
+  const int last_tile = (job.matrix.rows - 1) / TILE_ROWS, own_tile = strip * GEMM_TILES + 2 * warp_index();
+  const int tile = min(own_tile, last_tile), bytes = tile_bytes<Format>(job.columns);
+  const WarpWeights weights = {job.matrix.tiles + i64(tile) * bytes + tile / 2 * gap,
+                               tile < last_tile ? bytes : 0};
+  const int rows = kept_uniform(own_tile > last_tile ? 0 : job.count);
+
+  SpanPrefetcher<Format> prefetcher(weights, job.columns);
+  prefetcher.advance();
+  Product product(weights, job.columns, shared.stage.weights[warp_index()], staged_inputs);
+  InputCopier<Format, Product> inputs(job, staged_inputs);
+  int buffer = 0;
+  inputs.start(buffer);
+  WarpSums sums = {}, totals = {};
+#pragma unroll 1
+  for (int column = 0; column < job.columns; column += Product::stage_columns) {
+    const int next = min(column + Product::stage_columns, job.columns);
+    product.advance(column, job.columns);
+    if (column % SPAN == 0) prefetcher.advance(), inputs.prefetch_span(SPAN / Product::stage_columns - 1);
+    inputs.finish();
+    inputs.start(inputs.other(buffer));
+    multiply_stage<GEMM_ROWS / 8>(product, rows, buffer, next - column,
+                                  next % SPAN == 0 || next == job.columns, sums, totals);
+    buffer = inputs.other(buffer);
+    __syncwarp();
+  }
+
+  float* own = &shared.results[lane_index() / 4][32 * warp_index() + 4 * (lane_index() % 4)];
+#pragma unroll 1
+  for (int first = 0; first < job.count; first += RESULT_ROWS) {
+    __syncthreads();
+#pragma unroll
+    for (int i = 0; i < GEMM_ROWS / 4; i++) {
+      const int row = 8 * (i / 2);
+      const float* four = totals[i / 2] + 4 * (i % 2);
+      if (row / RESULT_ROWS * RESULT_ROWS == first)
+        store4(own + row % RESULT_ROWS * RESULT_STRIDE + TILE_ROWS * (i % 2),
+               {four[0], four[1], four[2], four[3]});
+    }
+    __syncthreads();
+    finish(shared.results, first);
+  }
+}
+
+using GemmResults = float[RESULT_ROWS][RESULT_STRIDE];
+
+// The block calls finish(results, first) with the products of the input rows from `first` on, until all are
+// done. `gap` is the bytes of another matrix that lie after every two tiles.
+template <class Format, class Finish>
+INLINE void gemm(const Job& job, int strip, int gap, Finish finish) {
+  gemm_with<Format>(product_for<Format>(), job, strip, gap, finish);
+}
+
+// A warp writes a row at a time.
+INLINE void write_results(Job job, int strip, const GemmResults& results, int first) {
+  constexpr int rows = RESULT_ROWS / GEMM_WARPS;
+  const int column = 4 * lane_index(), weight_row = strip * STRIP_ROWS + column;
+  const auto row = [](int i) { return warp_index() + i * GEMM_WARPS; };
+  if (weight_row >= job.matrix.rows) return;
+  if (job.matrix.rows % 4 || (EPILOGUE && job.matrix.epilogue.cap > 0)) {
+#pragma unroll 1
+    for (int i = 0; i < 4 * rows; i++)
+      job.write(first + row(i / 4), weight_row + i % 4, results[row(i / 4)][column + i % 4]);
+    return;
+  }
+  job.matrix.epilogue.cap = 0;  // tells the compiler so
+  float* targets[rows];
+  float4 values[rows];
+#pragma unroll
+  for (int i = 0; i < rows; i++) {
+    targets[i] = job.out(min(first + row(i), job.count - 1)) + weight_row;
+    const float4 products = load4(&results[row(i)][column]);
+    const float4 finished = {job.finished(weight_row, products.x), job.finished(weight_row + 1, products.y),
+                             job.finished(weight_row + 2, products.z),
+                             job.finished(weight_row + 3, products.w)};
+    values[i] = fused(finished, job.scale, job.accumulate ? load4(targets[i]) : float4{});
   }
 #pragma unroll
-  for (int i = 0; i < GEMM_ROWS / 4; i++) {
-    const int row = 8 * (i / 2) + 2 * (lane_index() % 4) + i % 2;
-    job.write_pair(row, tile * TILE_ROWS + lane_index() / 4 * 2, totals[i / 2][i % 2],
-                   totals[i / 2][i % 2 + 2]);
+  for (int i = 0; i < rows; i++) {
+    if (first + row(i) < job.count) store4(targets[i], values[i]);
   }
+}
+
+// Writes the products as the job says.
+template <class Format>
+INLINE void gemm(const Job& job, int strip, int gap = 0) {
+  gemm<Format>(job, strip, gap,
+               [&](const GemmResults& results, int first) { write_results(job, strip, results, first); });
 }

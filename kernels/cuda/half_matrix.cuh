@@ -1,12 +1,13 @@
-// For experts whose gate and up matrices differ in type.
+// For experts whose gate and up matrices differ in type, so that each needs launches of its own.
 #pragma once
 
 #include "kernels/cuda/mma_tile.cuh"
 
 // The gate matrix alone, or with `is_up` the up matrix. `activate` then joins their products.
 struct HalfMatrix {
-  int start, strip_bytes,
-      gap;  // of its first two tiles in the blob; of a strip of both; of the other's tiles
+  int start;        // of its first two tiles in the blob
+  int strip_bytes;  // of two tiles of each matrix
+  int gap;          // the bytes of the other's two
   float* out;
 
   INLINE HalfMatrix(const ExpertsArgs& args, int down_offset, bool is_up) {

@@ -58,7 +58,7 @@ class CudaHelper(Helper):
             stream=tuple(lane.queue.stream for lane in lanes),
             round=tuple(native.address(lane.round) for lane in lanes),
             most_rows=tuple(sizes),
-            piece_rows=tuple(map(item_rows, sizes)),
+            piece_rows=tuple(item_rows(self._layout, rows) for rows in sizes),
         )
 
     def free_bytes(self) -> int:
@@ -106,7 +106,7 @@ class _Lane:
         entry_bytes = {
             "lists": LIST_ENTRY_BYTES,
             "operand": max(shape.operand_bytes for shape in layout.shapes),
-            "gate_up": max(4 * 2 * shape.width for shape in layout.shapes),
+            "gate_up": max(shape.gate_up_bytes for shape in layout.shapes),
             "activated": max(shape.activated_bytes for shape in layout.shapes),
             "products": max(4 * shape.hidden for shape in layout.shapes),
         }
@@ -130,7 +130,7 @@ class _Lane:
 
         def launch_all() -> None:
             self.queue.launch(_MODULE, "take_round", blocks, 256, *both, shape.operand_bytes)
-            launch_items(self.queue, self._gpu, args, self._layout, item_rows(rows))
+            launch_items(self.queue, self._gpu, args, self._layout, item_rows(self._layout, rows))
             self.queue.launch(_MODULE, "return_rows", blocks, 256, *both)
 
         return self.queue.capture(launch_all)

@@ -55,19 +55,6 @@ struct Job {
       write(index / TILE_ROWS, tile * TILE_ROWS + index % TILE_ROWS, total);
     }
   }
-
-  // For an even weight row and the next.
-  INLINE void write_pair(int i, int weight_row, float upper, float lower) const {
-    if (matrix.rows % 2) {
-      write(i, weight_row, upper);
-      write(i, weight_row + 1, lower);
-    } else if (i < count && weight_row < matrix.rows) {
-      float2& target = *reinterpret_cast<float2*>(out(i) + weight_row);
-      const float2 old = accumulate ? target : float2{};
-      target = {fused(finished(weight_row, upper), scale, old.x),
-                fused(finished(weight_row + 1, lower), scale, old.y)};
-    }
-  }
 };
 
 // The warp starts to copy up to MaxBytes into shared memory.

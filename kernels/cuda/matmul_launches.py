@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from strata.kernels.abi import GEMM_ROWS, SMALL_BATCH_ROWS, TILE_ROWS, MatmulArgs
+from strata.kernels.abi import SMALL_BATCH_ROWS, TILE_ROWS, MatmulArgs
 from strata.kernels.cuda import sizing
 from strata.kernels.cuda.gemv_launches import (
     bfloat_module,
@@ -13,12 +13,12 @@ from strata.kernels.cuda.gemv_launches import (
 )
 from strata.kernels.cuda.launcher import Launcher
 from strata.kernels.cuda.modules import Module, Target, module
-from strata.kernels.cuda.sizing import GEMM_BLOCK, Block, Grid, ceil
+from strata.kernels.cuda.sizing import GEMM_BLOCK, GEMM_ROW_COUNTS, ceil
 from strata.kernels.cuda.trunk_products import optional_features, trunk_formats
-from strata.kernels.quant.formats import BF16, FORMATS_BY_ID, Format
+from strata.kernels.quant.formats import BF16, FORMATS_BY_ID
 
-_SMALL_GEMM_ROWS = 32  # up to here, spreading a tile's spans over warps beats sharing its inputs
-_FEW_LOGITS_ROWS = 64  # a prompt's chunk mostly uses one of them; only a job's batches have more
+# By GEMM_ROW_COUNTS: the blocks that share a processor, and how long they take together.
+_GEMM_ROUNDS = ((3, 5), (2, 6))
 
 
 def matmul_modules(args: MatmulArgs, target: Target) -> list[Module]:
@@ -26,27 +26,38 @@ def matmul_modules(args: MatmulArgs, target: Target) -> list[Module]:
     return [
         *gemv_modules(target),  # the slowest to compile starts first
         *(bfloat_module(target) if kind == BF16.id else _gemm_small(target) for kind in types),
-        *(_gemm(target, kind) for kind in types),
+        *(_gemm(target, kind, rows) for kind in types for rows in GEMM_ROW_COUNTS),
     ]
 
 
 def launch_matmul(cuda: Launcher, args: MatmulArgs) -> None:
-    rows, matrices = args.streams * cuda.rows_of(args), args.matrix[: args.matrices]
-    bfloats, others = ([m for m in matrices if (m.type == BF16.id) == wanted] for wanted in (True, False))
-    has_few_logits = args.outputs_only and cuda.logits_rows <= _FEW_LOGITS_ROWS
     if suits_gemv(cuda, args):
         launch_gemv(cuda, args)
-    elif rows <= _SMALL_GEMM_ROWS or has_few_logits or args.head_rows % (GEMM_BLOCK.tiles * TILE_ROWS):
-        for alike in filter(None, (others, bfloats)):
+        return
+    rows, matrices = args.streams * cuda.rows_of(args), args.matrix[: args.matrices]
+    small = []
+    for kind in dict.fromkeys(matrix.type for matrix in matrices):
+        alike = [matrix for matrix in matrices if matrix.type == kind]
+        strips = sum(GEMM_BLOCK.parts(matrix.rows) for matrix in alike)
+        # With less work, spreading a tile's spans over warps beats sharing its inputs.
+        fills_half = 2 * strips * rows >= GEMM_ROW_COUNTS[0] * cuda.target.processors
+        if fills_half and args.head_rows % (GEMM_BLOCK.tiles * TILE_ROWS) == 0:
+            _launch_gemm(cuda, _with_only(args, alike), strips, rows)
+        else:
+            small += alike
+    for are_bfloats in (False, True):
+        if alike := [matrix for matrix in small if (matrix.type == BF16.id) == are_bfloats]:
             _launch_small(cuda, _with_only(args, alike), rows)
-    else:
-        for kind in dict.fromkeys(matrix.type for matrix in matrices):
-            alike = [matrix for matrix in matrices if matrix.type == kind]
-            grid = (sum(GEMM_BLOCK.parts(matrix.rows) for matrix in alike), ceil(rows, GEMM_ROWS))
-            if 3 * grid[0] * grid[1] < cuda.target.processors:
-                _launch_small(cuda, _with_only(args, alike), rows)
-            else:
-                _launch(cuda, _gemm(cuda.target, kind), _with_only(args, alike), grid, GEMM_BLOCK)
+
+
+def _launch_gemm(cuda: Launcher, args: MatmulArgs, strips: int, rows: int) -> None:
+    times = {
+        batch: time * ceil(strips * ceil(rows, batch), blocks * cuda.target.processors)
+        for batch, (blocks, time) in zip(GEMM_ROW_COUNTS, _GEMM_ROUNDS, strict=True)
+    }
+    batch = min(times, key=times.__getitem__)
+    grid = sizing.gemm_grid(strips, ceil(rows, batch))
+    cuda.launch(_gemm(cuda.target, args.matrix[0].type, batch), "trunk_gemm", grid, GEMM_BLOCK.threads, args)
 
 
 def _launch_small(cuda: Launcher, args: MatmulArgs, rows: int) -> None:
@@ -56,23 +67,20 @@ def _launch_small(cuda: Launcher, args: MatmulArgs, rows: int) -> None:
         return
     block = sizing.gemm_small_block([FORMATS_BY_ID[matrix.type] for matrix in matrices], args.columns, batch)
     grid = (_tiles(matrices), 1 if args.outputs_only else ceil(rows, batch))
-    _launch(cuda, _gemm_small(cuda.target), args, grid, block)
-
-
-def _launch(cuda: Launcher, kernels: Module, args: MatmulArgs, grid: Grid, block: Block) -> None:
-    cuda.launch(kernels, "multiply_rows", grid, block.threads, args, shared_bytes=block.shared_bytes)
+    cuda.launch(
+        _gemm_small(cuda.target), "multiply_rows", grid, block.threads, args, shared_bytes=block.shared_bytes
+    )
 
 
 def _gemm_small(target: Target) -> Module:
-    return _module(target, tuple(f for f in trunk_formats(target) if f != BF16), KIND="GEMM_SMALL")
+    formats = tuple(kind for kind in trunk_formats(target) if kind != BF16)
+    return module("trunk_gemm_small", formats, **optional_features(target))
 
 
-def _gemm(target: Target, kind: int) -> Module:
-    return _module(target, (FORMATS_BY_ID[kind],), KIND="GEMM")
-
-
-def _module(target: Target, formats: tuple[Format, ...], **defines: str | int) -> Module:
-    return module("trunk_matmul", formats, **optional_features(target), **defines)
+def _gemm(target: Target, type_id: int, rows: int) -> Module:
+    kind = FORMATS_BY_ID[type_id]
+    name = "TensorBF16" if kind == BF16 else kind.name
+    return module("trunk_gemm", (kind,), FORMAT=name, GEMM_ROWS=rows, **optional_features(target))
 
 
 def _tiles(matrices: list[Any]) -> int:

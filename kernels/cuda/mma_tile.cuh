@@ -82,7 +82,11 @@ struct RowBlock {
   }
   template <class Format>
   INLINE u32 signed_entry(Format format, u32 slice, u32 entry, u32 signs) const {
-    return with_signs<Format>(__ldg(grid_of(format) + Format::index(self(), slice, entry)), signs);
+    return with_signs<Format>(Block::grid_entry(format, Format::index(self(), slice, entry)), signs);
+  }
+  template <class Format>
+  static INLINE u32 grid_entry(Format format, u32 index) {
+    return __ldg(grid_of(format) + index);
   }
   static INLINE u32 top_bit_everywhere(u32 word) { return int(word) >> 31; }
 };
@@ -132,35 +136,28 @@ INLINE auto signed_codes(const Block& block, int run, int word) {
   return (codes + (128 - Format::bias) * 0x01010101u) ^ 0x80808080u;
 }
 
-// sums += 16 x 16 weight codes times 16 x 8 activation codes
-INLINE void multiply_run(Words weights, u32 inputs, int (&sums)[4]) {
+// sums += a 16-row matrix of codes times one of 8 columns, over one or two runs of 16.
+// The fragments are tall[run][upper or lower eight rows] and narrow[run].
+template <int Runs>
+INLINE void multiply_runs(const u32* tall, const u32* narrow, int (&sums)[4]) {
 #if __CUDA_ARCH__ >= 800
-  asm("mma.sync.aligned.m16n8k16.row.col.s32.s8.s8.s32 {%0,%1,%2,%3}, {%4,%5}, {%6}, {%0,%1,%2,%3};"
-      : "+r"(sums[0]), "+r"(sums[1]), "+r"(sums[2]), "+r"(sums[3])
-      : "r"(weights.x), "r"(weights.y), "r"(inputs));
+  if constexpr (Runs == 2) {
+    asm("mma.sync.aligned.m16n8k32.row.col.s32.s8.s8.s32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, "
+        "{%0,%1,%2,%3};"
+        : "+r"(sums[0]), "+r"(sums[1]), "+r"(sums[2]), "+r"(sums[3])
+        : "r"(tall[0]), "r"(tall[1]), "r"(tall[2]), "r"(tall[3]), "r"(narrow[0]), "r"(narrow[1]));
+  } else {
+    asm("mma.sync.aligned.m16n8k16.row.col.s32.s8.s8.s32 {%0,%1,%2,%3}, {%4,%5}, {%6}, {%0,%1,%2,%3};"
+        : "+r"(sums[0]), "+r"(sums[1]), "+r"(sums[2]), "+r"(sums[3])
+        : "r"(tall[0]), "r"(tall[1]), "r"(narrow[0]));
+  }
 #else
-  asm("mma.sync.aligned.m8n8k16.row.col.s32.s8.s8.s32 {%0,%1}, {%2}, {%3}, {%0,%1};"
-      : "+r"(sums[0]), "+r"(sums[1])
-      : "r"(weights.x), "r"(inputs));
-  asm("mma.sync.aligned.m8n8k16.row.col.s32.s8.s8.s32 {%0,%1}, {%2}, {%3}, {%0,%1};"
-      : "+r"(sums[2]), "+r"(sums[3])
-      : "r"(weights.y), "r"(inputs));
-#endif
-}
-
-INLINE void multiply_runs(const Words (&weights)[1], const u32* inputs, int (&sums)[4]) {
-  multiply_run(weights[0], inputs[0], sums);
-}
-
-INLINE void multiply_runs(const Words (&weights)[2], const u32* inputs, int (&sums)[4]) {
-#if __CUDA_ARCH__ >= 800
-  asm("mma.sync.aligned.m16n8k32.row.col.s32.s8.s8.s32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
-      : "+r"(sums[0]), "+r"(sums[1]), "+r"(sums[2]), "+r"(sums[3])
-      : "r"(weights[0].x), "r"(weights[0].y), "r"(weights[1].x), "r"(weights[1].y), "r"(inputs[0]),
-        "r"(inputs[4]));
-#else
-  multiply_run(weights[0], inputs[0], sums);
-  multiply_run(weights[1], inputs[4], sums);
+#pragma unroll
+  for (int i = 0; i < 2 * Runs; i++) {
+    asm("mma.sync.aligned.m8n8k16.row.col.s32.s8.s8.s32 {%0,%1}, {%2}, {%3}, {%0,%1};"
+        : "+r"(sums[i % 2 * 2]), "+r"(sums[i % 2 * 2 + 1])
+        : "r"(tall[i]), "r"(narrow[i / 2]));
+  }
 #endif
 }
 
@@ -191,8 +188,10 @@ struct GroupWeights {
       : input_block(block_column / 32 + group * runs / 2), half(group * runs % 2) {
     const BlockPair block = {span + tile_bytes<Format>(block_column), lane_index() / 4};
 #pragma unroll
-    for (int run = 0; run < runs; run++)
-      codes[run] = signed_codes<Format>(block, group * runs + run, lane_index() % 4);
+    for (int run = 0; run < runs; run++) {
+      const Words both = signed_codes<Format>(block, group * runs + run, lane_index() % 4);
+      codes[2 * run] = both.x, codes[2 * run + 1] = both.y;
+    }
     scale = Format::scale(block, group);
     if constexpr (Format::has_minimum) minimum = Format::minimum(block, group);
   }
@@ -204,7 +203,10 @@ struct GroupWeights {
     const int start = bits_of(ROUNDER);
     int products[4] = {start, start, start, start};
     const u32* input_words = reinterpret_cast<const u32*>(block_of(inputs.for_codes)->codes);
-    multiply_runs(codes, input_words + 4 * half + lane_index() % 4, products);
+    u32 input_codes[runs];
+#pragma unroll
+    for (int run = 0; run < runs; run++) input_codes[run] = input_words[4 * (half + run) + lane_index() % 4];
+    multiply_runs<runs>(codes, input_codes, products);
 #pragma unroll
     for (int i = 0; i < 4; i++) {
       const ActivationBlock* input = block_of(inputs.for_sums[i % 2]);
@@ -217,7 +219,7 @@ struct GroupWeights {
   }
 
   int input_block, half;
-  Words codes[runs];
+  u32 codes[2 * runs];
   Floats scale;
   Floats minimum;
 };
@@ -278,28 +280,34 @@ INLINE uint2 to_bfloats(float4 values) {
   return packed;
 }
 
+// Like multiply_runs, for one run of BF16.
+INLINE void multiply_bfloats(const u32 (&tall)[4], uint2 narrow, float& a, float& b, float& c, float& d) {
+#if __CUDA_ARCH__ >= 800
+  asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, "
+      "{%0,%1,%2,%3};"
+      : "+f"(a), "+f"(b), "+f"(c), "+f"(d)
+      : "r"(tall[0]), "r"(tall[1]), "r"(tall[2]), "r"(tall[3]), "r"(narrow.x), "r"(narrow.y));
+#endif
+}
+
 // Sixteen columns of a tile. A lane has four of them, from 4 * (lane % 4) on.
 struct BfloatWeights {
   u32 fragment[4];
 
-  BfloatWeights() = default;
-  INLINE BfloatWeights(const u8* span, int column) {
+  // Each word is a column of the lane's two rows.
+  static INLINE uint4 load(const u8* span, int column) {
     const BlockPair block = {span + tile_bytes<BF16>(column + 4 * (lane_index() % 4)), lane_index() / 4};
-#pragma unroll
-    for (int i = 0; i < 4; i++) {
-      fragment[i] =
-          __byte_perm(block.halves(i / 2 * 4), block.halves(i / 2 * 4 + 2), i % 2 ? 0x7632 : 0x5410);
-    }
+    return {block.halves(0), block.halves(2), block.halves(4), block.halves(6)};
   }
+
+  BfloatWeights() = default;
+  INLINE explicit BfloatWeights(uint4 columns)
+      : fragment{__byte_perm(columns.x, columns.y, 0x5410), __byte_perm(columns.x, columns.y, 0x7632),
+                 __byte_perm(columns.z, columns.w, 0x5410), __byte_perm(columns.z, columns.w, 0x7632)} {}
+  INLINE BfloatWeights(const u8* span, int column) : BfloatWeights(load(span, column)) {}
 
   // `inputs` are the same columns of input row lane / 4.
   INLINE void add_to(float (&sums)[4], uint2 inputs) const {
-#if __CUDA_ARCH__ >= 800
-    asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, "
-        "{%0,%1,%2,%3};"
-        : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
-        : "r"(fragment[0]), "r"(fragment[1]), "r"(fragment[2]), "r"(fragment[3]), "r"(inputs.x),
-          "r"(inputs.y));
-#endif
+    multiply_bfloats(fragment, inputs, sums[0], sums[1], sums[2], sums[3]);
   }
 };

@@ -10,8 +10,8 @@ constexpr int CHOOSE_THREADS = 512;
 constexpr int GEMV_THREADS = 640;  // at most
 constexpr int GATED_TILES = 4;     // 32 rows of gate and 32 of up, which make one block of activations
 
-// With 64 rows, only one block would fit in the shared memory of a gaming GPU's multiprocessor.
-constexpr int GEMM_ROWS = 48, GEMM_TILES = 8;
+constexpr int GEMM_TILES = 8, GEMM_THREADS = 128;  // of a block of gemm.cuh
+constexpr int GATE_TILE = 8, GATE_WARPS = 4;       // likewise of gate_gemm.cu
 
 // A span of one quantized input row in shared memory, padded so that eight rows share no bank.
 constexpr int INPUT_STRIDE = 400;

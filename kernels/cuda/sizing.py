@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from strata.kernels.abi import (
     BFLOAT_STRIDE,
-    GEMM_ROWS,
+    GEMM_THREADS,
     GEMM_TILES,
     INPUT_STRIDE,
     SPAN,
@@ -14,7 +14,9 @@ from strata.kernels.quant.formats import TILE_ROWS, Format
 Grid = int | tuple[int, ...]
 
 GEMV_ROW_COUNTS = (1, 2, 4)  # more rows are better off on the tensor cores
+GEMM_ROW_COUNTS = (32, 64)  # the most input rows of a block of gemm.cuh
 
+_GEMM_BAND = 8
 _SHARED_BYTES = 47 * 1024  # every GPU gives a block 48 KiB without being asked
 
 
@@ -32,7 +34,13 @@ class Block:
         return ceil(rows, self.tiles * TILE_ROWS)
 
 
-GEMM_BLOCK = Block(GEMM_TILES, 32 * GEMM_TILES, 2 * GEMM_ROWS * INPUT_STRIDE)
+GEMM_BLOCK = Block(GEMM_TILES, GEMM_THREADS, 0)
+
+
+def gemm_grid(strips: int, batches: int) -> Grid:
+    """See gemm_batch() in gemm.cuh."""
+    band = even_share(batches, _GEMM_BAND)
+    return band, strips, ceil(batches, band)
 
 
 def gemm_small_block(formats: list[Format], columns: int, batch: int) -> Block:

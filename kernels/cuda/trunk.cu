@@ -21,46 +21,7 @@ KERNEL(ROW_THREADS) norm_rows(const NormArgs args, const Batch* batch) {
 
 INLINE Router router_of(const GateArgs& args) { return blockIdx.z ? args.router[1] : args.router[0]; }
 
-// A warp takes four rows and four experts. Grid: [experts / 16][rows / 4][routers].
-KERNEL(128) gate_large(const GateArgs args, const Batch* batch) {
-  constexpr int size = 4;
-  await_previous_kernel();
-  const Router router = router_of(args);
-  const int rows = batch->rows, first_row = size * blockIdx.y,
-            first_expert = size * (4 * blockIdx.x + warp_index());
-  if (first_row >= rows || first_expert >= EXPERTS) return;
-  float sums[size][size] = {}, squares[size] = {};
-#pragma unroll 2
-  for (int i = 4 * lane_index(); i < args.width; i += 128) {
-    const float4 gain = router.gain ? load4(router.gain + i) : float4{1, 1, 1, 1};
-    float4 inputs[size], weights[size];
-#pragma unroll
-    for (int j = 0; j < size; j++) {
-      inputs[j] = load4(router.x + i64(min(first_row + j, rows - 1)) * args.width + i);
-      if (router.gain) squares[j] = add_products(inputs[j], inputs[j], squares[j]);
-      weights[j] = load4(router.matrix + min(first_expert + j, EXPERTS - 1) * args.width + i);
-      weights[j] = {weights[j].x * gain.x, weights[j].y * gain.y, weights[j].z * gain.z,
-                    weights[j].w * gain.w};
-    }
-#pragma unroll
-    for (int j = 0; j < size * size; j++) {
-      sums[j / size][j % size] = add_products(inputs[j / size], weights[j % size], sums[j / size][j % size]);
-    }
-  }
-  float factors[size];
-#pragma unroll
-  for (int j = 0; j < size; j++)
-    factors[j] = router.gain ? rsqrtf(warp_sum(squares[j]) / args.width + args.epsilon) : 1.0f;
-#pragma unroll
-  for (int j = 0; j < size * size; j++) {
-    const int row = first_row + j / size, expert = first_expert + j % size;
-    const float logit = warp_sum(sums[j / size][j % size]) * factors[j / size];
-    if (lane_index() == 0 && row < rows && expert < EXPERTS)
-      router.logits[row * EXPERTS + expert] = router.bias ? logit + router.bias[expert] : logit;
-  }
-}
-
-// Each of the first `warps` warps takes one logit, which it sums as gate_large does. If a router has a gain,
+// Each of the first `warps` warps takes one logit, which it sums as gate_gemm does. If a router has a gain,
 // the block norms its input first. One more block then does the whole op `norm`, if that is given.
 // Grid: [experts / warps, and that one][rows][routers]. Shared memory: a row of x, and the gain.
 KERNEL(ROW_THREADS) gate_small(const GateArgs args, const NormArgs norm, int warps) {

@@ -6,8 +6,7 @@
 
 // The job of this block, without its rows. tiles_of(matrix) is the height of that matrix's parts.
 template <class Tiles>
-INLINE Job own_job(const MatmulArgs& args, Tiles tiles_of, int& first_tile) {
-  int part = blockIdx.x;
+INLINE Job own_job(const MatmulArgs& args, Tiles tiles_of, int& first_tile, int part = blockIdx.x) {
   Matrix matrix = args.matrix[0];
 #pragma unroll
   for (int next = 1; next < MAX_MATRICES; next++) {

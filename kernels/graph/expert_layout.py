@@ -84,6 +84,11 @@ class ExpertShape:
         return operand_bytes(self.gate, self.hidden)
 
     @property
+    def gate_up_bytes(self) -> int:
+        """A GPU keeps the products of gate and up only if it cannot make both in one kernel."""
+        return 0 if self.gate == self.up else 2 * 4 * self.width
+
+    @property
     def activated_bytes(self) -> int:
         return operand_bytes(self.down, self.width)
 

@@ -100,7 +100,7 @@ struct ExpertsArgs {
   const short* predictions;  // like ids, optional
   u8* work;                  // CUDA only: see cuda/work.cuh
   u8* lists;                 // likewise
-  float* gate_up;            // CUDA only: [entries][2 * width], or [2][max_entries][width] for unlike types
+  float* gate_up;            // CUDA only: [2][max_entries][width], if those matrices differ in type
   u8* activated;             // [entries][operand bytes of down]
   float* products;           // [entries][hidden]
   float* x;                  // [rows][hidden]

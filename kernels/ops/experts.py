@@ -6,9 +6,9 @@ from typing import Any
 from strata.kernels import abi
 from strata.kernels.cuda.expert_gemv_launches import cached_module, launch_cached, needs_no_plan
 from strata.kernels.cuda.expert_launches import expert_modules, launch_combine, launch_experts
-from strata.kernels.cuda.gate_launches import fits_shared, launch_routers
+from strata.kernels.cuda.gate_launches import fits_shared, gate_modules, launch_routers
 from strata.kernels.cuda.launcher import Launcher
-from strata.kernels.cuda.modules import Module, Target, trunk_module
+from strata.kernels.cuda.modules import Module, Target
 from strata.kernels.graph.buffer import Buffer, Region
 from strata.kernels.graph.expert_layout import ExpertShape
 from strata.kernels.graph.op import OpType, Role, Runtime
@@ -101,7 +101,7 @@ def add_experts(
         weights=routing.weights,
         work=ops.shared(EXPERTS, lambda: Buffer(Region.TABLES, abi.WORK_BYTES)),
         lists=ops.scratch(top_k * abi.LIST_ENTRY_BYTES),
-        gate_up=ops.scratch(top_k * 4 * 2 * shape.width),
+        gate_up=ops.scratch(top_k * shape.gate_up_bytes),
         activated=ops.scratch(top_k * shape.activated_bytes),
         products=ops.scratch(top_k * 4 * shape.hidden),
         x=x.values,
@@ -143,7 +143,7 @@ def _modules(args: abi.ExpertsArgs, target: Target) -> list[Module]:
 GATE = OpType(
     name="gate",
     args=abi.GateArgs,
-    modules=lambda args, target: [trunk_module(target)],
+    modules=gate_modules,
     launch=_launch_gate,
     reference=reference.gate,
     role=Role.GATE,

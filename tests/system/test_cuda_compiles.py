@@ -12,9 +12,10 @@ from cupy_backends.cuda.libs import nvrtc
 from tiny_models import retype
 
 from strata.kernels.cuda.compiler import compile_all, compile_module
-from strata.kernels.cuda.expert_launches import expert_modules
+from strata.kernels.cuda.expert_gemm_launches import gemm_modules
+from strata.kernels.cuda.expert_gemv_launches import gemv_module
 from strata.kernels.cuda.modules import Target, module
-from strata.kernels.graph.expert_layout import ExpertLayout, ExpertShape
+from strata.kernels.graph.expert_layout import ExpertShape
 from strata.kernels.quant.formats import FORMATS
 from strata.model.architectures import ARCHITECTURES, trace_model
 from strata.model.gguf.reader import GgufFile
@@ -90,8 +91,11 @@ def test_every_kind_of_module_compiles_for_the_oldest_cards_and_the_newest(archi
 def test_every_format_compiles():
     """A format's own code is the same on every card."""
     shapes = [ExpertShape(kind, kind, 2560, 768) for kind in FORMATS.values()]
-    modules = [expert_modules(ExpertLayout(8, 2, [shape]), shape)[-1] for shape in shapes]
-    assert all("down_gemv" in kernels_in(ptx) for ptx in compile_all(modules, UNKNOWN_ARCHITECTURE).values())
+    for kernel, modules in {
+        "down_gemv": [gemv_module(shape.down, shape) for shape in shapes],
+        "down_gemm": [gemm_modules(shape, 64)[-1] for shape in shapes],
+    }.items():
+        assert all(kernel in kernels_in(ptx) for ptx in compile_all(modules, UNKNOWN_ARCHITECTURE).values())
 
 
 def test_a_card_that_is_newer_than_nvrtc_gets_ptx_and_an_older_one_a_reason():

@@ -25,8 +25,8 @@ ROWS = 100
     [
         (4608, {"BF16": 36}, 0),  # long enough for blocks to share a tile
         (4352, {"Q4_K": 40, "BF16": 1}, 0),
-        (320, {"BF16": 2000, "Q2_0": 2051, "F16": 20}, 0),  # high enough for the gemm kernel
-        (320, {"BF16": 2000, "Q8_0": 2051, "NVFP4": 20}, 2.0),  # with a scale and a bias too
+        (320, {"BF16": 13000, "Q2_0": 13051, "F16": 20}, 0),  # high enough for both sizes of GEMM
+        (320, {"BF16": 2900, "Q8_0": 2951, "NVFP4": 20}, 2.0),  # with a scale and a bias too
     ],
 )
 @pytest.mark.parametrize("name", DEVICES)
