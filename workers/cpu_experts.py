@@ -15,9 +15,8 @@ def run(spec: WorkerSpec, channel: Channel) -> None:
     for name in (PLANNER, *(device.name for device in spec.run.stages)):
         channel.send(name, messages.ArenaAllocated())
     stages = [(stage.open_exchange(spec), stage.part_of(arena)) for stage in plan_memory(spec.run).stages]
-    server = MissServer(stages, spec.run.isa, spec.run.threads)
-    channel.send(
-        SUPERVISOR, messages.Ready(CPU_EXPERTS, f"misses on the {describe(spec.run.isa, spec.run.threads)}")
-    )
+    server = MissServer(stages, spec.run.isa, spec.run.threads, spec.run.guests)
+    description = describe(spec.run.isa, spec.run.threads + spec.run.guests)
+    channel.send(SUPERVISOR, messages.Ready(CPU_EXPERTS, f"misses on the {description}"))
     while not isinstance(channel.receive(0), messages.Stop):
         server.serve()

@@ -6,6 +6,7 @@ from collections.abc import Callable
 import numpy as np
 
 from strata.kernels.abi import TIERS
+from strata.kernels.cpu.miss_server import PRIMARY_GUEST, Guest
 from strata.kernels.graph.program import Pass
 from strata.kernels.graph.workspace import Workspace
 from strata.kernels.offload.exchange import FETCH_BYTES, FETCH_NS, Exchange, LookupCounts
@@ -51,6 +52,8 @@ class LocalRunner:
         self._row_lookups = self._earlier_lookups + len(program.expert_layers()) * program.experts.top_k
         self._is_recorded = exchange.layout.recorded
         self._step = 0
+        is_guest = memory.run.guests > PRIMARY_GUEST
+        self._guest = Guest(exchange, backend.arena, memory.run.isa, PRIMARY_GUEST) if is_guest else None
 
     def run(
         self,
@@ -80,7 +83,7 @@ class LocalRunner:
                 backend.loan_bytes,
                 layers,
                 backend.cache_end,
-                backend.extra_staging_bytes,
+                backend.waves,
             )
         backend.launch()
 
@@ -92,6 +95,8 @@ class LocalRunner:
             own_ids = counts.ids[rows * self._earlier_lookups :]
             count_lookups = exchange.prepare_tally(counts.by_row, self.by_expert, own_ids)
 
+        if self._guest and layers:
+            self._guest.work_through(self._step)
         backend.wait()
         if layers:
             exchange.finish_step(self._step)
@@ -111,8 +116,8 @@ class LocalRunner:
     def read_logits(self, first: int, count: int) -> Bytes:
         return self.backend.read_logits(first, count)
 
-    def largest_chunk(self, rows: int) -> int:
-        return self._workspace.largest_chunk(rows)
+    def most_rows(self, wanted: int) -> int:
+        return self._workspace.most_rows(wanted, self.backend.open_pages)
 
     def refill_seconds(self, rows: int) -> float:
         evicted = (

@@ -63,8 +63,8 @@ class Runner(Protocol):
     def read_logits(self, first: int, count: int) -> Bytes:
         """Logits rows of the last pass, as float32."""
 
-    def largest_chunk(self, rows: int) -> int:
-        """At most `rows`: the largest batch whose buffers leave the device room for a layer's experts."""
+    def most_rows(self, wanted: int) -> int:
+        """The largest batch that can run now. It exceeds the planned rows only if `wanted` does."""
 
     def refill_seconds(self, rows: int) -> float:
         """The time to fetch again the experts that the buffers of so large a batch would evict."""

@@ -54,7 +54,11 @@ class RunSpec(Struct, frozen=True, kw_only=True):
     slots: int  # the most requests in flight
     threads: int  # of the CPU worker
     spin: bool  # whether every polling thread has a core of its own
+    guests: int = 0  # threads that work with the CPU worker's: the planner's, and then the primary's
     adaptive_chunk: bool = False  # whether measured step times may choose batches narrower than `chunk`
+    long_chunk: int = (
+        0  # a long prompt's batches may exceed `chunk` up to this, while the cache can lend to them
+    )
     batch_job: bool = False  # whether throughput counts, rather than each request's latency
     kv_pages: int = 0  # the most that all requests hold together, if that is more than one context's
     reserved_pages: int | None = None  # those that are always open, None for all; `fit` may raise it

@@ -17,6 +17,15 @@ bool as_blobs_arrive(const Exchange& exchange, int begin, int end, BlobOf blob_o
   return true;
 }
 
+inline void add_cpu_tasks(ExpertJobs& jobs, const Exchange& exchange, const u8* arena, int begin, int end) {
+  const Plan& plan = exchange.header->plan;
+  for (const CpuTask& task : std::span(plan.cpu_task + begin, end - begin)) {
+    const Group& group = plan.group[task.group];
+    jobs.add({group.expert, arena + task.blob.offset, exchange.entries + group.first, group.count,
+              task.warm_bytes});
+  }
+}
+
 // Computes the experts that the current plan gives to the CPU. False on a fault.
 inline bool run_cpu_tasks(Machine& machine, const Exchange& exchange, const ExpertLayer& layer,
                           const u8* arena, const ExpertBuffers& buffers) {
@@ -24,11 +33,9 @@ inline bool run_cpu_tasks(Machine& machine, const Exchange& exchange, const Expe
   const Plan& plan = header.plan;
   const auto run = [&](int begin, int end) {
     const i64 start = now_ns();
-    for (int index = begin; index < end; index++) {
-      const CpuTask& task = plan.cpu_task[index];
-      const Group& group = plan.group[task.group];
-      machine.jobs.add({group.expert, arena + task.blob.offset, exchange.entries + group.first, group.count});
-    }
+    add_cpu_tasks(machine.jobs, exchange, arena, begin, end);
+    header.cpu_round.first_task = plan.earlier_cpu_tasks + begin;
+    header.cpu_round.tasks = end - begin;
     header.counters.jobs_ns += now_ns() - start;
     machine.jobs.run(machine.pool, layer, buffers, &header.counters);
     __atomic_store_n(&header.cpu_tasks_done, plan.earlier_cpu_tasks + end, __ATOMIC_RELEASE);

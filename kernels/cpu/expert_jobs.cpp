@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "kernels/cpu/prefetch.h"
+
 namespace {
 
 struct LayerKernels {
@@ -79,64 +81,115 @@ struct LayerKernels {
   }
 };
 
-// Calls action(job, first, end, thread) for every piece of `units` strips or tiles of each job.
+// Cuts each job's strips, or its tiles of down, into tasks.
 // A few experts are each cut into one piece per thread, which that thread will have warmed. It takes its
 // piece in steps, so that faster cores can relieve it. With many experts, a thread takes whole ones, in
 // pieces that are small enough to even out the end.
-template <class Action>
-void each_piece(Pool& pool, const std::vector<ExpertJob>& jobs, int units, const Action& action) {
-  const int count = jobs.size();
-  const bool few = count <= 2 * Hint::MOST;
-  const int pieces = few ? pool.threads() : std::clamp(divide_up(16 * pool.threads(), count), 4, 12);
-  const int steps = few && pieces > 1 ? std::min(divide_up(units, pieces), divide_up(8, count)) : 1;
-  pool.run(count * pieces * steps, [&](int index, int thread) {
-    const int task = index / steps, step = index % steps;
-    const ExpertJob& job = jobs[few ? task % count : task / pieces];
-    const int piece = (few ? task / count + job.expert : task) % pieces;  // so the longer pieces take turns
-    const int start = units * piece / pieces, length = units * (piece + 1) / pieces - start;
-    const int first = start + length * step / steps, end = start + length * (step + 1) / steps;
-    if (first < end) action(job, first, end, thread);
-  });
+class Tasks {
+ public:
+  Tasks(const LayerKernels& kernels, std::span<const ExpertJob> jobs, ExpertPhase phase, int threads)
+      : kernels_(kernels), jobs_(jobs), phase_(phase) {
+    const int count = jobs.size();
+    units_ = phase == DOWN ? kernels.layer.hidden / TILE_ROWS : kernels.layer.width / 32;
+    are_few_ = count <= 2 * Hint::MOST;
+    pieces_ = are_few_ ? threads : std::clamp(divide_up(16 * threads, count), 4, 12);
+    steps_ = are_few_ && pieces_ > 1 ? std::min(divide_up(units_, pieces_), divide_up(8, count)) : 1;
+  }
+
+  int count() const { return jobs_.size() * pieces_ * steps_; }
+
+  void run(int index, i64* quantize_ns) const {
+    const int count = jobs_.size(), task = index / steps_, step = index % steps_;
+    const ExpertJob& job = jobs_[are_few_ ? task % count : task / pieces_];
+    const int piece =
+        (are_few_ ? task / count + job.expert : task) % pieces_;  // so the longer pieces take turns
+    const int start = units_ * piece / pieces_, length = units_ * (piece + 1) / pieces_ - start;
+    const int first = start + length * step / steps_, end = start + length * (step + 1) / steps_;
+    if (first == end) return;
+    if (phase_ == DOWN) {
+      kernels_.project_tiles(job, first, end);
+    } else {
+      kernels_.activate_strips(job, first, end, quantize_ns);
+    }
+  }
+
+ private:
+  const LayerKernels& kernels_;
+  const std::span<const ExpertJob> jobs_;
+  const ExpertPhase phase_;
+  int units_, pieces_, steps_;
+  bool are_few_;
+};
+
+void count_jobs(const std::vector<ExpertJob>& jobs, i64 blob_bytes, i64 elapsed_ns, Counters& counters) {
+  const i64 bytes = jobs.size() * blob_bytes;
+  i64 row_bytes = 0, warm_bytes = 0;
+  for (const ExpertJob& job : jobs) {
+    row_bytes += job.count * blob_bytes;
+    warm_bytes += job.warm_bytes;
+  }
+  if (2 * row_bytes >= 3 * bytes) {
+    counters.thick_ns += elapsed_ns;
+    counters.thick_bytes += bytes;
+    counters.thick_row_bytes += row_bytes;
+    return;
+  }
+  counters.thin_ns += elapsed_ns;
+  counters.thin_bytes += bytes;
+  counters.thin_warm_bytes += warm_bytes;
+  if (3 * warm_bytes < 2 * bytes) return;
+  counters.warm_job_ns += elapsed_ns;
+  counters.warm_job_bytes += bytes;
+  counters.warm_job_warm_bytes += warm_bytes;
 }
 
 }  // namespace
 
-void warm_experts(Pool& pool, const ExpertLayer& layer, const std::vector<ExpertJob>& jobs,
-                  const std::function<bool()>& interrupted) {
+void warm_experts(int thread, int threads, const ExpertLayer& layer, std::span<const ExpertJob> jobs,
+                  const std::function<bool(i64)>& goes_on) {
+  constexpr int stride = 4096, distance = 4096;
   const ExpertBuffers none = {};
   const LayerKernels kernels = {layer, none};
-  const auto pull = [&](const u8* line, const u8* end) {
-    for (; line < end && !interrupted(); line += 1024) {
-      for (int offset = 0; offset < 1024; offset += 64) __builtin_prefetch(line + offset, 0, 2);
+  const int strips = layer.width / 32, tiles = layer.hidden / TILE_ROWS;
+  i64 whole_bytes = 0;  // of the blobs that are done
+  for (const ExpertJob& job : jobs) {
+    const int piece = (thread + job.expert) % threads;  // as in Tasks
+    const std::span<const u8> parts[] = {{kernels.strip_start(job, strips * piece / threads),
+                                          kernels.strip_start(job, strips * (piece + 1) / threads)},
+                                         {kernels.down_tile(job, tiles * piece / threads),
+                                          kernels.down_tile(job, tiles * (piece + 1) / threads)}};
+    const i64 own_bytes = parts[0].size() + parts[1].size();
+    i64 pulled = 0;
+    for (const std::span<const u8> part : parts) {
+      for (size_t at = 0; at < part.size(); at += 64, pulled += 64) {
+        if (at % stride == 0 && !goes_on(whole_bytes + layer.blob_bytes * pulled / own_bytes)) return;
+        // A processor may drop prefetches that come too fast, so each line is read as well.
+        __builtin_prefetch(part.data() + at + distance, 0, INTO_L2);
+        (void)*static_cast<const volatile u8*>(part.data() + at);
+      }
     }
-  };
-  each_piece(pool, jobs, layer.width / 32, [&](const ExpertJob& job, int first, int end, int) {
-    pull(kernels.strip_start(job, first), kernels.strip_start(job, end));
-  });
-  if (interrupted()) return;
-  each_piece(pool, jobs, layer.hidden / TILE_ROWS, [&](const ExpertJob& job, int first, int end, int) {
-    pull(kernels.down_tile(job, first), kernels.down_tile(job, end));
-  });
+    whole_bytes += layer.blob_bytes;
+  }
+  goes_on(whole_bytes);
 }
 
 void ExpertJobs::run(Pool& pool, const ExpertLayer& layer, const ExpertBuffers& buffers, Counters* counters) {
   if (jobs_.empty()) return;
   const i64 start = now_ns();
   const LayerKernels kernels = {layer, buffers};
-  each_piece(pool, jobs_, layer.width / 32, [&](const ExpertJob& job, int first, int end, int thread) {
-    kernels.activate_strips(job, first, end, counters && thread == 0 ? &counters->quantize_ns : nullptr);
-  });
-  each_piece(pool, jobs_, layer.hidden / TILE_ROWS,
-             [&](const ExpertJob& job, int first, int end, int) { kernels.project_tiles(job, first, end); });
-
-  if (counters) {
-    const int jobs = jobs_.size();
-    int rows = 0;
-    for (const ExpertJob& job : jobs_) rows += job.count;
-    const bool thin = 2 * rows < 3 * jobs;
-    (thin ? counters->thin_ns : counters->thick_ns) += now_ns() - start;
-    (thin ? counters->thin_bytes : counters->thick_bytes) += jobs * layer.blob_bytes;
-    if (!thin) counters->thick_row_bytes += rows * layer.blob_bytes;
+  for (const ExpertPhase phase : {GATE_AND_UP, DOWN}) {
+    const Tasks tasks(kernels, jobs_, phase, pool.threads());
+    const auto task = [&](int index, int thread) {
+      tasks.run(index, counters && thread == 0 ? &counters->quantize_ns : nullptr);
+    };
+    pool.run(tasks.count(), task, phase);
   }
-  jobs_.clear();
+  if (counters) count_jobs(jobs_, layer.blob_bytes, now_ns() - start, *counters);
+  clear();
+}
+
+void ExpertJobs::run_task(int threads, const ExpertLayer& layer, const ExpertBuffers& buffers,
+                          ExpertPhase phase, int index) const {
+  const LayerKernels kernels = {layer, buffers};
+  Tasks(kernels, jobs_, phase, threads).run(index, nullptr);
 }

@@ -44,13 +44,26 @@ class PrimaryLayer {
 
   void compute_with_tiers(bool has_plan) {
     const Plan& plan = header_.plan;
-    if (has_plan) fetch(FETCHING, 0, plan.fetches);
-    const i64 start = now_ns();
-    run_jobs();
-    machine_.experts_ns = now_ns() - start;
-    record(COMPUTING, start);
+    const int waves = has_plan ? header_.waves.count : 1,
+              copies = has_plan ? plan.fetches + plan.prefetches : 0;
+    std::fill_n(wave_of_, exchange_.experts, waves - 1);
+    if (has_plan) map_fetches();
+    int copied = 0;
+    const auto copy_for = [&](int wave) {
+      const int first = copied;
+      while (copied < copies && plan.fetch[copied].copied_in == wave) copied++;
+      fetch(wave == BEFORE_WAVES ? FETCHING : FILLING, first, copied);
+    };
+    copy_for(BEFORE_WAVES);
+    for (int wave = 0; wave < waves; wave++) {
+      if (waves > 1) copy_for(wave);  // a GPU does both at once, so either order must do
+      const i64 start = now_ns();
+      run_jobs(wave);
+      machine_.experts_ns = now_ns() - start;
+      record(COMPUTING, start);
+    }
     if (!has_plan) return;
-    fetch(FILLING, plan.fetches, plan.fetches + plan.prefetches);
+    if (waves == 1) copy_for(0);
     if (plan.cpu_groups) await(header_.computed, CPU_SILENT);
     if (plan.helpers) await_helpers(plan);
   }
@@ -62,10 +75,10 @@ class PrimaryLayer {
 
   ExpertBuffers buffers() const { return {args_.operand, args_.activated, args_.products, exchange_.top_k}; }
 
-  void run_jobs() {
+  void run_jobs(int wave) {
     for (int index = 0; index < groups_; index++) {
       const Group& group = group_[index];
-      if (blob_of_[group.expert] < 0) continue;
+      if (blob_of_[group.expert] < 0 || wave_of_[group.expert] != wave) continue;
       machine_.jobs.add({group.expert, args_.cache + blob_of_[group.expert],
                          machine_.entries.data() + group.first, group.count});
     }
@@ -75,7 +88,7 @@ class PrimaryLayer {
   // Tells the planner what the gate chose. Returns whether the primary must wait for a plan.
   bool post(int misses, i64 start_ns) {
     Mailbox& mailbox = exchange_.mailbox(args_.layer);
-    mailbox.operand_bytes = misses && !exchange_.own_planner
+    mailbox.operand_bytes = misses && !exchange_.own_planner && rows_ <= exchange_.cpu_rows
                                 ? MatrixKernel(args_.shape.gate_type, args_.shape.hidden).operand_bytes
                                 : 0;
     const i64 sent_bytes = i64(rows_) * mailbox.operand_bytes;
@@ -87,7 +100,7 @@ class PrimaryLayer {
     mailbox.waits = misses || lacks_prediction;
     mailbox.experts_ns = std::min(machine_.experts_ns, 1'000'000'000LL);
     mailbox.trunk_ns = std::min(now_ns() - machine_.layer_end_ns, 1'000'000'000LL);
-    mailbox.prefetch_ns = 1'000'000'000;  // they are over
+    mailbox.pending_bytes = 0;  // prefetches end with their layer here, so none is ever cancelled
     std::memcpy(mailbox.ids, args_.ids, rows_ * exchange_.top_k * sizeof(short));
     mailbox.operand_at = args_.operand - args_.cache;
     mailbox.products_at = reinterpret_cast<u8*>(args_.products) - args_.cache;
@@ -100,12 +113,14 @@ class PrimaryLayer {
 
   // Returns whether the cache lacks one of them.
   bool post_predictions(Mailbox& mailbox) const {
-    std::vector<int> rows(exchange_.experts);
-    for (int entry = 0; entry < rows_ * exchange_.top_k; entry++) rows[args_.predictions[entry]]++;
+    u32 votes[MAX_EXPERTS];
+    std::fill_n(votes, exchange_.experts, 0);
+    for (int entry = 0; entry < rows_ * exchange_.top_k; entry++)
+      votes[args_.predictions[entry]] += prediction_vote(entry % exchange_.top_k);
     bool lacks = false;
     for (int expert = 0; expert < exchange_.experts; expert++) {
-      if (rows[expert] == 0) continue;
-      mailbox.prediction[mailbox.predictions++] = {u16(expert), u16(std::min(rows[expert], 0xFFFF))};
+      if (votes[expert] == 0) continue;
+      mailbox.prediction[mailbox.predictions++] = prediction_of(expert, votes[expert]);
       lacks |= offsets_[exchange_.experts + expert] < 0;
     }
     return lacks;
@@ -131,6 +146,18 @@ class PrimaryLayer {
     }
   }
 
+  void map_fetches() {
+    const Plan& plan = header_.plan;
+    for (int index = 0; index < plan.fetches + plan.prefetches; index++) {
+      const Fetch& fetch = plan.fetch[index];
+      if (fetch.victim >= 0) args_.offsets[fetch.victim] = -1;
+      if (fetch.stays) args_.offsets[fetch.key] = fetch.target;
+      if (index >= plan.fetches) continue;
+      blob_of_[fetch.key % exchange_.experts] = fetch.target;
+      wave_of_[fetch.key % exchange_.experts] = fetch.used_in;
+    }
+  }
+
   void fetch(Activity activity, int begin, int end) {
     if (begin == end) return;
     const Fetch* fetches = header_.plan.fetch;
@@ -144,13 +171,7 @@ class PrimaryLayer {
       }
     };
     as_blobs_arrive(exchange_, begin, end, [&](int index) { return fetches[index].source; }, copy_all);
-    for (int index = begin; index < end; index++) {
-      const Fetch& fetch = fetches[index];
-      if (fetch.victim >= 0) args_.offsets[fetch.victim] = -1;
-      if (fetch.stays) args_.offsets[fetch.key] = fetch.target;
-      if (index < header_.plan.fetches) blob_of_[fetch.key % exchange_.experts] = fetch.target;
-      header_.counters.fetch_bytes += fetch.bytes;
-    }
+    for (int index = begin; index < end; index++) header_.counters.fetch_bytes += fetches[index].bytes;
     record(activity, start, header_.counters.fetch_bytes - bytes_before);
   }
 
@@ -191,6 +212,7 @@ class PrimaryLayer {
   int groups_ = 0;
   Group group_[MAX_EXPERTS];
   i64 blob_of_[MAX_EXPERTS];  // in the cache, or else ON_HOST or BY_PEER
+  int wave_of_[MAX_EXPERTS];  // cached experts run in the last
 };
 
 void experts(Machine& machine, const ExpertsArgs& args) { PrimaryLayer(machine, args).run(); }

@@ -10,7 +10,8 @@
 #include "kernels/offload/grouping.h"
 
 struct Machine {
-  Machine(int threads, i64 spin_ns, const Batch* batch) : pool(threads, spin_ns), batch(batch) {}
+  Machine(int threads, i64 spin_ns, const Batch* batch, int guests = 0, TaskShares* shared = nullptr)
+      : pool(threads, spin_ns, guests, shared), batch(batch) {}
 
   template <class Args>
   void record(void (*op)(Machine&, const Args&), const Args& args) {

@@ -129,7 +129,9 @@ class CudaBackend(Backend):
 
     def _capture(self, ops: list[tuple[OpType, Any]]) -> None:
         addresses = self._keep_batch if self._pass is Pass.KEEP else self._device_batch, self._shared_tiles
-        launcher = Launcher(self._target, self._queues, self._capacity, self._can_miss, *addresses)
+        launcher = Launcher(
+            self._target, self._queues, self._capacity, self._can_miss, *addresses, self.waves
+        )
         host_batch = self._mapped(self._batch_copies.get(self._pass, self.batch.memory))
         self._graphs[self._graph_key] = self._queues[0].capture(lambda: launcher.launch_pass(host_batch, ops))
 

@@ -17,6 +17,11 @@ INLINE Word read_volatile(const Word& word) {
   return *static_cast<const volatile Word*>(&word);
 }
 
+template <class Word>
+INLINE void write_volatile(Word& word, Word value) {
+  *static_cast<volatile Word*>(&word) = value;
+}
+
 // One thread spins. It gives up at the deadline or when anyone has set the fault, and so do all later waits.
 // The deadline goes by the worker's clock, as the GPU's own runs on while every process is paused.
 template <class IsOver>
@@ -50,6 +55,7 @@ INLINE bool await(const ExpertsArgs& args, const Batch* batch, Doorbell& bell, F
 }
 
 INLINE void copy_operands(const ExpertsArgs& args, int rows, int operand_bytes, int first, int stride) {
+  if (rows > args.exchange.cpu_rows) return;
   if (args.exchange.helpers && first == 0 && operand_bytes)
     args.exchange.mailbox(args.layer).operand_bytes = operand_bytes;
   if (args.exchange.recording && first == 0 && !work_of(args).sent_bytes) {
@@ -83,11 +89,19 @@ INLINE void receive_plan(const ExpertsArgs& args, const Batch* batch, i64* blobs
   constexpr int early_fetches = 7;
   const int4 totals = __ldcv(reinterpret_cast<const int4*>(&plan.fetches));
   const Fetch early = read_fetch(min(lane_index(), early_fetches - 1));
-  const u32 by_peer = args.exchange.peers && 32 * lane_index() < args.exchange.experts
-                          ? __ldcv(plan.by_peer + lane_index())
-                          : 0;
+  const i64 background_bytes = __ldcv(&plan.background_bytes);
+  const bool has_word = 32 * lane_index() < args.exchange.experts;
+  const u32 cancelled = has_word ? __ldcv(plan.cancelled + lane_index()) : 0;
+  const u32 by_peer = has_word && args.exchange.peers ? __ldcv(plan.by_peer + lane_index()) : 0;
   for (u32 bits = by_peer; bits; bits &= bits - 1) blobs[32 * lane_index() + __ffs(bits) - 1] = BY_PEER;
-  Copies& copies = work_of(args).copies[args.layer % 2];
+  Copies &copies = work_of(args).copies[args.layer % 2], &running = work_of(args).copies[1 - args.layer % 2];
+  copies.cancelled[lane_index()] = 0;
+  if (cancelled) write_volatile(running.cancelled[lane_index()], cancelled);
+  for (u32 bits = cancelled; bits; bits &= bits - 1) {
+    const int expert = 32 * lane_index() + __ffs(bits) - 1;
+    args.offsets[args.layer * args.exchange.experts + expert] = blobs[expert] = ON_HOST;
+  }
+  __syncwarp();  // a fill may map a cancelled expert again
   for (int index = threadIdx.x; index < totals.x + totals.y; index += 32) {
     const Fetch fetch = copies.fetch[index] = index < early_fetches ? early : read_fetch(index);
     if (fetch.victim >= 0) args.offsets[fetch.victim] = -1;
@@ -97,6 +111,7 @@ INLINE void receive_plan(const ExpertsArgs& args, const Batch* batch, i64* blobs
   if (threadIdx.x == 0) {
     copies.fetches = totals.x;
     copies.prefetches = totals.y;
+    copies.pending_bytes = background_bytes;
     work_of(args).cpu_groups = totals.z;
     work_of(args).helpers = totals.w;
   }
@@ -104,19 +119,21 @@ INLINE void receive_plan(const ExpertsArgs& args, const Batch* batch, i64* blobs
 
 INLINE int elapsed_ns(i64 from, i64 to) { return max(min(to - from, 1'000'000'000LL), 0LL); }
 
-// One thread calls it before the layer is posted.
-INLINE void open_layer(const ExpertsArgs& args) {
+// One thread calls it before the layer is posted. Returns whether the last layer's prefetches are running.
+INLINE bool open_layer(const ExpertsArgs& args) {
   Mailbox& mailbox = args.exchange.mailbox(args.layer);
   Work& work = work_of(args);
+  const i64 pending_bytes = read_volatile(work.copies[1 - args.layer % 2].pending_bytes);
   mailbox.experts_ns = elapsed_ns(work.experts_start_ns, work.experts_end_ns);
   mailbox.trunk_ns = elapsed_ns(work.layer_end_ns, clock_ns());
-  mailbox.prefetch_ns = elapsed_ns(work.experts_start_ns, clock_ns());
+  mailbox.pending_bytes = pending_bytes;
   work.copies[args.layer % 2].fetches = work.copies[args.layer % 2].prefetches = 0;
   work.cpu_groups = work.helpers = 0;
   if (args.exchange.peers) {
     mailbox.operand_at = args.operand - args.cache;
     mailbox.products_at = reinterpret_cast<u8*>(args.products) - args.cache;
   }
+  return pending_bytes > 0;
 }
 
 INLINE void finish_tiers(const ExpertsArgs& args, const Batch* batch) {

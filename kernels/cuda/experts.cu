@@ -19,8 +19,8 @@ KERNEL(256) send_operands(const ExpertsArgs args, const Batch* batch, int operan
 // (gate.routers > 0), which saves two launches.
 KERNEL(1024)
 post(const ExpertsArgs args, const GateArgs gate, const Batch* batch, int operand_bytes, int item_rows) {
-  __shared__ int counts[EXPERTS], predicted[EXPERTS], cursors[EXPERTS], placed, items, misses, predictions,
-      waits;
+  __shared__ int counts[EXPERTS], cursors[EXPERTS], placed, items, misses, predictions, waits;
+  __shared__ u32 predicted[EXPERTS];
   __shared__ i64 blobs[EXPERTS];
   const int rows = batch->rows, entries = rows * args.exchange.top_k, expert = threadIdx.x;
   const u32 step = batch->step;
@@ -43,26 +43,26 @@ post(const ExpertsArgs args, const GateArgs gate, const Batch* batch, int operan
   if (threadIdx.x < choosers) {  // for an idle row too, so as not to wait for their count
     const int row = warp_index() % capacity, predicts = warp_index() >= capacity;
     const int chosen = choose_experts(gate, batch, predicts, row);
-    if (row < rows && lane_index() < TOP_K && predicts) atomicAdd(&predicted[chosen], 1);
+    if (row < rows && lane_index() < TOP_K && predicts)
+      atomicAdd(&predicted[chosen], prediction_vote(lane_index()));
     if (row < rows && lane_index() < TOP_K && !predicts) count_entry(row * TOP_K + lane_index(), chosen);
   } else if (warp_index() == choosers / 32) {
-    if (lane_index() == 0) open_layer(args);
+    if (lane_index() == 0) waits = open_layer(args);
   } else {
     copy_operands(args, rows, operand_bytes, threadIdx.x - choosers - 32, blockDim.x - choosers - 32);
   }
   for (int entry = threadIdx.x; entry < entries && !gate.routers; entry += blockDim.x) {
-    if (args.predictions) atomicAdd(&predicted[args.predictions[entry]], 1);
+    if (args.predictions) atomicAdd(&predicted[args.predictions[entry]], prediction_vote(entry % TOP_K));
     count_entry(entry, args.ids[entry]);
   }
   if (expert < EXPERTS) blobs[expert] = offset;
   __syncthreads();
   // Atomics shuffle the order of groups and of their entries, which no result depends on.
-  const int count = expert < EXPERTS ? counts[expert] : 0,
-            prediction = expert < EXPERTS ? predicted[expert] : 0;
+  const int count = expert < EXPERTS ? counts[expert] : 0;
+  const u32 prediction = expert < EXPERTS ? predicted[expert] : 0;
   const int first = count ? cursors[expert] = atomicAdd(&placed, count) : 0;
   if (count && offset < 0) atomicAdd(&misses, 1);
-  if (prediction)
-    mailbox.prediction[atomicAdd(&predictions, 1)] = {u16(expert), u16(min(prediction, 0xFFFF))};
+  if (prediction) mailbox.prediction[atomicAdd(&predictions, 1)] = prediction_of(expert, prediction);
   if ((count && offset < 0) || (prediction && next_offset < 0)) waits = 1;
   __syncthreads();
   if (threadIdx.x == 0) {

@@ -15,6 +15,7 @@ from strata.kernels.cuda.sizing import Grid, ceil
 from strata.kernels.cuda.weight_prefetch import WeightPrefetch
 from strata.kernels.graph.batch import batch_bytes
 from strata.kernels.graph.op import OpType, Role
+from strata.kernels.graph.waves import NO_WAVES, Waves
 
 if TYPE_CHECKING:
     from strata.kernels.cuda.queue import Queue
@@ -24,10 +25,17 @@ _OVERLAPPED_ROWS = 32
 
 class Launcher:
     def __init__(
-        self, target: Target, queues: list["Queue"], rows: int, can_miss: bool, batch: int, shared_tiles: int
+        self,
+        target: Target,
+        queues: list["Queue"],
+        rows: int,
+        can_miss: bool,
+        batch: int,
+        shared_tiles: int,
+        waves: Waves = NO_WAVES,
     ) -> None:
         """`batch` and `shared_tiles` are the device's addresses of a Batch and of SharedTileSums."""
-        self.target, self.rows, self.can_miss = target, rows, can_miss
+        self.target, self.rows, self.can_miss, self.waves = target, rows, can_miss, waves
         self.main, self.side, self.branch = queues
         self.batch, self.shared_tiles = c_void_p(batch), c_void_p(shared_tiles)
         limits = target.program.limits
@@ -40,7 +48,7 @@ class Launcher:
 
     def launch_pass(self, host_batch: int, ops: list[tuple[OpType, Any]]) -> None:
         # Blocks that start early crowd onto the first free processors, which slows a long kernel.
-        self.main.may_overlap = self.rows <= _OVERLAPPED_ROWS
+        self.main.may_overlap = self.side.may_overlap = self.rows <= _OVERLAPPED_ROWS
         blocks = ceil(batch_bytes(self.rows), 16 * 256)
         self.launch(trunk_module(self.target), "load_batch", blocks, 256, c_void_p(host_batch), self.rows)
         self.main.end_overlap()  # so every kernel may read the batch before it waits

@@ -45,6 +45,8 @@ class _LaunchConfig(ctypes.Structure):
 _MAY_START_EARLY = _Attribute(6, (1,))  # CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
 _MOST_SHARED_BYTES = 8  # CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
 _PLAIN_SHARED_BYTES = 32 * 1024  # a block gets 48 KiB without asking, but that includes its static arrays
+_CARVEOUT = 9  # CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT, in percent
+_USE_NODE_PRIORITY = ctypes.c_uint64(8)  # CUDA_GRAPH_INSTANTIATE_FLAG_USE_NODE_PRIORITY
 
 
 class Queue:
@@ -52,7 +54,8 @@ class Queue:
         """With `overlaps`, a kernel starts while the one before it runs; see common.cuh."""
         self.stream: int = runtime.streamCreateWithPriority(runtime.streamNonBlocking, priority)
         self._kernels = kernels
-        self._event = runtime.eventCreateWithFlags(runtime.eventDisableTiming)
+        self._events: dict[int | None, int] = {}
+        self._runs_beside = priority != 0
         self._overlaps = overlaps
         self.may_overlap = True
         self._after_kernel = False
@@ -66,9 +69,15 @@ class Queue:
         blocks = (*((grid,) if isinstance(grid, int) else grid), 1, 1)[:3]
         function, sizes = self._kernels.find(module, kernel), (*blocks, threads, 1, 1, shared_bytes)
         self._kernels.allow_shared(function, shared_bytes)
+        if (
+            self._runs_beside
+        ):  # a processor keeps its split while a copy runs, and large matmuls need this one
+            driver.funcSetAttribute(function, _CARVEOUT, -1 if self.may_overlap else 100)
         if self._overlaps and self.may_overlap and self._after_kernel:
             config = _LaunchConfig(sizes, self.stream, ctypes.pointer(_MAY_START_EARLY), 1)
-            driver.check_status(_launch_ex()(ctypes.byref(config), ctypes.c_void_p(function), pointers, None))
+            driver.check_status(
+                _driver().cuLaunchKernelEx(ctypes.byref(config), ctypes.c_void_p(function), pointers, None)
+            )
         else:
             driver.launchKernel(function, *sizes, self.stream, ctypes.addressof(pointers), 0)
         self._after_kernel = True
@@ -79,8 +88,17 @@ class Queue:
 
     def follow(self, other: "Queue") -> None:
         """What is launched here from now on waits for what has been launched there."""
-        runtime.eventRecord(self._event, other.stream)
-        runtime.streamWaitEvent(self.stream, self._event)
+        self.follow_mark(other.mark())
+
+    def mark(self, name: int | None = None) -> int:
+        """Stands for what has been launched so far, until the next mark of the same name."""
+        if name not in self._events:
+            self._events[name] = runtime.eventCreateWithFlags(runtime.eventDisableTiming)
+        runtime.eventRecord(self._events[name], self.stream)
+        return self._events[name]
+
+    def follow_mark(self, mark: int) -> None:
+        runtime.streamWaitEvent(self.stream, mark)
         self._after_kernel = False
 
     def capture(self, launch_all: Callable[[], None]) -> int:
@@ -89,7 +107,10 @@ class Queue:
         runtime.streamBeginCapture(self.stream)
         launch_all()
         graph = runtime.streamEndCapture(self.stream)
-        executable: int = runtime.graphInstantiate(graph)
+        handle = ctypes.c_void_p()  # without the flag, the copies would queue behind a matmul's blocks
+        instantiate = _driver().cuGraphInstantiateWithFlags
+        runtime.check_status(instantiate(ctypes.byref(handle), ctypes.c_void_p(graph), _USE_NODE_PRIORITY))
+        executable = handle.value or 0
         runtime.graphDestroy(graph)
         runtime.graphUpload(executable, self.stream)
         runtime.streamSynchronize(self.stream)
@@ -97,6 +118,6 @@ class Queue:
 
 
 @functools.cache
-def _launch_ex() -> Any:
-    """CuPy has no binding for it."""
-    return ctypes.CDLL("libcuda.so.1").cuLaunchKernelEx
+def _driver() -> ctypes.CDLL:
+    """For the functions that CuPy has no binding for."""
+    return ctypes.CDLL("libcuda.so.1")

@@ -14,6 +14,8 @@ struct alignas(16) Item {
 struct Copies {
   int fetches;
   int prefetches;
+  i64 pending_bytes;                // of the copies that run during the waves; they count it down
+  u32 cancelled[MAX_EXPERTS / 32];  // by the next layer's plan
   Fetch fetch[2 * MAX_EXPERTS];
   u32 blocks_past[2 * MAX_EXPERTS];  // of the copy kernel, for each fetch
 };
@@ -21,6 +23,7 @@ struct Copies {
 // This outlives a layer.
 struct Work {
   int items;
+  int layer_items;  // of all waves
   int cpu_groups;
   int helpers;  // as in the plan
   i64 experts_start_ns, experts_end_ns, layer_end_ns;

@@ -34,6 +34,12 @@ class Limits:
     resident_pages: int | None = None  # if attention keeps its KV in RAM: pages that stay on the GPU
     logits_rows: int = 64  # of a batch; also the most sequences in one
     reserved_pages: int | None = None  # if given, the other pages are borrowed from the expert cache
+    sure_rows: int | None = None  # if given, a larger batch runs only while the cache can lend its buffers
+
+    @property
+    def planned_rows(self) -> int:
+        """The largest batch that there is always memory for."""
+        return self.sure_rows or self.rows
 
 
 @dataclass

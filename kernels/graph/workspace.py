@@ -2,20 +2,27 @@
 
     | a batch's buffers | expert cache | reserved KV pages | staging slots |
 
-A wide batch's buffers run on into the start of the cache. KV pages are used from the highest number down,
-and so grow into the cache's end. Without `Limits.reserved_pages`, KV has an allocation of its own instead.
+A wide batch's buffers run on into the start of the cache, followed by the ring of its waves, if it has any.
+KV pages are used from the highest number down, and so grow into the cache's end. Without
+`Limits.reserved_pages`, KV has an allocation of its own instead.
 """
 
 from collections import Counter
 from dataclasses import dataclass
 from functools import cached_property
 
-from strata.kernels.graph.buffer import aligned
+from strata.kernels.graph.buffer import Region, aligned
 from strata.kernels.graph.program import Program
+from strata.kernels.graph.waves import NO_WAVES, Waves
 
 _OWN_ROWS = 16  # batches up to this size have buffers that borrow nothing
-_BUSY_ROWS = 32  # for each expert: with so many, the CPU takes far longer than a fetch
-_LEAST_CHUNK = 512  # below it, the further passes over the experts cost too much
+# Rows for each expert. From the first, a batch needs most experts. From the second, the CPU takes far longer
+# for one than the link does.
+_SOME_ROWS, _BUSY_ROWS = 4, 32
+_LEAST_WAVE_ROWS = 64  # a smaller batch has other kernels
+# About the bytes that the link copies while a GPU takes one row through one byte of the trunk. Faster cards
+# tend to have faster links.
+_LINK_PER_TRUNK = 0.002
 
 
 @dataclass(frozen=True)
@@ -41,7 +48,7 @@ class Workspace:
     def cache_start(self) -> int:
         """A complete cache lends to no batch, as long as KV stays within its reserved pages."""
         limits = self.program.limits
-        return self._buffer_bytes(limits.rows if self.complete else _OWN_ROWS, limits.reserved_pages)
+        return self._buffer_bytes(limits.planned_rows if self.complete else _OWN_ROWS, limits.reserved_pages)
 
     @cached_property
     def own_pages(self) -> int:
@@ -49,13 +56,12 @@ class Workspace:
         limits = self.program.limits
         if limits.reserved_pages is None:
             return 0
-        lendable = max(self.cache_bytes - self.loan_bytes(limits.rows), 0) // self.program.page_bytes
+        lendable = max(self.cache_bytes - self._planned_loan, 0) // self.program.page_bytes
         return max(limits.reserved_pages, limits.pages - lendable)
 
     @cached_property
     def staging_offset(self) -> int:
-        largest_loan = self.loan_bytes(self.program.limits.rows)
-        return aligned(max(self.cache_bytes, largest_loan)) + self.own_pages * self.program.page_bytes
+        return aligned(max(self.cache_bytes, self._planned_loan)) + self.own_pages * self.program.page_bytes
 
     @property
     def total_bytes(self) -> int:
@@ -74,28 +80,59 @@ class Workspace:
         """What a batch's buffers take from the cache while so many pages are open, by default all."""
         return max(0, self._buffer_bytes(rows, pages) - self.cache_start)
 
-    def extra_staging_bytes(self, rows: int, pages: int) -> int:
-        """What a large batch also borrows, behind its buffers, to fetch a layer's experts into.
+    def borrowed_bytes(self, rows: int, pages: int) -> int:
+        """The loan with the ring of the batch's waves."""
+        return self.loan_bytes(rows, pages) + self.waves(rows, pages).ring_bytes(self.program.experts)
 
-        A slot of the cache takes only blobs of its own size. If some size has fewer slots than a layer has
-        experts, the CPU would have to compute the others. Staging slots serve every size.
+    def waves(self, rows: int, pages: int) -> Waves:
+        """A batch without waves needs cache slots for two layers: it fetches one while it computes the other.
+
+        A slot takes only blobs of its own size, so the size that the fewest layers have decides.
         """
-        layout, room = self.program.experts, self.cache_end(pages) - self.loan_bytes(rows, pages)
-        if self.complete or room <= 0 or rows * layout.top_k < _BUSY_ROWS * layout.experts:
-            return 0
-        fewest_layers = min(Counter(shape.blob_bytes for shape in layout.shapes).values())
-        if room * fewest_layers >= layout.total_bytes:
-            return 0
-        return min(room // 256 * 256, aligned(layout.experts * layout.largest_blob))
+        layout, room = self.program.experts, self._room(rows, pages)
+        if not self._may_have_waves(rows) or (self.complete and self.cache_end(pages) == self.cache_bytes):
+            return NO_WAVES
+        if rows > self.program.limits.planned_rows:  # the CPU takes no part, so every expert needs a place
+            return self._waves_within(rows, room)
+        if rows * layout.top_k >= _BUSY_ROWS * layout.experts:
+            fewest_layers = min(Counter(shape.blob_bytes for shape in layout.shapes).values())
+            is_short = room * fewest_layers < 2 * layout.total_bytes
+        else:
+            is_short = room * layout.layers < layout.total_bytes
+        return self._waves_within(rows, room) if is_short else NO_WAVES
 
-    def largest_chunk(self, rows: int) -> int:
-        """At most `rows`, and fewer if their buffers would leave no room to fetch a layer's experts."""
-        layout, pages = self.program.experts, self.program.limits.reserved_pages
-        wanted = min(layout.experts * layout.largest_blob, self.cache_bytes * 3 // 4)
-        sizes = [rows, *(1 << power for power in reversed(range((rows - 1).bit_length())))]
-        fitting = (size for size in sizes if self.cache_bytes - self.loan_bytes(size, pages) >= wanted)
-        size = next(fitting, rows)
-        return size if size >= _LEAST_CHUNK else rows
+    def most_rows(self, wanted: int, pages: int) -> int:
+        """The largest batch that can run while so many pages are open. It may exceed the planned rows."""
+        program, planned = self.program, self.program.limits.planned_rows
+        if self.complete or not self._may_have_waves(planned):
+            return planned
+        rows, ring_bytes = program.capacity(wanted), Waves.least(program.experts).ring_bytes(program.experts)
+        while rows > planned and self._room(rows, pages) < ring_bytes:
+            rows = 1 << (rows - 1).bit_length() - 1
+        return max(rows, planned)
+
+    def _may_have_waves(self, rows: int) -> bool:
+        layout = self.program.experts
+        return rows >= _LEAST_WAVE_ROWS and rows * layout.top_k >= _SOME_ROWS * layout.experts
+
+    def _waves_within(self, rows: int, room: int) -> Waves:
+        return Waves.within(self.program.experts, room, int(rows * self._layer_trunk_bytes * _LINK_PER_TRUNK))
+
+    @cached_property
+    def _layer_trunk_bytes(self) -> int:
+        """On average. The largest matrix is the head, which few rows pass through."""
+        sizes = [buffer.size for buffer in self.program.buffers if buffer.region is Region.WEIGHTS]
+        return (sum(sizes) - max(sizes, default=0)) // self.program.experts.layers
+
+    def _room(self, rows: int, pages: int) -> int:
+        """Between a batch's buffers and the KV."""
+        return self.kv_offset(max(pages, self.own_pages) * self.holds_kv) - self.loan_bytes(rows, pages)
+
+    @cached_property
+    def _planned_loan(self) -> int:
+        """The least that the largest planned batch can run with. The workspace always has so much for it."""
+        layout, rows = self.program.experts, self.program.limits.planned_rows
+        return self.loan_bytes(rows) + self._may_have_waves(rows) * Waves.least(layout).ring_bytes(layout)
 
     def _buffer_bytes(self, rows: int, pages: int | None) -> int:
         """For any batch up to this size, since a smaller one may pack its buffers less well."""

@@ -4,12 +4,12 @@
 #include <cstring>
 
 EXPORT void exchange_start_step(const Exchange* exchange, u32 step, int advance, i64 cache_begin,
-                                i64 cache_end, i64 extra_staging_bytes, int first_layer, int end_layer) {
+                                i64 cache_end, const Waves* waves, int first_layer, int end_layer) {
   exchange->header->first_layer = first_layer;
   exchange->header->end_layer = end_layer;
   exchange->header->cache_begin = cache_begin;
   exchange->header->cache_end = cache_end;
-  exchange->header->extra_staging_bytes = extra_staging_bytes;
+  exchange->header->waves = *waves;
   exchange->header->advance = advance;
   ring(exchange->header->started, step);
   nudge(exchange->hub->planner_news);

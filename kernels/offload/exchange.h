@@ -8,6 +8,7 @@
 
 #include "kernels/offload/arena.h"
 #include "kernels/offload/helper_queue.h"
+#include "kernels/offload/task_shares.h"
 #include "kernels/profiler/recording.h"
 
 // Who computes an expert. PCIE is the primary, after it has fetched the expert.
@@ -35,21 +36,33 @@ struct Group {
   int count;
 };
 
+// A large batch whose cache has little room runs each layer's experts in several waves. They pass through a
+// ring of buffers just before the cache, which the link fills while earlier waves are computed.
+struct Waves {
+  int count;    // in a layer; without a ring there is one
+  int buffers;  // each for one wave; at most count + 1
+};
+
+constexpr int BEFORE_WAVES = -1;
+
 // A copy from the arena to the primary.
 struct alignas(64) Fetch {
   Blob source;
   i64 target;      // in the cache
   i64 write_back;  // where in the arena to save what the target holds, or -1; it may be the source
   i64 number;      // for ExchangeHeader::fetches_done, or 0 if nobody will wait for it
-  int bytes;
+  int bytes;       // 0 if the layer before has brought it to the ring
   int key;
-  int victim;  // the key to unmap, or -1
-  int stays;   // 0 if the target is a staging slot, which is not mapped
+  int victim;     // the key to unmap, or -1
+  int stays;      // 0 if the target is a staging slot, which is not mapped
+  int copied_in;  // the wave during which the copy runs, or BEFORE_WAVES; a plan lists them in this order
+  int used_in;    // the wave that computes the expert, if this layer does
 };
 
 struct CpuTask {
   Blob blob;
   int group;
+  int warm_bytes;  // of the blob, that the hint has brought into the processor's caches
 };
 
 struct Plan {
@@ -60,6 +73,9 @@ struct Plan {
   int groups;
   int layer;
   i64 earlier_cpu_tasks;  // of all plans before this one
+  i64 background_bytes;   // of the copies that run during the waves
+  // A bit for each of this layer's experts whose unfinished prefetch is given up. Its slot counts as empty.
+  u32 cancelled[MAX_EXPERTS / 32];
   Fetch fetch[2 * MAX_EXPERTS];
   Group group[MAX_EXPERTS];       // in order of first occurrence
   CpuTask cpu_task[MAX_EXPERTS];  // [cpu_groups], in the order in which their blobs arrive
@@ -67,10 +83,19 @@ struct Plan {
 };
 
 // An expert that the next layer's router would choose for this layer's rows.
-struct Prediction {
+struct alignas(8) Prediction {
   u16 expert;
   u16 rows;
+  int rank;  // if only one row would choose it
 };
+
+// The primary sums an expert's votes in one word. The ranks of several rows overflow, which does no harm.
+INLINE u32 prediction_vote(int rank) { return 1 + (u32(rank) << 24); }
+
+INLINE Prediction prediction_of(int expert, u32 votes) {
+  const u32 rows = votes & 0xFFFFFF;
+  return {u16(expert), u16(rows < 0xFFFF ? rows : 0xFFFF), rows == 1 ? int(votes >> 24) : 0};
+}
 
 // What the primary tells the planner about a layer. Each layer has its own, so a primary that holds all of a
 // layer's experts can go on before the planner has read it.
@@ -79,26 +104,35 @@ struct Mailbox {
   int rows;
   int misses;  // experts that the primary lacks; the planner checks it against its own table
   int predictions;
-  int waits;                    // for a plan, as it lacks a routed or a predicted expert
-  int experts_ns;               // what the primary took for the last layer's experts, once it had them
-  int trunk_ns;                 // from the end of the last layer to this post
-  int prefetch_ns;              // from the start of the last layer's prefetches to this post
-  int operand_bytes;            // of a row, for helpers
-  i64 posted_ns;                // by a CPU, if the run is recorded
+  int waits;          // for a plan: it lacks a routed or predicted expert, or prefetches are running
+  int experts_ns;     // what the primary took for the last layer's experts, once it had them
+  int trunk_ns;       // from the end of the last layer to this post
+  int operand_bytes;  // of a row, for helpers
+  i64 pending_bytes;  // of the last layer's prefetches, that are still to be copied
+  i64 posted_ns;      // by a CPU, if the run is recorded
   i64 operand_at, products_at;  // for peers: the primary's buffers, from the start of its cache
   Prediction prediction[MAX_EXPERTS];
   short ids[1];  // [rows * top_k]
 };
 
 // Predicted experts that are left to the CPU tier, which pulls them into the processor's caches while it is
-// idle. It only issues prefetch instructions, so a stale or half-written hint does no harm.
+// idle. It uses nothing that it reads there, so a stale hint does no harm.
 struct alignas(64) Hint {
-  static constexpr int MOST = 3;
-  u32 number;
+  static constexpr int MOST = 4;
+  u32 number;  // odd while the hint is being written
   int layer;
   int count;
   int expert[MOST];
   i64 offset[MOST];  // in the arena
+};
+
+// What the CPU tier's pool works on, for its guests: the threads of the planner and of a GPU's worker, which
+// would otherwise only poll.
+struct CpuRound {
+  Hint hint;       // while it warms
+  i64 first_task;  // else these of the plan, counted as in ExchangeHeader::cpu_tasks_done
+  int tasks;
+  TaskShares shares;
 };
 
 // Running totals. Each cache line has one writer.
@@ -112,7 +146,9 @@ struct Counters {
   // The CPU tier's
   alignas(64) i64 quantize_ns;
   i64 jobs_ns;
-  i64 thin_ns, thin_bytes;                     // jobs of about one row per expert
+  i64 thin_ns, thin_bytes;                               // jobs of about one row per expert
+  i64 thin_warm_bytes;                                   // of those, that hints had warmed
+  i64 warm_job_ns, warm_job_bytes, warm_job_warm_bytes;  // the same, of the thin jobs that were mostly warm
   i64 thick_ns, thick_bytes, thick_row_bytes;  // the other jobs; row bytes count a blob once per row
   // The primary's
   alignas(64) i64 fetch_ns;
@@ -134,8 +170,9 @@ struct ExchangeHeader {
   int first_layer;        // of those that the step posts
   int end_layer;
   i64 cache_begin, cache_end;  // the part of the cache that experts may use; buffers and KV have the rest
-  i64 extra_staging_bytes;     // just before cache_begin: more staging slots, for a large prefill
+  Waves waves;
   Hint hint;
+  alignas(64) u64 warmed;  // a hint's number in the upper half, and how many of its bytes have been pulled
   alignas(64) i64 assigned_ns;     // if the run is recorded
   alignas(64) i64 fetches_done;    // so that the store can reuse their slots
   alignas(64) i64 cpu_tasks_done;  // likewise
@@ -150,6 +187,7 @@ struct ExchangeHeader {
   Doorbell planner_news;           // these two sleep here, in the hub, whichever stage they wait for
   Doorbell cpu_news;
   Plan plan;
+  CpuRound cpu_round;
 
   // For statistics and messages.
   i64 arena_bytes, pinned_bytes;
@@ -173,6 +211,7 @@ struct Exchange {
   ArenaSlot* arena_slots;      // as many as the arena has
   int* entries;                // the plan's, group by group
   u8* operands;                // [rows][operand bytes]: the experts' input
+  u8* activated;               // [entries][operand bytes of down]: the CPU tier's, between its two matmuls
   float* results;              // [entries][hidden], unweighted; only the CPU tier and the helpers write them
   HelperQueue* helper_queues;  // [helpers]
   ExchangeHeader* hub;         // the last stage's header, in the host's address space
@@ -186,6 +225,7 @@ struct Exchange {
   int layers;
   int experts;
   int top_k;
+  int cpu_rows;  // `operands` and `results` have room for so many; a larger batch is all the primary's
   short helpers;
   short peers;  // those of the helpers that may be direct
 

@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from strata.kernels import abi, native
 from strata.kernels.abi import TIERS
 from strata.kernels.graph.expert_layout import ExpertLayout
+from strata.kernels.graph.waves import NO_WAVES, Waves
 from strata.kernels.profiler.recording import ACTIVITIES, recording_bytes
 from strata.shm.errors import StrataError
 from strata.shm.segment import Bytes
@@ -32,6 +33,8 @@ COUNTER_WORDS = ctypes.sizeof(abi.Counters) // 8
 PLAN_NS, QUANTIZE_NS, JOBS_NS, WAIT_NS = _words(abi.Counters, "plan_ns", "quantize_ns", "jobs_ns", "wait_ns")
 PREDICTIONS_FETCHED, PREDICTIONS_USED = _words(abi.Counters, "predictions_fetched", "predictions_used")
 THIN_NS, THIN_BYTES = _words(abi.Counters, "thin_ns", "thin_bytes")
+THIN_WARM_BYTES, WARM_JOB_NS = _words(abi.Counters, "thin_warm_bytes", "warm_job_ns")
+WARM_JOB_BYTES, WARM_JOB_WARM_BYTES = _words(abi.Counters, "warm_job_bytes", "warm_job_warm_bytes")
 THICK_NS, THICK_BYTES, THICK_ROW_BYTES = _words(abi.Counters, "thick_ns", "thick_bytes", "thick_row_bytes")
 FETCH_NS, FETCH_BYTES = _words(abi.Counters, "fetch_ns", "fetch_bytes")
 DISK_LOOKUPS, DISK_BYTES = _words(abi.Counters, "disk_lookups", "disk_bytes")
@@ -59,6 +62,12 @@ class ExchangeLayout:
     helpers: tuple[str, ...] = ()
     peers: int = 0  # among the helpers
     recorded: bool = False
+    sure_rows: int | None = None  # as in Limits
+
+    @property
+    def cpu_rows(self) -> int:
+        """The largest batch whose rows can travel. In a larger one, the primary computes every expert."""
+        return self.sure_rows or self.max_rows
 
     @property
     def mailbox_bytes(self) -> int:
@@ -66,7 +75,7 @@ class ExchangeLayout:
 
     @property
     def parts(self) -> dict[str, int]:
-        shapes, rows = self.experts.shapes, 0 if self.alone else self.max_rows
+        shapes, rows = self.experts.shapes, 0 if self.alone else self.cpu_rows
         keys = self.experts.layers * self.experts.experts
         sizes = {
             "header": ctypes.sizeof(abi.ExchangeHeader),
@@ -77,6 +86,7 @@ class ExchangeLayout:
             "arena_slots": _ARENA_SLOT.itemsize * (keys + abi.MAX_BOUNCE_SLOTS),
             "entries": 4 * self.max_rows * self.experts.top_k,
             "operands": rows * max(shape.operand_bytes for shape in shapes),
+            "activated": 0 if self.alone else self.activated_bytes,
             "results": 4 * rows * self.experts.top_k * max(shape.hidden for shape in shapes),
             "recording": recording_bytes(len(self.helpers)) * self.recorded,
             "helper_queues": len(self.helpers) * ctypes.sizeof(abi.HelperQueue),
@@ -89,9 +99,9 @@ class ExchangeLayout:
 
     @property
     def activated_bytes(self) -> int:
-        """What the CPU tier needs beside the segment, between its two matmuls."""
+        """What a CPU needs between its two matmuls."""
         widest = max(shape.activated_bytes for shape in self.experts.shapes)
-        return self.max_rows * self.experts.top_k * widest
+        return self.cpu_rows * self.experts.top_k * widest
 
 
 @dataclass(slots=True)
@@ -143,6 +153,7 @@ class Exchange:
             layers=self.layout.experts.layers,
             experts=self.layout.experts.experts,
             top_k=self.layout.experts.top_k,
+            cpu_rows=self.layout.cpu_rows,
             hub=native.address(self._hub),
             helpers=len(self.layout.helpers),
             peers=self.layout.peers,
@@ -169,12 +180,12 @@ class Exchange:
         cache_begin: int,
         layers: range | None = None,
         cache_end: int = WHOLE_CACHE,
-        extra_staging_bytes: int = 0,
+        waves: Waves = NO_WAVES,
     ) -> None:
         """Each step needs a new number. `layers` are those that it posts, by default all.
 
         The planner empties the cache's slots that are not wholly between `cache_begin` and `cache_end`.
-        It may use the `extra_staging_bytes` before `cache_begin` as staging slots.
+        The ring of the `waves` ends at `cache_begin`.
         """
         self.layers = layers = range(self.layout.experts.layers) if layers is None else layers
         self._host.exchange_start_step(
@@ -183,7 +194,7 @@ class Exchange:
             advance,
             cache_begin,
             cache_end,
-            extra_staging_bytes,
+            ctypes.byref(waves.native()),
             layers.start,
             layers.stop,
         )

@@ -21,6 +21,7 @@ struct CacheTables {
   i64 staging_offset;
   i64 staging_stride;
   int staging_slots;
+  int cpu_rows;  // the exchange has no room for the CPU tier's part in a larger batch
   int layers;
   int experts;
   int top_k;
@@ -93,6 +94,13 @@ class ExpertCache {
 
   void restore(int index) {
     slots_[index].node = pools_[slots_[index].pool].insert({-INFINITY, index}).first;
+  }
+
+  // The expert has not arrived after all. Its slot is the next to be taken.
+  void remove(int key) {
+    const int index = slot_of_[key];
+    withhold(index);
+    restore(index);
   }
 
   void place(int key, int index) {

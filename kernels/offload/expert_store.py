@@ -20,7 +20,7 @@ class ExpertStore:
         self, layout: ArenaLayout, exchange: Exchange, arena: Bytes, files: ExpertFiles | None, cores: int
     ) -> None:
         """It starts empty. `cores` is how many threads may copy within RAM at once."""
-        self.layout, self.exchange, self.files = layout, exchange, files
+        self.layout, self.exchange, self.arena, self.files = layout, exchange, arena, files
         offsets, layers = layout.slot_offsets(), layout.experts.native_layers()
         slots = exchange.arena_slots
         slots["offset"][: len(offsets)], slots["key"] = offsets, -1
@@ -44,9 +44,11 @@ class ExpertStore:
         )
 
     @classmethod
-    def simulated(cls, experts: ExpertLayout, helpers: int = 0) -> "ExpertStore":
+    def simulated(
+        cls, experts: ExpertLayout, helpers: int = 0, sure_rows: int | None = None
+    ) -> "ExpertStore":
         """A store that has no memory, and behaves as if it held every expert."""
-        layout = ExchangeLayout(experts, 1, alone=True, helpers=("helper",) * helpers)
+        layout = ExchangeLayout(experts, 1, alone=True, helpers=("helper",) * helpers, sure_rows=sure_rows)
         exchange = Exchange(layout, segment.private(layout.total_bytes), spin=False, patience_s=1)
         return cls(ArenaLayout(experts, experts.total_bytes, False), exchange, segment.private(0), None, 1)
 

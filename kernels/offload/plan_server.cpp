@@ -47,8 +47,10 @@ bool plan_tiers(Planner& planner, const Exchange& exchange, int layer) {
   const Mailbox& mailbox = exchange.mailbox(layer);
   if (layer == header.first_layer) {
     planner.begin_step(mailbox.rows, header.advance, header.cache_begin, header.cache_end, layer,
-                       header.extra_staging_bytes);
+                       header.waves);
   }
+  const u64 warmed = __atomic_load_n(&header.warmed, __ATOMIC_RELAXED);
+  planner.set_warmed_bytes(warmed >> 32 == header.hint.number ? u32(warmed) : 0);
   const int lacking =
       planner.plan(layer, mailbox.ids, mailbox.rows * exchange.top_k, mailbox, header.plan, exchange.entries);
   if (lacking != mailbox.misses) {
@@ -115,7 +117,9 @@ EXPORT bool planner_serve(PlannedStage* first, int count, i64 spin_ns, i64 idle_
   auto stage = stages.end();
   const auto any_news = [&](u32) {
     std::ranges::for_each(stages, order_due_fills);
-    const auto works = [](const PlannedStage& each) { return each.planner->store().continue_idle_copy(); };
+    const auto works = [](const PlannedStage& each) {
+      return (each.guest && each.work_as_guest(each.guest)) || each.planner->store().continue_idle_copy();
+    };
     while ((stage = std::ranges::find_if(stages, has_news)) == stages.end() &&
            std::ranges::any_of(stages, works)) {
     }

@@ -10,6 +10,8 @@ from numpy.typing import NDArray
 from strata.kernels import abi, native
 from strata.kernels.offload.expert_store import ExpertStore
 
+_ANY_ROWS = 2**31 - 1
+
 
 class Planner:
     """Its arrays are indexed by key. `policy` may be changed between steps."""
@@ -41,6 +43,7 @@ class Planner:
             staging_offset=staging_offset or 0,
             staging_stride=layout.largest_blob,
             staging_slots=0 if staging_offset is None else layout.staging_bytes // layout.largest_blob,
+            cpu_rows=store.exchange.layout.sure_rows or _ANY_ROWS,
             layers=layout.layers,
             experts=layout.experts,
             top_k=layout.top_k,
@@ -53,11 +56,12 @@ class Planner:
 class PlanServer:
     """Plans for every stage, from one thread."""
 
-    def __init__(self, planners: list[Planner]) -> None:
+    def __init__(self, planners: list[Planner], idle_work: tuple[int, int] | tuple[()] = ()) -> None:
+        """`idle_work` are the fields of a PlannedStage that make this thread a guest of the CPU tier."""
         self._planners = planners
         self._stages = (abi.PlannedStage * len(planners))(
             *(
-                abi.PlannedStage(each.handle, ctypes.addressof(each.store.exchange.view), -1)
+                abi.PlannedStage(each.handle, ctypes.addressof(each.store.exchange.view), -1, *idle_work)
                 for each in planners
             )
         )

@@ -4,14 +4,20 @@
 
 #include "kernels/offload/planner.h"
 
-// Plans and settles one layer, as a step of its own and with the link idle.
-EXPORT int simulate_layer(Planner* planner, int layer, const short* ids, const Mailbox* mailbox, int advance,
-                          i64 cache_begin, i64 cache_end, Plan* plan, int* entries) {
-  planner->begin_step(mailbox->rows, advance, cache_begin, cache_end);
+EXPORT void simulate_step_start(Planner* planner, int rows, int advance, i64 cache_begin, i64 cache_end,
+                                const Waves* waves) {
+  planner->begin_step(rows, advance, cache_begin, cache_end, 0, *waves);
+}
+
+// Plans and settles one layer of that step.
+EXPORT int simulate_layer(Planner* planner, int layer, const short* ids, const Mailbox* mailbox,
+                          i64 warmed_bytes, Plan* plan, int* entries, Hint* hint) {
+  planner->set_warmed_bytes(warmed_bytes);
   const int lacking =
       planner->plan(layer, ids, mailbox->rows * planner->tables().top_k, *mailbox, *plan, entries);
   if (lacking < 0) return lacking;
   planner->look_ahead(*mailbox, *plan);
+  planner->write_hint(*hint);
   u8 tiers[MAX_EXPERTS];
   Counters counters = {};
   planner->settle(*plan, entries, tiers, counters);
@@ -25,6 +31,7 @@ EXPORT void simulate_steps(Planner* planner, const short* ids, const int* rows, 
   const CacheTables& tables = planner->tables();
   const auto plan = std::make_unique<Plan>();
   const auto mailbox = std::make_unique<Mailbox>();
+  mailbox->waits = true;
   Counters counters = {};
   std::vector<int> entries;
   for (int step = 0; step < steps; step++) {

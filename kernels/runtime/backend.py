@@ -14,6 +14,7 @@ from strata.kernels.graph.batch import Batch
 from strata.kernels.graph.buffer import Buffer, Region
 from strata.kernels.graph.op import Op, OpType, Runtime
 from strata.kernels.graph.program import Pass, Program
+from strata.kernels.graph.waves import NO_WAVES, Waves
 from strata.kernels.graph.workspace import Workspace
 from strata.kernels.offload.exchange import Exchange
 from strata.kernels.offload.pinning import PinnedMemory
@@ -37,7 +38,7 @@ class Backend(abc.ABC):
         self.program = program
         # Experts may use the cache between these two offsets. The batch's buffers and the KV have the rest.
         self.loan_bytes = self.cache_end = 0
-        self.extra_staging_bytes = 0  # the end of the loan
+        self.waves = NO_WAVES  # their ring is the end of the loan
         self.open_pages = program.limits.reserved_pages or program.limits.pages
         # Pages that the expert cache lends lie in the workspace, each with its index beside it.
         self._in_workspace = () if program.limits.reserved_pages is None else (Region.PAGES, Region.INDEX)
@@ -47,8 +48,9 @@ class Backend(abc.ABC):
         self._capacity = 0
         self._pass = Pass.STEP
         self._recorded: set[int] = set()
+        self._graph_keys: dict[tuple[int, Pass, bool, Waves], int] = {}
         self._graph_key = 0  # of the recorded graph for the prepared pass and capacity
-        self._loans: dict[int, tuple[int, int]] = {}  # buffers and staging, by capacity, for the open pages
+        self._loans: dict[int, tuple[int, Waves]] = {}  # by capacity, for the open pages
 
     def load(self) -> None:
         self.allocate_program()
@@ -161,12 +163,13 @@ class Backend(abc.ABC):
         """
         experts = self.program.experts
         self._workspace, self._route_prior, self._layers = workspace, route_prior, experts.native_layers()
-        self._arena = arena  # the ops point into it
+        self.arena = arena  # the ops point into it
         self._reads_ahead, keys = reads_ahead, experts.layers * experts.experts
         self._starts[Region.SCRATCH] = self._allocate(
             workspace.cache_start if offsets is None else workspace.total_bytes, Region.SCRATCH
         )
         self.cache_address = self._starts[Region.SCRATCH] + workspace.cache_start
+        self._has_cache = offsets is not None
         self.cache_end, self._can_miss = workspace.cache_bytes, not workspace.complete
         if self._in_workspace:
             self._starts[Region.PAGES] = self.cache_address + workspace.kv_offset(self.program.limits.pages)
@@ -195,11 +198,13 @@ class Backend(abc.ABC):
         if capacity not in self._loans:
             self._loans[capacity] = (
                 self._workspace.loan_bytes(capacity, self.open_pages),
-                self._workspace.extra_staging_bytes(capacity, self.open_pages),
+                self._workspace.waves(capacity, self.open_pages) if self._has_cache else NO_WAVES,
             )
-        buffer_bytes, self.extra_staging_bytes = self._loans[capacity]
-        self._lend(buffer_bytes + self.extra_staging_bytes, self._workspace.cache_end(self.open_pages))
-        self._graph_key = 2 * (capacity * len(Pass) + kind) + self._can_miss
+        buffer_bytes, self.waves = self._loans[capacity]
+        ring_bytes = self.waves.ring_bytes(self.program.experts)
+        self._lend(buffer_bytes + ring_bytes, self._workspace.cache_end(self.open_pages))
+        variant = (capacity, kind, self._can_miss, self.waves)
+        self._graph_key = self._graph_keys.setdefault(variant, len(self._graph_keys))
         if self._graph_key not in self._recorded:
             self._recorded.add(self._graph_key)
             ops = self.program.pass_ops(kind, predicts=self._reads_ahead or self._can_miss)

@@ -70,8 +70,10 @@ class LayerTraffic {
       if (!tables_.helper_queues[helper].direct) urgent_.push_back(first_dispatch_[helper]);
     });
     for (int index = 0, last = -1; index < plan.fetches + plan.prefetches; index++) {
+      if (plan.fetch[index].bytes == 0) continue;
+      const bool is_first = last < 0;
       last = add(HOST, OWN_DEVICE, plan.fetch[index].source.offset, plan.fetch[index].bytes, {last});
-      if (index == 0) follow_urgent(last);
+      if (is_first) follow_urgent(last);
       if (index == plan.fetches - 1) urgent_.assign(1, last);
     }
     for (int helper = 0; helper < tables_.helpers; helper++) {

@@ -108,7 +108,8 @@ def _plan_run(
     memory = fit_in_ram(plan_memory(run, file), machine.available_bytes, auto, experts, prefix_cache)
     check_fit(memory, machine.available_bytes, f". {wsl.RAM_ADVICE}" if machine.wsl else "")
     threads, spin = choose_threads(config, memory.run.device, machine)  # `fit` may have dropped helpers
-    return memory.with_run(replace(memory.run, threads=threads, spin=spin))
+    guests = count_guests(memory.run.device, machine, threads) if spin and config.cpu.threads == "auto" else 0
+    return memory.with_run(replace(memory.run, threads=threads, spin=spin, guests=guests))
 
 
 def choose_threads(config: Config, device: DeviceSpec | None, machine: Machine) -> tuple[int, bool]:
@@ -119,6 +120,14 @@ def choose_threads(config: Config, device: DeviceSpec | None, machine: Machine) 
     free = min(machine.usable_cores - (others - polling), machine.running_threads - others)
     threads = max(1, free) if config.cpu.threads == "auto" else config.cpu.threads
     return threads, threads + others <= machine.running_threads
+
+
+def count_guests(device: DeviceSpec | None, machine: Machine, threads: int) -> int:
+    """The planner and a GPU's worker compute misses too, if they have whole cores to poll on."""
+    if device is None or device.stages:  # another stage's plan would have to wait for the planner
+        return 0
+    spare = machine.usable_cores - threads - sum(each.threads for each in device.team if not each.is_gpu)
+    return max(0, min(spare, 1 + device.is_gpu))
 
 
 def _announce(config: Config, machine: Machine, memory: MemoryPlan, context_ceiling: int) -> None:

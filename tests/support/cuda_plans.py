@@ -8,6 +8,7 @@ from strata.kernels.cuda.launcher import Launcher
 from strata.kernels.cuda.modules import Module
 from strata.kernels.graph.op import Runtime
 from strata.kernels.graph.program import Limits
+from strata.kernels.graph.waves import NO_WAVES, Waves
 
 LIMITS = Limits(rows=16384, context=262144, slots=8, pages=8192, mtp=True, resident_pages=64)
 SHARED_BYTES = {75: 64 * 1024, 86: 99 * 1024}  # the least that any card of that generation or later has
@@ -38,6 +39,8 @@ class RecordingQueue:
     def follow(self, other):
         pass
 
+    follow_mark = mark = follow
+
 
 def planned_launches(target):
     """The distinct launches of every pass and capacity, with a full expert cache and with a partial one."""
@@ -49,5 +52,6 @@ def planned_launches(target):
         for kind in program.passes:
             for can_miss in (False, True):
                 ops = [(op.type, op.bind(id, supply)) for op in program.pass_ops(kind, predicts=can_miss)]
-                Launcher(target, queues, capacity, can_miss, 1, 1).launch_pass(1, ops)
+                waves = Waves(2, 2) if can_miss and capacity == 4096 else NO_WAVES
+                Launcher(target, queues, capacity, can_miss, 1, 1, waves).launch_pass(1, ops)
     return launches

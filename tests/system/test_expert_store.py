@@ -12,9 +12,7 @@ import pytest
 from threaded_workers import threaded_run
 from topologies import DEVICES, mixed_model, random_ids
 
-from strata.kernels.abi import CPU
 from strata.kernels.graph import ngram_table
-from strata.kernels.graph.workspace import Workspace
 from strata.kernels.offload import expert_files, pinning
 from strata.kernels.offload.exchange import Exchange
 from strata.model.gguf.reader import GgufFile
@@ -137,24 +135,6 @@ def test_with_nothing_pinned_the_cache_adapts_and_prompts_run_on_the_device(mode
     assert start.ram.pinned_bytes == 0
     assert decoded.ram.bounced_bytes > 0 and decoded.locations != start.locations
     assert end.ram.bounced_bytes > decoded.ram.bounced_bytes and end.prompt.lookups.pcie > 0
-
-
-@pytest.mark.parametrize("ram", [1, 0.1])
-@pytest.mark.parametrize("backend", DEVICES)
-def test_a_large_prefill_gets_staging_slots_if_a_blob_size_has_few_in_the_cache(
-    model, total, backend, ram, monkeypatch
-):
-    def prefill(cache):
-        """The answer, and the first layer's lookups on the CPU. That layer's plan depends on no timing."""
-        values = {"device": device(backend, cache), "chunk": 128, "expert_ram_bytes": int(ram * total)}
-        with threaded_run(model, **values) as run:
-            answer = run.answer([random_ids(128, seed=0)], 1)
-            return answer, sum(tiers[CPU] for tiers in run.statistics().by_expert[0])
-
-    (expected, _), (answer, on_cpu) = prefill(1.0), prefill(0.5)
-    monkeypatch.setattr(Workspace, "extra_staging_bytes", lambda *_: 0)
-    assert answer == expected
-    assert on_cpu < prefill(0.5)[1]
 
 
 def test_a_prompt_reads_each_absent_expert_once_and_displaces_one_layers_worth(tiny_gguf):

@@ -79,7 +79,9 @@ def with_pool(memory: MemoryPlan, ram_bytes: int) -> MemoryPlan:
 def _best_slots(memory: MemoryPlan, device_bytes: int, most: int) -> int:
     """For a GPU, if the slots' state and the KV of short rows come out of the expert cache."""
     program = memory.program
-    room = device_bytes - program.sizes[Region.WEIGHTS] - program.scratch_bytes(program.limits.rows, 1)
+    room = (
+        device_bytes - program.sizes[Region.WEIGHTS] - program.scratch_bytes(program.limits.planned_rows, 1)
+    )
     slot_bytes = program.state_bytes + _TYPICAL_ROW_PAGES * program.page_bytes
     most = max(1, min(most, (room - _least_cache_bytes(program)) // slot_bytes))
     asked = memory.asked_cache_bytes or room

@@ -116,7 +116,7 @@ class MemoryPlan:
     @property
     def context_bytes(self) -> int:
         """All that is in proportion to the context, wherever it lies."""
-        program, rows = self.program, self.program.limits.rows
+        program, rows = self.program, self.program.limits.planned_rows
         return max(self.kv_bytes + program.scratch_bytes(rows) - program.scratch(rows)[1], 1)
 
     @property
@@ -138,8 +138,6 @@ class MemoryPlan:
             + self.exchange.total_bytes
             + len(self.stages) * READER_BYTES,
         }
-        if self.run.device:
-            needs["processes"] += self.exchange.activated_bytes
         if self.run.device and self.run.device.is_gpu:  # the logit biases; unpinned, they are barely touched
             needs["processes"] += 4 * self.program.limits.logits_rows * self.program.vocabulary
         needs["processes"] += sum(
@@ -237,7 +235,7 @@ def plan_memory(run: RunSpec, file: GgufFile | None = None) -> MemoryPlan:
     resident_pages = -(-run.kv_resident // PAGE) if pages_in_ram else None
     borrows = run.device and run.reserved_pages and run.reserved_pages < pages
     limits = Limits(
-        run.chunk,
+        run.long_chunk or run.chunk,
         run.context,
         run.slots,
         pages,
@@ -246,6 +244,7 @@ def plan_memory(run: RunSpec, file: GgufFile | None = None) -> MemoryPlan:
         resident_pages,
         logits_rows=min(max(run.slots, Limits.logits_rows), MAX_LOGITS_ROWS),
         reserved_pages=run.reserved_pages if borrows else None,
+        sure_rows=run.chunk if run.long_chunk else None,
     )
     program, weights = trace_model(file or open_model(run), limits)
     if mtp and run.drafter == "mtp" and Pass.FOLLOW not in program.passes:
@@ -262,4 +261,7 @@ def _lay_out_exchange(program: Program, device: DeviceSpec | None, recorded: boo
         return ExchangeLayout(program.experts, program.limits.rows, alone=True, recorded=recorded)
     names = tuple(helper.name for helper in device.helpers)
     peers = sum(helper.role == "peer" for helper in device.helpers)
-    return ExchangeLayout(program.experts, program.limits.rows, False, device.name, names, peers, recorded)
+    limits = program.limits
+    return ExchangeLayout(
+        program.experts, limits.rows, False, device.name, names, peers, recorded, limits.sure_rows
+    )

@@ -12,6 +12,7 @@ _DESKTOP_BYTES = 3 << 29  # left to other programs; a cache that the system swap
 _PREFIX_CACHE_BYTES = 8 << 30  # the most that it takes unasked
 _SHORT_PREFIX_CACHE_BYTES = 1 << 30  # the same, when experts need the RAM
 _SHORT_CHUNK = 4096  # every chunk of a prefill reads all absent experts, so chunks must be large
+_LONG_CHUNKS = 4  # a long prompt's batch may hold so many chunks
 _LEAST_LAYERS = 2  # of experts in RAM: a prefill uses one while it reads the next
 
 
@@ -39,6 +40,7 @@ def fit_in_ram(
         memory = fit(largest, budget, auto)
     else:
         return _fit_short(largest, available, others, auto, prefix_cache)
+    memory = _with_long_chunks(memory, budget - (prefix_cache.size or 0))
     spare = max(0, budget - sum(memory.ram.values()))
     return _with_prefix_cache(memory, prefix_cache.of(spare), min(spare // 4, _PREFIX_CACHE_BYTES))
 
@@ -88,6 +90,16 @@ def _with_large_chunks(memory: MemoryPlan) -> MemoryPlan:
     run = memory.run
     chunk = min(_SHORT_CHUNK, run.context)
     return memory.replan(replace(run, chunk=chunk)) if run.adaptive_chunk and run.chunk < chunk else memory
+
+
+def _with_long_chunks(memory: MemoryPlan, budget: int) -> MemoryPlan:
+    """Lets a long prompt fetch the experts less often. It borrows more of the cache, which RAM must back."""
+    run = memory.run
+    is_plain = len(run.devices) == 1 and run.expert_ram_bytes is None and run.pinned_bytes is None
+    if not (is_plain and run.adaptive_chunk and not run.batch_job and run.chunk < run.context):
+        return memory
+    longer = memory.replan(replace(run, long_chunk=min(_LONG_CHUNKS * run.chunk, run.context)))
+    return longer if sum(longer.ram.values()) <= budget else memory
 
 
 def _with_prefix_cache(memory: MemoryPlan, asked: int | None, default: int) -> MemoryPlan:

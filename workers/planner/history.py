@@ -21,7 +21,7 @@ from strata.workers.memory_plan import MemoryPlan
 from strata.workers.planner.profile import read_profile, write_profile
 
 _POSITIONS = 50_000  # the history counts as so many tokens at most, so it follows a change of work
-_COSTS = ("link_ns_per_byte", "cpu_ns_per_byte", "cpu_row_ns_per_byte")
+_COSTS = ("link_ns_per_byte", "cpu_ns_per_byte", "cpu_warm_ns_per_byte", "cpu_row_ns_per_byte")
 # A stored cost moves back towards the default by this share of their ratio's logarithm. Otherwise a tier that
 # was slow once would get no work, and so would never be measured again.
 _FORGETTING = 0.1

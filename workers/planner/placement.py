@@ -16,7 +16,7 @@ HALF_LIFE = 32.0  # positions
 _FILL_MARGIN = 1.0  # a CPU miss is cached if it has this many more recent uses than the victim
 _HELPER_MARGIN = 1.0  # the lead over the victim, in half-lives, at which a helper caches an expert
 _RARE = 2.0**-20  # the recent uses of an expert that has had none
-_MEMORY_BYTES = 2e9  # measured speeds follow about the last so many bytes
+_MEMORY_BYTES = 1e9  # measured speeds follow about the last so many bytes
 
 
 def start_planner(
@@ -35,6 +35,7 @@ def start_planner(
         pcie_share=-1 if pcie_share is None else pcie_share,
         link_ns_per_byte=1 / 25,
         cpu_ns_per_byte=1 / 40,
+        cpu_warm_ns_per_byte=1 / 100,
         cpu_row_ns_per_byte=1 / 200,
         half_life=HALF_LIFE,
         fill_margin=_FILL_MARGIN,
@@ -110,15 +111,25 @@ class CostTracker:
         policy.link_ns_per_byte = _blend(
             policy.link_ns_per_byte, new[exchange.FETCH_NS], new[exchange.FETCH_BYTES]
         )
-        policy.cpu_ns_per_byte = _blend(
-            policy.cpu_ns_per_byte, new[exchange.THIN_NS], new[exchange.THIN_BYTES]
+        # Each of the CPU's two costs is taken from the jobs in which most bytes had that cost.
+        cold, warm = policy.cpu_ns_per_byte, policy.cpu_warm_ns_per_byte
+        warm_job_ns, warm_bytes = new[exchange.WARM_JOB_NS], new[exchange.WARM_JOB_WARM_BYTES]
+        cold_part_ns = (new[exchange.WARM_JOB_BYTES] - warm_bytes) * cold
+        policy.cpu_warm_ns_per_byte = _blend(warm, _rest(warm_job_ns, cold_part_ns), warm_bytes)
+        cold_job_ns, warm_part = (
+            new[exchange.THIN_NS] - warm_job_ns,
+            new[exchange.THIN_WARM_BYTES] - warm_bytes,
         )
+        cold_bytes = new[exchange.THIN_BYTES] - new[exchange.WARM_JOB_BYTES] - warm_part
+        policy.cpu_ns_per_byte = _blend(cold, _rest(cold_job_ns, warm_part * warm), cold_bytes)
         first_rows = new[exchange.THICK_BYTES]
-        further_ns = max(
-            new[exchange.THICK_NS] - first_rows * policy.cpu_ns_per_byte, 0.1 * new[exchange.THICK_NS]
-        )
+        further_ns = _rest(new[exchange.THICK_NS], first_rows * policy.cpu_ns_per_byte)
         further_rows = new[exchange.THICK_ROW_BYTES] - first_rows
         policy.cpu_row_ns_per_byte = _blend(policy.cpu_row_ns_per_byte, further_ns, further_rows)
+
+
+def _rest(measured_ns: float, estimated_part_ns: float) -> float:
+    return max(measured_ns - estimated_part_ns, 0.1 * measured_ns)
 
 
 def _blend(cost: float, nanoseconds: float, size: int) -> float:

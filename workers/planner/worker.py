@@ -3,6 +3,7 @@
 import numpy as np
 from numpy.typing import NDArray
 
+from strata.kernels.cpu.miss_server import PLANNER_GUEST, Guest
 from strata.kernels.graph.workspace import Workspace
 from strata.kernels.offload.expert_store import ExpertStore
 from strata.kernels.offload.planner import Planner, PlanServer
@@ -24,11 +25,13 @@ def run(spec: WorkerSpec, channel: Channel) -> None:
     if (planners := _start_planners(memory, uses, spec, channel)) is None:
         return
     history.restore_costs(memory, planners)
+    store = planners[0].store
+    guest = Guest(store.exchange, store.arena, spec.run.isa, PLANNER_GUEST) if spec.run.guests else None
+    server = PlanServer(planners, guest.native_work if guest else ())
     channel.send(SUPERVISOR, messages.Ready(PLANNER))
 
-    server = PlanServer(planners)
     trackers = [CostTracker(planner.policy, planner.store.exchange.counters) for planner in planners]
-    busy, spin_ns = False, planners[0].store.exchange.spin_ns
+    busy, spin_ns = False, store.exchange.spin_ns
     while busy or not isinstance(channel.receive(0), messages.Stop):
         busy = server.serve(spin_ns * busy, _IDLE_NS)
         for tracker in trackers:
@@ -82,7 +85,9 @@ def _place(
     own, helpers = offers[stage.exchange.primary], [offers[name] for name in stage.exchange.helpers]
     workspace, limits = Workspace(stage.program, own.cache_bytes), stage.program.limits
     store.set_pinned_bytes(own.pinned_bytes)
-    store.set_borrowed_bytes(workspace.loan_bytes(limits.rows, limits.reserved_pages))
+    store.set_borrowed_bytes(
+        workspace.borrowed_bytes(limits.planned_rows, limits.reserved_pages or limits.pages)
+    )
     planner = start_planner(
         store,
         own.cache_bytes,

@@ -22,9 +22,18 @@ class ChunkSizer:
     again, and the requests that decode wait longer for each token.
     """
 
-    def __init__(self, ceiling: int, refill_seconds: Callable[[int], float], batch_job: bool = False) -> None:
-        """`refill_seconds` is the cost of the experts that a batch of so many rows would evict."""
-        self._ceiling = ceiling
+    def __init__(
+        self,
+        ceiling: int,
+        refill_seconds: Callable[[int], float],
+        batch_job: bool = False,
+        most_rows: Callable[[int], int] = lambda _: 0,
+    ) -> None:
+        """`refill_seconds` is the cost of the experts that a batch of so many rows would evict.
+
+        `most_rows` may let a longer prefill exceed the ceiling, so that it fetches the experts less often.
+        """
+        self._ceiling, self._most_rows = ceiling, most_rows
         self._latency_counts = not batch_job
         self._refill_seconds = refill_seconds
         self._samples: dict[int, deque[tuple[int, int, float]]] = {}
@@ -38,6 +47,8 @@ class ChunkSizer:
 
     def width(self, rows: int, attended: int, decoding: int) -> int:
         """For the next batch, when `rows` of prefill are pending and so many requests decode."""
+        if rows > self._ceiling and not decoding and (most := self._most_rows(rows)) > self._ceiling:
+            return most
         if rows + decoding <= _NARROWEST or max(self._samples, default=0) - min(self._samples, default=0) < 2:
             return self._ceiling  # similar widths cannot separate a batch's cost from a row's
         # The fit is trusted only down to half of the narrowest measured width.

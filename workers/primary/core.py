@@ -32,7 +32,7 @@ class EngineCore:
         self._outbox: list[messages.Message] = []  # for the router
         self.prefixes = PrefixCache(runner.storage, run.offloaded_bytes, run.reserved_pages, run.batch_job)
         chunk_sizer = (
-            ChunkSizer(runner.largest_chunk(run.chunk), runner.refill_seconds, run.batch_job)
+            ChunkSizer(run.chunk, runner.refill_seconds, run.batch_job, runner.most_rows)
             if run.adaptive_chunk
             else None
         )

@@ -98,8 +98,8 @@ class PipelineRunner:
     def read_logits(self, first: int, count: int) -> Bytes:
         return self._own.read_logits(first, count)
 
-    def largest_chunk(self, rows: int) -> int:
-        return self._own.largest_chunk(rows)
+    def most_rows(self, wanted: int) -> int:
+        return self.program.limits.planned_rows
 
     def refill_seconds(self, rows: int) -> float:
         return self._own.refill_seconds(rows)

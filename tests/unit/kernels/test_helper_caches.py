@@ -8,7 +8,7 @@ import pytest
 
 from strata.kernels.abi import OTHER_GPU, PRIMARY, HelperQueue
 from strata.kernels.graph.expert_layout import ExpertLayout, ExpertShape
-from strata.kernels.offload.simulation import plan_layer, replay
+from strata.kernels.offload.simulation import plan_layer, replay, start_step
 from strata.kernels.quant.formats import Q4_K, Q6_K
 from strata.workers.planner.placement import simulated_planner
 
@@ -40,16 +40,10 @@ def test_caches_stay_disjoint_and_no_held_expert_is_fetched(helpers, share):
         report_some_fills(planner, chance)
         layer = batch % LAYOUT.layers
         ids = np.array([chance.sample(range(32), 4) for _ in range(chance.choice([1, 1, 5]))], np.int16)
-        predictions = dict.fromkeys(chance.sample(range(32), 4), 1) if layer < 3 else {}
+        predictions = [(expert, 1, 0) for expert in chance.sample(range(32), 4 * (layer < 3))]
         held = (planner.helper_offsets >= 0).any(axis=0)
-        plan, _ = plan_layer(
-            planner,
-            layer,
-            ids,
-            predictions,
-            50_000,
-            range(chance.choice([0] * 9 + [3 * SMALL.blob_bytes]), 1 << 40),
-        )
+        start_step(planner, len(ids), cache=range(chance.choice([0] * 9 + [3 * SMALL.blob_bytes]), 1 << 40))
+        plan, *_ = plan_layer(planner, layer, ids, predictions, trunk_ns=50_000)
 
         assert not any(held[fetch.key] for fetch in plan.fetch[: plan.fetches + plan.prefetches])
         for group in plan.group[: plan.groups]:

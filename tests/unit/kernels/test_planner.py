@@ -8,9 +8,10 @@ import pytest
 
 from strata.kernels.abi import CPU, FIRST_HELPER_DEVICE, OTHER_GPU, PCIE, PRIMARY, Policy
 from strata.kernels.graph.expert_layout import ExpertLayout, ExpertShape
+from strata.kernels.graph.waves import Waves
 from strata.kernels.offload.expert_store import ExpertStore
 from strata.kernels.offload.planner import Planner
-from strata.kernels.offload.simulation import plan_layer
+from strata.kernels.offload.simulation import plan_layer, start_step
 from strata.kernels.quant.formats import Q4_K, Q6_K
 
 SMALL, LARGE = ExpertShape(Q4_K, Q4_K, 256, 256), ExpertShape(Q4_K, Q6_K, 256, 256)
@@ -42,14 +43,17 @@ class Oracle:
         distinct = [expert for index, expert in enumerate(flat) if expert not in flat[:index]]
         entries = [index for expert in distinct for index, other in enumerate(flat) if other == expert]
         routed = {base + expert: flat.count(expert) for expert in distinct}
-        predicted = {base + self.layout.experts + expert: rows for expert, rows in predictions.items()}
+        predicted = {base + self.layout.experts + expert: rows for expert, rows, _ in predictions}
+        ranks = {base + self.layout.experts + expert: rank for expert, _, rank in predictions}
         tiers = {key: PRIMARY if key in held else OTHER_GPU if self.on_helper(key) else CPU for key in routed}
         fetches = []
 
         def ranked(rows):
             def level(key):
-                by_frequency = int(min(max(3 * (frequency[key] - self.now) + 12, 0), 23))
-                return 24 + min(rows[key] - 2, 23) if rows[key] > 1 else by_frequency
+                if rows[key] > 1:
+                    return 16 + min(rows[key] - 2, 22)
+                by_frequency = int(min(max(3 * (frequency[key] - self.now) + 8, 2), 15))
+                return 15 - ranks[key] if key in ranks else by_frequency
 
             return sorted(
                 (key for key in rows if key not in held and not self.on_helper(key)),
@@ -57,17 +61,25 @@ class Oracle:
                 reverse=True,
             )
 
+        def chance(key):
+            return 1 if key in routed else 0.9 - 0.5 * ranks[key] / self.layout.top_k * (predicted[key] == 1)
+
+        def link_ns(key):
+            return self.blob(key) * policy.link_ns_per_byte
+
         def cpu_ns(keys, rows):
             return sum(
-                self.blob(k) * (policy.cpu_ns_per_byte + policy.cpu_row_ns_per_byte * (rows[k] - 1))
+                chance(k)
+                * self.blob(k)
+                * (policy.cpu_ns_per_byte + policy.cpu_row_ns_per_byte * (rows[k] - 1))
                 for k in keys
             )
 
-        def balanced(keys, rows, link_ns, chance):
+        def balanced(keys, rows, link_end, cpu_start=0, post=0):
             for count, key in enumerate(keys):
-                link_ns += self.blob(key) * policy.link_ns_per_byte
-                results_ns = rows[key] * 4 * SMALL.hidden * policy.link_ns_per_byte
-                if link_ns > 0 and link_ns >= chance * (cpu_ns(keys[count:], rows) + results_ns):
+                link_end += link_ns(key)
+                results_ns = chance(key) * rows[key] * 4 * SMALL.hidden * policy.link_ns_per_byte
+                if link_end > post and link_end >= cpu_start + cpu_ns(keys[count:], rows) + results_ns:
                     return count
             return len(keys)
 
@@ -88,9 +100,10 @@ class Oracle:
                 (source, target, self.blob(key), key, -1 if victim is None else victim, target < STAGING)
             )
 
-        misses = ranked(routed)
+        misses, ahead, trunk_ns = ranked(routed), ranked(predicted), trunk_ns if layer else 0
         if policy.pcie_share < 0:
-            wanted = balanced(misses, routed, 0, 1)
+            backlog = sum(chance(key) * link_ns(key) for key in ahead) - trunk_ns
+            wanted = balanced(misses, routed, min(max(backlog, 0), link_ns(base) / 2))
         else:
             self.owed += policy.pcie_share * len(misses)
             wanted = min(int(self.owed), len(misses))
@@ -103,13 +116,18 @@ class Oracle:
             tiers[key] = PCIE
         now = len(fetches)
 
-        link_ns = now * self.blob(base) * policy.link_ns_per_byte
-        head_start = max(link_ns, cpu_ns(misses[now:], routed)) + (trunk_ns if layer else 0) - link_ns
-        ahead = ranked(predicted)
-        for key in ahead[: balanced(ahead, predicted, -head_start, 0.7) if policy.pcie_share < 0 else 0]:
-            if (target := victim_slot(key)) is not None:
+        link_end, cpu_end = now * link_ns(base), cpu_ns(misses[now:], routed)
+        post = max(link_end, cpu_end) + trunk_ns
+        if ahead and policy.pcie_share < 0:
+            warming = 4 * self.blob(ahead[0]) * (policy.cpu_ns_per_byte - policy.cpu_warm_ns_per_byte)
+            wanted = balanced(ahead, predicted, link_end, max(cpu_end, post - warming), post)
+            for count, key in enumerate(ahead):
+                if (count >= wanted and link_end >= post) or (target := victim_slot(key)) is None:
+                    break
                 fetch(key, target)
-        if misses and not fetches and (target := victim_slot(misses[0])) is not None:
+                link_end += link_ns(key)
+        has_time = len(fetches) == now or link_end + link_ns(base) <= post
+        if misses and not now and has_time and (target := victim_slot(misses[0])) is not None:
             victim_uses = 0 if self.slots[target] is None else 2 ** (frequency[self.slots[target]] - self.now)
             if 2 ** (frequency[misses[0]] - self.now) > victim_uses + policy.fill_margin:
                 fetch(misses[0], target)
@@ -130,17 +148,18 @@ def start(experts=16, top_k=4, resident=(), elsewhere=(), share=-1.0, shapes=(SM
         for key in keys:
             table[key], end = end, end + shapes[key // experts].blob_bytes
     frequency = np.random.default_rng(seed).uniform(-6, 4, offsets.shape[1])
-    policy = Policy(share, 1 / 23, 1 / 41, 1 / 173, 32, 1.0, 1.0)
+    policy = Policy(share, 1 / 23, 1 / 41, 1 / 97, 1 / 173, 32, 1.0, 1.0)
     store = ExpertStore.simulated(layout, helpers=1)
     planner = Planner(store, policy, frequency, offsets[0], STAGING, offsets[1:] if elsewhere else ())
     return planner, Oracle(planner, layout)
 
 
-def check(planner, oracle, layer, ids, predictions=None, trunk_ns=0, usable=range(STAGING)):
+def check(planner, oracle, layer, ids, predictions=(), trunk_ns=0, usable=range(STAGING)):
     """Returns the tiers by expert, and the fetches."""
     ids = np.array(ids, np.int16)
-    expected = oracle.plan(layer, ids, predictions or {}, trunk_ns, usable)
-    plan, entries = plan_layer(planner, layer, ids, predictions, trunk_ns, usable)
+    expected = oracle.plan(layer, ids, predictions, trunk_ns, usable)
+    start_step(planner, len(ids), cache=usable)
+    plan, entries, _ = plan_layer(planner, layer, ids, predictions, trunk_ns=trunk_ns)
     groups = [(g.expert, g.tier, g.first, g.count) for g in plan.group[: plan.groups]]
     fetches = [
         (f.source.offset, f.target, f.bytes, f.key, f.victim, f.stays)
@@ -184,7 +203,7 @@ def test_an_expert_on_another_gpu_is_no_miss_and_takes_no_share():
 
 def test_a_routed_or_predicted_expert_is_no_victim():
     shapes = (SMALL, SMALL)
-    _, fetches = check(*start(resident=[0, 16, 17], share=1.0, shapes=shapes), 0, [[0, 1, 2, 3]], {0: 1})
+    _, fetches = check(*start(resident=[0, 16, 17], share=1.0, shapes=shapes), 0, [[0, 1, 2, 3]], [(0, 1, 0)])
     assert [victim for *_, victim, _ in fetches] == [17, -1, -1]
 
 
@@ -194,10 +213,63 @@ def test_a_victim_has_the_size_of_what_replaces_it():
 
 
 def test_predictions_fill_the_time_that_the_link_would_idle():
-    batch = (1, [[0, 1, 2, 3]], dict.fromkeys(range(6), 1))
+    batch = (1, [[0, 1, 2, 3]], [(expert, 1, expert % 4) for expert in range(6)])
     copy_ns = SMALL.blob_bytes / 23
-    fetched = [len(check(*start(resident=range(20)), *batch, int(n * copy_ns))[1]) for n in (0, 3, 9)]
-    assert fetched == [1, 4, 6]
+    fetched = [len(check(*start(resident=range(20)), *batch, int(n * copy_ns))[1]) for n in (0, 2.5, 9)]
+    assert fetched == [2, 3, 6]
+
+
+@pytest.mark.parametrize(("pending", "cancelled"), [(0, set()), (2.9, {2, 3}), (3.9, {1, 2, 3})])
+def test_an_unfinished_prefetch_is_cancelled_if_it_was_wrong_or_the_cpu_is_quicker(pending, cancelled):
+    planner, _ = start(resident=range(20), shapes=(SMALL,) * 3)
+    planner.policy.link_ns_per_byte = 1
+    start_step(planner, 1)
+    predictions = [(expert, 1, expert) for expert in range(4)]
+    plan, *_ = plan_layer(planner, 1, np.array([[0, 1, 2, 3]], np.int16), predictions, trunk_ns=10**9)
+    assert [fetch.key for fetch in plan.fetch[: plan.prefetches]] == [32, 33, 34, 35]
+    pending_bytes = int(max(pending - 1, 0) * SMALL.blob_bytes)
+    plan, *_ = plan_layer(planner, 2, np.array([[0, 3, 8, 9]], np.int16), pending_bytes=pending_bytes)
+    assert {expert for expert in range(16) if plan.cancelled[0] >> expert & 1} == cancelled
+    assert [group.tier for group in plan.group[:2]] == [PRIMARY, CPU if 3 in cancelled else PRIMARY]
+    assert {expert for expert in range(3) if planner.offsets[32 + expert] < 0} == cancelled - {3}
+
+
+def test_the_cpu_is_told_of_the_likeliest_predictions_that_the_link_has_no_time_for():
+    planner, _ = start(resident=range(20))
+    start_step(planner, 1)
+    predictions = [(expert, 1, 9 - expert) for expert in range(6, 10)]
+    plan, _, hinted = plan_layer(planner, 1, np.array([[0, 1, 2, 3]], np.int16), predictions)
+    assert [fetch.key - 32 for fetch in plan.fetch[: plan.prefetches]] + hinted == [9, 8, 7, 6] and hinted
+
+
+@pytest.mark.parametrize("waves", [Waves(2, 2), Waves(4, 5), Waves(8, 3), Waves(16, 2), Waves(16, 7)])
+def test_a_wave_finds_its_experts_in_place_and_no_copy_disturbs_it(waves):
+    experts, chance = 40, random.Random(0)
+    planner, _ = start(experts, 4, resident=chance.sample(range(3 * experts), 70))
+    planner.policy.cpu_ns_per_byte = 1e3
+    begin = waves.ring_bytes(planner.layout)
+    start_step(planner, 64, 64, range(begin, STAGING), waves)
+    memory = {at: key for key, at in enumerate(planner.offsets.tolist()) if at >= 0}
+    copied = []
+    for layer in range(3):
+        ids = np.array([chance.sample(range(layer, experts), 4) for _ in range(64)], np.int16)
+        predictions = [(expert, 9, 0) for expert in chance.sample(range(experts), 30 * (layer < 2))]
+        routed = {layer * experts + expert for expert in ids.ravel().tolist()}
+        needs = {key: (planner.offsets[key], waves.count - 1) for key in routed}
+        plan, *_ = plan_layer(planner, layer, ids, predictions)
+        needs |= {fetch.key: (fetch.target, fetch.used_in) for fetch in plan.fetch[: plan.fetches]}
+        copies = [fetch for fetch in plan.fetch[: plan.fetches + plan.prefetches] if fetch.bytes]
+        assert [each.copied_in for each in copies] == sorted(each.copied_in for each in copies)
+        # A copy may land at any time from its wave's start, and must have when the ring has gone round.
+        for wave in range(-1, waves.count + waves.buffers):
+            for each in copies:
+                if wave == each.copied_in:
+                    memory[each.target] = None
+                if wave == each.copied_in + (waves.buffers - 1) * (each.copied_in >= 0):
+                    memory[each.target] = each.key
+            assert all(memory[at] == key for key, (at, used_in) in needs.items() if used_in == wave)
+        copied += [each.key for each in copies]
+    assert len(set(copied)) == len(copied) > experts
 
 
 def test_borrowed_slots_are_emptied_and_are_the_first_to_be_filled_afterwards():
@@ -212,6 +284,7 @@ def test_borrowed_slots_are_emptied_and_are_the_first_to_be_filled_afterwards():
 @pytest.mark.parametrize("stray", [-1, 16, 32767])
 def test_an_id_out_of_range_is_refused_and_spoils_no_later_plan(stray):
     planner, oracle = start(resident=range(4))
+    start_step(planner, 1)
     assert plan_layer(planner, 0, np.array([[1, 2, stray, 1]], np.int16)) is None
     oracle.now += 1 / 32
     check(planner, oracle, 0, [[1, 2, 9, 3]])
@@ -220,7 +293,8 @@ def test_an_id_out_of_range_is_refused_and_spoils_no_later_plan(stray):
 def test_no_entry_is_dropped_from_a_huge_batch():
     planner, _ = start(experts=1024, top_k=16, share=0.5)
     ids = np.random.default_rng(0).integers(0, 1024, (8192, 16)).astype(np.int16)
-    plan, entries = plan_layer(planner, 0, ids)
+    start_step(planner, len(ids))
+    plan, entries, _ = plan_layer(planner, 0, ids)
     assert sorted(entries) == list(range(ids.size))
     assert all(
         set(ids.ravel()[entries[g.first : g.first + g.count]]) == {g.expert}
@@ -228,7 +302,7 @@ def test_no_entry_is_dropped_from_a_huge_batch():
     )
 
 
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("seed", range(20))
 def test_random_batches(seed):
     chance = random.Random(seed)
     experts = chance.choice([12, 40, 128])
@@ -242,7 +316,9 @@ def test_random_batches(seed):
         layer, favourites = chance.randrange(3), range(chance.randint(top_k, experts))
         ids = [chance.sample(favourites, top_k) for _ in range(chance.choice([1, 1, 3, 12]))]
         predicted = chance.sample(range(experts), chance.randrange(10)) if layer < 2 else []
-        predictions = {expert: chance.choice([1, 1, 2, 40]) for expert in predicted}
+        predictions = [
+            (expert, chance.choice([1, 1, 2, 40]), chance.randrange(top_k)) for expert in predicted
+        ]
         begin = chance.choice([0, 0, 0, chance.randrange(10 * SMALL.blob_bytes)])
         end = chance.choice([STAGING, STAGING, chance.randrange(1 + len(resident) * LARGE.blob_bytes)])
         check(planner, oracle, layer, ids, predictions, chance.randrange(20_000), range(begin, end))

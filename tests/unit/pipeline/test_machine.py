@@ -94,3 +94,10 @@ def test_threads_leave_room_for_the_other_workers(quota, device, threads, expect
     machine = Machine(cpu="x", physical_cores=16, affinity=32, quota=quota, available_bytes=GIB)
     config = Config.load(overrides={"cpu.threads": threads})
     assert resolve.choose_threads(config, device, machine) == expected
+
+
+@pytest.mark.parametrize(("cores", "cpus", "guests"), [(6, 6, 2), (6, 7, 1), (6, 12, 0), (1, 1, 0)])
+def test_the_workers_that_poll_compute_too_on_cores_of_their_own(cores, cpus, guests):
+    machine = Machine(cpu="x", physical_cores=cores, affinity=cpus, quota=None, available_bytes=GIB)
+    threads, _ = resolve.choose_threads(Config.load(), card := DeviceSpec(backend="cuda"), machine)
+    assert resolve.count_guests(card, machine, threads) == guests and threads + guests == cores

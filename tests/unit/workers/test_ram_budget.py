@@ -77,11 +77,10 @@ def test_the_keys_set_the_sizes(plan):
         plan(16, memory__experts="20GiB")
 
 
-@pytest.mark.parametrize("layers", [1.2, 1.6, 12])
-def test_the_chunk_leaves_room_to_fetch_a_layers_experts(plan, layers):
+@pytest.mark.parametrize(("layers", "rows"), [(0, 4096), (1.2, 4096), (3, 8192), (12, 16384)])
+def test_a_long_prompts_batch_takes_what_the_cache_can_lend(plan, layers, rows):
     program = plan(64).program
     layer_bytes, pages = program.experts.total_bytes // program.experts.layers, program.limits.reserved_pages
     workspace = Workspace(program, int(layers * layer_bytes))
-    rows = workspace.largest_chunk(4096)
-    assert (rows == 4096) == (layers == 12) and rows >= 512
-    assert workspace.cache_bytes - workspace.loan_bytes(rows, pages) >= 0.9 * layer_bytes
+    assert workspace.most_rows(20000, pages) == rows and workspace.most_rows(3000, pages) == 4096
+    assert workspace.borrowed_bytes(rows, pages) <= workspace.kv_offset(pages)
