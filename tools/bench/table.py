@@ -19,6 +19,7 @@ from strata.tools.bench.report import Report, check_writable, print_report
 from strata.tools.bench.stand_in_kinds import KINDS
 from strata.tools.bench.table_report import Line, print_lines, read_lines, write_lines
 from strata.tools.bench.table_rows import FLASH_NEXT, ROWS, Row
+from strata.tools.bench.workload import Figure
 
 _USUAL: dict[str, Any] = {"decode": 128, "depth": 512}
 _LAUNCH_SHARE = 0.25
@@ -134,6 +135,9 @@ def _compare(options: compare.Options, pool: PeerPool) -> Report:
 
 
 def _lines(name: str, row: Row, report: Report) -> list[Line]:
+    fetched = {
+        Figure(length).name: each.fetched_bytes for length, each in report.strata_prompt_traffic.items()
+    }
     return [
         Line(
             row=name,
@@ -143,6 +147,8 @@ def _lines(name: str, row: Row, report: Report) -> list[Line]:
             peer=verdict.peer,
             peer_setting=(verdict.peer_setting or "").removeprefix("llama.cpp: "),
             hardware=f"{report.hardware}; {report.cores} cores",
+            fetched_bytes=fetched.get(work),
+            expert_bytes=report.strata_statistics.expert_bytes,
         )
         for work, verdict in report.verdicts().items()
     ]

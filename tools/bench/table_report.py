@@ -7,6 +7,7 @@ import msgspec
 from msgspec import Struct
 
 from strata.shm.errors import InputError
+from strata.shm.sizes import size
 from strata.tools.tables import print_table
 
 
@@ -19,6 +20,8 @@ class Line(Struct, kw_only=True):
     peer: float | None  # None: the row has no figure of llama.cpp
     peer_setting: str
     hardware: str
+    fetched_bytes: int | None = None  # of experts, that crossed the link for Strata's last prompt
+    expert_bytes: int | None = None  # of all experts
 
     @property
     def ratio(self) -> float | None:
@@ -59,8 +62,14 @@ def write_lines(path: Path, lines: list[Line]) -> None:
 def print_lines(lines: list[Line]) -> None:
     header = ("setup", "work", "Strata", "llama.cpp", "unit", "speed ratio", "llama.cpp's best setting")
     cells = [
-        (n.setup, n.work, f"{n.strata:,.1f}", peer, n.unit, ratio, n.peer_setting)
+        (n.setup, n.work + _traffic(n), f"{n.strata:,.1f}", peer, n.unit, ratio, n.peer_setting)
         for n in lines
         for peer, ratio in [(f"{n.peer:,.1f}", f"{n.ratio:.2f}x") if n.peer else ("-", "-")]
     ]
     print_table(header, cells, " and ".join(dict.fromkeys(line.hardware for line in lines)))
+
+
+def _traffic(line: Line) -> str:
+    if not line.fetched_bytes or not line.expert_bytes:
+        return ""
+    return f" (fetched {size(line.fetched_bytes)} of {size(line.expert_bytes)})"

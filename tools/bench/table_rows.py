@@ -51,6 +51,12 @@ ROWS = {
         avx2=True,
         right_drafts=0.75,
     ),
+    "long-prompt": Row(
+        "Desktop, Flash-Next Q2_0 stand-in, 12 GB",
+        FLASH_NEXT,
+        _DESKTOP | _in_vram(12) | {"prompts": [16384], "decode": 0, "peer": False},
+        avx2=True,
+    ),
     "small-flash-next": Row(
         "Small card, Flash-Next Q2_0 stand-in, 12 GB",
         FLASH_NEXT,
