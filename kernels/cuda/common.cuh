@@ -55,7 +55,7 @@ INLINE void release_next_kernel() {
 
 // Every kernel calls this before it reads what the one before it writes. Weights and the batch may be read
 // earlier, and past L1 so may what older kernels wrote: none releases the next before its own wait is over.
-// Attention's folds do, but only they read what the kernel before them writes.
+// Attention's folds do, but only they read what the kernel before them writes. So does a gated read's first.
 INLINE void await_previous_kernel() {
   wait_for_previous_kernel();
   release_next_kernel();

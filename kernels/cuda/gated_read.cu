@@ -27,12 +27,21 @@ struct Staged {
     if constexpr (Format::quantized) {
       quantize_quarters(values, reinterpret_cast<ActivationBlock*>(row) + column / 32);
     } else if constexpr (IS_BFLOAT<Format>) {
-      *reinterpret_cast<uint2*>(row + 2 * column) = to_bfloats(values);
+      const uint2 four = to_bfloats(values);  // in the order of bfloat_weights()
+      u16* target = reinterpret_cast<u16*>(row) + column / 16 * 16 + column / 4 % 4;
+      target[0] = four.x, target[4] = four.x >> 16, target[8] = four.y, target[12] = four.y >> 16;
     } else {
       store4(reinterpret_cast<float*>(row) + column, values);
     }
   }
 };
+
+// Sixteen columns of a tile, of which a lane gets every fourth. So each load of a warp is one whole line.
+INLINE BfloatWeights bfloat_weights(const u8* tile, int column) {
+  const u32* words =
+      reinterpret_cast<const u32*>(tile + tile_bytes<BF16>(column + lane_index() % 4)) + lane_index() / 4;
+  return BfloatWeights(uint4{words[0], words[32], words[64], words[96]});
+}
 
 // Up to Columns of a tile. The warp holds BF16 weights in registers, and asks for any others in L2.
 template <class Format, int Columns, bool Holds = IS_BFLOAT<Format>>
@@ -44,7 +53,7 @@ struct TileWeights {
   INLINE TileWeights(const u8* start, int width) : start(start), width(width) {
     if constexpr (Holds) {
 #pragma unroll
-      for (int i = 0; i < Columns / 16; i++) held[i] = BfloatWeights(start, 16 * i < width ? 16 * i : 0);
+      for (int i = 0; i < Columns / 16; i++) held[i] = bfloat_weights(start, 16 * i < width ? 16 * i : 0);
     } else if constexpr (!IS_BFLOAT<Format>) {
       prefetch(start, tile_bytes<Format>(width), lane_index(), 32);
     }
@@ -63,7 +72,7 @@ struct TileWeights {
 #pragma unroll
       for (int i = 0; i < Columns / 16; i++) {
         if (16 * i >= width) break;
-        const BfloatWeights weights = Holds ? held[Holds ? i : 0] : BfloatWeights(start, 16 * i);
+        const BfloatWeights weights = Holds ? held[Holds ? i : 0] : bfloat_weights(start, 16 * i);
 #pragma unroll
         for (int batch = 0; batch < Batches; batch++) {
           weights.add_to(sums[batch],
@@ -168,6 +177,7 @@ template <int Together>
 INLINE void down_by_span(const GatedReadArgs& args, const Batch* batch, int batch_rows) {
   using SpanSums = float[SPANS][SMALL_BATCH_ROWS][TILE_ROWS + 1];  // the last is the sum of squares
   SpanSums& span_sums = *reinterpret_cast<SpanSums*>(shared_memory);
+  release_next_kernel();  // `up` reads only constants before its wait, and so gets longer to load them
   const bool injects = blockIdx.x == DOWN_TILES;
   const int first = blockIdx.z * batch_rows;
   const int count = min(batch_rows, rows_of(batch, args.streams.outputs_only) - first);
@@ -243,6 +253,10 @@ KERNEL(32 * GATE_DOWN_TILES, 2) down_large(const GatedReadArgs args, const Batch
                               min((span + 1) * SPAN + i % 8 * 32, WIDTH - 32));
             }
           }
+          const u8* start =
+              injects ? down_span<Format>(args.inject, 0, span) : down_span<Format>(args.down, tile, span);
+          if (has_tile && blockIdx.z == 0)
+            prefetch(start, tile_bytes<Format>(width_of(span)), lane_index(), 32);
           __syncthreads();
 #pragma unroll 1
           for (int row = warp_index(); row < count; row += together * GATE_DOWN_TILES) {
@@ -254,8 +268,6 @@ KERNEL(32 * GATE_DOWN_TILES, 2) down_large(const GatedReadArgs args, const Batch
           }
           __syncthreads();
           if (!has_tile) continue;
-          const u8* start =
-              injects ? down_span<Format>(args.inject, 0, span) : down_span<Format>(args.down, tile, span);
           float sums[batches][4] = {};
           TileWeights<Format, SPAN, false>(start, width_of(span)).add_to(sums, staged);
 #pragma unroll

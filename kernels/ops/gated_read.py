@@ -15,7 +15,6 @@ from strata.kernels.ops import reference
 from strata.kernels.ops.streams import Streams
 from strata.kernels.quant.formats import BF16, FORMATS_BY_ID
 
-_FEW_ROWS = 32  # up to here a block takes one tile, so that the whole GPU loads the weights
 _UP_ROWS_PER_BLOCK = 256
 _SHARED_BYTES = 60 * 1024  # what every card has, less a little
 
@@ -108,7 +107,7 @@ def _launch(cuda: Launcher, args: GatedReadArgs) -> None:
     def launch(kernel: str, grid: tuple[int, ...], warps: int, shared_bytes: int, *more: int) -> None:
         cuda.launch(kernels, kernel, grid, 32 * warps, args, *more, shared_bytes=shared_bytes)
 
-    if rows <= _FEW_ROWS:
+    if rows <= max(cuda.target.processors // 4, SMALL_BATCH_ROWS):  # large blocks would leave most idle
         warps = _down_warps(args.streams.width)
         sums_bytes = 4 * ceil(args.streams.width, SPAN) * SMALL_BATCH_ROWS * (TILE_ROWS + 1)
         batch = min(rows, SMALL_BATCH_ROWS, (_SHARED_BYTES - sums_bytes) // (warps * span_bytes))
