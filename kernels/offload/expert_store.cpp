@@ -14,7 +14,8 @@ constexpr double TOLERATED_IDLE_SHARE = 1.0 / 16;  // of the drive's time in a p
 // they get only the time in which the drive would idle.
 constexpr int PREFILL_PIECES_AHEAD = 32, DECODE_PIECES_AHEAD = 2;
 constexpr int REFILL_INTERVAL = 16;        // decode steps
-constexpr i64 IDLE_COPY_BYTES = 32 << 10;  // a few microseconds, by which a plan may start late
+constexpr int MOST_IDLE_COPIES = 2;        // unfinished ones: the next is at hand when one ends
+constexpr i64 IDLE_COPY_BYTES = 16 << 10;  // a few microseconds, by which a plan may start late
 
 }  // namespace
 
@@ -318,15 +319,18 @@ int ExpertStore::claim(int key, int lookups) {
 }
 
 int ExpertStore::next_bounce_slot() {
-  drop_idle_copy();
-  return bounces_++ % setup_.bounce_slots;
+  const int slot = bounces_++ % setup_.bounce_slots;
+  std::erase_if(idle_copies_, [&](const IdleCopy& copy) { return copy.bounce == slot; });
+  return slot;
 }
 
 int ExpertStore::copy_to_bounce_slot(int key, int slot) {
   header_.counters.bounced_bytes += blob_bytes(key);
-  if (finished_idle_copy() == key) {
-    drop_idle_copy();
-    return idle_copy_.bounce;
+  if (const auto copy = std::ranges::find(idle_copies_, key, &IdleCopy::key);
+      copy != idle_copies_.end() && is_finished(*copy)) {
+    const int bounce = copy->bounce;
+    idle_copies_.erase(copy);
+    return bounce;
   }
   const int bounce = next_bounce_slot();
   add_copy(bounce, slot, blob_bytes(key), [this, blob = blob_in(slot), fetch = slots_[slot].written_back_by] {
@@ -366,28 +370,38 @@ void ExpertStore::write_back(Fetch& fetch, int source_slot, int bounce) {
   }
 }
 
-// The idle copy
+// Idle copies
 
-void ExpertStore::start_idle_copy(int key) {
-  if ((idle_copy_.key >= 0 && stamp(idle_copy_.key) == idle_copy_.stamp) || presence(key) != READY) return;
+void ExpertStore::add_idle_copy(int key) {
+  std::erase_if(idle_copies_, [&](const IdleCopy& copy) { return stamp(copy.key) != copy.stamp; });
+  const int unfinished = std::ranges::count_if(idle_copies_, &IdleCopy::left_bytes);
+  const bool is_listed = std::ranges::count(idle_copies_, key, &IdleCopy::key);
+  if (unfinished == MOST_IDLE_COPIES || is_listed || presence(key) != READY) return;
   const int bounce = next_bounce_slot();
   if (has_pending_use(bounce) || !exchange_.has_arrived(slots_[bounce].drain)) return;
-  idle_copy_ = {key, bounce, stamp(key), 0};
+  idle_copies_.push_back({key, bounce, stamp(key), blob_bytes(key)});
 }
 
 bool ExpertStore::continue_idle_copy() {
-  auto& [key, bounce, first_stamp, done_bytes] = idle_copy_;
-  if (key < 0 || stamp(key) != first_stamp || done_bytes == blob_bytes(key)) return false;
-  const i64 bytes = std::min(IDLE_COPY_BYTES, blob_bytes(key) - done_bytes);
-  std::memcpy(setup_.arena + shared_[bounce].offset + done_bytes, setup_.arena + offset(key) + done_bytes,
-              bytes);
-  done_bytes += bytes;
-  return true;
+  for (auto& [key, bounce, first_stamp, left_bytes] : idle_copies_) {
+    if (left_bytes == 0 || stamp(key) != first_stamp) continue;
+    const i64 start = blob_bytes(key) - left_bytes, bytes = std::min(IDLE_COPY_BYTES, left_bytes);
+    std::memcpy(setup_.arena + shared_[bounce].offset + start, setup_.arena + offset(key) + start, bytes);
+    left_bytes -= bytes;
+    return true;
+  }
+  return false;
 }
 
-int ExpertStore::finished_idle_copy() const {
-  const auto& [key, bounce, first_stamp, done_bytes] = idle_copy_;
-  return key >= 0 && stamp(key) == first_stamp && done_bytes == blob_bytes(key) ? key : -1;
+int ExpertStore::finished_idle_copy(int layer) const {
+  for (const IdleCopy& copy : idle_copies_) {
+    if (is_finished(copy) && blob_bytes(copy.key) == setup_.layers[layer].blob_bytes) return copy.key;
+  }
+  return -1;
+}
+
+void ExpertStore::drop_idle_copy(int key) {
+  std::erase_if(idle_copies_, [&](const IdleCopy& copy) { return copy.key == key; });
 }
 
 // Writes

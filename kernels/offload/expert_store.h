@@ -73,11 +73,11 @@ class ExpertStore {
   void note_use(int key);
 
   // In decode no core is free to copy an unpinned expert to the bounce buffer. So the planner does it while
-  // it waits, a little at a time and for one expert at a time.
-  void start_idle_copy(int key);
-  bool continue_idle_copy();       // false if there is nothing to do
-  int finished_idle_copy() const;  // the key, or -1
-  void drop_idle_copy() { idle_copy_.key = -1; }
+  // it waits, a little at a time. A fetch of the expert then takes the finished copy.
+  void add_idle_copy(int key);
+  bool continue_idle_copy();                // false if there is nothing to do
+  int finished_idle_copy(int layer) const;  // a key whose blob has the size of this layer's, or -1
+  void drop_idle_copy(int key);
 
  private:
   // What a slot is worth. The least is overwritten first.
@@ -108,8 +108,8 @@ class ExpertStore {
   };
 
   struct IdleCopy {
-    int key = -1, bounce = 0;
-    i64 stamp = 0, done_bytes = 0;
+    int key, bounce;
+    i64 stamp, left_bytes;
   };
 
   i64 blob_bytes(int key) const { return setup_.layers[key / exchange_.experts].blob_bytes; }
@@ -132,6 +132,7 @@ class ExpertStore {
   void refill(Worth worth);
 
   int claim(int key, int lookups);
+  bool is_finished(const IdleCopy& copy) const { return !copy.left_bytes && stamp(copy.key) == copy.stamp; }
   int next_bounce_slot();
   int copy_to_bounce_slot(int key, int slot);
   int choose_write_back_slot(const Fetch& fetch, int source_slot, bool is_bounced);
@@ -162,7 +163,7 @@ class ExpertStore {
   i64 window_bytes_ = 128 << 20;  // what a prefill may displace in each pool
   bool was_window_full_ = false;  // in this layer
   i64 cpu_tasks_ = 0, fetches_ = 0, stamps_ = 0, decode_steps_ = 0, bounces_ = 0;
-  IdleCopy idle_copy_;
+  std::vector<IdleCopy> idle_copies_;  // the oldest first
   std::atomic<int> unfinished_jobs_ = 0;
   std::optional<IoQueue> io_;  // last, so that its threads end first
 };

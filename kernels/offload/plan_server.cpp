@@ -118,7 +118,7 @@ EXPORT bool planner_serve(PlannedStage* first, int count, i64 spin_ns, i64 idle_
   const auto any_news = [&](u32) {
     std::ranges::for_each(stages, order_due_fills);
     const auto works = [](const PlannedStage& each) {
-      return (each.guest && each.work_as_guest(each.guest)) || each.planner->store().continue_idle_copy();
+      return each.planner->store().continue_idle_copy() || (each.guest && each.work_as_guest(each.guest));
     };
     while ((stage = std::ranges::find_if(stages, has_news)) == stages.end() &&
            std::ranges::any_of(stages, works)) {

@@ -217,7 +217,9 @@ void Planner::count_uses(const Plan& plan, const int* entries) {
   for (const Group& group : std::span(plan.group, plan.groups)) {
     const int key = base + group.expert;
     double uses = recent_uses(key);
-    for (int i = 0; i < group.count; i++) uses += row_weight_[entries[group.first + i] / tables_.top_k];
+    const double weight = store_.is_in_unpinned_ram(key) ? policy_.unpinned_weight : 1;
+    for (int i = 0; i < group.count; i++)
+      uses += weight * row_weight_[entries[group.first + i] / tables_.top_k];
     store_.note_use(key);
     set_frequency(key, now_ + std::log2(std::max(uses, 1e-30)));
     tables_.uses[key] += group.count;

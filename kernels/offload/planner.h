@@ -14,8 +14,9 @@ struct Policy {
   double cpu_warm_ns_per_byte;  // the same, if a hint has brought it into the processor's caches
   double cpu_row_ns_per_byte;   // for each further row
   double half_life;             // of a use, in positions
-  double fill_margin;    // a CPU miss is also copied in if it has this many more recent uses than the victim
-  double helper_margin;  // a helper takes an expert whose frequency exceeds the victim's by this much
+  double fill_margin;  // a CPU miss is also copied in if it has this many more recent uses than the victim
+  double unpinned_weight;  // what a use counts if the expert lies in unpinned RAM
+  double helper_margin;    // a helper takes an expert whose frequency exceeds the victim's by this much
 };
 
 // For each layer, call plan(), look_ahead() and settle(). The plan can be published before settle(), which
@@ -114,6 +115,7 @@ class Planner {
   void prefetch_into_ring(int wanted, Plan& plan);
   void prefetch_into_cache(int wanted, double cpu_free_ns, double post_ns, Plan& plan);
   bool deserves_slot(double uses, int slot) const;
+  bool can_fill(int key, const Plan& plan) const;
   void add_fills(double post_ns, Plan& plan);
   void learn_predictions(u8* tiers, Counters& counters);
   void read_ahead();

@@ -1,4 +1,6 @@
 // What the link and the CPU would take for each miss, and how many the link should get.
+#include <random>
+
 #include "kernels/offload/planner.h"
 
 namespace {
@@ -14,6 +16,9 @@ void Planner::rank_misses(bool are_predicted) {
   fetchable_ = 0;
   if (misses_ == 0) return;
   const bool are_all_fetchable = store_.is_loaded() && store_.is_all_pinned();
+  // Pinned experts often have neighbouring ids. Among the others, they give the bounce buffer time to fill.
+  if (is_prefill_ && !store_.is_all_pinned())
+    std::shuffle(unranked_, unranked_ + misses_, std::minstd_rand());
   int start[2 * LEVELS + 1] = {};
   for (int i = 0; i < misses_; i++) {
     const bool is_fetchable = are_all_fetchable || is_worth_fetching(unranked_[i], are_predicted);

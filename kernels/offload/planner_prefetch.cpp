@@ -130,12 +130,12 @@ void Planner::add_prefetch(Plan& plan, int key, int slot, const Place& place, bo
 
 // Copies that can be cancelled also take what time the link has left before the post.
 void Planner::prefetch_into_cache(int wanted, double cpu_free_ns, double post_ns, Plan& plan) {
-  const bool can_cancel = store_.is_loaded() && store_.is_all_pinned();
   // If RAM limits both, a copy takes this share of the bandwidth from the CPU, which this layer waits for.
   const double ram_share = policy_.cpu_ns_per_byte / (policy_.cpu_ns_per_byte + policy_.link_ns_per_byte);
-  for (; fetched_ < fetchable_ && (fetched_ < wanted || (can_cancel && link_free_ns_ < post_ns));
-       fetched_++) {
+  for (; fetched_ < fetchable_; fetched_++) {
     const Miss& miss = ranked_[fetched_];
+    const bool can_cancel = store_.is_loaded() && store_.is_pinned(miss.key);
+    if (fetched_ >= wanted && !(can_cancel && link_free_ns_ < post_ns)) break;
     const double delay_ns = ram_share * std::clamp(cpu_free_ns - link_free_ns_, 0.0, link_ns(miss));
     const int slot = chance(miss) * link_ns(miss) > (1 - chance(miss)) * delay_ns ? next_victim(1) : -1;
     if (slot < 0) break;
@@ -173,17 +173,22 @@ void Planner::add_fills(double post_ns, Plan& plan) {
   }
   if (store_.is_all_pinned() || is_prefill_) return;
 
+  if (const int copied = store_.finished_idle_copy(layer_); copied >= 0) {
+    if (can_fill(copied, plan)) fill(copied);
+    store_.drop_idle_copy(copied);
+  }
   const ExpertCache::Pool& pool = cache_.pool(layer_);
-  const int copied = store_.finished_idle_copy();
-  if (copied >= 0 && &cache_.pool(copied / tables_.experts) == &pool) {
-    if (store_.holder(copied) == NO_DEVICE) fill(copied);
-    store_.drop_idle_copy();
+  const int key = best_unpinned_miss_;  // its use in this layer has not been counted yet
+  if (key >= 0 && !pool.empty() && store_.is_in_unpinned_ram(key) &&
+      deserves_slot(recent_uses(key) + policy_.unpinned_weight, pool.begin()->second)) {
+    store_.add_idle_copy(key);
   }
-  if (best_unpinned_miss_ >= 0 && best_unpinned_miss_ != copied && !pool.empty() &&
-      !store_.is_pinned(best_unpinned_miss_) &&
-      deserves_slot(recent_uses(best_unpinned_miss_), pool.begin()->second)) {
-    store_.start_idle_copy(best_unpinned_miss_);
-  }
+}
+
+// Whether no device has the expert, and the plan does not fetch it either.
+bool Planner::can_fill(int key, const Plan& plan) const {
+  const std::span fetches(plan.fetch, plan.fetches + plan.prefetches);
+  return store_.holder(key) == NO_DEVICE && std::ranges::count(fetches, key, &Fetch::key) == 0;
 }
 
 bool Planner::deserves_slot(double uses, int slot) const {

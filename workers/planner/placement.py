@@ -14,6 +14,8 @@ from strata.kernels.offload.planner import Planner
 
 HALF_LIFE = 32.0  # positions
 _FILL_MARGIN = 1.0  # a CPU miss is cached if it has this many more recent uses than the victim
+# Only the CPU can take a miss in unpinned RAM. So the cache favours those, and leaves misses to the link.
+_UNPINNED_WEIGHT = 3.0
 _HELPER_MARGIN = 1.0  # the lead over the victim, in half-lives, at which a helper caches an expert
 _RARE = 2.0**-20  # the recent uses of an expert that has had none
 _MEMORY_BYTES = 1e9  # measured speeds follow about the last so many bytes
@@ -39,6 +41,7 @@ def start_planner(
         cpu_row_ns_per_byte=1 / 200,
         half_life=HALF_LIFE,
         fill_margin=_FILL_MARGIN,
+        unpinned_weight=_UNPINNED_WEIGHT,
         helper_margin=_HELPER_MARGIN,
     )
     # The most used first. Ties are spread over the layers.
