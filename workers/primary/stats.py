@@ -83,6 +83,7 @@ class Stats:
         helpers = [each for stage in self._runner.exchanges for each in _helper_totals(stage)]
         memory = self._runner.memory_use()
         stages, keys = self._runner.exchanges, self._layout.layers * self._layout.experts
+        ram = expert_stats.expert_ram(stages)  # first: if nothing is loading, the locations are final
         location_names, locations = expert_stats.locations(stages)
         statistics = messages.Statistics(
             request=asked.request,
@@ -98,7 +99,7 @@ class Stats:
             decode=self._decode.summary(),
             drafts=self._drafts,
             helpers=helpers,
-            ram=expert_stats.expert_ram(stages),
+            ram=ram,
             location_names=location_names,
             locations=locations[:keys].tobytes(),
             **load._asdict(),
