@@ -47,25 +47,23 @@ route_gate_up(const ExpertsArgs args, const Batch* batch, const GateArgs gate) {
   // The first warp waits for the logits alone.
   for (int i = blockDim.x - 1 - threadIdx.x; i < EXPERTS; i += blockDim.x)
     offsets[i] = __ldcg(args.offsets + args.layer * EXPERTS + i);
-  const GateAndUp<GATE_FORMAT> product(args);
+  const GateAndUp<GATE_FORMAT, GATE_THREADS> product(args);
   await_previous_kernel();
   product.start_input(row);
-  if (warp_index() == 0) {
+  if (warp_index() == 0) {  // for every rank, or an earlier block's weights would hold up this one's search
     const Router& router = gate.router[0];
-    const int ranked =
-        ranked_experts(gate, router, RowRouting(gate, router, false, row), batch, row, rank + 1);
+    const int ranked = ranked_experts(gate, router, RowRouting(gate, router, false, row), batch, row, TOP_K);
     if (lane_index() == rank) expert = ranked;
   }
   finish_copies();
   __syncthreads();
-  product.run(args.cache + offsets[expert], entry, DOWN_FORMAT::quantized);
+  product.run(args.cache + offsets[expert], entry, DOWN_FORMAT::quantized, [] {});
 }
 
 // A block multiplies the same tiles of all of a row's down matrices, and adds them to x in rank order.
 // Grid: [parts of `tiles` tiles][rows].
 KERNEL(DOWN_THREADS)
-add_down(const ExpertsArgs args, const Batch* batch, int down_offset, int tiles, const u8* next_weights,
-         int next_bytes) {
+add_down(const ExpertsArgs args, const Batch* batch, int down_offset, int tiles) {
   using Format = DOWN_FORMAT;
   __shared__ const u8* blobs[TOP_K];
   __shared__ float weights[TOP_K];
@@ -89,8 +87,8 @@ add_down(const ExpertsArgs args, const Batch* batch, int down_offset, int tiles,
   const int column = first * TILE_ROWS + threadIdx.x;  // that this thread finishes
   const bool finishes = threadIdx.x < count * TILE_ROWS;
   float* x = args.x + row * shape.hidden + column;
-  float old = 0;
-  gemv.multiply<Format, 1>(
+  __shared__ float old[DOWN_THREADS];
+  gemv.multiply<Format, 1, DOWN_THREADS>(
       [&](int tile) {
         return blobs[tile % TOP_K] + down_offset + (first + tile / TOP_K) * tile_bytes<Format>(shape.width);
       },
@@ -99,11 +97,9 @@ add_down(const ExpertsArgs args, const Batch* batch, int down_offset, int tiles,
       [&] {
         await_previous_kernel();
         if (!INPUTS_FIRST) start_loads();
-        if (finishes && !args.replaces) old = *x;
+        if (finishes && !args.replaces) start_copy(old + threadIdx.x, x);
         finish_copies();
         __syncthreads();
-        if (row == 0)
-          prefetch_share(next_weights, next_bytes, gridDim.x - 1 - blockIdx.x, min(gridDim.x, 128u));
       });
   // Each product replaces the sum of its first span.
   for (int i = threadIdx.x; i < count * TOP_K * TILE_ROWS; i += blockDim.x) {
@@ -117,7 +113,7 @@ add_down(const ExpertsArgs args, const Batch* batch, int down_offset, int tiles,
   float sum = 0;
 #pragma unroll
   for (int rank = 0; rank < TOP_K; rank++) sum = fused(products[rank * TILE_ROWS], weights[rank], sum);
-  *x = fused(sum, args.scale, old);
+  *x = fused(sum, args.scale, args.replaces ? 0.0f : old[threadIdx.x]);
   if (args.exchange.recording && row == 0 && column == 0)
     record(args, batch->step, COMPUTING, 0, work_of(args).listed_ns, clock_ns());
 }

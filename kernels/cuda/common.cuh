@@ -71,9 +71,31 @@ INLINE void prefetch(const void* start, int bytes, int thread = threadIdx.x, int
   }
 }
 
-// Some blocks of a kernel ask for the weights of a later one in L2. This is number `block` of `blocks`.
-INLINE void prefetch_share(const u8* weights, int bytes, int block, int blocks) {
-  if (block < blocks) prefetch(weights, bytes, block * blockDim.x + threadIdx.x, blocks * blockDim.x);
+// For weights that a step reads once. They leave L2 first, so code, parameters and activations stay there.
+// They pass L1, whose lines may be older than a kernel that has started early.
+template <class Field>
+INLINE u32 load_weights(const Field* field) {
+#if __CUDA_ARCH__ >= 800
+  u64 policy;
+  u32 value;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+  if constexpr (sizeof(Field) == 1) {
+    asm volatile("ld.global.cg.L2::cache_hint.L2::128B.u8 %0, [%1], %2;"
+                 : "=r"(value)
+                 : "l"(field), "l"(policy));
+  } else if constexpr (sizeof(Field) == 2) {
+    asm volatile("ld.global.cg.L2::cache_hint.L2::128B.u16 %0, [%1], %2;"
+                 : "=r"(value)
+                 : "l"(field), "l"(policy));
+  } else {
+    asm volatile("ld.global.cg.L2::cache_hint.L2::128B.u32 %0, [%1], %2;"
+                 : "=r"(value)
+                 : "l"(field), "l"(policy));
+  }
+  return value;
+#else
+  return __ldcg(field);
+#endif
 }
 
 // Copies 16 bytes to shared memory. They are there after finish_copies().
@@ -83,6 +105,16 @@ INLINE void start_copy(u8* shared, const u8* global) {
                "l"(global));
 #else
   *reinterpret_cast<uint4*>(shared) = *reinterpret_cast<const uint4*>(global);
+#endif
+}
+
+// Likewise for a float. Unlike a load, it holds no register that a later instruction could wait for.
+INLINE void start_copy(float* shared, const float* global) {
+#if __CUDA_ARCH__ >= 800
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(u32(__cvta_generic_to_shared(shared))),
+               "l"(global));
+#else
+  *shared = *global;
 #endif
 }
 

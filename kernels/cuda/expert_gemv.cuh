@@ -16,21 +16,20 @@ INLINE float finish_expert(const ExpertsArgs& args, const u8* blob, ExpertMatrix
 }
 
 // The block makes one entry's activations from 32 * blockIdx.x on.
-template <class Format>
+template <class Format, int Threads>
 class GateAndUp {
  public:
   INLINE GateAndUp(const ExpertsArgs& args) : args_(args), gemv_(args.shape.hidden, GATED_TILES) {}
 
-  INLINE void prefetch_weights(const u8* blob) const { gemv_.prefetch_first<Format>(tiles_of(blob)); }
-
-  // finish_copies() and a barrier must follow.
+  // finish_copies() and a barrier must follow, at the latest in run()'s `await_input`.
   INLINE void start_input(int row) const {
     if (Format::quantized) start_copies(gemv_.staged(1), input(row), operand_bytes<Format>(gemv_.columns));
   }
 
-  INLINE void run(const u8* blob, int entry, bool quantizes) const {
+  template <class Await>
+  INLINE void run(const u8* blob, int entry, bool quantizes, Await await_input) const {
     const u8* inputs = Format::quantized ? gemv_.staged(1) : input(entry / args_.exchange.top_k);
-    gemv_.multiply<Format, 1>(tiles_of(blob), [&](int) { return inputs; }, 0, [] {});
+    gemv_.multiply<Format, 1, Threads>(tiles_of(blob), [&](int) { return inputs; }, 0, await_input);
     if (warp_index() > 0) return;
     const int row = 32 * blockIdx.x + lane_index();
     const float gate = gemv_.total(0, lane_index()), up = gemv_.total(0, 32 + lane_index());

@@ -14,8 +14,9 @@ from strata.kernels.quant.formats import Format
 if TYPE_CHECKING:
     from strata.kernels.cuda.queue import Queue
 
+_CACHED_ROWS = 2  # with more, it costs less to choose the experts once than in every block
 _ITEM_BLOCKS = 64  # blocks that find no item still cost time
-_MOST_DOWN_BYTES = 46 * 1024  # of add_down's shared memory
+_MOST_DOWN_BYTES = 42 * 1024  # of add_down's shared memory
 
 
 def gemv_module(kind: Format, shape: ExpertShape) -> Module:
@@ -75,7 +76,9 @@ def launch_down(queue: "Queue", card: Card, args: ExpertsArgs, shape: ExpertShap
 def needs_no_plan(cuda: Launcher, args: ExpertsArgs) -> bool:
     """Whether `launch_cached` can take the layer."""
     shape = cuda.target.program.experts.shapes[args.layer]
-    is_plain = cuda.small and not cuda.can_miss and not args.predictions and shape.gate == shape.up
+    is_plain = (
+        cuda.rows <= _CACHED_ROWS and not cuda.can_miss and not args.predictions and shape.gate == shape.up
+    )
     return is_plain and _adding_block(cuda, shape)[1].shared_bytes <= _MOST_DOWN_BYTES
 
 
@@ -88,7 +91,7 @@ def launch_cached(cuda: Launcher, args: ExpertsArgs, gate: GateArgs) -> None:
 
     tiles, block = _adding_block(cuda, shape)
     grid = (ceil(shape.hidden, tiles * TILE_ROWS), cuda.rows)
-    others = (shape.down_offset, tiles, *cuda.prefetch.next_matrix())
+    others = (shape.down_offset, tiles)
     cuda.launch(kernels, "add_down", grid, block.threads, args, *others, shared_bytes=block.shared_bytes)
 
 

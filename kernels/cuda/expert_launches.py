@@ -20,7 +20,6 @@ if TYPE_CHECKING:
 
 GEMV_ROWS = 16  # up to here, few experts have more than an entry or two
 _GEMV_AVERAGE = 2 / 3  # likewise, with fewer entries than this for each expert
-_PREFETCHING_BLOCKS = 24
 
 
 def expert_modules(layout: ExpertLayout, shape: ExpertShape) -> list[Module]:
@@ -54,7 +53,9 @@ def launch_experts(cuda: Launcher, args: abi.ExpertsArgs, gate: abi.GateArgs) ->
         launch_items(main, cuda.target, args, layout, batch)
     if branches:
         with cuda.on_branch():
+            later = weight_prefetch.later_weights(cuda)
             cuda.launch_until(Role.EXPERTS)
+            weight_prefetch.launch_prefetch(cuda, later)
         main.follow(cuda.branch)
     else:
         cuda.launch_until(Role.EXPERTS)
@@ -69,11 +70,11 @@ def launch_combine(cuda: Launcher, args: abi.ExpertsArgs, norm: abi.NormArgs | N
     kernels, waits = _common_module(layout), cuda.can_miss and rows <= GEMV_ROW_COUNTS[-1]
     if cuda.can_miss and not waits:  # more blocks that poll would crowd the link
         cuda.launch(kernels, "await_tiers", 1, 1, args)
-    ahead = cuda.prefetch.next_layer() if waits else weight_prefetch.NOTHING
-    blocks = rows + waits + _PREFETCHING_BLOCKS * bool(ahead[1])
     threads = min(max(64, 32 * ceil(hidden, 128)), _combine_threads(layout) if cuda.small else ROW_THREADS)
-    arguments = (args, norm or abi.NormArgs(), cuda.batch, waits, *ahead)
-    cuda.main.launch(kernels, "combine", blocks, threads, *arguments, shared_bytes=8 * hidden if norm else 0)
+    arguments = (args, norm or abi.NormArgs(), cuda.batch, waits)
+    cuda.main.launch(
+        kernels, "combine", rows + waits, threads, *arguments, shared_bytes=8 * hidden if norm else 0
+    )
 
 
 def item_rows(layout: ExpertLayout, rows: int) -> int:

@@ -153,11 +153,10 @@ INLINE void record_layer_end(const ExpertsArgs& args, i64 entered_ns, i64 arrive
 }
 
 // Adds each row's experts in rank order. If norm.x is set, the norm that follows is done here too, with the
-// row and the gain in shared memory. With `waits`, each block waits for the other tiers itself. Grid: [rows,
-// and then blocks that prefetch].
+// row and the gain in shared memory. With `waits`, each block waits for the other tiers itself.
+// Grid: [rows, and with `waits` a block that keeps the accounts].
 KERNEL(COMBINE_THREADS)
-combine(const ExpertsArgs args, const NormArgs norm, const Batch* batch, int waits, const u8* next_weights,
-        int next_bytes) {
+combine(const ExpertsArgs args, const NormArgs norm, const Batch* batch, int waits) {
   __shared__ float weights[TOP_K];
   __shared__ const float* products[TOP_K];
   const i64 row = blockIdx.x;
@@ -172,9 +171,7 @@ combine(const ExpertsArgs args, const NormArgs norm, const Batch* batch, int wai
   }
   await_previous_kernel();
   if (row >= capacity) {
-    if (row == capacity && waits && threadIdx.x == 0) finish_tiers(args, batch);  // it keeps the accounts
-    if (row > capacity)
-      prefetch_share(next_weights, next_bytes, row - capacity - 1, gridDim.x - capacity - 1);
+    if (threadIdx.x == 0) finish_tiers(args, batch);
     return;
   }
   if (row >= rows) return finish_copies();

@@ -24,7 +24,13 @@ struct HeldBfloats {
 
   INLINE HeldBfloats(const u8* span, int width) {
 #pragma unroll
-    for (int i = 0; i < SPAN / 16; i++) weights[i] = BfloatWeights(span, 16 * i < width ? 16 * i : 0);
+    for (int i = 0; i < SPAN / 16; i++) {
+      const int column = (16 * i < width ? 16 * i : 0) + 4 * (lane_index() % 4);
+      const u32* words =
+          reinterpret_cast<const u32*>(span + int(tile_bytes<BF16>(column))) + lane_index() / 4;
+      const auto load = [&](int next) { return load_weights(words + next * TILE_ROWS / 2); };
+      weights[i] = BfloatWeights(uint4{load(0), load(1), load(2), load(3)});
+    }
   }
 
   // `staged` is the warp's own shared memory. Columns past the width are zeros there.

@@ -21,12 +21,11 @@ struct HeldBlock : RowBlock<HeldBlock<Format>> {
     each_field<u32>(start, row, words_begin, words_end);
   }
 
-  // Past L1, whose lines may be older than a kernel that has started early.
   template <class Field>
   INLINE void each_field(const u8* start, int row, int begin, int end) {
 #pragma unroll
     for (int offset = begin; offset < end; offset += sizeof(Field)) {
-      fields[offset] = __ldcg(reinterpret_cast<const Field*>(start + offset * TILE_ROWS) + row);
+      fields[offset] = load_weights(reinterpret_cast<const Field*>(start + offset * TILE_ROWS) + row);
     }
   }
 
@@ -78,11 +77,13 @@ struct HeldBlock : RowBlock<HeldBlock<Format>> {
 template <class Format, bool Quantized = Format::quantized>
 struct GemvSpan {
   static constexpr int size = Format::block_weights;
+  static constexpr int registers = SPAN / size * ((Format::block_bytes + 3) / 4);
   HeldBlock<Format> blocks[SPAN / size];
   int width;
 
   INLINE int start_of(int i) const { return i == 0 || i * size < width ? i * size : 0; }
 
+  GemvSpan() = default;
   INLINE GemvSpan(const u8* span, int row, int width) : width(width) {
 #pragma unroll
     for (int i = 0; i < SPAN / size; i++) blocks[i].load(span + int(tile_bytes<Format>(start_of(i))), row);
@@ -98,7 +99,7 @@ struct GemvSpan {
 #pragma unroll
       for (int j = 0; j < size; j += Format::group_weights) {
         blocks[i].add_group(next, j / Format::group_weights,
-                            input + operand_bytes<Format>(start_of(i)) + operand_bytes<Format>(j), stride,
+                            input + operand_bytes<Format>(i * size) + operand_bytes<Format>(j), stride,
                             j / 16 % 2);
       }
 #pragma unroll
@@ -110,6 +111,7 @@ struct GemvSpan {
 // Floats are too many to hold.
 template <class Format>
 struct GemvSpan<Format, false> {
+  static constexpr int registers = 4;
   const u8* span;
   int lane, width;
 
@@ -131,7 +133,8 @@ struct GemvSpan<Format, false> {
 };
 
 // The whole block multiplies. Afterwards any thread may ask for any total.
-// Shared memory: [input rows][spans][tiles][16] floats, then the quantized input rows.
+// Shared memory: [input rows][spans][tiles][16] floats, then the quantized input rows, padded to
+// whole spans.
 struct Gemv {
   int columns, tiles, units;  // a unit is one span of one tile, and half a warp takes it
 
@@ -154,42 +157,57 @@ struct Gemv {
 
   // Tile t lies at weights_of(t), and its input rows at inputs_of(t), `stride` bytes apart. All threads call
   // await_inputs() while their first weights are on the way. From then on no warp waits for another.
-  template <class Format, int Rows, class Weights, class Inputs, class Await>
+  // A processor must have registers for so many `Threads`. If those allow, a lane holds its next span too.
+  template <class Format, int Rows, int Threads, class Weights, class Inputs, class Await>
   INLINE void multiply(Weights weights_of, Inputs inputs_of, int stride, Await await_inputs) const {
-    const int lane = threadIdx.x % TILE_ROWS, start = 2 * warp_index();
+    using Span = GemvSpan<Format>;
+    constexpr bool loads_ahead = 2 * Span::registers + 20 + 4 * Rows <= 65536 / Threads / 8 * 8;
+    const int lane = threadIdx.x % TILE_ROWS, start = 2 * warp_index(), step = blockDim.x / TILE_ROWS;
+    const int half = lane_index() / TILE_ROWS;
+    const auto load = [&](int first) {
+      const int unit = min(first + half, units - 1), span = divide_small(unit, tiles);
+      return Span{weights_of(unit - span * tiles) + span * int(tile_bytes<Format>(SPAN)), lane,
+                  min(SPAN, columns - span * SPAN)};
+    };
+    Span next;
+    if (loads_ahead) {
+      next = load(start);
+      await_inputs();
+    }
     int first = start;
 #pragma unroll 1
     do {
-      const int unit = min(first + lane_index() / TILE_ROWS, units - 1);
-      const int span = divide_small(unit, tiles), tile = unit - span * tiles;
-      const GemvSpan<Format> weights = {weights_of(tile) + span * int(tile_bytes<Format>(SPAN)), lane,
-                                        min(SPAN, columns - span * SPAN)};
-      if (first == start) await_inputs();
-      if (first >= units) break;
-      float own[Rows] = {};
-      weights.add_to(own, inputs_of(tile) + span * operand_bytes<Format>(SPAN), stride);
+      const Span weights = loads_ahead ? next : load(first);
+      if (!loads_ahead && first == start) await_inputs();
+      if (loads_ahead && first + step < units) next = load(first + step);
+      // This branch also keeps the compiler from waiting for `next` halfway through.
+      if (const int unit = first + half; unit < units) {
+        const int span = divide_small(unit, tiles);
+        float own[Rows] = {};
+        weights.add_to(own, inputs_of(unit - span * tiles) + span * operand_bytes<Format>(SPAN), stride);
 #pragma unroll
-      for (int row = 0; row < Rows; row++) sums(row)[unit * TILE_ROWS + lane] = own[row];
-      first += blockDim.x / TILE_ROWS;
+        for (int row = 0; row < Rows; row++) sums(row)[unit * TILE_ROWS + lane] = own[row];
+      }
+      first += step;
     } while (first < units);
     __syncthreads();
   }
 
   // For adjacent tiles and one input row, which may be read after await_input().
-  template <class Format, class Await>
+  template <class Format, int Threads, class Await>
   INLINE void run(const u8* start, const u8* input, Await await_input) const {
     const auto start_loads = [&] {
       if (Format::quantized) start_copies(staged(1), input, operand_bytes<Format>(columns));
     };
     if (INPUTS_FIRST) start_loads();
-    multiply<Format, 1>([&](int tile) { return start + tile * tile_bytes<Format>(columns); },
-                        [&](int) { return Format::quantized ? staged(1) : input; }, 0,
-                        [&] {
-                          await_input();
-                          if (!INPUTS_FIRST) start_loads();
-                          finish_copies();
-                          __syncthreads();
-                        });
+    multiply<Format, 1, Threads>([&](int tile) { return start + tile * tile_bytes<Format>(columns); },
+                                 [&](int) { return Format::quantized ? staged(1) : input; }, 0,
+                                 [&] {
+                                   await_input();
+                                   if (!INPUTS_FIRST) start_loads();
+                                   finish_copies();
+                                   __syncthreads();
+                                 });
   }
 
   INLINE float total(int input_row, int weight_row) const {

@@ -28,7 +28,7 @@ Prologue: TypeAlias = NormArgs | ActivateArgs
 _SHARING_WARPS, _BFLOAT_WARPS = 4, 10
 _RESIDENT_WARPS = abi.GEMV_THREADS // 32
 _PROLOGUE_WARPS = 16  # that leaves registers for a block of the copy kernel
-_MOST_PROLOGUE_SPANS = 32  # of all rows; every block computes them, so more take longer than a launch
+_MOST_PROLOGUE_SPANS = 32  # of all inputs; every block computes them, so more take longer than a launch
 
 
 def gemv_modules(target: Target) -> list[Module]:
@@ -68,7 +68,7 @@ def _can_begin_with(cuda: Launcher, args: MatmulArgs, prologue: Prologue) -> boo
         and not prologue.outputs_only
         and args.columns == prologue.width
         and cuda.rows in GEMV_ROW_COUNTS
-        and cuda.rows * ceil(args.columns, SPAN) <= _MOST_PROLOGUE_SPANS
+        and cuda.rows * ceil(args.columns, SPAN) * sum(map(bool, inputs[:2])) <= _MOST_PROLOGUE_SPANS
         and all(matrix.operand == prologue.blocks and matrix.out not in inputs for matrix in matrices)
         and _fits(cuda, block := _block(cuda, args, prologue))
         and sum(_parts(args, block.tiles)) <= cuda.target.processors
@@ -134,9 +134,8 @@ def _launch(
     ends = list(itertools.accumulate(_parts(args, block.tiles)))
     first_blocks = [0, *ends, *ends[-1:] * MAX_MATRICES][:MAX_MATRICES]
     parts = (ctypes.c_int * (1 + MAX_MATRICES))(block.tiles, *first_blocks)
-    cuda.prefetch.note(args)
     prologues = (prologue if isinstance(prologue, kind) else kind() for kind in (NormArgs, ActivateArgs))
-    grid, more = (ends[-1], *copies), (parts, cuda.shared_tiles, *prologues, *cuda.prefetch.next_matrix())
+    grid, more = (ends[-1], *copies), (parts, cuda.shared_tiles, *prologues)
     cuda.launch(kernels, "multiply_rows", grid, block.threads, args, *more, shared_bytes=block.shared_bytes)
 
 

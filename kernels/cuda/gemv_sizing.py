@@ -15,7 +15,7 @@ BLOCKS_PER_PROCESSOR = 2
 _LEAST_WARPS = 4
 _COPY_BLOCKS, _COPY_WARPS = 16, 4  # of fetch.cu, which may run beside any kernel
 _MOST_ROUNDS, _ROUNDS_IN_WAVES = 8, 4  # for each warp; if one wave would need more, there are many waves
-_STATIC_SHARED_BYTES = 2048  # at most, in any of these kernels
+_STATIC_SHARED_BYTES = 4096  # at most, in any of these kernels
 
 
 class Card(Protocol):
@@ -56,4 +56,5 @@ def block_warps(units: int, blocks: int, card: Card, resident: int) -> int:
 def gemv_block(tiles: int, columns: int, warps: int, rows: int = 1, inputs: int = 1) -> Block:
     """Each of its tiles meets `rows` of its `inputs`. Shared memory: see gemv.cuh."""
     sums_bytes = 4 * rows * tiles * ceil(columns, SPAN) * TILE_ROWS
-    return Block(tiles, 32 * warps, sums_bytes + max(rows, inputs) * (columns // 32) * ACTIVATION_BLOCK_BYTES)
+    input_blocks = (max(rows, inputs) * columns + -columns % SPAN) // 32
+    return Block(tiles, 32 * warps, sums_bytes + input_blocks * ACTIVATION_BLOCK_BYTES)

@@ -12,7 +12,6 @@ from typing import TYPE_CHECKING, Any
 from strata.kernels.abi import SMALL_BATCH_ROWS
 from strata.kernels.cuda.modules import Module, Target, trunk_module
 from strata.kernels.cuda.sizing import Grid, ceil
-from strata.kernels.cuda.weight_prefetch import WeightPrefetch
 from strata.kernels.graph.batch import batch_bytes
 from strata.kernels.graph.op import OpType, Role
 from strata.kernels.graph.waves import NO_WAVES, Waves
@@ -43,12 +42,12 @@ class Launcher:
         self.logits_rows = min(rows, limits.logits_rows)
         self.segments = min(self.logits_rows, limits.slots)
         self.waiting: deque[tuple[OpType, Any]] = deque()  # an op may take the next ones, to fuse with them
-        self.prefetch = WeightPrefetch(self)
         self._forked = False
 
     def launch_pass(self, host_batch: int, ops: list[tuple[OpType, Any]]) -> None:
         # Blocks that start early crowd onto the first free processors, which slows a long kernel.
-        self.main.may_overlap = self.side.may_overlap = self.rows <= _OVERLAPPED_ROWS
+        for queue in (self.main, self.side, self.branch):
+            queue.has_short_kernels = self.rows <= _OVERLAPPED_ROWS
         blocks = ceil(batch_bytes(self.rows), 16 * 256)
         self.launch(trunk_module(self.target), "load_batch", blocks, 256, c_void_p(host_batch), self.rows)
         self.main.end_overlap()  # so every kernel may read the batch before it waits

@@ -2,13 +2,14 @@
 
 import ctypes
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
 from cupy.cuda import driver, runtime
 
 from strata.kernels.cuda.modules import Module
-from strata.kernels.cuda.sizing import Grid
+from strata.kernels.cuda.sizing import Grid, ceil
 
 
 class Kernels:
@@ -16,6 +17,9 @@ class Kernels:
         self._modules = {module: driver.moduleLoadData(image) for module, image in images.items()}
         self._functions: dict[tuple[Module, str], int] = {}
         self._shared_limits: dict[int, int] = {}
+        self._processors, self._processor_bytes, self._processor_threads = (
+            runtime.deviceGetAttribute(attribute, runtime.getDevice()) for attribute in _PROCESSOR_SIZES
+        )
 
     def find(self, module: Module, kernel: str) -> int:
         if (module, kernel) not in self._functions:
@@ -27,6 +31,12 @@ class Kernels:
         if size > self._shared_limits.get(function, _PLAIN_SHARED_BYTES):
             driver.funcSetAttribute(function, _MOST_SHARED_BYTES, size)
             self._shared_limits[function] = size
+
+    def suits_common_carveout(self, function: int, blocks: int, threads: int, shared_bytes: int) -> bool:
+        """Whether that much shared memory holds as many of its blocks as a processor would get."""
+        sharing = min(ceil(blocks, self._processors), self._processor_threads // threads)
+        size = shared_bytes + driver.funcGetAttribute(_STATIC_SHARED_BYTES, function) + _RESERVED_BYTES
+        return bool(100 * sharing * size <= _COMMON_CARVEOUT * self._processor_bytes)
 
 
 class _Attribute(ctypes.Structure):
@@ -45,8 +55,15 @@ class _LaunchConfig(ctypes.Structure):
 _MAY_START_EARLY = _Attribute(6, (1,))  # CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
 _MOST_SHARED_BYTES = 8  # CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
 _PLAIN_SHARED_BYTES = 32 * 1024  # a block gets 48 KiB without asking, but that includes its static arrays
-_CARVEOUT = 9  # CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT, in percent
 _USE_NODE_PRIORITY = ctypes.c_uint64(8)  # CUDA_GRAPH_INSTANTIATE_FLAG_USE_NODE_PRIORITY
+_STATIC_SHARED_BYTES = 1  # CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES
+_RESERVED_BYTES = 1024  # of shared memory, for each block
+_PROCESSOR_SIZES = (16, 81, 39)  # device attributes: their number, and each one's shared bytes and threads
+
+# A processor splits its memory into L1 and shared memory, and must be idle to change that. So kernels that
+# run side by side ask for the same percentage.
+_CARVEOUT = 9  # CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT
+_COMMON_CARVEOUT, _GEMM_CARVEOUT, _DEFAULT_CARVEOUT = 43, 100, -1
 
 
 class Queue:
@@ -57,7 +74,7 @@ class Queue:
         self._events: dict[int | None, int] = {}
         self._runs_beside = priority != 0
         self._overlaps = overlaps
-        self.may_overlap = True
+        self.has_short_kernels = True
         self._after_kernel = False
 
     def launch(
@@ -69,11 +86,15 @@ class Queue:
         blocks = (*((grid,) if isinstance(grid, int) else grid), 1, 1)[:3]
         function, sizes = self._kernels.find(module, kernel), (*blocks, threads, 1, 1, shared_bytes)
         self._kernels.allow_shared(function, shared_bytes)
-        if (
-            self._runs_beside
-        ):  # a processor keeps its split while a copy runs, and large matmuls need this one
-            driver.funcSetAttribute(function, _CARVEOUT, -1 if self.may_overlap else 100)
-        if self._overlaps and self.may_overlap and self._after_kernel:
+        if self.has_short_kernels:
+            is_common = self._kernels.suits_common_carveout(
+                function, math.prod(blocks), threads, shared_bytes
+            )
+            carveout = _COMMON_CARVEOUT if is_common else _DEFAULT_CARVEOUT
+        else:
+            carveout = _GEMM_CARVEOUT if self._runs_beside else _DEFAULT_CARVEOUT
+        driver.funcSetAttribute(function, _CARVEOUT, carveout)
+        if self._overlaps and self.has_short_kernels and self._after_kernel:
             config = _LaunchConfig(sizes, self.stream, ctypes.pointer(_MAY_START_EARLY), 1)
             driver.check_status(
                 _driver().cuLaunchKernelEx(ctypes.byref(config), ctypes.c_void_p(function), pointers, None)

@@ -9,6 +9,11 @@ KERNEL(256) load_batch(const uint4* host, uint4* device, int rows) {
   if (index < (sizeof(Batch) + (rows - 1) * sizeof(Row)) / 16) device[index] = __ldcv(host + index);
 }
 
+KERNEL(64) prefetch_weights(const u8* weights, int bytes) {
+  await_previous_kernel();
+  prefetch(weights, bytes, blockIdx.x * blockDim.x + threadIdx.x, gridDim.x * blockDim.x);
+}
+
 // Grid: [rows or outputs].
 KERNEL(ROW_THREADS) norm_rows(const NormArgs args, const Batch* batch) {
   prefetch(args.gain, args.width * sizeof(float));
@@ -39,14 +44,14 @@ KERNEL(ROW_THREADS) gate_small(const GateArgs args, const NormArgs norm, int war
   const int width = multiplies ? args.width : 0;
   const float* matrix = router.matrix + expert * args.width;
   float4 weights[held];
-  const auto load_weights = [&](int first) {
+  const auto load_row = [&](int first) {
 #pragma unroll
     for (int i = 0; i < held; i++) {
       if (first + 128 * i < width)
         weights[i] = __ldcg(reinterpret_cast<const float4*>(matrix + first + 128 * i));
     }
   };
-  load_weights(4 * lane_index());
+  load_row(4 * lane_index());
   prefetch(matrix + 128 * held, (width - 128 * held) * int(sizeof(float)), lane_index(), 32);
   const float bias = multiplies && router.bias ? router.bias[expert] : 0.0f;
 
@@ -68,7 +73,7 @@ KERNEL(ROW_THREADS) gate_small(const GateArgs args, const NormArgs norm, int war
   float sum = 0;
 #pragma unroll 1
   for (int first = 4 * lane_index(); first < width; first += 128 * held) {
-    if (first >= 128 * held) load_weights(first);
+    if (first >= 128 * held) load_row(first);
 #pragma unroll
     for (int i = 0; i < held; i++) {
       if (first + 128 * i < width) sum = add_products(load4(x + first + 128 * i), weights[i], sum);

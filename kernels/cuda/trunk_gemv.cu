@@ -6,28 +6,28 @@
 #include "kernels/cuda/prologue.cuh"
 #include "kernels/cuda/trunk_job.cuh"
 
-// What a product needs from memory before it is stored. A thread loads its first one along with the inputs.
+// What the block's first products need from memory before they are stored. It comes along with the inputs.
 struct Addends {
-  float old = 0, scale = 0, bias = 0;
+  static constexpr int most = 128;
+  float old[most], scale[EPILOGUE ? most : 1], bias[EPILOGUE ? most : 1];
 
-  Addends() = default;
-  INLINE Addends(const Job& job, int input_row, int weight_row) {
-    if (input_row >= job.count || weight_row >= job.matrix.rows) return;
+  INLINE void start_loads(const Job& job, int index, int input_row, int weight_row) {
+    if (weight_row >= job.matrix.rows) return;
     const Epilogue& epilogue = job.matrix.epilogue;
-    if (job.accumulate) old = job.out(input_row)[weight_row];
-    if (EPILOGUE && epilogue.scale) scale = *epilogue.scale;
-    if (EPILOGUE && epilogue.bias) bias = epilogue.bias[weight_row];
+    if (job.accumulate) start_copy(old + index, job.out(input_row) + weight_row);
+    if (EPILOGUE && epilogue.scale) start_copy(scale + index, epilogue.scale);
+    if (EPILOGUE && epilogue.bias) start_copy(bias + index, epilogue.bias + weight_row);
   }
 
   // Like Job::write.
-  INLINE void write(const Job& job, int input_row, int weight_row, float product) const {
+  INLINE void write(const Job& job, int index, int input_row, int weight_row, float product) const {
     if (weight_row >= job.matrix.rows) return;
-    if (EPILOGUE) {
-      product = apply_epilogue(
-          job.matrix.epilogue, weight_row, product, [&](const float*) { return bias; },
-          [&](const float*) { return scale; });
-    }
-    job.out(input_row)[weight_row] = fused(product, job.scale, old);
+    const auto from = [&](const float* copies) {
+      return [=](const float* global) { return index < most ? copies[index] : *global; };
+    };
+    if (EPILOGUE) product = apply_epilogue(job.matrix.epilogue, weight_row, product, from(bias), from(scale));
+    float* out = job.out(input_row) + weight_row;
+    *out = fused(product, job.scale, job.accumulate ? from(old)(out) : 0.0f);
   }
 };
 
@@ -38,10 +38,11 @@ INLINE void multiply_tiles(const Job& job, int first, int count, const NormArgs&
   const Gemv gemv(job.columns, count);
   const Prologue<Rows> prologue(norm, activation, gemv.staged(Rows));
   const auto weight_row = [&](int index) { return first * TILE_ROWS + index / Rows; };
-  Addends addends;
+  __shared__ Addends addends;
   const auto load_addends = [&] {
-    if (threadIdx.x < Rows * count * TILE_ROWS)
-      addends = Addends(job, threadIdx.x % Rows, weight_row(threadIdx.x));
+#pragma unroll 1
+    for (int i = threadIdx.x; i < min(Rows * count * TILE_ROWS, Addends::most); i += blockDim.x)
+      addends.start_loads(job, i, i % Rows, weight_row(i));
   };
   const auto tiles_as = [&](auto format) {
     return [&](int tile) {
@@ -63,6 +64,7 @@ INLINE void multiply_tiles(const Job& job, int first, int count, const NormArgs&
     if constexpr (Format::id != BF16::id) {
       const int row_bytes = operand_bytes<Format>(job.columns);
       const auto start_loads = [&] {
+        load_addends();
         if (!Format::quantized) return;
         if (!HEADS) return start_copies(gemv.staged(Rows), job.input<Format>(0), Rows * row_bytes);
 #pragma unroll 1
@@ -70,14 +72,13 @@ INLINE void multiply_tiles(const Job& job, int first, int count, const NormArgs&
           start_copies(gemv.staged(Rows) + row * row_bytes, job.input<Format>(row), row_bytes);
       };
       if (INPUTS_FIRST && !prologue.exists()) start_loads();
-      gemv.multiply<Format, Rows>(
+      gemv.multiply<Format, Rows, GEMV_THREADS>(
           tiles_as(format), [&](int) { return Format::quantized ? gemv.staged(Rows) : job.input<Format>(0); },
           Format::quantized ? row_bytes : job.heads * row_bytes,
           [&] {
             if (prologue.exists()) return;
             await_previous_kernel();
             if (!INPUTS_FIRST) start_loads();
-            load_addends();
             finish_copies();
             __syncthreads();
           });
@@ -85,8 +86,7 @@ INLINE void multiply_tiles(const Job& job, int first, int count, const NormArgs&
   });
 #pragma unroll 1
   for (int i = threadIdx.x; i < Rows * count * TILE_ROWS; i += blockDim.x) {
-    if (i != threadIdx.x) addends = Addends(job, i % Rows, weight_row(i));
-    addends.write(job, i % Rows, weight_row(i), gemv.total(i % Rows, i / Rows));
+    addends.write(job, i, i % Rows, weight_row(i), gemv.total(i % Rows, i / Rows));
   }
   if (prologue.exists()) prologue.write_results();
 }
@@ -117,7 +117,7 @@ INLINE Job job_of_block(const MatmulArgs& args, const Parts& parts, int& tile) {
 // may have a prologue. Grid: [parts][batches][blocks that share a tile].
 KERNEL(GEMV_THREADS)
 multiply_rows(const MatmulArgs args, const Batch* batch, const Parts parts, SharedTiles* meeting,
-              const NormArgs norm, const ActivateArgs activation, const u8* next_weights, int next_bytes) {
+              const NormArgs norm, const ActivateArgs activation) {
   int tile;
   const Job job = job_of_block(args, parts, tile);
   if (HAS_BFLOATS && job.matrix.type == BF16::id) {
@@ -129,7 +129,4 @@ multiply_rows(const MatmulArgs args, const Batch* batch, const Parts parts, Shar
     const int count = min(parts.tiles, divide_up(job.matrix.rows, TILE_ROWS) - tile);
     multiply_tiles<ROWS ? ROWS : 1>(job, tile, count, norm, activation);
   }
-  // The last blocks do it, so that this kernel's own weights do not push those out again.
-  if (blockIdx.y == 0 && blockIdx.z == 0)
-    prefetch_share(next_weights, next_bytes, gridDim.x - 1 - blockIdx.x, min(gridDim.x, 128u));
 }

@@ -1,75 +1,46 @@
-"""Chooses the weights that a kernel asks for in L2, so that memory stays busy between the large kernels.
+"""Asks for the next layer's first weights in L2, while the GPU waits for this layer's missing experts.
 
-The trunk's weights lie in the order of their ops, so a matrix comes with the gains and biases before it.
+The trunk's weights lie in the order of their ops, so those are the bytes after the last matrix that was read.
 """
 
+import itertools
+from collections.abc import Iterable
 from ctypes import c_void_p
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from strata.kernels.abi import GateArgs, MatmulArgs
+from strata.kernels.cuda.launcher import Launcher
+from strata.kernels.cuda.modules import trunk_module
+from strata.kernels.graph.op import Role
 from strata.kernels.quant.formats import FORMATS_BY_ID
 
-if TYPE_CHECKING:
-    from strata.kernels.cuda.launcher import Launcher
-
-NOTHING = (c_void_p(), 0)
 _L2_SHARE = 3  # a third of L2: on some cards each half of it keeps a copy of its own
-_MOST_GAP = 16 << 20  # of other weights before the next matrix
+_PROCESSOR_BYTES = 128 << 10  # a processor's other loads wait while it asks, for 2 us with so many
 
 
-class WeightPrefetch:
-    def __init__(self, cuda: "Launcher") -> None:
-        self._cuda = cuda
-        self._asked = range(0)  # the addresses of the last request
-        self._read_end = 0  # of the last matrix that was launched
-
-    def note(self, launched: MatmulArgs) -> None:
-        self._read_end = _weights(launched).stop
-
-    def next_matrix(self) -> tuple[c_void_p, int]:
-        """A kernel's arguments `next_weights` and `next_bytes`."""
-        return self._ask(self._upcoming()[:1])
-
-    def next_layer(self) -> tuple[c_void_p, int]:
-        """Likewise, for all that comes before the next router."""
-        return self._ask(self._upcoming())
-
-    def _upcoming(self) -> list[range]:
-        found = []
-        for _, args in self._cuda.waiting:
-            if weights := _weights(args):
-                found.append(weights)
-            if isinstance(args, GateArgs):
-                break
-        return found
-
-    def _ask(self, matrices: list[range]) -> tuple[c_void_p, int]:
-        if not matrices or not self._cuda.small:
-            return NOTHING
-        start, end = matrices[0].start, matrices[0].stop
-        for weights in matrices[1:]:
-            if 0 <= weights.start - end <= _MOST_GAP:
-                end = weights.stop
-        room = self._cuda.target.l2_bytes // _L2_SHARE
-        if start in self._asked:
-            room, start = room - (self._asked.stop - start), self._asked.stop
-        elif 0 <= start - self._read_end <= _MOST_GAP:
-            start = self._read_end
-        end = min(end, start + room)
-        if end <= start:
-            return NOTHING
-        self._asked = range(self._asked.start if start == self._asked.stop else start, end)
-        return c_void_p(start), end - start
+def later_weights(cuda: Launcher) -> range:
+    """The addresses, when the waiting ops are a shared expert, the routed ones, and the next layer."""
+    ops = iter(cuda.waiting)
+    start = _end_of(args for _, args in itertools.takewhile(lambda op: op[0].role is not Role.EXPERTS, ops))
+    end = _end_of(itertools.takewhile(lambda args: not isinstance(args, GateArgs), (args for _, args in ops)))
+    room = min(cuda.target.l2_bytes // _L2_SHARE, cuda.target.processors * _PROCESSOR_BYTES)
+    return range(start, min(end, start + room) if start else 0)
 
 
-def _weights(args: Any) -> range:
-    """The addresses of an op's matrices, as far as they are adjacent."""
-    if isinstance(args, GateArgs) and (start := args.router[0].matrix):
-        return range(start, start + 4 * args.experts * args.width)
-    if not isinstance(args, MatmulArgs):
-        return range(0)
-    start = end = args.matrix[0].tiles
-    for matrix in args.matrix[: args.matrices]:
-        if 0 <= matrix.tiles - end <= _MOST_GAP:
-            end = matrix.tiles + FORMATS_BY_ID[matrix.type].tiled_bytes(matrix.rows, args.columns)
-    return range(start, end)
+def launch_prefetch(cuda: Launcher, weights: range) -> None:
+    if weights:
+        arguments = (c_void_p(weights.start), len(weights))
+        cuda.main.launch(
+            trunk_module(cuda.target), "prefetch_weights", cuda.target.processors, 64, *arguments
+        )
+
+
+def _end_of(ops: Iterable[Any]) -> int:
+    """Of the ops' matrices, or 0 if they have none."""
+    ends = (
+        matrix.tiles + FORMATS_BY_ID[matrix.type].tiled_bytes(matrix.rows, args.columns)
+        for args in ops
+        if isinstance(args, MatmulArgs)
+        for matrix in args.matrix[: args.matrices]
+    )
+    return max(ends, default=0)
