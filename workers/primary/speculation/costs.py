@@ -60,7 +60,10 @@ class StepCosts:
             self._gain += (gain - self._gain) * _GAIN_RATE
 
     def learn_step(self, drafts: int, seconds: float, tokens: int) -> None:
-        expected = self.time(drafts)
+        plain = self.time(0)  # all times are divided by it, or they and the unit would drift apart
+        self._unit_seconds *= plain
+        self.pass_time /= plain
+        expected = self.time(drafts) / plain
         unit = seconds / expected
         if not self._unit_seconds or self._unit_seconds > _STALL * unit:  # the first step may have stalled
             self._unit_seconds = unit
@@ -70,7 +73,7 @@ class StepCosts:
         self._unit_seconds += (unit - self._unit_seconds) * max(_UNIT_RATE, 1 / self._steps)
 
         self._measured = {
-            count: (steps * _MEMORY, total * _MEMORY)
+            count: (steps * _MEMORY, total * _MEMORY / plain)
             for count, (steps, total) in self._measured.items()
             if steps > _FORGOTTEN
         }
@@ -78,7 +81,7 @@ class StepCosts:
         self._measured[drafts] = steps + 1, total + time
         self._fit_line()
         self._tokens = self._tokens * _SPEED_MEMORY + tokens
-        self._time = self._time * _SPEED_MEMORY + time + self._passes * self.pass_time
+        self._time = self._time * _SPEED_MEMORY / plain + time + self._passes * self.pass_time
         self.speed, self._passes = max(self._tokens / self._time, self._requests / self.time(0)), 0
 
     def _fit_line(self) -> None:
