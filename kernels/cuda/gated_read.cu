@@ -37,14 +37,17 @@ struct Staged {
 };
 
 // Sixteen columns of a tile, of which a lane gets every fourth. So each load of a warp is one whole line.
+template <bool Once>
 INLINE BfloatWeights bfloat_weights(const u8* tile, int column) {
   const u32* words =
       reinterpret_cast<const u32*>(tile + tile_bytes<BF16>(column + lane_index() % 4)) + lane_index() / 4;
-  return BfloatWeights(uint4{words[0], words[32], words[64], words[96]});
+  const auto load = [&](int word) { return Once ? load_weights(words + word) : words[word]; };
+  return BfloatWeights(uint4{load(0), load(32), load(64), load(96)});
 }
 
 // Up to Columns of a tile. The warp holds BF16 weights in registers, and asks for any others in L2.
-template <class Format, int Columns, bool Holds = IS_BFLOAT<Format>>
+// `Once` says that no other block needs them.
+template <class Format, int Columns, bool Once, bool Holds = IS_BFLOAT<Format>>
 struct TileWeights {
   const u8* start;
   int width;
@@ -53,7 +56,8 @@ struct TileWeights {
   INLINE TileWeights(const u8* start, int width) : start(start), width(width) {
     if constexpr (Holds) {
 #pragma unroll
-      for (int i = 0; i < Columns / 16; i++) held[i] = bfloat_weights(start, 16 * i < width ? 16 * i : 0);
+      for (int i = 0; i < Columns / 16; i++)
+        held[i] = bfloat_weights<Once>(start, 16 * i < width ? 16 * i : 0);
     } else if constexpr (!IS_BFLOAT<Format>) {
       prefetch(start, tile_bytes<Format>(width), lane_index(), 32);
     }
@@ -72,7 +76,7 @@ struct TileWeights {
 #pragma unroll
       for (int i = 0; i < Columns / 16; i++) {
         if (16 * i >= width) break;
-        const BfloatWeights weights = Holds ? held[Holds ? i : 0] : bfloat_weights(start, 16 * i);
+        const BfloatWeights weights = Holds ? held[Holds ? i : 0] : bfloat_weights<Once>(start, 16 * i);
 #pragma unroll
         for (int batch = 0; batch < Batches; batch++) {
           weights.add_to(sums[batch],
@@ -190,8 +194,8 @@ INLINE void down_by_span(const GatedReadArgs& args, const Batch* batch, int batc
 #pragma unroll 1
     for (int span = warp_index(); span < SPANS; span += DOWN_WARPS) {
       const SpanStager stager(args.streams, span);
-      const TileWeights<Format, SPAN> weights(down_span<Format>(matrix, injects ? 0 : blockIdx.x, span),
-                                              width_of(span));
+      const TileWeights<Format, SPAN, true> weights(down_span<Format>(matrix, injects ? 0 : blockIdx.x, span),
+                                                    width_of(span));
       if (span < DOWN_WARPS) await_previous_kernel();
 #pragma unroll 1
       for (int row = 0; row < count; row += Together) {
@@ -269,7 +273,7 @@ KERNEL(32 * GATE_DOWN_TILES, 2) down_large(const GatedReadArgs args, const Batch
           __syncthreads();
           if (!has_tile) continue;
           float sums[batches][4] = {};
-          TileWeights<Format, SPAN, false>(start, width_of(span)).add_to(sums, staged);
+          TileWeights<Format, SPAN, false, false>(start, width_of(span)).add_to(sums, staged);
 #pragma unroll
           for (int i = 0; i < 4 * batches; i++) totals[i / 4][i % 4] += sums[i / 4][i % 4];
         }
@@ -414,7 +418,7 @@ INLINE void multiply_up(const GatedReadArgs& args, const Batch* batch) {
     using Format = decltype(format);
     const float gain = load(args.streams.gain), usual = load(args.usual_gates);
     const float next_gain = load(args.prediction.gain), next_usual = load(args.prediction.usual_gates);
-    const TileWeights<Format, RANK> weights(
+    const TileWeights<Format, RANK, !Large> weights(
         args.up.tiles + first_weight_row / TILE_ROWS * tile_bytes<Format>(RANK), RANK);
     if (own_stream >= 0) {
       gains.own[own_stream][lane_index()] = gain;
