@@ -1,6 +1,7 @@
 """The n-gram table. It stays on disk, and a batch's rows are gathered from it just before the step."""
 
 import ctypes
+import functools
 import mmap
 import os
 import threading
@@ -51,10 +52,14 @@ class NgramTable:
     def tiles_bytes(self, rows: int) -> int:
         return self.format.tiled_bytes(rows, self.width)
 
-    def gather(self, batch: Batch, tiles: Bytes) -> None:
-        """Makes a matrix with a row for each of the batch's."""
-        addresses = native.address(batch.memory), native.address(batch.earlier), native.address(tiles)
-        if problem := native.host().gather_ngrams(ctypes.byref(self.source), *addresses):
+    def gatherer(self, batch: Batch, tiles: Bytes) -> Callable[[], None]:
+        """It makes a matrix with a row for each of the batch's. The addresses take long, so they are kept."""
+        addresses = map(native.address, (batch.memory, batch.earlier, tiles))
+        read = functools.partial(native.host().gather_ngrams, ctypes.byref(self.source), *addresses)
+        return functools.partial(self._gather, batch, read)
+
+    def _gather(self, batch: Batch, read: Callable[[], int]) -> None:
+        if problem := read():
             reason = "it was truncated while in use" if problem < 0 else os.strerror(problem)
             raise StrataError(f"cannot read the n-gram table in {self._path}: {reason}")
         self._check()

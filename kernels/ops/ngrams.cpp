@@ -1,5 +1,6 @@
 // Gathers a batch's rows of the n-gram table from the model file.
 #include <fcntl.h>
+#include <sys/resource.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -31,11 +32,18 @@ void locate(const NgramSource& table, int token, const int* earlier, std::vector
   }
 }
 
+long times_slept() {
+  rusage usage = {};
+  getrusage(RUSAGE_THREAD, &usage);
+  return usage.ru_nvcsw;
+}
+
 // `is_cold` says whether a row of the last call came from the disk, and then whether one of these did.
 int gather_rows(const NgramSource& table, const Batch& batch, const int* earlier, int first, u8* tiles,
                 bool& is_cold) {
   const int rows = std::min(TASK_ROWS, batch.rows - first);
   std::vector<i64> offsets;
+  offsets.reserve(rows * table.heads);
   for (int row = first; row < first + rows; row++)
     locate(table, batch.row[row].token, earlier + 2 * row, offsets);
   std::vector<u8> bytes(offsets.size() * table.row_bytes);
@@ -47,11 +55,12 @@ int gather_rows(const NgramSource& table, const Batch& batch, const int* earlier
     asked_from = std::min(asked_from, start);
   };
   if (std::exchange(is_cold, false)) ask_from(0);
+  const long slept = times_slept();  // a read is also slow if its code has left the processor's caches
   for (size_t i = 0; i < offsets.size(); i++) {
     const auto began = std::chrono::steady_clock::now();
     const i64 count = pread(table.descriptor, &bytes[i * table.row_bytes], table.row_bytes, offsets[i]);
     if (count != table.row_bytes) return count < 0 ? errno : -1;
-    if (std::chrono::steady_clock::now() - began < DISK_READ) continue;
+    if (is_cold || std::chrono::steady_clock::now() - began < DISK_READ || times_slept() == slept) continue;
     is_cold = true;
     ask_from(i + 1);
   }

@@ -59,6 +59,7 @@ class Backend(abc.ABC):
     def allocate_program(self) -> None:
         if ngrams := self.program.ngrams:  # first, as the regions may use up what can be pinned
             self._ngram_tiles = self._reachable_memory(ngrams.tiles_bytes(self.program.limits.rows))
+            self._gather_ngrams = ngrams.gatherer(self.batch, self._ngram_tiles)
         self._starts = {
             region: self._allocate(size, region)
             for region, size in self.program.sizes.items()
@@ -213,7 +214,7 @@ class Backend(abc.ABC):
     def launch(self) -> None:
         """Starts the prepared batch, which must then be left alone until `wait` returns."""
         if self.program.ngrams and self._pass is Pass.STEP:
-            self.program.ngrams.gather(self.batch, self._ngram_tiles)
+            self._gather_ngrams()
         self._launch()
 
     def run(self) -> None:
