@@ -33,9 +33,33 @@ struct HeldBlock : RowBlock<HeldBlock<Format>> {
   INLINE u32 half_bits(int offset) const { return word(offset); }
   INLINE u32 byte(int offset) const { return word(offset); }
 
+  // It is quicker to apply the runs' factors to their sums than to their codes.
+  template <int Rows>
+  INLINE void add_group(FoldedQ3_K, float (&sums)[Rows], int group, const u8* input, int stride, int) const {
+#pragma unroll
+    for (int row = 0; row < Rows; row++) {
+      const int4* block = reinterpret_cast<const int4*>(input + row * stride);
+      const int4 tail = block[2];
+      int product = bits_of(ROUNDER);
+#pragma unroll
+      for (int half = 0; half < 2; half++) {
+        const int run = 2 * group + half;
+        const auto codes = [&](int word) { return int(Q3_K::codes(*this, run, word)); };
+        const int4 four = block[half];
+        int sum = __dp2a_lo(tail.z, (256 - Q3_K::bias) << 8 * half, 0);
+        sum = __dp4a(codes(1), four.y, __dp4a(codes(0), four.x, sum));
+        sum = __dp4a(codes(3), four.w, __dp4a(codes(2), four.z, sum));
+        product += sum * int(FoldedQ3_K::run_factor(*this, run));
+      }
+      sums[row] =
+          fused(scaled_product(product, FoldedQ3_K::scale(*this, group)), from_bits(u32(tail.x)), sums[row]);
+    }
+  }
+
   // `input` is the first row's block, and the group takes its `half` or all of it.
   template <int Rows>
-  INLINE void add_group(float (&sums)[Rows], int group, const u8* input, int stride, int half) const {
+  INLINE void add_group(QuantizedFormat, float (&sums)[Rows], int group, const u8* input, int stride,
+                        int half) const {
     constexpr int runs = Format::group_weights / 16;
     // Codes that fit a signed byte keep their bias, which comes off the sum instead.
     constexpr bool biased = Format::code_bits < 8 && Format::levels == 0;
@@ -98,7 +122,7 @@ struct GemvSpan {
       for (int row = 0; row < Rows; row++) next[row] = sums[row];
 #pragma unroll
       for (int j = 0; j < size; j += Format::group_weights) {
-        blocks[i].add_group(next, j / Format::group_weights,
+        blocks[i].add_group(Format{}, next, j / Format::group_weights,
                             input + operand_bytes<Format>(i * size) + operand_bytes<Format>(j), stride,
                             j / 16 % 2);
       }

@@ -14,7 +14,7 @@ from strata.kernels.cuda.gemv_launches import (
 from strata.kernels.cuda.launcher import Launcher
 from strata.kernels.cuda.modules import Module, Target, module
 from strata.kernels.cuda.sizing import GEMM_BLOCK, GEMM_ROW_COUNTS, ceil
-from strata.kernels.cuda.trunk_products import optional_features, trunk_formats
+from strata.kernels.cuda.trunk_products import optional_features, trunk_format, trunk_formats
 from strata.kernels.quant.formats import BF16, FORMATS_BY_ID
 
 # By GEMM_ROW_COUNTS: the blocks that share a processor, and how long they take together.
@@ -78,7 +78,7 @@ def _gemm_small(target: Target) -> Module:
 
 
 def _gemm(target: Target, type_id: int, rows: int) -> Module:
-    kind = FORMATS_BY_ID[type_id]
+    kind = trunk_format(type_id)
     name = "TensorBF16" if kind == BF16 else kind.name
     return module("trunk_gemm", (kind,), FORMAT=name, GEMM_ROWS=rows, **optional_features(target))
 

@@ -22,6 +22,10 @@ INLINE Words operator^(Words a, u32 b) { return {a.x ^ b, a.y ^ b}; }
 INLINE Words operator+(Words a, u32 b) { return {a.x + b, a.y + b}; }
 INLINE Words operator^(Words a, Words b) { return {a.x ^ b.x, a.y ^ b.y}; }
 INLINE Words operator|(Words a, Words b) { return {a.x | b.x, a.y | b.y}; }
+INLINE Words operator+(Words a, Words b) { return {a.x + b.x, a.y + b.y}; }
+INLINE Words operator-(u32 a, Words b) { return {a - b.x, a - b.y}; }
+INLINE Words operator*(Words a, u32 b) { return {a.x * b, a.y * b}; }
+INLINE Words operator*(Words a, Words b) { return {a.x * b.x, a.y * b.y}; }
 INLINE Floats operator*(Floats a, Floats b) { return {a.x * b.x, a.y * b.y}; }
 INLINE Floats operator*(Floats a, float b) { return {a.x * b, a.y * b}; }
 INLINE Floats operator-(Floats a) { return {-a.x, -a.y}; }
@@ -30,6 +34,7 @@ INLINE Floats from_bits(Words a) { return {from_bits(a.x), from_bits(a.y)}; }
 // For values under 2^23. The conversion instruction is several times slower.
 INLINE Floats to_float(Words a) { return from_bits(a ^ 0x4B000000u) - 0x1p23f; }
 
+#include "kernels/cuda/folded_q3_k.cuh"
 #include "kernels/quant/formats.h"
 
 // modules.py lists the codebooks: four words of signed levels, then the grid.

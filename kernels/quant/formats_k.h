@@ -107,9 +107,13 @@ struct Q3_K : QuantizedFormat {
     return bit_pairs(block, 32, run, word) | (high & 0x04040404u);
   }
   template <class B>
-  static INLINE auto scale(const B& block, int group) {
+  static INLINE auto six_bits(const B& block, int group) {
     const auto low = (block.word(96 + group / 4 % 2 * 4) >> (4 * (group / 8))) & 0x0F0F0F0Fu;
     const auto four = low | (((block.word(104) >> (2 * (group / 4))) & 0x03030303u) << 4);
-    return block.half(108) * (to_float((four >> (8 * (group % 4))) & 63u) - 32.0f);
+    return (four >> (8 * (group % 4))) & 63u;
+  }
+  template <class B>
+  static INLINE auto scale(const B& block, int group) {
+    return block.half(108) * (to_float(six_bits(block, group)) - 32.0f);
   }
 };

@@ -25,6 +25,7 @@ ROWS = 100
     [
         (4608, {"BF16": 36}, 0),  # long enough for blocks to share a tile
         (4352, {"Q4_K": 40, "BF16": 1}, 0),
+        (512, {"Q3_K": 2900}, 0),
         (320, {"BF16": 13000, "Q2_0": 13051, "F16": 20}, 0),  # high enough for both sizes of GEMM
         (320, {"BF16": 2900, "Q8_0": 2951, "NVFP4": 20}, 2.0),  # with a scale and a bias too
     ],
@@ -66,7 +67,6 @@ def test_a_row_has_the_same_bits_in_any_batch(name, columns, shapes, cap):
         for found, wide in zip(products(rows), whole, strict=True):
             assert found.tobytes() == wide[: len(found)].tobytes(), f"{rows} rows"
     for matrix, found, (exact,) in zip(matrices, whole, expected, strict=True):
-        rounds_inputs = name == "cuda" and matrix.format.name == "BF16"
-        np.testing.assert_allclose(
-            found[: matrix.rows], exact, rtol=0, atol=0.03 * rounds_inputs + 1e-6 * cap
-        )
+        # A GPU rounds the inputs of BF16, and adds Q3_K's groups in pairs.
+        error = {"BF16": 0.03, "Q3_K": 1e-5}.get(matrix.format.name, 0) if name == "cuda" else 0
+        np.testing.assert_allclose(found[: matrix.rows], exact, rtol=0, atol=error + 1e-6 * cap)
