@@ -11,11 +11,10 @@
 constexpr int GEMM_BLOCKS = GEMM_ROWS > 32 ? 2 : 3;
 #define GEMM_KERNEL KERNEL(GEMM_THREADS, GEMM_BLOCKS)
 
-// A block's share of its processor's shared memory. From Ampere on, the driver keeps 1 KiB of that.
-constexpr int PROCESSOR_KIB = __CUDA_ARCH__ < 800                             ? 64
-                              : __CUDA_ARCH__ == 900 || __CUDA_ARCH__ == 1000 ? 228
-                                                                              : 100;
-constexpr int BLOCK_KIB = PROCESSOR_KIB / GEMM_BLOCKS - (__CUDA_ARCH__ >= 800);
+// A block's share of its processor's shared memory, of which the driver keeps 1 KiB. It matters from Ampere
+// on.
+constexpr int PROCESSOR_KIB = __CUDA_ARCH__ == 900 || __CUDA_ARCH__ == 1000 ? 228 : 100;
+constexpr int BLOCK_KIB = PROCESSOR_KIB / GEMM_BLOCKS - 1;
 constexpr int GEMM_SHARED_BYTES = 1024 * (BLOCK_KIB < 48 ? BLOCK_KIB : 48);
 
 constexpr int GEMM_WARPS = GEMM_THREADS / 32, STRIP_ROWS = GEMM_TILES * TILE_ROWS;
@@ -51,7 +50,7 @@ class InputCopier {
     }
     target_ = kept_address(shared + row * Product::input_stride + (ON_TENSOR_CORES<Format> ? 0 : offset()));
     count_ = kept(job.count - row);
-    left_ = operand_bytes<Format>(job.columns) - offset();
+    left_ = operand_bytes<Format>(job.columns);
     prefetch_span(0);
   }
 
@@ -61,21 +60,30 @@ class InputCopier {
       const int distance = stages * stage_bytes + 7 * offset();
 #pragma unroll
       for (int i = 0; i < rows; i++) {
-        if (distance < left_) prefetch_line(reinterpret_cast<const u8*>(next_ + starts_[i]) + distance);
+        if (distance + offset() < left_)
+          prefetch_line(reinterpret_cast<const u8*>(next_ + starts_[i]) + distance);
       }
     }
   }
 
   INLINE void start(int buffer) {
-    each_piece([&](int i, int start, u8* target) {
-      const uint4* source = next_ + starts_[i] + start / 16;
-      if (start >= left_) return;
-      if constexpr (asynchronous) {
-        start_copy(target + buffer + start, reinterpret_cast<const u8*>(source));
-      } else {
-        held_[i][start / piece_bytes] = *source;
-      }
-    });
+    // Only a row's last stage may be short.
+    const auto copy = [&](bool is_whole) {
+      each_piece([&](int i, int start, u8* target) {
+        const uint4* source = next_ + starts_[i] + start / 16;
+        if (!is_whole && start + offset() >= left_) return;
+        if constexpr (asynchronous) {
+          start_copy(target + buffer + start, reinterpret_cast<const u8*>(source));
+        } else {
+          held_[i][start / piece_bytes] = *source;
+        }
+      });
+    };
+    if (left_ >= stage_bytes) {
+      copy(true);
+    } else if (Format::quantized && Format::block_weights < Product::stage_columns && left_ > 0) {
+      copy(false);
+    }
     next_ += stage_bytes / 16, left_ -= stage_bytes;
   }
 
@@ -113,28 +121,8 @@ class InputCopier {
   u32 starts_[rows];  // of the thread's rows in the operand, in units of 16 bytes
   uint4 held_[rows][pieces];
   u32 target_;
-  int count_, left_;  // the rows and the bytes from the thread's first on
-};
-
-// Half a warp asks L2 for a tile's weights, a span at a time.
-template <class Format>
-struct SpanPrefetcher {
-  const u8* next;
-  int left;
-
-  static INLINE int offset() { return 128 * (lane_index() % 16); }
-
-  INLINE SpanPrefetcher(const WarpWeights& weights, int columns)
-      : next(weights.tile(lane_index() / 16) + offset()), left(tile_bytes<Format>(columns) - offset()) {}
-
-  INLINE void advance() {
-    constexpr int bytes = tile_bytes<Format>(SPAN);
-#pragma unroll
-    for (int start = 0; start < bytes; start += 16 * 128) {
-      if (start < min(bytes - offset(), left)) prefetch_line(next + start);
-    }
-    next += bytes, left -= bytes;
-  }
+  int count_;  // of the rows from the thread's first on
+  int left_;   // bytes of a row
 };
 
 template <class Format, class Product>
@@ -146,12 +134,14 @@ union GemmShared {
   float results[RESULT_ROWS][RESULT_STRIDE];
 };
 
-// Longer stages spend less on their barriers and addresses.
+// Longer stages spend less on their barriers and addresses. Inputs that wait in registers leave no room for
+// them.
 template <class Format>
 INLINE auto product_for() {
   if constexpr (Format::quantized) {
     using Long = QuantizedProduct<Format, 128>;
-    if constexpr (sizeof(GemmShared<Format, Long>) <= GEMM_SHARED_BYTES) {
+    if constexpr (InputCopier<Format, Long>::asynchronous &&
+                  sizeof(GemmShared<Format, Long>) <= GEMM_SHARED_BYTES) {
       return static_cast<Long*>(nullptr);
     } else {
       return static_cast<QuantizedProduct<Format, 64>*>(nullptr);
@@ -164,9 +154,9 @@ INLINE auto product_for() {
 }
 
 // Rows come in eights. Each count has a loop of its own: branches between them would expose their latencies.
-template <int Eights, class Product>
+template <int Eights, class Product, class Totals>
 INLINE void multiply_stage(const Product& product, int rows, int buffer, int width, bool ends_span,
-                           WarpSums& sums, WarpSums& totals) {
+                           WarpSums& sums, Totals& totals) {
   constexpr int fewer = Eights > 2 ? Eights - 2 : Eights - 1;
   if (rows <= 8 * fewer) {
     if constexpr (fewer > 0) multiply_stage<fewer>(product, rows, buffer, width, ends_span, sums, totals);
@@ -175,10 +165,7 @@ INLINE void multiply_stage(const Product& product, int rows, int buffer, int wid
   product.template multiply<Eights>(buffer, width, sums);
   if (!ends_span) return;
 #pragma unroll
-  for (int i = 0; i < 8 * Eights; i++) {
-    totals[i / 8][i % 8] += sums[i / 8][i % 8];
-    sums[i / 8][i % 8] = 0;
-  }
+  for (int i = 0; i < 2 * Eights; i++) totals.take(i, sums[i / 2] + 4 * (i % 2));
 }
 
 template <class Format, class Product, class Finish>
@@ -193,18 +180,18 @@ INLINE void gemm_with(Product*, const Job& job, int strip, int gap, Finish finis
                                tile < last_tile ? bytes : 0};
   const int rows = kept_uniform(own_tile > last_tile ? 0 : job.count);
 
-  SpanPrefetcher<Format> prefetcher(weights, job.columns);
-  prefetcher.advance();
   Product product(weights, job.columns, shared.stage.weights[warp_index()], staged_inputs);
   InputCopier<Format, Product> inputs(job, staged_inputs);
   int buffer = 0;
   inputs.start(buffer);
-  WarpSums sums = {}, totals = {};
+  WarpSums sums = {};
+  float4 spilled[Product::spilled_fours + 1];
+  WarpTotals<Product::spilled_fours> totals(spilled);
 #pragma unroll 1
   for (int column = 0; column < job.columns; column += Product::stage_columns) {
     const int next = min(column + Product::stage_columns, job.columns);
     product.advance(column, job.columns);
-    if (column % SPAN == 0) prefetcher.advance(), inputs.prefetch_span(SPAN / Product::stage_columns - 1);
+    if (column % SPAN == 0) inputs.prefetch_span(SPAN / Product::stage_columns - 1);
     inputs.finish();
     inputs.start(inputs.other(buffer));
     multiply_stage<GEMM_ROWS / 8>(product, rows, buffer, next - column,
@@ -220,10 +207,8 @@ INLINE void gemm_with(Product*, const Job& job, int strip, int gap, Finish finis
 #pragma unroll
     for (int i = 0; i < GEMM_ROWS / 4; i++) {
       const int row = 8 * (i / 2);
-      const float* four = totals[i / 2] + 4 * (i % 2);
       if (row / RESULT_ROWS * RESULT_ROWS == first)
-        store4(own + row % RESULT_ROWS * RESULT_STRIDE + TILE_ROWS * (i % 2),
-               {four[0], four[1], four[2], four[3]});
+        store4(own + row % RESULT_ROWS * RESULT_STRIDE + TILE_ROWS * (i % 2), totals.four(i));
     }
     __syncthreads();
     finish(shared.results, first);

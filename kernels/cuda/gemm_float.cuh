@@ -11,11 +11,20 @@ struct HeldFloat : RowBlock<HeldFloat> {
   INLINE u32 half_bits(int) const { return bits; }
 };
 
+// Half a warp asks L2 for a tile's weights, a span after the stage at `column`. That stage ends at `end`.
+template <class Format>
+INLINE void prefetch_floats(const u8* end, int column, int columns) {
+  constexpr int stage_bytes = tile_bytes<Format>(32);
+  const int offset = 128 * (lane_index() % TILE_ROWS);
+  if (offset < stage_bytes && column + SPAN < columns)
+    prefetch_line(end + tile_bytes<Format>(SPAN) - stage_bytes + offset);
+}
+
 // In fp32 and column by column, as the arithmetic contract has it.
 template <class Format>
 class FloatProduct {
  public:
-  static constexpr int stage_columns = 32, input_stride = 4 * stage_columns + 16;
+  static constexpr int stage_columns = 32, input_stride = 4 * stage_columns + 16, spilled_fours = 0;
 
   struct Staged {
     float values[stage_columns][32];
@@ -31,6 +40,7 @@ class FloatProduct {
   INLINE void advance(int column, int columns) {
 #pragma unroll
     for (int i = 0; i < stage_columns; i++) staged_.values[i][lane_index()] = Format::value(held_[i]);
+    prefetch_floats<Format>(next_, column, columns);
     if (column + stage_columns < columns) load();
   }
 
@@ -71,7 +81,7 @@ class FloatProduct {
 // On the tensor cores, with the bits of BfloatWeights::add_to. The weights stay in registers.
 class BfloatProduct {
  public:
-  static constexpr int stage_columns = 32, input_stride = 2 * stage_columns + 16;
+  static constexpr int stage_columns = 32, input_stride = 2 * stage_columns + 16, spilled_fours = 0;
 
   struct alignas(16) Staged {};
 
@@ -93,6 +103,7 @@ class BfloatProduct {
   INLINE void advance(int column, int columns) {
 #pragma unroll
     for (int i = 0; i < 4; i++) weights_[i] = BfloatWeights(held_[i]);
+    prefetch_floats<BF16>(next_.tile(lane_index() / TILE_ROWS), column, columns);
     if (column + stage_columns < columns) load();
   }
 

@@ -73,6 +73,8 @@ class QuantizedProduct {
 
  public:
   static constexpr int stage_columns = Columns, input_stride = operand_bytes<Format>(Columns) + 16;
+  static constexpr int spilled_fours = GEMM_ROWS > 32 && tile_bytes<Format>(Columns) > TILE_ROWS * 128 ? 4
+                                                                                                       : 0;
 
   struct Staged {
     uint4 codes[Columns / 16][32];                          // by lane
@@ -84,6 +86,7 @@ class QuantizedProduct {
     const int lane = lane_index(), own = (lane & 17) | (lane & 6) << 1 | (lane & 8) >> 2;
     row_ = kept(own % TILE_ROWS);
     next_ = weights.tile(own / TILE_ROWS) + 4 * row_;
+    prefetch_span(0, columns);
     load<0>(columns);
     own_codes_ = kept_address(&staged.codes[0][lane]);
     own_factors_ = kept_address(&staged.factors[0][own]);
@@ -101,27 +104,37 @@ class QuantizedProduct {
     }
     unpack<Part>();
     load<(Part + 1) % parts>(columns - column - Columns);
+    if (Part == 0 && (parts > 1 || column % SPAN == 0))
+      prefetch_span(tile_bytes<Format>(SPAN) - tile_bytes<Format>(2 * Columns), columns - column - SPAN);
   }
 
   template <int Eights>
   INLINE void multiply(int buffer, int width, WarpSums& sums) const {
-    u32 codes = codes_, factors = factors_, input_codes = input_codes_ + buffer,
-        input_blocks = input_blocks_ + buffer;
-    Fragments next(codes, input_codes);
+    int group = 0, input_codes = buffer, input_block = buffer;
+    Fragments next(codes_, input_codes_ + input_codes);
 #pragma unroll 1
     do {
-#pragma unroll
-      for (int half = 0; half < 2 / group_runs; half++) {
-        add_group<Eights>(next, in_shared<float>(factors), input_codes + 16 * half,
-                          in_shared<u8>(input_blocks), half, sums);
-        codes += group_runs * sizeof(Staged::codes[0]), factors += sizeof(Staged::factors[0]);
-        next = Fragments(codes, input_codes + (half + group_runs < 2 ? 16 : sizeof(ActivationBlock)));
-      }
-      input_codes += sizeof(ActivationBlock), input_blocks += sizeof(ActivationBlock);
-    } while (codes != codes_ + 32 * width);
+      const int half = group * group_runs % 2;
+      const float* factors = in_shared<float>(factors_ + group * sizeof(Staged::factors[0]));
+      add_group<Eights>(next, factors, input_codes_ + input_codes, in_shared<u8>(input_blocks_ + input_block),
+                        half, sums);
+      group++;
+      if (half + group_runs == 2) input_block += sizeof(ActivationBlock);
+      input_codes = input_block + group * group_runs % 2 * 16;
+      next = Fragments(codes_ + group * group_runs * sizeof(Staged::codes[0]), input_codes_ + input_codes);
+    } while (group * Format::group_weights < (parts > 1 ? Columns : width));
   }
 
  private:
+  // Asks L2 for a span that begins `ahead` bytes after the next block to load. Half a warp takes a tile.
+  INLINE void prefetch_span(int ahead, int left) const {
+    const int bytes = tile_bytes<Format>(parts > 1 ? SPAN : min(left, SPAN));
+#pragma unroll
+    for (int start = 0; start < tile_bytes<Format>(SPAN); start += TILE_ROWS * 128) {
+      if (left > 0 && start + 128 * row_ < bytes) prefetch_line(next_ + ahead + start + (128 - 4) * row_);
+    }
+  }
+
   // Asks for a stage that has `left` columns from its start on.
   template <int Part>
   INLINE void load(int left) {
