@@ -14,6 +14,22 @@ KERNEL(256) send_operands(const ExpertsArgs args, const Batch* batch, int operan
                 gridDim.x * blockDim.x);
 }
 
+// The block calls action(entry, its id). A thread loads several at once, as each is a round trip to L2.
+template <class Action>
+INLINE void each_id(const short* ids, int entries, Action action) {
+  constexpr int together = 8;
+#pragma unroll 1
+  for (int first = threadIdx.x; first < entries; first += together * blockDim.x) {
+    short own[together];
+#pragma unroll
+    for (int i = 0; i < together; i++) own[i] = ids[min(first + i * int(blockDim.x), entries - 1)];
+#pragma unroll
+    for (int i = 0; i < together; i++) {
+      if (first + i * blockDim.x < entries) action(first + i * blockDim.x, own[i]);
+    }
+  }
+}
+
 // One block. Rings the planner, takes its plan if an expert is lacking, and lists the primary's work.
 // For a small batch it also sends the operands (operand_bytes > 0) and chooses the experts
 // (gate.routers > 0), which saves two launches.
@@ -51,9 +67,10 @@ post(const ExpertsArgs args, const GateArgs gate, const Batch* batch, int operan
   } else {
     copy_operands(args, rows, operand_bytes, threadIdx.x - choosers - 32, blockDim.x - choosers - 32);
   }
-  for (int entry = threadIdx.x; entry < entries && !gate.routers; entry += blockDim.x) {
-    if (args.predictions) atomicAdd(&predicted[args.predictions[entry]], prediction_vote(entry % TOP_K));
-    count_entry(entry, args.ids[entry]);
+  if (!gate.routers) {
+    each_id(args.ids, entries, count_entry);
+    each_id(args.predictions, args.predictions ? entries : 0,
+            [&](int entry, short id) { atomicAdd(&predicted[id], prediction_vote(entry % TOP_K)); });
   }
   if (expert < EXPERTS) blobs[expert] = offset;
   __syncthreads();
@@ -75,8 +92,11 @@ post(const ExpertsArgs args, const GateArgs gate, const Batch* batch, int operan
       work.sent_bytes = 0;
     }
   }
-  for (int entry = blockDim.x - 1 - threadIdx.x; entry < entries; entry += blockDim.x) {
-    order_of(args)[atomicAdd(&cursors[args.ids[entry]], 1)] = entry;
+  const auto place_entry = [&](int entry, short id) { order_of(args)[atomicAdd(&cursors[id], 1)] = entry; };
+  if (entries > blockDim.x) {
+    each_id(args.ids, entries, place_entry);
+  } else if (const int entry = blockDim.x - 1 - threadIdx.x; entry < entries) {  // the first warp is busy
+    place_entry(entry, args.ids[entry]);
   }
   if (waits) {
     if (warp_index() == 0) receive_plan(args, batch, blobs);

@@ -5,7 +5,7 @@ from fractions import Fraction
 import numpy as np
 import pytest
 from backends import BACKENDS, run
-from expert_cases import CASES, MOST_ROWS, case, expert_backend
+from expert_cases import CASES, EXPERTS, MOST_ROWS, case, expert_backend
 from oracle import dequantize
 
 from strata.kernels.quant import reference
@@ -31,6 +31,19 @@ def test_expert_rows_have_the_bits_of_the_reference(name, case_name):
         np.testing.assert_array_equal(
             found, expected[sources[:count]].view(np.uint32).ravel(), f"{count} rows"
         )
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("case_name", ["Q4_K", "Q8_0", "clamped, with biases", "gate and up of two types"])
+def test_experts_with_many_rows_have_those_bits_too(case_name):
+    """So many that a GPU takes its tallest blocks."""
+    shape, weights, rows, expected = case(case_name)
+    routes = np.repeat(np.arange(EXPERTS), 4 * np.arange(EXPERTS) + 1)
+    sources = np.arange(len(routes)) % MOST_ROWS
+    backend, x = expert_backend("cuda", shape, weights, rows[sources], routes)
+    run(backend, len(routes))
+    found = backend.read(backend.address_of(x), 4 * len(routes) * shape.hidden)
+    assert found.tobytes() == (expected[sources] + np.float32(0)).tobytes()
 
 
 @pytest.mark.parametrize("type_name", FORMATS)
