@@ -47,7 +47,8 @@ class MtpDrafter:
         """
         earlier, self.chains = self.chains, {}
         self._steps += 1
-        is_drafting = pays or not batch.decodes or self._steps % _PROBE_PERIOD == 0
+        is_probing = self._drafts < _LEAST_JUDGED or self._steps % _PROBE_PERIOD == 0
+        is_drafting = pays or is_probing or not batch.decodes
         logits_row = 0
         for each in batch.sequences:
             if isinstance(generation := each.sequence, Generation):
