@@ -4,15 +4,14 @@
 #pragma once
 
 #include "kernels/cuda/gemm_float.cuh"
+#include "kernels/cuda/gemm_inputs.cuh"
 #include "kernels/cuda/gemm_quantized.cuh"
-#include "kernels/cuda/job.cuh"
 
 // So many blocks share a processor. With fewer rows, their sums take fewer registers.
 constexpr int GEMM_BLOCKS = GEMM_ROWS > 32 ? 2 : 3;
 #define GEMM_KERNEL KERNEL(GEMM_THREADS, GEMM_BLOCKS)
 
-// A block's share of its processor's shared memory, of which the driver keeps 1 KiB. It matters from Ampere
-// on.
+// A block's share of its processor's shared memory from Ampere on. The driver keeps 1 KiB of it.
 constexpr int PROCESSOR_KIB = __CUDA_ARCH__ == 900 || __CUDA_ARCH__ == 1000 ? 228 : 100;
 constexpr int BLOCK_KIB = PROCESSOR_KIB / GEMM_BLOCKS - 1;
 constexpr int GEMM_SHARED_BYTES = 1024 * (BLOCK_KIB < 48 ? BLOCK_KIB : 48);
@@ -25,106 +24,6 @@ static_assert(GEMM_TILES == 2 * GEMM_WARPS);
 // most reads of both. Grid: [batches of a band][strips][bands].
 INLINE int gemm_batch() { return blockIdx.z * gridDim.x + blockIdx.x; }
 
-// Brings a stage of the input rows into shared memory. Adjacent threads take adjacent 16 bytes of a row.
-// Asynchronous copies take turns with two buffers. Other loads wait in registers until the one is free.
-template <class Format, class Product>
-class InputCopier {
-  static constexpr int stage_bytes = operand_bytes<Format>(Product::stage_columns);
-  static constexpr int row_threads = Format::quantized ? 4 : 8, piece_bytes = 16 * row_threads;
-  static constexpr int row_step = GEMM_THREADS / row_threads, rows = GEMM_ROWS / row_step;
-  static constexpr int pieces = (stage_bytes + piece_bytes - 1) / piece_bytes;
-  static constexpr int buffer_bytes = GEMM_ROWS * Product::input_stride;
-
- public:
-  static constexpr bool asynchronous = __CUDA_ARCH__ >= 800 && !ON_TENSOR_CORES<Format>;
-  static constexpr int shared_bytes = (1 + asynchronous) * buffer_bytes;
-
-  static INLINE int other(int buffer) { return asynchronous ? buffer_bytes - buffer : 0; }
-
-  INLINE InputCopier(const Job& job, u8* shared) : next_(reinterpret_cast<const uint4*>(job.matrix.operand)) {
-    const int row = threadIdx.x / row_threads;
-#pragma unroll
-    for (int i = 0; i < rows; i++) {
-      const u8* start = job.input<Format>(min(row + i * row_step, job.count - 1));
-      starts_[i] = kept((start - job.matrix.operand + offset()) >> 4);
-    }
-    target_ = kept_address(shared + row * Product::input_stride + (ON_TENSOR_CORES<Format> ? 0 : offset()));
-    count_ = kept(job.count - row);
-    left_ = operand_bytes<Format>(job.columns);
-    prefetch_span(0);
-  }
-
-  // Asks L2 for a span of floats, `stages` after the next stage. Quantized rows are small enough to be there.
-  INLINE void prefetch_span(int stages) const {
-    if constexpr (!Format::quantized) {
-      const int distance = stages * stage_bytes + 7 * offset();
-#pragma unroll
-      for (int i = 0; i < rows; i++) {
-        if (distance + offset() < left_)
-          prefetch_line(reinterpret_cast<const u8*>(next_ + starts_[i]) + distance);
-      }
-    }
-  }
-
-  INLINE void start(int buffer) {
-    // Only a row's last stage may be short.
-    const auto copy = [&](bool is_whole) {
-      each_piece([&](int i, int start, u8* target) {
-        const uint4* source = next_ + starts_[i] + start / 16;
-        if (!is_whole && start + offset() >= left_) return;
-        if constexpr (asynchronous) {
-          start_copy(target + buffer + start, reinterpret_cast<const u8*>(source));
-        } else {
-          held_[i][start / piece_bytes] = *source;
-        }
-      });
-    };
-    if (left_ >= stage_bytes) {
-      copy(true);
-    } else if (Format::quantized && Format::block_weights < Product::stage_columns && left_ > 0) {
-      copy(false);
-    }
-    next_ += stage_bytes / 16, left_ -= stage_bytes;
-  }
-
-  INLINE void finish() const {
-    if constexpr (asynchronous) {
-      finish_copies();
-    } else {
-      __syncthreads();
-      each_piece([&](int i, int start, u8* target) {
-        if constexpr (ON_TENSOR_CORES<Format>) {
-          Product::stage_input(target, offset(), held_[i][0]);
-        } else {
-          *reinterpret_cast<uint4*>(target + start) = held_[i][start / piece_bytes];
-        }
-      });
-    }
-    __syncthreads();
-  }
-
- private:
-  static INLINE int offset() { return 16 * (threadIdx.x % row_threads); }
-
-  // Calls action(which of the thread's rows, the piece's first byte, the thread's place in the staged row).
-  template <class Action>
-  INLINE void each_piece(Action action) const {
-#pragma unroll
-    for (int i = 0; i < rows * pieces; i++) {
-      const int row = i / pieces * row_step, start = i % pieces * piece_bytes;
-      if (row < count_ && (start + piece_bytes <= stage_bytes || start + offset() < stage_bytes))
-        action(i / pieces, start, in_shared<u8>(target_) + row * Product::input_stride);
-    }
-  }
-
-  const uint4* next_;
-  u32 starts_[rows];  // of the thread's rows in the operand, in units of 16 bytes
-  uint4 held_[rows][pieces];
-  u32 target_;
-  int count_;  // of the rows from the thread's first on
-  int left_;   // bytes of a row
-};
-
 template <class Format, class Product>
 union GemmShared {
   struct {
@@ -134,8 +33,8 @@ union GemmShared {
   float results[RESULT_ROWS][RESULT_STRIDE];
 };
 
-// Longer stages spend less on their barriers and addresses. Inputs that wait in registers leave no room for
-// them.
+// Longer stages spend less on barriers and addresses, but their inputs are too many to wait in registers.
+// The pointer only carries its type.
 template <class Format>
 INLINE auto product_for() {
   if constexpr (Format::quantized) {
@@ -154,9 +53,9 @@ INLINE auto product_for() {
 }
 
 // Rows come in eights. Each count has a loop of its own: branches between them would expose their latencies.
-template <int Eights, class Product, class Totals>
+template <int Eights, class Product>
 INLINE void multiply_stage(const Product& product, int rows, int buffer, int width, bool ends_span,
-                           WarpSums& sums, Totals& totals) {
+                           WarpSums& sums, WarpSums& totals) {
   constexpr int fewer = Eights > 2 ? Eights - 2 : Eights - 1;
   if (rows <= 8 * fewer) {
     if constexpr (fewer > 0) multiply_stage<fewer>(product, rows, buffer, width, ends_span, sums, totals);
@@ -165,7 +64,10 @@ INLINE void multiply_stage(const Product& product, int rows, int buffer, int wid
   product.template multiply<Eights>(buffer, width, sums);
   if (!ends_span) return;
 #pragma unroll
-  for (int i = 0; i < 2 * Eights; i++) totals.take(i, sums[i / 2] + 4 * (i % 2));
+  for (int i = 0; i < 8 * Eights; i++) {
+    totals[i / 8][i % 8] += sums[i / 8][i % 8];
+    sums[i / 8][i % 8] = 0;
+  }
 }
 
 template <class Format, class Product, class Finish>
@@ -184,9 +86,7 @@ INLINE void gemm_with(Product*, const Job& job, int strip, int gap, Finish finis
   InputCopier<Format, Product> inputs(job, staged_inputs);
   int buffer = 0;
   inputs.start(buffer);
-  WarpSums sums = {};
-  float4 spilled[Product::spilled_fours + 1];
-  WarpTotals<Product::spilled_fours> totals(spilled);
+  WarpSums sums = {}, totals = {};
 #pragma unroll 1
   for (int column = 0; column < job.columns; column += Product::stage_columns) {
     const int next = min(column + Product::stage_columns, job.columns);
@@ -207,8 +107,10 @@ INLINE void gemm_with(Product*, const Job& job, int strip, int gap, Finish finis
 #pragma unroll
     for (int i = 0; i < GEMM_ROWS / 4; i++) {
       const int row = 8 * (i / 2);
+      const float* four = totals[i / 2] + 4 * (i % 2);
       if (row / RESULT_ROWS * RESULT_ROWS == first)
-        store4(own + row % RESULT_ROWS * RESULT_STRIDE + TILE_ROWS * (i % 2), totals.four(i));
+        store4(own + row % RESULT_ROWS * RESULT_STRIDE + TILE_ROWS * (i % 2),
+               {four[0], four[1], four[2], four[3]});
     }
     __syncthreads();
     finish(shared.results, first);

@@ -24,7 +24,7 @@ INLINE void prefetch_floats(const u8* end, int column, int columns) {
 template <class Format>
 class FloatProduct {
  public:
-  static constexpr int stage_columns = 32, input_stride = 4 * stage_columns + 16, spilled_fours = 0;
+  static constexpr int stage_columns = 32, input_stride = 4 * stage_columns + 16;
 
   struct Staged {
     float values[stage_columns][32];
@@ -81,7 +81,7 @@ class FloatProduct {
 // On the tensor cores, with the bits of BfloatWeights::add_to. The weights stay in registers.
 class BfloatProduct {
  public:
-  static constexpr int stage_columns = 32, input_stride = 2 * stage_columns + 16, spilled_fours = 0;
+  static constexpr int stage_columns = 32, input_stride = 2 * stage_columns + 16;
 
   struct alignas(16) Staged {};
 

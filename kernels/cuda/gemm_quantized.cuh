@@ -70,11 +70,11 @@ class QuantizedProduct {
   static constexpr int group_runs = Format::group_weights / 16, groups = Columns / Format::group_weights;
   static constexpr int part_columns = Format::block_weights < Columns ? Format::block_weights : Columns;
   static constexpr int blocks = Columns / part_columns, parts = Format::block_weights / part_columns;
+  // The eights of input rows that add_group takes at a time. Weights of 8 bits leave it few registers.
+  static constexpr int together = GEMM_ROWS > 32 && Format::block_bytes > Format::block_weights ? 2 : 8;
 
  public:
   static constexpr int stage_columns = Columns, input_stride = operand_bytes<Format>(Columns) + 16;
-  static constexpr int spilled_fours = GEMM_ROWS > 32 && tile_bytes<Format>(Columns) > TILE_ROWS * 128 ? 4
-                                                                                                       : 0;
 
   struct Staged {
     uint4 codes[Columns / 16][32];                          // by lane
@@ -192,12 +192,15 @@ class QuantizedProduct {
     }
   };
 
-  // An FMA that reads three registers takes two cycles. So each step goes through many sums in an order that
-  // repeats operands, which the processor keeps from one instruction to the next.
+  // Each step goes through many sums, in an order that repeats operands. The processor keeps those from one
+  // instruction to the next, which saves reading registers.
   template <int Eights>
   static INLINE void add_group(const Fragments& codes, const float* weight_factors, u32 input_codes,
                                const u8* input_blocks, int half, WarpSums& sums) {
-    constexpr int rows = Eights <= 4 ? Eights : Eights % 4 ? 2 : 4, tiles = (rows + 1) / 2;
+    constexpr int rows = Eights <= together  ? Eights
+                         : Eights % together ? 2
+                                             : together,
+                  tiles = (rows + 1) / 2;
     const LaneWeights scales(weight_factors), minimums(weight_factors + 32 * groups * Format::has_minimum);
 #pragma unroll
     for (int first = 0; first < Eights; first += rows) {

@@ -3,7 +3,6 @@
 //
 // A product class does the arithmetic for some formats. It has:
 //   stage_columns, input_stride   the columns of a stage, and the bytes of a staged input row
-//   spilled_fours                 see WarpTotals
 //   Staged                        the warp's own shared memory
 //   a constructor                 which asks for the first stage's weights
 //   advance(column, columns)      unpacks that stage's weights, and asks for the next
@@ -14,32 +13,6 @@
 
 // [input row / 8][weight row, as in LaneWeights]. Of every eight input rows, a lane has number lane / 4.
 using WarpSums = float[GEMM_ROWS / 8][8];
-
-// The sums of whole spans, in fours. The last `Spilled` lie in local memory. Short of registers, the compiler
-// would spill weights that are still on their way instead, and so wait for them in every stage.
-template <int Spilled>
-class WarpTotals {
-  static constexpr int held = GEMM_ROWS / 4 - Spilled;
-
- public:
-  INLINE explicit WarpTotals(float4* spilled) : spilled_(spilled) {
-    if (Spilled) asm volatile("" ::"l"(spilled) : "memory");  // or they would return to registers
-    for (int i = 0; i < Spilled; i++) spilled[i] = {};
-  }
-
-  INLINE float4& four(int index) { return index < held ? held_[index] : spilled_[index - held]; }
-
-  // Adds four sums, and clears them.
-  INLINE void take(int index, float* sums) {
-    const float4 old = four(index);
-    four(index) = {old.x + sums[0], old.y + sums[1], old.z + sums[2], old.w + sums[3]};
-    for (int i = 0; i < 4; i++) sums[i] = 0;
-  }
-
- private:
-  float4 held_[held] = {};
-  float4* spilled_;
-};
 
 // A value for each of a lane's weight rows. Those are the four from 4 * (lane % 4) on, in each tile.
 struct LaneWeights {
