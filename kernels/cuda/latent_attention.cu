@@ -29,10 +29,11 @@ KERNEL(32) bring_blocks(const LatentAttentionArgs args, const Batch* batch) {
 KERNEL(LATENT_THREADS)
 latent_splits(const LatentAttentionArgs args, const Batch* batch, int first_row, int appends) {
   static_assert(LATENT_THREADS / 32 == SMALL_BATCH_ROWS);
-  const int index = first_row + blockIdx.z, first_head = blockIdx.y * LATENT_QUERIES;
+  const int index = first_row + blockIdx.z;
+  const int tile_heads = divide_up(HEADS, gridDim.y), first_head = blockIdx.y * tile_heads;
   const int back = warp_index(), earlier = max(index - back, first_row);  // whose cell this warp appends
   const Row row = batch->row[index], earlier_row = batch->row[earlier];
-  const int last = last_number(args, row), count = min(LATENT_QUERIES, HEADS - first_head);
+  const int last = last_number(args, row), count = min(tile_heads, HEADS - first_head);
   if ((index >= batch->rows) | (blockIdx.x > split_of(last))) {
     if (blockIdx.x == 0) await_previous_kernel();  // or this kernel could end before that one
     return;

@@ -19,6 +19,7 @@ from strata.kernels.ops.resident import ResidentCache
 from strata.kernels.ops.rope import Rope, rope_defines, rotation
 
 _SPLIT_ROWS = 64  # fewer rows cannot fill the GPU unless a long context is split too
+_FEWEST_HEADS = 8  # of a block in decode
 
 
 def latent_attention(
@@ -142,7 +143,9 @@ def _launch(cuda: Launcher, args: abi.LatentAttentionArgs) -> None:
     blocks = min(args.splits, cuda.target.processors)
     for first in range(0, rows, SMALL_BATCH_ROWS):
         count = min(SMALL_BATCH_ROWS, rows - first)
-        grid = (blocks, tiles, count)
+        # Idle processors take some of the heads, as moving a tile's queries and results takes time.
+        shares = max(tiles, min(cuda.target.processors // (blocks * count), args.heads // _FEWEST_HEADS))
+        grid = (blocks, ceil(args.heads, ceil(args.heads, shares)), count)
         launch("latent_splits", grid, threads, args, first, int(not prepares), shared_bytes=shared)
         launch("latent_fold", (args.heads, count, ceil(args.rank, 128)), 128, args, first)
 
