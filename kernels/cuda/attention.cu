@@ -151,7 +151,7 @@ attention_pages(const AttentionArgs args, const Batch* batch, int first_row) {
   if (gain && lane_index() < HEAD_STEPS) prefetch_line(reinterpret_cast<const u8*>(gain + 32 * lane_index()));
   const bool waits_first = BUDGET || first_row > 0;  // for the list, or for the cells of earlier launches
   const NewCells cells(args, *batch, index, row, pages);
-  if (waits_first) await_previous_kernel();
+  if (waits_first) await_inputs(pages.count);
   PageBlocks blocks(args, *batch, index, row, pages.first_page + blockIdx.x);
 
 #pragma unroll 1
@@ -161,7 +161,7 @@ attention_pages(const AttentionArgs args, const Batch* batch, int first_row) {
     // This stands inside the loop so that the loop's addresses are worked out before the wait.
     if (number == blockIdx.x) {
       if (!loads_early) prefetch_page(args, blocks, kv_head);
-      if (!waits_first) await_previous_kernel();
+      if (!waits_first) await_inputs(pages.count);
       prepare_inputs(args, index, kv_head, warp, cells, queries, copies);
       __syncthreads();
 #pragma unroll 1

@@ -43,11 +43,11 @@ latent_splits(const LatentAttentionArgs args, const Batch* batch, int first_row,
             (takes(last) || takes(last - back));
   const LatentCell target = appends ? cell_at(args, earlier_row) : LatentCell{};
   if (appends) prefetch(args.latent_gain, 4 * RANK, lane_index(), 32);
-  if (args.budget) await_previous_kernel();  // which wrote the list
+  if (args.budget) await_inputs(split_of(last) + 1);  // which wrote the list
   CellStream cells = {args, *batch, index, row.slot, last};
   cells.look_up(split_start(blockIdx.x));
   cells.prefetch_known(split_start(blockIdx.x + 1));
-  if (!args.budget) await_previous_kernel();
+  if (!args.budget) await_inputs(split_of(last) + 1);
   if (appends) append_cell(args, earlier, target);
   __syncthreads();
   cells.ask_for(split_start(blockIdx.x));

@@ -57,6 +57,13 @@ struct Softmax {
 // Rounds away all below 2^-64, since what underflowed on the way does depend on when the peak was raised.
 INLINE float normalized(float total, float factor) { return fused(total, factor, 0x1p-40f) - 0x1p-40f; }
 
+// For a kernel that writes `count` partial results for a query. If those are many, the fold starts only when
+// this kernel ends: its blocks would crowd onto the first free processors, and read them all through those.
+INLINE void await_inputs(int count) {
+  wait_for_previous_kernel();
+  if (count <= 40) release_next_kernel();
+}
+
 // A kernel that folds is too short to cover the loading of the next one's weights, so it lets that one start
 // early. With more rows, in gridDim.y, that one's blocks would crowd onto the few free processors.
 INLINE void await_partials() {
