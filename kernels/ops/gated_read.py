@@ -89,7 +89,7 @@ def _gates_bytes(streams: int) -> int:
 
 
 def _staged_bytes(kind: int, columns: int, target: Target) -> int:
-    """Of one input row in shared memory, as Staged in gated_read.cu has it."""
+    """Of one input row in shared memory, as Staged in staged_tile.cuh has it."""
     if FORMATS_BY_ID[kind].quantized:
         return columns // 32 * abi.ACTIVATION_BLOCK_BYTES + 16
     return (2 if kind == BF16.id and target.architecture >= 80 else 4) * columns + 32
