@@ -54,7 +54,7 @@ class NgramTable:
 
     def gatherer(self, batch: Batch, tiles: Bytes) -> Callable[[], None]:
         """It makes a matrix with a row for each of the batch's. The addresses take long, so they are kept."""
-        addresses = map(native.address, (batch.memory, batch.earlier, tiles))
+        addresses = native.address(batch.memory), native.address(batch.earlier), native.address(tiles)
         read = functools.partial(native.host().gather_ngrams, ctypes.byref(self.source), *addresses)
         return functools.partial(self._gather, batch, read)
 
