@@ -35,9 +35,9 @@ _NORM_SPREAD = 0.33  # of a norm's weights, relative to their mean
 _ROUTER_GAIN, _DOWN_GAIN = 2.5, 0.55  # the size of a matrix's outputs, for inputs of size 1
 _BIAS_SPREAD = 0.002
 # These two make Flash-Next as hard as the real model has been measured to be. Its streams' gates vary so much
-# from token to token that about 57% of the predicted experts are right, and 51% of those that a cache lacks.
+# from token to token that about 55% of the predicted experts are right.
 # Its n-gram table adds noise, so that a cache of a fifth of the experts has under 70% of the lookups.
-_STREAM_GATE_SPREAD, _NGRAM_SPREAD = 0.22, 0.5
+_STREAM_GATE_SPREAD, _NGRAM_SPREAD = 0.26, 0.5
 
 
 def write_stand_in(
