@@ -13,9 +13,10 @@ constexpr double TOLERATED_IDLE_SHARE = 1.0 / 16;  // of the drive's time in a p
 // In decode about half of the predictions are wrong, and a needed read queues behind them in the drive. So
 // they get only the time in which the drive would idle.
 constexpr int PREFILL_PIECES_AHEAD = 32, DECODE_PIECES_AHEAD = 2;
-constexpr int REFILL_INTERVAL = 16;        // decode steps
-constexpr int MOST_IDLE_COPIES = 2;        // unfinished ones: the next is at hand when one ends
-constexpr i64 IDLE_COPY_BYTES = 16 << 10;  // a few microseconds, by which a plan may start late
+constexpr int REFILL_INTERVAL = 16;          // decode steps
+constexpr int MOST_IDLE_COPIES = 2;          // unfinished ones: the next is at hand when one ends
+constexpr i64 IDLE_COPY_BYTES = 16 << 10;    // a few microseconds, by which a plan may start late
+constexpr i64 COPY_PIECE_BYTES = 512 << 10;  // several threads share the copy that the link waits for
 
 }  // namespace
 
@@ -448,11 +449,13 @@ void ExpertStore::add_read(int slot, int key, Urgency urgency) {
 
 void ExpertStore::add_copy(int slot, int source_slot, i64 bytes, std::function<bool()> has_source) {
   const auto copy = [target = setup_.arena + shared_[slot].offset,
-                     source = setup_.arena + shared_[source_slot].offset, bytes](int, u8*) {
-    std::memcpy(target, source, bytes);
+                     source = setup_.arena + shared_[source_slot].offset, bytes](int piece, u8*) {
+    const i64 start = piece * COPY_PIECE_BYTES;
+    std::memcpy(target + start, source + start, std::min(COPY_PIECE_BYTES, bytes - start));
     return 0;
   };
-  add_write(slot, {.can_start = std::move(has_source), .run = copy}, Urgency::NEEDED);
+  const int pieces = (bytes + COPY_PIECE_BYTES - 1) / COPY_PIECE_BYTES;
+  add_write(slot, {.pieces = pieces, .can_start = std::move(has_source), .run = copy}, Urgency::NEEDED);
 }
 
 EXPORT ExpertStore* store_create(const StoreSetup* setup) { return new ExpertStore(*setup); }

@@ -14,6 +14,11 @@ constexpr int MOST_BACKGROUND = 16;  // pieces in flight
 constexpr int SEARCHED_JOBS = 256;   // at the front of a queue, for one that can start
 constexpr std::chrono::microseconds POLL_INTERVAL(30);
 
+// Until it posts its first layer, the primary may be reading the rows of an n-gram table.
+bool is_step_starting(const Exchange& exchange) {
+  return peek(exchange.header->started) != peek(exchange.mailbox(exchange.header->first_layer).posted);
+}
+
 }  // namespace
 
 IoQueue::IoQueue(const Exchange& exchange, i64 buffer_bytes, int cores)
@@ -93,7 +98,9 @@ void IoQueue::count_as_needed(const IoJob& job, int change) {
 IoQueue::Job IoQueue::next_job() {
   has_blocked_job_ = false;
   if (exchange_.failed()) return nullptr;
-  const int background = needed_reads_ || running_[int(Urgency::PREDICTED)] ? 0 : MOST_BACKGROUND;
+  has_blocked_job_ = !queues_[int(Urgency::BACKGROUND)].empty() && is_step_starting(exchange_);
+  const bool is_drive_wanted = has_blocked_job_ || needed_reads_ || running_[int(Urgency::PREDICTED)];
+  const int background = is_drive_wanted ? 0 : MOST_BACKGROUND;
   const int most_running[URGENCIES] = {THREADS, most_predicted_ - running_[int(Urgency::NEEDED)], background};
   for (int urgency = 0; urgency < URGENCIES; urgency++) {
     std::deque<Job>& queue = queues_[urgency];

@@ -3,6 +3,12 @@
 #include <numeric>
 #include <span>
 
+namespace {
+
+constexpr int BUSY_ROWS = 32;  // for each expert
+
+}  // namespace
+
 Planner::Planner(const CacheTables& tables, const Policy* policy)
     : tables_(tables),
       policy_(*policy),
@@ -23,7 +29,9 @@ void Planner::begin_step(int rows, int advance, i64 cache_begin, i64 cache_end, 
                          Waves waves) {
   ring_.begin_step(waves, cache_begin);
   batch_kind_ = rows == 1 ? ONE_ROW : rows <= SMALL_BATCH_ROWS ? SMALL_BATCH : LARGE_BATCH;
-  has_cpu_ = rows <= tables_.cpu_rows;
+  // The CPU could take very few of a busy batch's rows, and would hold up the threads that feed the link.
+  const bool feeds_link = !store_.is_loaded() || !store_.is_all_pinned();
+  has_cpu_ = rows <= tables_.cpu_rows && !(feeds_link && rows * tables_.top_k >= BUSY_ROWS * tables_.experts);
   first_layer_ = first_layer;
   is_prefill_ = advance > MAX_DRAFTS;
   const double elapsed = advance / policy_.half_life;

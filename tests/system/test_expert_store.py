@@ -114,12 +114,12 @@ def test_ram_needs_no_copy_of_what_the_device_holds(model, total, expected, back
 def test_spare_ram_keeps_copies_of_what_a_prompts_buffers_displace(model, total):
     values = {"expert_ram_bytes": int(0.85 * total), "chunk": 32, "device": device("cpu", 0.5)}
     with threaded_run(model, **values) as run:
-        run.loaded()
+        start = run.loaded()
         for seed in range(3):
             run.answer([random_ids(32, seed)], 30)
         run.answer([random_ids(32, seed=9)], 1)
         end = run.statistics()
-    assert end.locations.count(2) < 0.45 * len(end.locations)  # the last prompt has emptied slots
+    assert end.locations.count(2) < start.locations.count(2)  # the last prompt has emptied slots
     assert end.prompt.disk.bytes == end.decode.disk.bytes == 0
 
 

@@ -15,7 +15,7 @@ from strata.kernels.offload.planner import Planner
 HALF_LIFE = 32.0  # positions
 _FILL_MARGIN = 1.0  # a CPU miss is cached if it has this many more recent uses than the victim
 # Only the CPU can take a miss in unpinned RAM. So the cache favours those, and leaves misses to the link.
-_UNPINNED_WEIGHT = 3.0
+_UNPINNED_WEIGHT = 2.0
 _HELPER_MARGIN = 1.0  # the lead over the victim, in half-lives, at which a helper caches an expert
 _RARE = 2.0**-20  # the recent uses of an expert that has had none
 _MEMORY_BYTES = 1e9  # measured speeds follow about the last so many bytes
