@@ -44,11 +44,9 @@ class ExpertStore:
         )
 
     @classmethod
-    def simulated(
-        cls, experts: ExpertLayout, helpers: int = 0, sure_rows: int | None = None
-    ) -> "ExpertStore":
+    def simulated(cls, experts: ExpertLayout, helpers: int = 0) -> "ExpertStore":
         """A store that has no memory, and behaves as if it held every expert."""
-        layout = ExchangeLayout(experts, 1, alone=True, helpers=("helper",) * helpers, sure_rows=sure_rows)
+        layout = ExchangeLayout(experts, 1, alone=True, helpers=("helper",) * helpers)
         exchange = Exchange(layout, segment.private(layout.total_bytes), spin=False, patience_s=1)
         return cls(ArenaLayout(experts, experts.total_bytes, False), exchange, segment.private(0), None, 1)
 
