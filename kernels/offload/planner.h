@@ -17,6 +17,7 @@ struct Policy {
   double fill_margin;  // a CPU miss is also copied in if it has this many more recent uses than the victim
   double unpinned_weight;  // what a use counts if the expert lies in unpinned RAM
   double helper_margin;    // a helper takes an expert whose frequency exceeds the victim's by this much
+  double plan_latency_ns;  // from a post until a GPU can copy by its plan; the CPU tier starts sooner
 };
 
 // For each layer, call plan(), look_ahead() and settle(). The plan can be published before settle(), which

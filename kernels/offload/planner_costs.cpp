@@ -81,7 +81,8 @@ int Planner::wanted_fetches(const Mailbox& mailbox) {
     const Miss miss = predicted_miss(mailbox.prediction[i]);
     if (store_.holder(miss.key) == NO_DEVICE) backlog_ns += chance(miss) * link_ns(miss);
   }
-  return balanced_fetches(link_free_ns_ + std::clamp(backlog_ns, 0.0, half_copy_ns), 0, 0, false);
+  const double link_start_ns = policy_.plan_latency_ns + link_free_ns_;
+  return balanced_fetches(link_start_ns + std::clamp(backlog_ns, 0.0, half_copy_ns), 0, 0, false);
 }
 
 int Planner::shared_fetches() {

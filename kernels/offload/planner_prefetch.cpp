@@ -6,8 +6,7 @@
 
 namespace {
 
-constexpr double PLAN_LATENCY_NS = 6000;  // from a post until the copy kernel can know of its plan
-constexpr double CHANCE_MEMORY = 32;      // predictions of one layer and class
+constexpr double CHANCE_MEMORY = 32;  // predictions of one layer and class
 
 }  // namespace
 
@@ -18,7 +17,7 @@ constexpr double CHANCE_MEMORY = 32;      // predictions of one layer and class
 void Planner::review_prefetches(const Mailbox& mailbox, Plan& plan) {
   std::fill_n(plan.cancelled, (tables_.experts + 31) / 32, 0);
   link_free_ns_ = 0;
-  i64 pending = mailbox.pending_bytes - i64(PLAN_LATENCY_NS / policy_.link_ns_per_byte);
+  i64 pending = mailbox.pending_bytes - i64(policy_.plan_latency_ns / policy_.link_ns_per_byte);
   for (int index = int(prefetches_.size()) - 1; index >= 0 && pending > 0; index--) {
     const auto [key, can_cancel, is_fill] = prefetches_[index];
     const int expert = key % tables_.experts, left = std::min(pending, blob_bytes(key));

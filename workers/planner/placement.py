@@ -13,6 +13,7 @@ from strata.kernels.offload.expert_store import ExpertStore
 from strata.kernels.offload.planner import Planner
 
 HALF_LIFE = 32.0  # positions
+GPU_PLAN_LATENCY_NS = 6000.0  # about three trips over the link
 _FILL_MARGIN = 1.0  # a CPU miss is cached if it has this many more recent uses than the victim
 # Only the CPU can take a miss in unpinned RAM. So the cache favours those, and leaves misses to the link.
 _UNPINNED_WEIGHT = 2.0

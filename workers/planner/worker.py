@@ -13,7 +13,7 @@ from strata.workers.channel import Channel
 from strata.workers.expert_setup import open_store
 from strata.workers.memory_plan import ARENA, MemoryPlan, plan_memory
 from strata.workers.planner import history
-from strata.workers.planner.placement import CostTracker, start_planner
+from strata.workers.planner.placement import GPU_PLAN_LATENCY_NS, CostTracker, start_planner
 from strata.workers.specs import PLANNER, SUPERVISOR, WorkerSpec
 
 _IDLE_NS = 100_000_000
@@ -96,6 +96,8 @@ def _place(
         workspace.staging_offset,
         [offer.cache_bytes for offer in helpers],
     )
+    if stage.run.device and stage.run.device.is_gpu:
+        planner.policy.plan_latency_ns = GPU_PLAN_LATENCY_NS
     for offer, offsets in zip([own, *helpers], [planner.offsets, *planner.helper_offsets], strict=True):
         channel.send(offer.worker, messages.Placement(offsets.tolist()))
     return planner

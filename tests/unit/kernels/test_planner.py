@@ -103,7 +103,9 @@ class Oracle:
         misses, ahead, trunk_ns = ranked(routed), ranked(predicted), trunk_ns if layer else 0
         if policy.pcie_share < 0:
             backlog = sum(chance(key) * link_ns(key) for key in ahead) - trunk_ns
-            wanted = balanced(misses, routed, min(max(backlog, 0), link_ns(base) / 2))
+            wanted = balanced(
+                misses, routed, policy.plan_latency_ns + min(max(backlog, 0), link_ns(base) / 2)
+            )
         else:
             self.owed += policy.pcie_share * len(misses)
             wanted = min(int(self.owed), len(misses))
@@ -148,7 +150,7 @@ def start(experts=16, top_k=4, resident=(), elsewhere=(), share=-1.0, shapes=(SM
         for key in keys:
             table[key], end = end, end + shapes[key // experts].blob_bytes
     frequency = np.random.default_rng(seed).uniform(-6, 4, offsets.shape[1])
-    policy = Policy(share, 1 / 23, 1 / 41, 1 / 97, 1 / 173, 32, 1.0, 1.0)
+    policy = Policy(share, 1 / 23, 1 / 41, 1 / 97, 1 / 173, 32, 1.0, 1.0, plan_latency_ns=700)
     store = ExpertStore.simulated(layout, helpers=1)
     planner = Planner(store, policy, frequency, offsets[0], STAGING, offsets[1:] if elsewhere else ())
     return planner, Oracle(planner, layout)
