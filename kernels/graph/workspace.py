@@ -106,6 +106,9 @@ class Workspace:
         program, planned = self.program, self.program.limits.planned_rows
         if self.complete or not self._may_have_waves(planned):
             return planned
+        pages = min(
+            pages + program.limits.slots, program.limits.pages
+        )  # drafts may open one for each request
         rows, ring_bytes = program.capacity(wanted), Waves.least(program.experts).ring_bytes(program.experts)
         while rows > planned and self._room(rows, pages) < ring_bytes:
             rows = 1 << (rows - 1).bit_length() - 1

@@ -68,6 +68,6 @@ def test_a_long_prompts_batches_grow_as_far_as_the_cache_can_lend(
 @pytest.mark.parametrize("backend", DEVICES)
 def test_guests_of_the_cpu_tier_change_no_bit(model, expected, backend):
     device = DeviceSpec(backend=backend, cache_fraction=0.2)
-    with threaded_run(model, device=device, threads=1, guests=2, spin=True, pcie_share=0.0, chunk=16) as run:
+    with threaded_run(model, device=device, threads=1, guests=2, spin=True, pcie_share=0.0) as run:
         assert run.answer([PROMPT], 8) == expected(backend)
         assert run.statistics().decode.lookups.cpu > 0
