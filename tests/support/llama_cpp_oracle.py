@@ -3,8 +3,8 @@
     python tests/support/llama_cpp_oracle.py LLAMA_CPP_SOURCE ARCHITECTURE
 
 That folder holds tiny models that llama.cpp converted and quantized, and llama.cpp's logits for them. No
-package holds its converter, so the tests cannot make them anew. Renewing qwen4exp needs llama-cpp-python,
-since conda-forge's build lacks that architecture. The logits of glm5-next are transformers'.
+package holds its converter, so the tests cannot make them anew. Renewing qwen4exp, glm5-next or deepseek4
+needs llama-cpp-python, since conda-forge's build lacks those architectures.
 """
 
 import ctypes
@@ -21,7 +21,7 @@ import numpy as np
 import pytest
 from deepseek4_checkpoint import as_published, mtp_logits
 from safetensors.numpy import load_file, save_file
-from tiny_models import END_OF_TEXT, VOCABULARY, reference_logits, reference_model, tiny_checkpoint
+from tiny_models import END_OF_TEXT, VOCABULARY, reference_model, tiny_checkpoint
 
 RECORDED = Path(__file__).parents[1] / "recorded"
 RECORDED_MODEL, RECORDED_LOGITS = RECORDED / "qwen4exp-00001-of-00003.gguf", RECORDED / "qwen4exp-logits.npy"
@@ -177,10 +177,7 @@ def _record(source_tree, architecture, scratch):
     folder = tiny_checkpoint(scratch / "tiny", architecture, **sizes)
     if architecture == "glm4moe":
         _unstack_experts(folder / "model.safetensors")
-    if architecture == "glm5-next":  # conda-forge's build can neither quantize nor run it
-        np.save(RECORDED / "glm5-next-logits.npy", reference_logits(folder, IDS).astype(np.float16))
-        return _convert(source_tree, folder, RECORDED / "glm5-next.gguf", "q8_0")
-    if architecture == "deepseek4":  # likewise; and the converter takes only FP4 experts
+    if architecture == "deepseek4":  # the converter takes only FP4 experts
         floats = {
             name: each.astype(np.float32)
             for name, each in as_published(folder, scratch / "published").items()
@@ -188,14 +185,17 @@ def _record(source_tree, architecture, scratch):
         save_file(
             load_file(folder / "model.safetensors") | floats, folder / "model.safetensors", {"format": "pt"}
         )
-        np.save(RECORDED / "deepseek4-logits.npy", reference_logits(folder, IDS).astype(np.float16))
         drafted = mtp_logits(reference_model(folder), folder, IDS)
         np.save(RECORDED / "mtp-deepseek4-logits.npy", drafted.astype(np.float16))
         if not os.fork():  # the converter keeps its options in classes
             _convert(source_tree, scratch / "published", RECORDED / "mtp-deepseek4.gguf", "q8_0", "--mtp")
             os._exit(0)
         os.wait()
-        return _convert(source_tree, scratch / "published", RECORDED / "deepseek4.gguf", "q8_0")
+        folder = scratch / "published"
+    if architecture in ("glm5-next", "deepseek4"):
+        _convert(source_tree, folder, model := RECORDED / f"{architecture}.gguf", "q8_0")
+        np.save(RECORDED / f"{architecture}-logits.npy", library_logits(model).astype(np.float16))
+        return
     _convert(source_tree, folder, whole)
     if architecture == "qwen4exp":
         first = split(library_quantize(whole, small, "Q5_K_M"), RECORDED / "qwen4exp", 60)

@@ -109,17 +109,16 @@ def test_files_that_llama_cpp_converted_quantized_and_ran(backend, architecture)
 
 @pytest.mark.parametrize("architecture", ["glm5-next", "deepseek4"])
 @pytest.mark.parametrize("backend", DEVICES)
-def test_the_newest_families_as_llama_cpp_converted_them_agree_with_transformers(backend, architecture):
+def test_the_newest_families_as_llama_cpp_converted_quantized_and_ran_them(backend, architecture):
     found = logits(backend, oracle.RECORDED / f"{architecture}.gguf")
     assert_agree(found, np.load(oracle.RECORDED / f"{architecture}-logits.npy"), 0.1)
 
 
 @pytest.mark.parametrize("architecture", ["glm5-next", "deepseek4"])
 @pytest.mark.parametrize("backend", DEVICES)
-def test_the_newest_families_agree_with_llama_cpp(backend, architecture, tiny_gguf):
+def test_llama_cpp_runs_a_conversion_of_the_newest_families_alike(backend, architecture, tiny_gguf):
     converted = tiny_gguf(architecture, mtp=architecture != "deepseek4")  # it takes V4's only as a sidecar
-    for path, median in ((oracle.RECORDED / f"{architecture}.gguf", 0.1), (converted, 0.005)):
-        assert_agree(logits(backend, path), oracle.library_logits(path), median)
+    assert_agree(logits(backend, converted), oracle.library_logits(converted), 0.005)
 
 
 @needs_tools
