@@ -21,15 +21,19 @@ INLINE void each_gemv_entry(const ExpertsArgs& args, Action action) {
 
 // Gate, up and the activation. Grid: [width / 32][items, strided].
 KERNEL(RESIDENT_THREADS) gate_up_gemv(const ExpertsArgs args, int quantizes) {
-  const GateAndUp<FORMAT, RESIDENT_THREADS> product(args);
+  const GateAndUp<FORMAT> product(args);
   const bool has_one_row = args.max_entries == args.exchange.top_k;
   await_previous_kernel();
   if (has_one_row) product.start_input(0);
   each_gemv_entry(args, [&](const u8* blob, int entry) {
-    if (!has_one_row) product.start_input(entry / args.exchange.top_k);
-    product.run(blob, entry, quantizes, [] {
+    const auto await_input = [] {
       finish_copies();
       __syncthreads();
+    };
+    // A barrier after the weights' loads holds every warp until the last has found room in the queue.
+    has_one_row ? await_input() : product.start_input(entry / args.exchange.top_k);
+    product.run(blob, entry, quantizes, [&] {
+      if (!has_one_row) await_input();
     });
   });
   finish_copies();  // for a block without work
@@ -43,8 +47,8 @@ KERNEL(RESIDENT_THREADS) down_gemv(const ExpertsArgs args, int down_offset, int 
   const Gemv gemv(shape.width, count);
   each_gemv_entry(args, [&](const u8* blob, i64 entry) {
     const u8* input = args.activated + entry * operand_bytes<FORMAT>(shape.width);
-    gemv.run<FORMAT, RESIDENT_THREADS>(blob + down_offset + first * tile_bytes<FORMAT>(shape.width), input,
-                                       [] { await_previous_kernel(); });
+    gemv.run<FORMAT>(blob + down_offset + first * tile_bytes<FORMAT>(shape.width), input,
+                     [] { await_previous_kernel(); });
     for (int row = threadIdx.x; row < count * TILE_ROWS; row += blockDim.x) {
       args.products[entry * shape.hidden + first * TILE_ROWS + row] =
           finish_expert(args, blob, DOWN_MATRIX, first * TILE_ROWS + row, gemv.total(0, row));
@@ -62,7 +66,7 @@ KERNEL(RESIDENT_THREADS) half_gemv(const ExpertsArgs args, int down_offset, int 
   await_previous_kernel();
   each_gemv_entry(args, [&](const u8* blob, i64 entry) {
     const u8* input = args.operand + entry / args.exchange.top_k * operand_bytes<FORMAT>(args.shape.hidden);
-    gemv.run<FORMAT, RESIDENT_THREADS>(blob + matrix.start + blockIdx.x * matrix.strip_bytes, input, [] {});
+    gemv.run<FORMAT>(blob + matrix.start + blockIdx.x * matrix.strip_bytes, input, [] {});
     if (threadIdx.x < 32)
       matrix.out[entry * args.shape.width + 32 * blockIdx.x + threadIdx.x] = gemv.total(0, threadIdx.x);
   });

@@ -16,20 +16,20 @@ INLINE float finish_expert(const ExpertsArgs& args, const u8* blob, ExpertMatrix
 }
 
 // The block makes one entry's activations from 32 * blockIdx.x on.
-template <class Format, int Threads>
+template <class Format>
 class GateAndUp {
  public:
   INLINE GateAndUp(const ExpertsArgs& args) : args_(args), gemv_(args.shape.hidden, GATED_TILES) {}
 
   // finish_copies() and a barrier must follow, at the latest in run()'s `await_input`.
   INLINE void start_input(int row) const {
-    if (Format::quantized) start_copies(gemv_.staged(1), input(row), operand_bytes<Format>(gemv_.columns));
+    const int bytes = operand_bytes<Format>(gemv_.columns);
+    start_copies(gemv_.staged(1), args_.operand + i64(row) * bytes, bytes);
   }
 
   template <class Await>
   INLINE void run(const u8* blob, int entry, bool quantizes, Await await_input) const {
-    const u8* inputs = Format::quantized ? gemv_.staged(1) : input(entry / args_.exchange.top_k);
-    gemv_.multiply<Format, 1, Threads>(tiles_of(blob), [&](int) { return inputs; }, 0, await_input);
+    gemv_.multiply<Format, 1>(tiles_of(blob), [&](int) { return gemv_.staged(1); }, 0, await_input);
     if (warp_index() > 0) return;
     const int row = 32 * blockIdx.x + lane_index();
     const float gate = gemv_.total(0, lane_index()), up = gemv_.total(0, 32 + lane_index());
@@ -44,8 +44,6 @@ class GateAndUp {
   }
 
  private:
-  INLINE const u8* input(i64 row) const { return args_.operand + row * operand_bytes<Format>(gemv_.columns); }
-
   INLINE auto tiles_of(const u8* blob) const {
     const int bytes = tile_bytes<Format>(gemv_.columns);
     return [=](int tile) { return blob + (blockIdx.x * GATED_TILES + tile) * bytes; };

@@ -14,8 +14,8 @@ from strata.kernels.quant.formats import Format
 if TYPE_CHECKING:
     from strata.kernels.cuda.queue import Queue
 
-_CACHED_ROWS = 2  # with more, it costs less to choose the experts once than in every block
 _ITEM_BLOCKS = 64  # blocks that find no item still cost time
+_MOST_STRIP_WARPS = 32  # on a processor
 _MOST_DOWN_BYTES = 42 * 1024  # of add_down's shared memory
 
 
@@ -66,7 +66,7 @@ def launch_gate_up(queue: "Queue", card: Card, args: ExpertsArgs, shape: ExpertS
 def launch_down(queue: "Queue", card: Card, args: ExpertsArgs, shape: ExpertShape, items: int) -> None:
     items = min(items, _ITEM_BLOCKS)
     tiles, warps = _down_sizes(card, shape, items, 1)
-    block = gemv_sizing.gemv_block(tiles, shape.width, warps)
+    block = gemv_sizing.gemv_block(shape.down, tiles, shape.width, warps)
     sizes, arguments = ((block.parts(shape.hidden), items), block.threads), (args, shape.down_offset, tiles)
     queue.launch(
         gemv_module(shape.down, shape), "down_gemv", *sizes, *arguments, shared_bytes=block.shared_bytes
@@ -74,11 +74,9 @@ def launch_down(queue: "Queue", card: Card, args: ExpertsArgs, shape: ExpertShap
 
 
 def needs_no_plan(cuda: Launcher, args: ExpertsArgs) -> bool:
-    """Whether `launch_cached` can take the layer."""
+    """Whether `launch_cached` can take the layer. Several rows are better off choosing their experts once."""
     shape = cuda.target.program.experts.shapes[args.layer]
-    is_plain = (
-        cuda.rows <= _CACHED_ROWS and not cuda.can_miss and not args.predictions and shape.gate == shape.up
-    )
+    is_plain = cuda.rows == 1 and not cuda.can_miss and not args.predictions and shape.gate == shape.up
     return is_plain and _adding_block(cuda, shape)[1].shared_bytes <= _MOST_DOWN_BYTES
 
 
@@ -90,28 +88,29 @@ def launch_cached(cuda: Launcher, args: ExpertsArgs, gate: GateArgs) -> None:
     cuda.launch(kernels, "route_gate_up", grid, block.threads, args, gate, shared_bytes=block.shared_bytes)
 
     tiles, block = _adding_block(cuda, shape)
-    grid = (ceil(shape.hidden, tiles * TILE_ROWS), cuda.rows)
-    others = (shape.down_offset, tiles)
-    cuda.launch(kernels, "add_down", grid, block.threads, args, *others, shared_bytes=block.shared_bytes)
+    parts, more = ceil(shape.hidden, tiles * TILE_ROWS), (shape.down_offset, tiles)
+    cuda.launch(kernels, "add_down", parts, block.threads, args, *more, shared_bytes=block.shared_bytes)
 
 
 def _strip_block(card: Card, kind: Format, shape: ExpertShape, tiles: int, items: int) -> Block:
     """For so many tiles of gate or up, which belong to 32 activations."""
     units, blocks = tiles * ceil(shape.hidden, SPAN), items * shape.width // 32
-    warps = gemv_sizing.block_warps(units, blocks, card, resident_warps(kind))
-    return gemv_sizing.gemv_block(tiles, shape.hidden, warps)
+    warps = gemv_sizing.block_warps(units, blocks, card, min(resident_warps(kind), _MOST_STRIP_WARPS))
+    return gemv_sizing.gemv_block(kind, tiles, shape.hidden, warps)
 
 
 def _down_sizes(card: Card, shape: ExpertShape, copies: int, experts: int) -> tuple[int, int]:
     """The tiles and warps of a block that takes so many experts."""
     spans, heights = experts * ceil(shape.width, SPAN), [shape.hidden // TILE_ROWS] * copies
-    resident, sharing = resident_warps(shape.down), gemv_sizing.BLOCKS_PER_PROCESSOR
-    tiles = gemv_sizing.tiles_per_block(heights, spans, sharing * card.processors, resident // sharing)
+    resident = resident_warps(shape.down)
+    tiles = gemv_sizing.tiles_per_block(heights, spans, card, resident)
     return tiles, gemv_sizing.block_warps(tiles * spans, copies * ceil(heights[0], tiles), card, resident)
 
 
 def _adding_block(cuda: Launcher, shape: ExpertShape) -> tuple[int, Block]:
     """For add_down, with its tiles of each expert."""
     top_k = cuda.target.program.experts.top_k
-    tiles, warps = _down_sizes(cuda.target, shape, cuda.rows, top_k)
-    return tiles, gemv_sizing.gemv_block(tiles * top_k, shape.width, max(warps, ceil(tiles, 2)), inputs=top_k)
+    tiles, warps = _down_sizes(cuda.target, shape, 1, top_k)
+    return tiles, gemv_sizing.gemv_block(
+        shape.down, tiles * top_k, shape.width, max(warps, ceil(tiles, 2)), inputs=top_k
+    )

@@ -36,9 +36,6 @@ def launch_experts(cuda: Launcher, args: abi.ExpertsArgs, gate: abi.GateArgs) ->
     """Launches all but `combine`, and the waiting ops before the experts, which need no expert's rows."""
     layout, rows, main = cuda.target.program.experts, cuda.rows, cuda.main
     kernels, operand_bytes = _common_module(layout), layout.shapes[args.layer].operand_bytes * cuda.can_miss
-    branches = cuda.small and cuda.can_miss and cuda.waiting[0][0].role is not Role.EXPERTS
-    if branches:  # a shared expert then runs while the plan and the fetches are awaited
-        cuda.branch.follow(main)
     batch = item_rows(layout, rows)
     if cuda.small:  # a warp for each row and router, one for the accounts, and the others for the operands
         threads = max(32 * gate.routers * rows + 256, ceil(gate.experts, 32) * 32)
@@ -47,6 +44,10 @@ def launch_experts(cuda: Launcher, args: abi.ExpertsArgs, gate: abi.GateArgs) ->
         if cuda.can_miss:
             cuda.launch(kernels, "send_operands", min(rows, cuda.target.processors), 256, args, operand_bytes)
         main.launch(kernels, "post", 1, 1024, args, abi.GateArgs(), cuda.batch, 0, batch)
+    # A shared expert runs while the missing ones are fetched or computed. Any sooner, it would delay post.
+    branches = cuda.small and cuda.can_miss and cuda.waiting[0][0].role is not Role.EXPERTS
+    if branches:
+        cuda.branch.follow(main)
     if cuda.can_miss:
         launch_with_fetches(cuda, args, lambda: launch_items(main, cuda.target, args, layout, batch))
     else:

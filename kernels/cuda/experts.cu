@@ -56,9 +56,10 @@ post(const ExpertsArgs args, const GateArgs gate, const Batch* batch, int operan
     atomicAdd(&counts[id], 1);
   };
   const int capacity = args.max_entries / TOP_K, choosers = 32 * gate.routers * capacity;
+  int chosen = 0;
   if (threadIdx.x < choosers) {  // for an idle row too, so as not to wait for their count
     const int row = warp_index() % capacity, predicts = warp_index() >= capacity;
-    const int chosen = choose_experts(gate, batch, predicts, row);
+    chosen = choose_experts(gate, batch, predicts, row);
     if (row < rows && lane_index() < TOP_K && predicts)
       atomicAdd(&predicted[chosen], prediction_vote(lane_index()));
     if (row < rows && lane_index() < TOP_K && !predicts) count_entry(row * TOP_K + lane_index(), chosen);
@@ -92,6 +93,8 @@ post(const ExpertsArgs args, const GateArgs gate, const Batch* batch, int operan
       work.sent_bytes = 0;
     }
   }
+  // Only now, as the planner needs no weights.
+  if (gate.routers && warp_index() < capacity) weigh_experts(gate, warp_index(), chosen);
   const auto place_entry = [&](int entry, short id) { order_of(args)[atomicAdd(&cursors[id], 1)] = entry; };
   if (entries > blockDim.x) {
     each_id(args.ids, entries, place_entry);

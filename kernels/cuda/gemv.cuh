@@ -132,32 +132,44 @@ struct GemvSpan {
   }
 };
 
-// Floats are too many to hold.
+// Floats are too many to hold, so they come in runs.
 template <class Format>
 struct GemvSpan<Format, false> {
-  static constexpr int registers = 4;
+  static constexpr int registers = 64;
   const u8* span;
   int lane, width;
 
-  template <int Rows>
-  INLINE void add_to(float (&sums)[Rows], const u8* input, int stride) const {
-#pragma unroll 1
-    for (int column = 0; column < width; column += 16) {
+  template <int Columns, int Rows>
+  INLINE void add_run(float (&sums)[Rows], const u8* input, int stride, int first) const {
+    HeldBlock<Format> held[Columns];
 #pragma unroll
-      for (int i = column; i < column + 16; i++) {
-        const Floats pair = Format::value(BlockPair{span + tile_bytes<Format>(i), lane / 2});
+    for (int i = 0; i < Columns; i++) held[i].load(span + (first + i) * int(tile_bytes<Format>(1)), lane);
+    __threadfence_block();  // or the compiler would put off each load until it is needed
 #pragma unroll
-        for (int row = 0; row < Rows; row++) {
-          sums[row] = fused(lane % 2 ? pair.y : pair.x,
-                            reinterpret_cast<const float*>(input + row * stride)[i], sums[row]);
-        }
+    for (int i = 0; i < Columns; i += 4) {
+      const float4 weights = {Format::value(held[i]), Format::value(held[i + 1]), Format::value(held[i + 2]),
+                              Format::value(held[i + 3])};
+#pragma unroll
+      for (int row = 0; row < Rows; row++) {
+        const float* values = reinterpret_cast<const float*>(input + row * stride) + first + i;
+        sums[row] = add_products(weights, load4(values), sums[row]);
       }
     }
+  }
+
+  template <int Rows>
+  INLINE void add_to(float (&sums)[Rows], const u8* input, int stride) const {
+    constexpr int run = Rows == 1 ? registers : registers / 2;
+    int first = 0;
+#pragma unroll 1
+    for (; first + run <= width; first += run) add_run<run>(sums, input, stride, first);
+#pragma unroll 1
+    for (; first < width; first += 16) add_run<16>(sums, input, stride, first);
   }
 };
 
 // The whole block multiplies. Afterwards any thread may ask for any total.
-// Shared memory: [input rows][spans][tiles][16] floats, then the quantized input rows, padded to
+// Shared memory: [input rows][spans][tiles][16] floats, then the input rows, padded to
 // whole spans.
 struct Gemv {
   int columns, tiles, units;  // a unit is one span of one tile, and half a warp takes it
@@ -181,11 +193,10 @@ struct Gemv {
 
   // Tile t lies at weights_of(t), and its input rows at inputs_of(t), `stride` bytes apart. All threads call
   // await_inputs() while their first weights are on the way. From then on no warp waits for another.
-  // A processor must have registers for so many `Threads`. If those allow, a lane holds its next span too.
-  template <class Format, int Rows, int Threads, class Weights, class Inputs, class Await>
+  // With LoadsAhead, a lane asks for its next span before it multiplies this one.
+  template <class Format, int Rows, bool LoadsAhead = false, class Weights, class Inputs, class Await>
   INLINE void multiply(Weights weights_of, Inputs inputs_of, int stride, Await await_inputs) const {
     using Span = GemvSpan<Format>;
-    constexpr bool loads_ahead = 2 * Span::registers + 20 + 4 * Rows <= 65536 / Threads / 8 * 8;
     const int lane = threadIdx.x % TILE_ROWS, start = 2 * warp_index(), step = blockDim.x / TILE_ROWS;
     const int half = lane_index() / TILE_ROWS;
     const auto load = [&](int first) {
@@ -194,16 +205,16 @@ struct Gemv {
                   min(SPAN, columns - span * SPAN)};
     };
     Span next;
-    if (loads_ahead) {
+    if (LoadsAhead) {
       next = load(start);
       await_inputs();
     }
     int first = start;
 #pragma unroll 1
     do {
-      const Span weights = loads_ahead ? next : load(first);
-      if (!loads_ahead && first == start) await_inputs();
-      if (loads_ahead && first + step < units) next = load(first + step);
+      const Span weights = LoadsAhead ? next : load(first);
+      if (!LoadsAhead && first == start) await_inputs();
+      if (LoadsAhead && first + step < units) next = load(first + step);
       // This branch also keeps the compiler from waiting for `next` halfway through.
       if (const int unit = first + half; unit < units) {
         const int span = divide_small(unit, tiles);
@@ -218,20 +229,18 @@ struct Gemv {
   }
 
   // For adjacent tiles and one input row, which may be read after await_input().
-  template <class Format, int Threads, class Await>
+  template <class Format, class Await>
   INLINE void run(const u8* start, const u8* input, Await await_input) const {
-    const auto start_loads = [&] {
-      if (Format::quantized) start_copies(staged(1), input, operand_bytes<Format>(columns));
-    };
+    const auto start_loads = [&] { start_copies(staged(1), input, operand_bytes<Format>(columns)); };
     if (INPUTS_FIRST) start_loads();
-    multiply<Format, 1, Threads>([&](int tile) { return start + tile * tile_bytes<Format>(columns); },
-                                 [&](int) { return Format::quantized ? staged(1) : input; }, 0,
-                                 [&] {
-                                   await_input();
-                                   if (!INPUTS_FIRST) start_loads();
-                                   finish_copies();
-                                   __syncthreads();
-                                 });
+    multiply<Format, 1>([&](int tile) { return start + tile * tile_bytes<Format>(columns); },
+                        [&](int) { return staged(1); }, 0,
+                        [&] {
+                          await_input();
+                          if (!INPUTS_FIRST) start_loads();
+                          finish_copies();
+                          __syncthreads();
+                        });
   }
 
   INLINE float total(int input_row, int weight_row) const {

@@ -3,7 +3,6 @@
 import ctypes
 import itertools
 from dataclasses import replace
-from typing import TypeAlias
 
 from strata.kernels import abi
 from strata.kernels.abi import (
@@ -14,16 +13,13 @@ from strata.kernels.abi import (
     TILE_ROWS,
     ActivateArgs,
     MatmulArgs,
-    NormArgs,
 )
 from strata.kernels.cuda import gemv_sizing, sizing
 from strata.kernels.cuda.launcher import Launcher
 from strata.kernels.cuda.modules import Module, Target, module
 from strata.kernels.cuda.sizing import GEMV_ROW_COUNTS, Block, ceil
 from strata.kernels.cuda.trunk_products import optional_features, trunk_formats
-from strata.kernels.quant.formats import BF16
-
-Prologue: TypeAlias = NormArgs | ActivateArgs
+from strata.kernels.quant.formats import BF16, FORMATS_BY_ID
 
 _SHARING_WARPS, _BFLOAT_WARPS = 4, 10
 _RESIDENT_WARPS = abi.GEMV_THREADS // 32
@@ -46,25 +42,19 @@ def suits_gemv(cuda: Launcher, args: MatmulArgs) -> bool:
     return has_others and rows in GEMV_ROW_COUNTS and _fits(cuda, _block(cuda, args))
 
 
-def launch_as_prologue(cuda: Launcher, args: Prologue) -> bool:
-    """Launches an op as a part of the matmul that follows, if that is quicker; see prologue.cuh."""
+def launch_as_prologue(cuda: Launcher, args: ActivateArgs) -> bool:
+    """Launches an activation as a part of the matmul that follows, if that is quicker; see prologue.cuh."""
     fuses = isinstance(product := cuda.next_args, MatmulArgs) and _can_begin_with(cuda, product, args)
     if fuses:
         launch_gemv(cuda, cuda.waiting.popleft()[1], args)
     return fuses
 
 
-def _can_begin_with(cuda: Launcher, args: MatmulArgs, prologue: Prologue) -> bool:
-    if isinstance(prologue, NormArgs):
-        is_plain, inputs = not prologue.accumulate, [prologue.x]
-    else:
-        is_plain, inputs = (
-            prologue.streams == 1,
-            [prologue.x, prologue.y, prologue.row_gate],
-        )
+def _can_begin_with(cuda: Launcher, args: MatmulArgs, prologue: ActivateArgs) -> bool:
+    inputs = [prologue.x, prologue.y, prologue.row_gate]
     matrices = args.matrix[: args.matrices]
     return bool(
-        is_plain
+        prologue.streams == 1
         and not prologue.outputs_only
         and args.columns == prologue.width
         and cuda.rows in GEMV_ROW_COUNTS
@@ -75,7 +65,7 @@ def _can_begin_with(cuda: Launcher, args: MatmulArgs, prologue: Prologue) -> boo
     )
 
 
-def launch_gemv(cuda: Launcher, args: MatmulArgs, prologue: Prologue | None = None) -> None:
+def launch_gemv(cuda: Launcher, args: MatmulArgs, prologue: ActivateArgs | None = None) -> None:
     rows = args.streams * cuda.rows_of(args)
     kernels = _module(cuda.target, rows)
     _launch(cuda, kernels, args, (), _block(cuda, args, prologue), prologue)
@@ -91,24 +81,25 @@ def launch_bfloats(cuda: Launcher, args: MatmulArgs, rows: int) -> None:
     _launch(cuda, kernels, args, (batches, ceil(spans, block.threads // 32) if shares else 1), block)
 
 
-def _block(cuda: Launcher, args: MatmulArgs, prologue: Prologue | None = None) -> Block:
+def _block(cuda: Launcher, args: MatmulArgs, prologue: ActivateArgs | None = None) -> Block:
     card, rows, spans = cuda.target, args.streams * cuda.rows_of(args), ceil(args.columns, SPAN)
-    heights = [
-        ceil(matrix.rows, TILE_ROWS) for matrix in args.matrix[: args.matrices] if matrix.type != BF16.id
-    ]
-    sharing, resident = (
-        (1, _PROLOGUE_WARPS) if prologue else (gemv_sizing.BLOCKS_PER_PROCESSOR, _RESIDENT_WARPS)
-    )
-    tiles = gemv_sizing.tiles_per_block(heights, spans, sharing * card.processors, resident // sharing)
+    matrices = [matrix for matrix in args.matrix[: args.matrices] if matrix.type != BF16.id]
+    heights = [ceil(matrix.rows, TILE_ROWS) for matrix in matrices]
+    resident = _PROLOGUE_WARPS if prologue else _RESIDENT_WARPS
+    tiles = gemv_sizing.tiles_per_block(heights, spans, card, resident)
+    while prologue and sum(ceil(height, tiles) for height in heights) > max(card.processors, len(heights)):
+        tiles += 1
     while args.head_rows % (tiles * TILE_ROWS):  # a block stays within one head
         tiles -= 1
-    warps = gemv_sizing.block_warps(tiles * spans, sum(_parts(args, tiles)), card, _RESIDENT_WARPS)
+    # BF16 blocks are short, and take no warps from the others.
+    blocks = sum(ceil(height, tiles) for height in heights)
+    warps = gemv_sizing.block_warps(tiles * spans, blocks, card, _RESIDENT_WARPS)
     if prologue:
-        warps = min(max(warps, rows * spans), resident)
-        more_bytes = 4 * args.columns * (rows + (1 if isinstance(prologue, NormArgs) else rows))
+        warps, more_bytes = min(max(warps, rows * spans), resident), 2 * 4 * rows * args.columns
     else:
         more_bytes = (len(heights) < args.matrices) * warps * rows * BFLOAT_STRIDE
-    block = gemv_sizing.gemv_block(tiles, args.columns, warps, rows)
+    widest = min((FORMATS_BY_ID[matrix.type] for matrix in matrices), key=lambda kind: kind.quantized)
+    block = gemv_sizing.gemv_block(widest, tiles, args.columns, warps, rows)
     return replace(block, shared_bytes=block.shared_bytes + more_bytes)
 
 
@@ -128,14 +119,13 @@ def _launch(
     args: MatmulArgs,
     copies: tuple[int, ...],
     block: Block,
-    prologue: Prologue | None = None,
+    prologue: ActivateArgs | None = None,
 ) -> None:
     """`copies` are the grid's other dimensions."""
     ends = list(itertools.accumulate(_parts(args, block.tiles)))
     first_blocks = [0, *ends, *ends[-1:] * MAX_MATRICES][:MAX_MATRICES]
     parts = (ctypes.c_int * (1 + MAX_MATRICES))(block.tiles, *first_blocks)
-    prologues = (prologue if isinstance(prologue, kind) else kind() for kind in (NormArgs, ActivateArgs))
-    grid, more = (ends[-1], *copies), (parts, cuda.shared_tiles, *prologues)
+    grid, more = (ends[-1], *copies), (parts, cuda.shared_tiles, prologue or ActivateArgs())
     cuda.launch(kernels, "multiply_rows", grid, block.threads, args, *more, shared_bytes=block.shared_bytes)
 
 

@@ -7,11 +7,12 @@ blocks of a launch should all be resident together, and each warp should take se
 from collections.abc import Sequence
 from typing import Protocol
 
-from strata.kernels.abi import ACTIVATION_BLOCK_BYTES, SPAN, TILE_ROWS
+from strata.kernels.abi import SPAN, TILE_ROWS
 from strata.kernels.cuda.sizing import Block, ceil, even_share, most_shared_bytes
+from strata.kernels.graph.expert_layout import operand_bytes
 from strata.kernels.quant.formats import Format
 
-BLOCKS_PER_PROCESSOR = 2
+_SHARING_COSTS = {2: 1.0, 1: 1.15, 4: 1.15}  # of a tile, by the number of blocks that a processor may get
 _LEAST_WARPS = 4
 _COPY_BLOCKS, _COPY_WARPS = 16, 4  # of fetch.cu, which may run beside any kernel
 _MOST_ROUNDS, _ROUNDS_IN_WAVES = 8, 4  # for each warp; if one wave would need more, there are many waves
@@ -29,20 +30,24 @@ def fits_card(shared_bytes: int, architecture: int) -> bool:
 
 def resident_warps(kind: Format) -> int:
     """How many a processor has registers for, if each lane holds a span of weights."""
-    held = SPAN // kind.block_weights * ceil(kind.block_bytes, 4) if kind.quantized else 0
+    held = SPAN // kind.block_weights * ceil(kind.block_bytes, 4) if kind.quantized else 64
     return 32 if held <= 36 else 24 if held <= 54 else 20
 
 
-def tiles_per_block(heights: Sequence[int], spans: int, blocks: int, warps: int) -> int:
-    """The fewest with which matrices of so many tiles need no more blocks, each of up to so many warps.
+def tiles_per_block(heights: Sequence[int], spans: int, card: Card, resident: int) -> int:
+    """For matrices of so many tiles: the number that gives the busiest processor the fewest.
 
-    `spans` counts what a block multiplies for each tile.
+    `spans` counts what a block multiplies for each tile, and a processor holds `resident` warps.
     """
-    least = ceil(2 * _LEAST_WARPS, spans)
-    for tiles in range(least, max(_MOST_ROUNDS * 2 * warps // spans, least) + 1):
-        if sum(ceil(height, tiles) for height in heights) <= blocks:
-            return tiles
-    return max(_ROUNDS_IN_WAVES * 2 * warps // spans, least)
+    least, loads = ceil(2 * _LEAST_WARPS, spans), dict[int, float]()
+    for sharing, cost in _SHARING_COSTS.items():
+        most = _MOST_ROUNDS * 2 * (resident // sharing) // spans
+        for tiles in range(least, max(most, least) + 1):
+            blocks = ceil(sum(ceil(height, tiles) for height in heights), card.processors)
+            if blocks <= sharing:
+                loads.setdefault(tiles, tiles * blocks * cost)
+                break
+    return min(loads, key=loads.__getitem__, default=max(_ROUNDS_IN_WAVES * resident // spans, least))
 
 
 def block_warps(units: int, blocks: int, card: Card, resident: int) -> int:
@@ -53,8 +58,8 @@ def block_warps(units: int, blocks: int, card: Card, resident: int) -> int:
     return even_share(ceil(units, 2), max(resident // sharing, _LEAST_WARPS))
 
 
-def gemv_block(tiles: int, columns: int, warps: int, rows: int = 1, inputs: int = 1) -> Block:
+def gemv_block(kind: Format, tiles: int, columns: int, warps: int, rows: int = 1, inputs: int = 1) -> Block:
     """Each of its tiles meets `rows` of its `inputs`. Shared memory: see gemv.cuh."""
     sums_bytes = 4 * rows * tiles * ceil(columns, SPAN) * TILE_ROWS
-    input_blocks = (max(rows, inputs) * columns + -columns % SPAN) // 32
-    return Block(tiles, 32 * warps, sums_bytes + input_blocks * ACTIVATION_BLOCK_BYTES)
+    input_bytes = operand_bytes(kind, max(rows, inputs) * columns + -columns % SPAN)
+    return Block(tiles, 32 * warps, sums_bytes + input_bytes)

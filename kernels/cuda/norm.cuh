@@ -33,43 +33,42 @@ INLINE void each_eight(int width, Action action) {
   }
 }
 
-// The whole block calls store(row, column, the normed Eight, inside), as in each_eight. That may overwrite x.
-template <int Rows, class Store>
+// The whole block calls store(column, the normed Eight, inside), as in each_eight. That may overwrite x.
+template <class Store>
 INLINE void normalize(const float* x, const float* gain, int width, float epsilon, Store store) {
-  constexpr int parts = 16;  // of a row's sum: span s belongs to part s % 16
-  __shared__ float4 part_sums[Rows][parts / 4];
+  constexpr int parts = 16;  // of the row's sum: span s belongs to part s % 16
+  __shared__ float4 part_sums[parts / 4];
   const int used = min(parts, divide_up(width, SPAN));
 #pragma unroll 1
-  for (int item = warp_index(); item < Rows * used; item += blockDim.x / 32) {
-    const int row = item % Rows, part = item / Rows;
+  for (int part = warp_index(); part < used; part += blockDim.x / 32) {
     float squares = 0;
 #pragma unroll 1
     for (int column = part * SPAN + 8 * lane_index(); column < width; column += parts * SPAN) {
-      const Eight in = Eight::at(x + row * width + column);
+      const Eight in = Eight::at(x + column);
       squares = add_products(in.high, in.high, add_products(in.low, in.low, squares));
     }
     squares = warp_sum(squares);
-    float* sums = reinterpret_cast<float*>(part_sums[row]);
+    float* sums = reinterpret_cast<float*>(part_sums);
     if (lane_index() == part) sums[part] = squares;
     if (part == 0 && lane_index() >= used && lane_index() < parts) sums[lane_index()] = 0;
   }
+  finish_copies();  // of the gain, if the caller has begun any
   __syncthreads();
-  each_eight<Rows>(width, [&](int row, int column, bool inside) {
-    const Eight in = inside ? Eight::at(x + row * width + column) : Eight{}, own = Eight::at(gain + column);
+  each_eight<1>(width, [&](int, int column, bool inside) {
+    const Eight in = inside ? Eight::at(x + column) : Eight{}, own = Eight::at(gain + column);
     const auto sum = [](float4 four) { return (four.x + four.y) + (four.z + four.w); };
-    const float4* sums = part_sums[row];
-    const float squares = sum({sum(sums[0]), sum(sums[1]), sum(sums[2]), sum(sums[3])});
+    const float squares = sum({sum(part_sums[0]), sum(part_sums[1]), sum(part_sums[2]), sum(part_sums[3])});
     const float factor = rsqrtf(__fdividef(squares, width) + epsilon);
     const auto normed = [&](float4 a, float4 b) {
       return float4{a.x * factor * b.x, a.y * factor * b.y, a.z * factor * b.z, a.w * factor * b.w};
     };
-    store(row, column, Eight{normed(in.low, own.low), normed(in.high, own.high)}, inside);
+    store(column, Eight{normed(in.low, own.low), normed(in.high, own.high)}, inside);
   });
 }
 
 // The whole block norms `x` into row `row` of the op's outputs. x and the gain may lie in shared memory.
 INLINE void write_norm(const NormArgs& args, const float* x, const float* gain, i64 row) {
-  normalize<1>(x, gain, args.width, args.epsilon, [&](int, int column, Eight normed, bool inside) {
+  normalize(x, gain, args.width, args.epsilon, [&](int column, Eight normed, bool inside) {
     const i64 index = row * args.width + column;
     if (!args.accumulate) return normed.store_both(index, args.values, args.blocks, inside);
     if (!inside) return;
@@ -80,10 +79,4 @@ INLINE void write_norm(const NormArgs& args, const float* x, const float* gain, 
     };
     Eight{added(old.low, normed.low), added(old.high, normed.high)}.store(args.values + index);
   });
-}
-
-// Likewise, for x[source], which the block itself may just have written.
-INLINE void normalize_row(const NormArgs& args, i64 source, i64 row) {
-  __syncthreads();
-  write_norm(args, args.x + source * args.width, args.gain, row);
 }

@@ -53,22 +53,26 @@ INLINE int best_experts(const RowRouting& routing, int ranks) {
 
 // Likewise, or from the router's table. The row may lie past the end of the batch.
 INLINE int ranked_experts(const GateArgs& args, const Router& router, const RowRouting& routing,
-                          const Batch* batch, int row, int ranks) {
-  if (!router.by_token) return best_experts(routing, ranks);
+                          const Batch* batch, int row) {
+  if (!router.by_token) return best_experts(routing, args.top_k);
   const int token = batch->row[min(row, batch->rows - 1)].token;
   return router.by_token[token * args.top_k + min(lane_index(), args.top_k - 1)];
 }
 
-// One warp chooses a row's experts, and stores them with their weights. Lane r returns the one of rank r.
+// One warp chooses a row's experts, and stores them. Lane r returns the one of rank r.
 INLINE int choose_experts(const GateArgs& args, const Batch* batch, bool prediction, i64 row) {
   const Router router = prediction ? args.router[1] : args.router[0];
   const RowRouting routing(args, router, prediction, row);
-  const int chosen = ranked_experts(args, router, routing, batch, row, args.top_k);
+  const int chosen = ranked_experts(args, router, routing, batch, row);
+  if (lane_index() < args.top_k) router.ids[row * args.top_k + lane_index()] = chosen;
+  return chosen;
+}
+
+// The same warp stores their weights. A prediction has none.
+INLINE void weigh_experts(const GateArgs& args, i64 row, int chosen) {
+  const RowRouting routing(args, args.router[0], false, row);
   const float weight = routing.weight(chosen, __shfl_sync(WHOLE_WARP, chosen, 0));
   const float total = warp_sum(lane_index() < args.top_k ? weight : 0.0f);
-  if (lane_index() < args.top_k) {
-    router.ids[row * args.top_k + lane_index()] = chosen;
-    if (!prediction) args.weights[row * args.top_k + lane_index()] = routing.normalized(weight, total);
-  }
-  return chosen;
+  if (lane_index() < args.top_k)
+    args.weights[row * args.top_k + lane_index()] = routing.normalized(weight, total);
 }

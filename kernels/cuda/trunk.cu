@@ -14,14 +14,16 @@ KERNEL(64) prefetch_weights(const u8* weights, int bytes) {
   prefetch(weights, bytes, blockIdx.x * blockDim.x + threadIdx.x, gridDim.x * blockDim.x);
 }
 
-// Grid: [rows or outputs].
-KERNEL(ROW_THREADS) norm_rows(const NormArgs args, const Batch* batch) {
-  prefetch(args.gain, args.width * sizeof(float));
+// With `copies_gain`, shared memory has room for the gain. Grid: [rows or outputs].
+KERNEL(ROW_THREADS) norm_rows(const NormArgs args, const Batch* batch, int copies_gain) {
+  if (copies_gain) start_copies(shared_memory, args.gain, args.width * sizeof(float));
+  const float* gain = copies_gain ? reinterpret_cast<const float*>(shared_memory) : args.gain;
   const int row = blockIdx.x;
   const bool is_idle = args.outputs_only ? row >= batch->outputs : row > 0 && row >= batch->rows;
   const i64 source = args.outputs_only && !is_idle ? batch->output[row].row : row;
   await_previous_kernel();
-  if (!is_idle) write_norm(args, args.x + source * args.width, args.gain, row);
+  if (is_idle) return finish_copies();
+  write_norm(args, args.x + source * args.width, gain, row);
 }
 
 INLINE Router router_of(const GateArgs& args) { return blockIdx.z ? args.router[1] : args.router[0]; }
@@ -64,7 +66,7 @@ KERNEL(ROW_THREADS) gate_small(const GateArgs args, const NormArgs norm, int war
     return;
   }
   if (router.gain) {
-    normalize<1>(x, gain, args.width, args.epsilon, [&](int, int column, Eight normed, bool inside) {
+    normalize(x, gain, args.width, args.epsilon, [&](int column, Eight normed, bool inside) {
       if (inside) normed.store(x + column);
     });
     __syncthreads();
@@ -87,5 +89,7 @@ KERNEL(ROW_THREADS) gate_small(const GateArgs args, const NormArgs norm, int war
 KERNEL(128) gate_choose(const GateArgs args, const Batch* batch) {
   await_previous_kernel();
   const int row = 4 * blockIdx.x + warp_index();
-  if (row < batch->rows) choose_experts(args, batch, blockIdx.y, row);
+  if (row >= batch->rows) return;
+  const int chosen = choose_experts(args, batch, blockIdx.y, row);
+  if (blockIdx.y == 0) weigh_experts(args, row, chosen);
 }

@@ -33,10 +33,9 @@ struct Addends {
 
 // The block multiplies `count` tiles, from `first` on.
 template <int Rows>
-INLINE void multiply_tiles(const Job& job, int first, int count, const NormArgs& norm,
-                           const ActivateArgs& activation) {
+INLINE void multiply_tiles(const Job& job, int first, int count, const ActivateArgs& activation) {
   const Gemv gemv(job.columns, count);
-  const Prologue<Rows> prologue(norm, activation, gemv.staged(Rows));
+  const Prologue<Rows> prologue(activation, gemv.staged(Rows));
   const auto weight_row = [&](int index) { return first * TILE_ROWS + index / Rows; };
   __shared__ Addends addends;
   const auto load_addends = [&] {
@@ -65,16 +64,17 @@ INLINE void multiply_tiles(const Job& job, int first, int count, const NormArgs&
       const int row_bytes = operand_bytes<Format>(job.columns);
       const auto start_loads = [&] {
         load_addends();
-        if (!Format::quantized) return;
         if (!HEADS) return start_copies(gemv.staged(Rows), job.input<Format>(0), Rows * row_bytes);
 #pragma unroll 1
         for (int row = 0; row < Rows; row++)
           start_copies(gemv.staged(Rows) + row * row_bytes, job.input<Format>(row), row_bytes);
       };
       if (INPUTS_FIRST && !prologue.exists()) start_loads();
-      gemv.multiply<Format, Rows, GEMV_THREADS>(
-          tiles_as(format), [&](int) { return Format::quantized ? gemv.staged(Rows) : job.input<Format>(0); },
-          Format::quantized ? row_bytes : job.heads * row_bytes,
+      // With fewer registers to spare, each sum would wait for its inputs.
+      constexpr bool loads_ahead =
+          2 * GemvSpan<Format>::registers + 24 + 12 * Rows <= 65536 / GEMV_THREADS / 8 * 8;
+      gemv.multiply<Format, Rows, loads_ahead>(
+          tiles_as(format), [&](int) { return gemv.staged(Rows); }, row_bytes,
           [&] {
             if (prologue.exists()) return;
             await_previous_kernel();
@@ -117,7 +117,7 @@ INLINE Job job_of_block(const MatmulArgs& args, const Parts& parts, int& tile) {
 // may have a prologue. Grid: [parts][batches][blocks that share a tile].
 KERNEL(GEMV_THREADS)
 multiply_rows(const MatmulArgs args, const Batch* batch, const Parts parts, SharedTiles* meeting,
-              const NormArgs norm, const ActivateArgs activation) {
+              const ActivateArgs activation) {
   int tile;
   const Job job = job_of_block(args, parts, tile);
   if (HAS_BFLOATS && job.matrix.type == BF16::id) {
@@ -127,6 +127,6 @@ multiply_rows(const MatmulArgs args, const Batch* batch, const Parts parts, Shar
     });
   } else if constexpr (ROWS > 0) {
     const int count = min(parts.tiles, divide_up(job.matrix.rows, TILE_ROWS) - tile);
-    multiply_tiles<ROWS ? ROWS : 1>(job, tile, count, norm, activation);
+    multiply_tiles<ROWS ? ROWS : 1>(job, tile, count, activation);
   }
 }

@@ -3,8 +3,7 @@
 import dataclasses
 
 from strata.kernels import abi
-from strata.kernels.cuda.gate_launches import launch_with_routers
-from strata.kernels.cuda.gemv_launches import launch_as_prologue
+from strata.kernels.cuda.gate_launches import fits_shared, launch_with_routers
 from strata.kernels.cuda.launcher import Launcher
 from strata.kernels.cuda.matmul_launches import launch_matmul, matmul_modules
 from strata.kernels.cuda.modules import Module, module, trunk_module
@@ -103,9 +102,11 @@ def _embed_module(args: abi.EmbedArgs) -> Module:
 
 
 def _launch_norm(cuda: Launcher, args: abi.NormArgs) -> None:
-    if launch_with_routers(cuda, args) or launch_as_prologue(cuda, args):
+    if launch_with_routers(cuda, args):
         return
-    cuda.launch(trunk_module(cuda.target), "norm_rows", cuda.rows_of(args), abi.ROW_THREADS, args)
+    copies_gain = cuda.small and fits_shared(cuda, args.width)
+    sizes, shared_bytes = (cuda.rows_of(args), abi.ROW_THREADS), 4 * args.width * copies_gain
+    cuda.launch(trunk_module(cuda.target), "norm_rows", *sizes, args, copies_gain, shared_bytes=shared_bytes)
 
 
 EMBED = OpType(
