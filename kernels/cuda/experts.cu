@@ -178,7 +178,8 @@ INLINE void record_layer_end(const ExpertsArgs& args, i64 entered_ns, i64 arrive
 // Adds each row's experts in rank order. If norm.x is set, the norm that follows is done here too, with the
 // row and the gain in shared memory. With `waits`, each block waits for the other tiers itself.
 // Grid: [rows, and with `waits` a block that keeps the accounts].
-KERNEL(COMBINE_THREADS)
+// The 1 gives it the registers to read all ranks at once, each of which may cross the link.
+KERNEL(COMBINE_THREADS, 1)
 combine(const ExpertsArgs args, const NormArgs norm, const Batch* batch, int waits) {
   __shared__ float weights[TOP_K];
   __shared__ const float* products[TOP_K];
@@ -211,6 +212,7 @@ combine(const ExpertsArgs args, const NormArgs norm, const Batch* batch, int wai
 #pragma unroll
     for (int rank = 0; rank < TOP_K; rank++)
       values[rank] = __ldcv(reinterpret_cast<const float4*>(products[rank] + i));
+    __threadfence_block();  // or the compiler would put off some loads until others have returned
 #pragma unroll
     for (int rank = 0; rank < TOP_K; rank++) sum = fused(values[rank], weights[rank], sum);
     sum = fused(sum, args.scale, old);

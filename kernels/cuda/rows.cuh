@@ -25,29 +25,59 @@ struct RoutingWarp {
   }
 };
 
-// The whole warp searches, and lane r gets the expert of rank r, for r < ranks.
+// A lane's few best experts, in order. Of equal ones, the first that was offered comes first.
+struct Shortlist {
+  static constexpr int length = 3;
+  static constexpr u32 USED_UP = ~0u;  // in place of a key, and above all of them
+  u32 keys[length] = {};
+  int experts[length] = {};
+
+  INLINE void offer(u32 key, int expert) {
+#pragma unroll
+    for (int i = length - 1; i >= 0; i--) {
+      const bool shifts = i > 0 && key > keys[max(i - 1, 0)];
+      if (key > keys[i]) {
+        keys[i] = shifts ? keys[max(i - 1, 0)] : key;
+        experts[i] = shifts ? experts[max(i - 1, 0)] : expert;
+      }
+    }
+  }
+
+  INLINE void drop_first() {
+#pragma unroll
+    for (int i = 1; i < length; i++) keys[i - 1] = keys[i], experts[i - 1] = experts[i];
+    keys[length - 1] = USED_UP;
+  }
+};
+
+// The whole warp searches, and lane r gets the expert of rank r, for r < ranks. A lane seldom has more of
+// them than its shortlist holds, so it seldom looks through its experts twice.
 INLINE int best_experts(const RowRouting& routing, int ranks) {
   constexpr int per_lane = RoutingWarp::per_lane;
   float scores[per_lane];
   routing.fill_scores(RoutingWarp{}, scores);
-  u32 keys[per_lane];
-#pragma unroll
-  for (int i = 0; i < per_lane; i++) keys[i] = 32 * i + lane_index() < EXPERTS ? ordered_key(scores[i]) : 0;
-  int chosen = 0;
-  for (int rank = 0; rank < ranks; rank++) {
-    u32 best = 0;
-    int expert = 0;
+  int chosen = 0, rank = 0;
+  u32 taken = 0;  // a bit for each of the lane's experts
+  do {
+    Shortlist list;
 #pragma unroll
     for (int i = 0; i < per_lane; i++) {
-      expert = keys[i] > best ? 32 * i + lane_index() : expert;
-      best = max(best, keys[i]);
+      const int expert = 32 * i + lane_index();
+      const u32 key = min(ordered_key(scores[i]), Shortlist::USED_UP - 1);
+      list.offer(expert < EXPERTS && !(taken >> i & 1) ? key : 0, expert);
     }
-    const bool is_best = best == warp_max(best);
-    expert = MAX_EXPERTS - warp_max(is_best ? MAX_EXPERTS - expert : 0);
-#pragma unroll
-    for (int i = 0; i < per_lane; i++) keys[i] = 32 * i + lane_index() == expert ? 0 : keys[i];
-    chosen = lane_index() == rank ? expert : chosen;
-  }
+#pragma unroll 1
+    for (; rank < ranks; rank++) {
+      const u32 best = warp_max(list.keys[0]);
+      const u32 expert = MAX_EXPERTS - warp_max(list.keys[0] == best ? MAX_EXPERTS - list.experts[0] : 0);
+      if (best == Shortlist::USED_UP) break;
+      chosen = lane_index() == rank ? expert : chosen;
+      if (expert % 32 == lane_index()) {
+        taken |= 1u << expert / 32;
+        list.drop_first();
+      }
+    }
+  } while (rank < ranks);
   return chosen;
 }
 

@@ -16,13 +16,14 @@ class RowRouting {
         logits_(router.logits + row * args.experts),
         cached_(args.route_prior != 0 && !prediction ? args.offsets + args.layer * args.experts : nullptr) {}
 
-  // The experts with the highest scores are chosen. The logits are read in a loop of their own, so that a GPU
-  // has those loads in flight together.
+  // The experts with the highest scores are chosen. The logits and the biases are read in loops of their
+  // own, so that a GPU has those loads in flight together.
   template <class Team>
   INLINE void fill_scores(const Team& team, float* scores) const {
     team.each([&](int slot, int expert) { scores[slot] = logits_[expert] + prior(expert); });
     if (args_.scoring == SOFTMAX_SCORING) return;
-    team.each([&](int slot, int expert) { scores[slot] = affinity(scores[slot]) + selection_bias(expert); });
+    team.each([&](int slot, int) { scores[slot] = affinity(scores[slot]); });
+    team.each([&](int slot, int expert) { scores[slot] += selection_bias(expert); });
     if (args_.groups <= 1) return;
     const int size = args_.experts / args_.groups;
     const u32 kept = team.best_groups(args_.groups, args_.kept_groups,

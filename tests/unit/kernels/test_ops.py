@@ -26,6 +26,7 @@ def test_norm(name, width):
 def test_gate(name, count, top_k):
     x, matrix, bias = normal(ROWS, 96), normal(count, 96) / 10, normal(count)
     matrix[3], bias[3] = matrix[1], bias[1]  # a tie, which the lower id wins
+    bias[7::32] += 9  # on a GPU, these all belong to one lane
     op = SingleOp(expert_count=count, top_k=top_k)
     routing = experts.gate(op.ops, op.input([x]), floats(matrix), bias=floats(bias))
     op.add_zero_experts(routing)
