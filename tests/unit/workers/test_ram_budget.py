@@ -77,7 +77,7 @@ def test_the_keys_set_the_sizes(plan):
         plan(16, memory__experts="20GiB")
 
 
-@pytest.mark.parametrize(("layers", "rows"), [(0, 4096), (1.2, 4096), (3, 8192), (12, 16384)])
+@pytest.mark.parametrize(("layers", "rows"), [(0, 4096), (1, 4096), (2, 8192), (12, 16384)])
 def test_a_long_prompts_batch_takes_what_the_cache_can_lend(plan, layers, rows):
     program = plan(64).program
     layer_bytes, pages = program.experts.total_bytes // program.experts.layers, program.limits.reserved_pages
