@@ -35,7 +35,7 @@ class CudaBackend(Backend):
         super().__init__(program)
         self._gpu = gpu = Gpu(index)
         self.description, self.pinned = gpu.name, gpu.pinned
-        self._target = Target(program, gpu.architecture, gpu.processors, gpu.l2_bytes)
+        self._target = Target(program, gpu.architecture, gpu.processors)
         kernels = Kernels(compile_all(self._target.modules(), gpu.architecture))
         self._queues = [Queue(kernels, gpu.overlaps), Queue(kernels, overlaps=False, priority=-1)]
         self._queues.append(Queue(kernels, gpu.overlaps))  # Launcher.branch

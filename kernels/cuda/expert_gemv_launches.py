@@ -15,7 +15,6 @@ if TYPE_CHECKING:
     from strata.kernels.cuda.queue import Queue
 
 _ITEM_BLOCKS = 64  # blocks that find no item still cost time
-_MOST_STRIP_WARPS = 32  # on a processor
 _MOST_DOWN_BYTES = 42 * 1024  # of add_down's shared memory
 
 
@@ -95,7 +94,7 @@ def launch_cached(cuda: Launcher, args: ExpertsArgs, gate: GateArgs) -> None:
 def _strip_block(card: Card, kind: Format, shape: ExpertShape, tiles: int, items: int) -> Block:
     """For so many tiles of gate or up, which belong to 32 activations."""
     units, blocks = tiles * ceil(shape.hidden, SPAN), items * shape.width // 32
-    warps = gemv_sizing.block_warps(units, blocks, card, min(resident_warps(kind), _MOST_STRIP_WARPS))
+    warps = gemv_sizing.block_warps(units, blocks, card, resident_warps(kind))
     return gemv_sizing.gemv_block(kind, tiles, shape.hidden, warps)
 
 

@@ -4,7 +4,6 @@ from typing import TYPE_CHECKING
 
 from strata.kernels import abi
 from strata.kernels.abi import ROW_THREADS
-from strata.kernels.cuda import weight_prefetch
 from strata.kernels.cuda.expert_gemm_launches import gemm_modules, launch_down_gemm, launch_gate_up_gemm
 from strata.kernels.cuda.expert_gemv_launches import gemv_module, launch_down, launch_gate_up
 from strata.kernels.cuda.fetch_launches import FETCH_MODULE, launch_with_fetches
@@ -54,9 +53,7 @@ def launch_experts(cuda: Launcher, args: abi.ExpertsArgs, gate: abi.GateArgs) ->
         launch_items(main, cuda.target, args, layout, batch)
     if branches:
         with cuda.on_branch():
-            later = weight_prefetch.later_weights(cuda)
             cuda.launch_until(Role.EXPERTS)
-            weight_prefetch.launch_prefetch(cuda, later)
         main.follow(cuda.branch)
     else:
         cuda.launch_until(Role.EXPERTS)

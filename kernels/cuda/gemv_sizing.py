@@ -12,7 +12,7 @@ from strata.kernels.cuda.sizing import Block, ceil, even_share, most_shared_byte
 from strata.kernels.graph.expert_layout import operand_bytes
 from strata.kernels.quant.formats import Format
 
-_SHARING_COSTS = {2: 1.0, 1: 1.15, 4: 1.15}  # of a tile, by the number of blocks that a processor may get
+_BLOCKS_PER_PROCESSOR = 2
 _LEAST_WARPS = 4
 _COPY_BLOCKS, _COPY_WARPS = 16, 4  # of fetch.cu, which may run beside any kernel
 _MOST_ROUNDS, _ROUNDS_IN_WAVES = 8, 4  # for each warp; if one wave would need more, there are many waves
@@ -35,19 +35,15 @@ def resident_warps(kind: Format) -> int:
 
 
 def tiles_per_block(heights: Sequence[int], spans: int, card: Card, resident: int) -> int:
-    """For matrices of so many tiles: the number that gives the busiest processor the fewest.
+    """The fewest with which the blocks for matrices of so many tiles are all resident together.
 
     `spans` counts what a block multiplies for each tile, and a processor holds `resident` warps.
     """
-    least, loads = ceil(2 * _LEAST_WARPS, spans), dict[int, float]()
-    for sharing, cost in _SHARING_COSTS.items():
-        most = _MOST_ROUNDS * 2 * (resident // sharing) // spans
-        for tiles in range(least, max(most, least) + 1):
-            blocks = ceil(sum(ceil(height, tiles) for height in heights), card.processors)
-            if blocks <= sharing:
-                loads.setdefault(tiles, tiles * blocks * cost)
-                break
-    return min(loads, key=loads.__getitem__, default=max(_ROUNDS_IN_WAVES * resident // spans, least))
+    least, at_once = ceil(2 * _LEAST_WARPS, spans), 2 * (resident // _BLOCKS_PER_PROCESSOR)
+    for tiles in range(least, max(_MOST_ROUNDS * at_once // spans, least) + 1):
+        if sum(ceil(height, tiles) for height in heights) <= _BLOCKS_PER_PROCESSOR * card.processors:
+            return tiles
+    return max(_ROUNDS_IN_WAVES * at_once // spans, least)
 
 
 def block_warps(units: int, blocks: int, card: Card, resident: int) -> int:

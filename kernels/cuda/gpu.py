@@ -21,7 +21,6 @@ class Gpu:
         properties = runtime.getDeviceProperties(index)
         self.name: str = properties["name"].decode()
         self.processors: int = properties["multiProcessorCount"]
-        self.l2_bytes: int = properties["l2CacheSize"]
         self.architecture: int = 10 * properties["major"] + properties["minor"]
         self.overlaps: bool = properties["major"] >= 9 and runtime.driverGetVersion() >= _OVERLAP_IN_GRAPHS
         self._index = index

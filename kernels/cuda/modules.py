@@ -23,7 +23,6 @@ class Target:
     program: Program
     architecture: int  # 86 for sm_86
     processors: int
-    l2_bytes: int = 0
 
     def modules(self) -> list[Module]:
         """All that the program can launch, in a batch of any size."""

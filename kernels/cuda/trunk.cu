@@ -9,11 +9,6 @@ KERNEL(256) load_batch(const uint4* host, uint4* device, int rows) {
   if (index < (sizeof(Batch) + (rows - 1) * sizeof(Row)) / 16) device[index] = __ldcv(host + index);
 }
 
-KERNEL(64) prefetch_weights(const u8* weights, int bytes) {
-  await_previous_kernel();
-  prefetch(weights, bytes, blockIdx.x * blockDim.x + threadIdx.x, gridDim.x * blockDim.x);
-}
-
 // With `copies_gain`, shared memory has room for the gain. Grid: [rows or outputs].
 KERNEL(ROW_THREADS) norm_rows(const NormArgs args, const Batch* batch, int copies_gain) {
   if (copies_gain) start_copies(shared_memory, args.gain, args.width * sizeof(float));

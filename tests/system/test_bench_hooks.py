@@ -13,7 +13,7 @@ from unittest import mock
 from strata.kernels.cuda import compiler, gpu, queue
 from strata.kernels.cuda.modules import module
 
-properties = {"name": b"H", "multiProcessorCount": 132, "l2CacheSize": 0, "major": 9, "minor": 0}
+properties = {"name": b"H", "multiProcessorCount": 132, "major": 9, "minor": 0}
 gpu.runtime = mock.Mock(getDeviceProperties=lambda index: properties, driverGetVersion=lambda: 13000)
 genuine = compiler.compile_module(module("helper"), 75)
 card = gpu.Gpu(0)
