@@ -91,7 +91,8 @@ class MemoryPlan:
             sizes.append(size)
             return segment.private(size)
 
-        Batch(limits.rows, program.vocabulary, count, limits.logits_rows)
+        batch = Batch(limits.rows, program.vocabulary, count, limits.logits_rows)
+        sizes += [batch.memory.nbytes for kind in program.passes if not kind.has_outputs]  # each has a copy
         return self.exchange.total_bytes + self.arena.bounce_bytes + ngram_bytes + sum(sizes)
 
     @cached_property
