@@ -3,7 +3,7 @@
 import dataclasses
 import itertools
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -55,8 +55,15 @@ class Stored:
         return dataclasses.replace(self, rows=self.rows[which])
 
     def matrix(self) -> Matrix:
-        kind, shape = self.tensor.format, (len(self.rows), len(self.columns))
-        tiles = Buffer(Region.WEIGHTS, kind.tiled_bytes(*shape), self._tiled)
+        return self._matrix(self.tensor.format, self._tiled)
+
+    def float_matrix(self) -> Matrix:
+        """The same, widened to float32."""
+        return self._matrix(F32, self._tiled_floats)
+
+    def _matrix(self, kind: Format, content: Callable[[], Bytes]) -> Matrix:
+        shape = len(self.rows), len(self.columns)
+        tiles = Buffer(Region.WEIGHTS, kind.tiled_bytes(*shape), content)
         return Matrix(
             tiles, kind, *shape, self._floats(self.scale, np.arange(1)), self._floats(self.bias, self.rows)
         )
@@ -75,6 +82,11 @@ class Stored:
             data[:, kind.row_bytes(self.columns.start) : kind.row_bytes(self.columns.stop)]
         )
         return _tiled(kind, data, len(self.rows), len(self.columns))
+
+    def _tiled_floats(self) -> Bytes:
+        values = self.weights.widened(self.tensor).reshape(-1, self.tensor.shape[-1])
+        values = np.ascontiguousarray(values[self.rows, self.columns.start : self.columns.stop])
+        return _tiled(F32, values.view(np.uint8), len(self.rows), len(self.columns))
 
 
 def _tiled(kind: Format, data: Bytes, rows: int, columns: int) -> Bytes:

@@ -80,9 +80,11 @@ def _read(model: Model, streams: Streams, name: str, writes: bool = True) -> tup
         )
     gain = weights.floats(f"{name}_norm", width)
     rows = {"down": rank, "inject": streams.count} if writes else {"down": rank}
-    down, *inject = (part.matrix() for part in weights.stacked(f"{name}_", "down_inject", width, **rows))
-    if any(streams.width % matrix.format.block_weights for matrix in (down, *inject)):
-        raise weights.refusal(f"a block of {name}'s weights straddles two residual streams")
+    # Each stream's columns are multiplied apart, so no block of weights may straddle two streams.
+    down, *inject = (
+        part.float_matrix() if streams.width % part.tensor.format.block_weights else part.matrix()
+        for part in weights.stacked(f"{name}_", "down_inject", width, **rows)
+    )
     up = weights.matrix(f"{name}_up", width, rank)
     return gated_read(model.ops, streams, GateWeights(gain, down, up, inject[0] if writes else None))
 
