@@ -97,12 +97,20 @@ def test_a_job_resumes_on_its_converted_model_with_the_defaults_that_it_began_wi
         assert done.returncode == 1 and "resuming after" in done.stderr
     assert "12 done, 1 failed" in done.stderr and results.read_text().startswith(kept)
 
-    def essentials(path):
-        keys = ("text", "tokens", "finish_reason", "seed", "state_hash", "row_hash")
+    def fields(path, *keys):
         rows = read_rows(path.read_text())
         return {row["id"]: row["error"]["code"] if "error" in row else [*map(row.get, keys)] for row in rows}
 
-    assert essentials(results) == essentials(folder / "unbroken.jsonl")
+    assert fields(results, "seed", "row_hash") == fields(folder / "unbroken.jsonl", "seed", "row_hash")
+
+    # Answers are those of one build, so this one makes them afresh, with the old defaults spelled out.
+    old = ("sampling.temperature=0", "sampling.top_k=0", "sampling.top_p=1", "sampling.max_tokens=256")
+    settings = [f"--set={each}" for each in (*old, "model.context=8192", "job.state_hash=true", "device=[]")]
+    strata(*job[:4], "--output", "afresh.jsonl", *settings, cwd=folder)
+    keys = ("text", "tokens", "finish_reason", "state_hash")
+    resumed, afresh = fields(results, *keys), fields(folder / "afresh.jsonl", *keys)
+    remaining = resumed.keys() - {row["id"] for row in read_rows(kept)}
+    assert len(remaining) == 5 and all(resumed[name] == afresh[name] for name in remaining)
 
 
 def test_a_job_that_wrote_json_lines_under_a_tables_name_ends_as_that_table(folder):
