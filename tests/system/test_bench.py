@@ -205,12 +205,15 @@ def test_compare_gives_the_peer_its_best_for_each_figure(tiny_gguf, tmp_path):
 
 
 @pytest.mark.parametrize("backend", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def test_compare_without_the_peer_gives_a_device_its_share(tiny_gguf, tmp_path, backend):
+def test_compare_without_the_peer_gives_a_device_its_share(tiny_gguf, tmp_path, backend, monkeypatch):
+    said = []
+    monkeypatch.setattr("strata.pipeline.display.say", said.append)
     options = ("--vram-share", 0.5, "--set", f"device.0.backend={backend}", "--json", tmp_path / "out.json")
     output = bench("compare", tiny_gguf("qwen3moe", "Q8_0"), *SHORT, "--no-peer", *options)
     totals = json.loads((tmp_path / "out.json").read_text())["strata_statistics"]
     assert totals["cache_bytes"] / totals["expert_bytes"] == pytest.approx(0.5, abs=0.05)
     assert "llama.cpp" not in output
+    assert sum(line.startswith("prompt 9: Strata ") for line in said) == 3
 
 
 def test_every_type_is_timed_beside_the_ram_limit():

@@ -18,6 +18,15 @@ _SETTLE_S = 0.1  # for the last side's threads to stop spinning
 _HOPELESS = (0.75, 0.9)
 
 
+def _record(figure: Figure, rates: list[tuple[Side, float]]) -> None:
+    """Also says them, so that a run that is stopped leaves its figures behind. Strata's comes first."""
+    for side, rate in rates:
+        side.rates.setdefault(figure.name, []).append(rate)
+    own, *others = (rate for _, rate in rates)
+    peer = f", llama.cpp {max(others):,.1f}" if others else ""
+    display.say(f"{figure.name}: Strata {own:,.1f}{peer} tokens/s")
+
+
 class Rounds:
     def __init__(self, engine: Engine, figures: Sequence[Figure], prompts: Sequence[FreshPrompts]) -> None:
         self._engine, self._figures, self._prompts = engine, figures, prompts
@@ -41,9 +50,9 @@ class Rounds:
                     entrants = [
                         (p, s) for p, s in entrants if fastest[s.name] >= least * max(fastest.values())
                     ]
-                for side, rate in self._time(figure, entrants):
-                    if number:
-                        side.rates.setdefault(figure.name, []).append(rate)
+                rates = self._time(figure, entrants)
+                if number:
+                    _record(figure, rates)
             if number:
                 counts = zip(self.decode_lookups, before, self._decode_lookups(), strict=True)
                 self.decode_lookups = [total + end - start for total, start, end in counts]
