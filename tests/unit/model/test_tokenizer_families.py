@@ -136,6 +136,7 @@ def test_a_real_vocabulary_converts_keeps_its_roles_and_spells_calls(tmp_path, m
 
     # Whatever tokens the grammar allows, they parse as a call.
     schema = {"type": "object", "properties": {"unit": {"enum": ["°C", "kelvin"]}}, "required": ["unit"]}
+    schema["additionalProperties"] = False
     constraint = Constraint([Tool("run", schema=schema, strict=True)], must_call=True, parallel_calls=False)
     reasoning = "optional" if model_type == "gpt_oss" else "off"
     matcher = (
