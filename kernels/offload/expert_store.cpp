@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <cmath>
-#include <cstring>
 #include <map>
 #include <utility>
 
@@ -13,10 +12,7 @@ constexpr double TOLERATED_IDLE_SHARE = 1.0 / 16;  // of the drive's time in a p
 // In decode about half of the predictions are wrong, and a needed read queues behind them in the drive. So
 // they get only the time in which the drive would idle.
 constexpr int PREFILL_PIECES_AHEAD = 32, DECODE_PIECES_AHEAD = 2;
-constexpr int REFILL_INTERVAL = 16;          // decode steps
-constexpr int MOST_IDLE_COPIES = 2;          // unfinished ones: the next is at hand when one ends
-constexpr i64 IDLE_COPY_BYTES = 16 << 10;    // a few microseconds, by which a plan may start late
-constexpr i64 COPY_PIECE_BYTES = 512 << 10;  // several threads share the copy that the link waits for
+constexpr int REFILL_INTERVAL = 16;  // decode steps
 
 }  // namespace
 
@@ -319,27 +315,6 @@ int ExpertStore::claim(int key, int lookups) {
   return slot;
 }
 
-int ExpertStore::next_bounce_slot() {
-  const int slot = bounces_++ % setup_.bounce_slots;
-  std::erase_if(idle_copies_, [&](const IdleCopy& copy) { return copy.bounce == slot; });
-  return slot;
-}
-
-int ExpertStore::copy_to_bounce_slot(int key, int slot) {
-  header_.counters.bounced_bytes += blob_bytes(key);
-  if (const auto copy = std::ranges::find(idle_copies_, key, &IdleCopy::key);
-      copy != idle_copies_.end() && is_finished(*copy)) {
-    const int bounce = copy->bounce;
-    idle_copies_.erase(copy);
-    return bounce;
-  }
-  const int bounce = next_bounce_slot();
-  add_copy(bounce, slot, blob_bytes(key), [this, blob = blob_in(slot), fetch = slots_[slot].written_back_by] {
-    return exchange_.has_arrived(blob) && fetch <= fetches_done();
-  });
-  return bounce;
-}
-
 // A slot that holds nothing of value is best. Next is the fetch's own source, whose expert is about to be on
 // the device. Last comes a slot whose expert is used less than the victim.
 int ExpertStore::choose_write_back_slot(const Fetch& fetch, int source_slot, bool is_bounced) {
@@ -369,40 +344,6 @@ void ExpertStore::write_back(Fetch& fetch, int source_slot, int bounce) {
     add_copy(slot, bounce, fetch.bytes, nullptr);
     slots_[bounce].drain = blob_in(slot);
   }
-}
-
-// Idle copies
-
-void ExpertStore::add_idle_copy(int key) {
-  std::erase_if(idle_copies_, [&](const IdleCopy& copy) { return stamp(copy.key) != copy.stamp; });
-  const int unfinished = std::ranges::count_if(idle_copies_, &IdleCopy::left_bytes);
-  const bool is_listed = std::ranges::count(idle_copies_, key, &IdleCopy::key);
-  if (unfinished == MOST_IDLE_COPIES || is_listed || presence(key) != READY) return;
-  const int bounce = next_bounce_slot();
-  if (has_pending_use(bounce) || !exchange_.has_arrived(slots_[bounce].drain)) return;
-  idle_copies_.push_back({key, bounce, stamp(key), blob_bytes(key)});
-}
-
-bool ExpertStore::continue_idle_copy() {
-  for (auto& [key, bounce, first_stamp, left_bytes] : idle_copies_) {
-    if (left_bytes == 0 || stamp(key) != first_stamp) continue;
-    const i64 start = blob_bytes(key) - left_bytes, bytes = std::min(IDLE_COPY_BYTES, left_bytes);
-    std::memcpy(setup_.arena + shared_[bounce].offset + start, setup_.arena + offset(key) + start, bytes);
-    left_bytes -= bytes;
-    return true;
-  }
-  return false;
-}
-
-int ExpertStore::finished_idle_copy(int layer) const {
-  for (const IdleCopy& copy : idle_copies_) {
-    if (is_finished(copy) && blob_bytes(copy.key) == setup_.layers[layer].blob_bytes) return copy.key;
-  }
-  return -1;
-}
-
-void ExpertStore::drop_idle_copy(int key) {
-  std::erase_if(idle_copies_, [&](const IdleCopy& copy) { return copy.key == key; });
 }
 
 // Writes
@@ -445,17 +386,6 @@ void ExpertStore::add_read(int slot, int key, Urgency urgency) {
     return parts[piece].strips * parts[piece].strip_bytes;
   };
   add_write(slot, {.pieces = first_part[1] - first_part[0], .reads_disk = true, .run = read}, urgency);
-}
-
-void ExpertStore::add_copy(int slot, int source_slot, i64 bytes, std::function<bool()> has_source) {
-  const auto copy = [target = setup_.arena + shared_[slot].offset,
-                     source = setup_.arena + shared_[source_slot].offset, bytes](int piece, u8*) {
-    const i64 start = piece * COPY_PIECE_BYTES;
-    std::memcpy(target + start, source + start, std::min(COPY_PIECE_BYTES, bytes - start));
-    return 0;
-  };
-  const int pieces = (bytes + COPY_PIECE_BYTES - 1) / COPY_PIECE_BYTES;
-  add_write(slot, {.pieces = pieces, .can_start = std::move(has_source), .run = copy}, Urgency::NEEDED);
 }
 
 EXPORT ExpertStore* store_create(const StoreSetup* setup) { return new ExpertStore(*setup); }

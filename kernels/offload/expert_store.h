@@ -132,14 +132,16 @@ class ExpertStore {
   void refill(Worth worth);
 
   int claim(int key, int lookups);
-  bool is_finished(const IdleCopy& copy) const { return !copy.left_bytes && stamp(copy.key) == copy.stamp; }
-  int next_bounce_slot();
-  int copy_to_bounce_slot(int key, int slot);
   int choose_write_back_slot(const Fetch& fetch, int source_slot, bool is_bounced);
   void write_back(Fetch& fetch, int source_slot, int bounce);
 
   void add_write(int slot, IoJob job, Urgency urgency);
   void add_read(int slot, int key, Urgency urgency);
+
+  // expert_store_copies.cpp
+  bool is_finished(const IdleCopy& copy) const { return !copy.left_bytes && stamp(copy.key) == copy.stamp; }
+  int next_bounce_slot();
+  int copy_to_bounce_slot(int key, int slot);
   void add_copy(int slot, int source_slot, i64 bytes, std::function<bool()> has_source);
 
   const StoreSetup setup_;
