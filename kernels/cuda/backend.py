@@ -25,6 +25,8 @@ from strata.shm.segment import Bytes
 
 _TICK_NS = 100_000_000
 _FILLING_THREADS = 4
+# The wait for a larger batch sleeps, which leaves its core to the threads that copy and read experts.
+_POLLED_ROWS = 256
 _OUT_OF_MEMORY = 2  # cudaErrorMemoryAllocation
 
 
@@ -40,6 +42,7 @@ class CudaBackend(Backend):
         self._queues = [Queue(kernels, gpu.overlaps), Queue(kernels, overlaps=False, priority=-1)]
         self._queues.append(Queue(kernels, gpu.overlaps))  # Launcher.branch
         self._stream = self._queues[0].stream
+        self._end_event = runtime.eventCreateWithFlags(runtime.eventBlockingSync | runtime.eventDisableTiming)
         self._graphs: dict[int, int] = {}
         self.batch = Batch(
             program.limits.rows, program.vocabulary, self._reachable_memory, program.limits.logits_rows
@@ -69,7 +72,11 @@ class CudaBackend(Backend):
         return self._gpu.export(self._starts[Region.SCRATCH])
 
     def wait(self) -> None:
-        runtime.streamSynchronize(self._stream)
+        if self._capacity <= _POLLED_ROWS:
+            runtime.streamSynchronize(self._stream)
+        else:
+            runtime.eventRecord(self._end_event, self._stream)
+            runtime.eventSynchronize(self._end_event)
 
     def run(self) -> None:
         if self._pass.has_outputs:
