@@ -18,6 +18,7 @@ from strata.model.gguf.reader import GgufFile
 from strata.shm.errors import StrataError
 from strata.shm.folders import cache_folder
 from strata.workers.memory_plan import MemoryPlan
+from strata.workers.planner.placement import MTP_USE
 from strata.workers.planner.profile import read_profile, write_profile
 
 _POSITIONS = 50_000  # the history counts as so many tokens at most, so it follows a change of work
@@ -45,7 +46,9 @@ def earlier_uses(memory: MemoryPlan) -> NDArray[np.float64]:
             uses *= min(1, _POSITIONS * trunk.layers * trunk.top_k / max(uses.sum(), 1))
     if uses is None:
         return np.zeros(layout.layers * layout.experts)
-    return np.pad(uses, (0, layout.layers * layout.experts - len(uses)), "mean")  # for an MTP layer
+    # No profile has an MTP layer. Were its experts taken to be alike, the cache would hold all or none.
+    usual_layer = np.sort(uses.reshape(trunk.layers, -1)).mean(axis=0)
+    return np.concatenate([uses, np.tile(MTP_USE * usual_layer, layout.layers - trunk.layers)])
 
 
 def restore_costs(memory: MemoryPlan, planners: Sequence[Planner]) -> None:

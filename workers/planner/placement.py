@@ -14,6 +14,7 @@ from strata.kernels.offload.planner import Planner
 
 HALF_LIFE = 32.0  # positions
 GPU_PLAN_LATENCY_NS = 6000.0  # about three trips over the link
+MTP_USE = 0.5  # the rows of an MTP layer, for each row of another; so it gets less of the cache
 _FILL_MARGIN = 1.0  # a CPU miss is cached if it has this many more recent uses than the victim
 # Only the CPU can take a miss in unpinned RAM. So the cache favours those, and leaves misses to the link.
 _UNPINNED_WEIGHT = 2.0
@@ -29,6 +30,7 @@ def start_planner(
     uses: NDArray[np.float64] | None = None,
     staging_offset: int | None = None,
     helper_bytes: Sequence[int] = (),
+    mtp_layers: int = 0,
 ) -> Planner:
     """A planner whose devices' caches are full, of the most used experts if `uses` says which those are."""
     layout = store.layout.experts
@@ -46,7 +48,9 @@ def start_planner(
         helper_margin=_HELPER_MARGIN,
     )
     # The most used first. Ties are spread over the layers.
-    keys = np.lexsort((np.arange(len(uses)) % layout.experts, -uses)).tolist()
+    use_by_layer = np.repeat([1, MTP_USE], [layout.layers - mtp_layers, mtp_layers])
+    turns = np.outer(1 / use_by_layer, np.arange(layout.experts))
+    keys = np.lexsort((turns.ravel(), -uses)).tolist()
     offsets = _fill_primary(layout, cache_bytes, keys)
     helper_offsets = _fill_helpers(layout, helper_bytes, [key for key in keys if offsets[key] < 0])
     return Planner(store, policy, frequencies_from(layout, uses), offsets, staging_offset, helper_offsets)

@@ -95,6 +95,7 @@ def _place(
         uses,
         workspace.staging_offset,
         [offer.cache_bytes for offer in helpers],
+        stage.program.experts.layers - stage.trunk_experts.layers,
     )
     if stage.run.device and stage.run.device.is_gpu:
         planner.policy.plan_latency_ns = GPU_PLAN_LATENCY_NS

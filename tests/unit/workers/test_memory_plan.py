@@ -7,9 +7,11 @@ import pytest
 from msgspec.structs import replace
 
 from strata.kernels.graph.workspace import Workspace
+from strata.kernels.offload.expert_store import ExpertStore
 from strata.shm.errors import InputError
 from strata.workers.memory_plan import fitting, layer_split, plan_memory, vram
 from strata.workers.memory_plan.fitting import Automatic, check_fit
+from strata.workers.planner import history, placement, profile
 from strata.workers.specs import DeviceSpec, RunSpec
 
 MIB, GIB, AMPLE = 1 << 20, 1 << 30, 1 << 40
@@ -215,3 +217,18 @@ def test_with_none_listed_the_model_decides_the_second_gpus_role(run_on):
     assert roles(GIB) == [("primary", 0)]
     assert roles(trunk) == [("primary", 0), ("peer1", 1)]
     assert roles(trunk - 1) == [("primary", 1), ("stage1", 0)]  # the larger card is the primary
+
+
+@pytest.mark.parametrize("has_profile", [False, True])
+@pytest.mark.parametrize("share", [0.5, 0.75])
+def test_an_mtp_layer_gets_some_of_the_cache_but_less_than_the_others(run_on, tmp_path, has_profile, share):
+    path = str(tmp_path / "profile.json")
+    memory = plan_memory(run_on(gpu(AMPLE), speculation_rows=2, drafter="mtp", profile=path))
+    layout, trunk = memory.program.experts, memory.trunk_experts
+    if has_profile:
+        uses = np.random.default_rng(0).exponential(100, trunk.layers * trunk.experts)
+        profile.write_profile(path, trunk, uses)
+    store, cache_bytes = ExpertStore.simulated(layout, 0), int(share * layout.total_bytes)
+    planner = placement.start_planner(store, cache_bytes, None, history.earlier_uses(memory), mtp_layers=1)
+    *others, own = (planner.offsets >= 0).reshape(trunk.layers + 1, -1).mean(axis=1)
+    assert 0.3 * np.mean(others) < own < 0.85 * np.mean(others)
