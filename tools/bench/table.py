@@ -112,10 +112,11 @@ def _comparison(row: Row, model: str, options: Options) -> compare.Options:
 
 
 def _compared_lines(name: str, row: Row, options: compare.Options, pool: PeerPool) -> list[Line]:
-    with hooks.in_workers(**{"card": row.card} if row.card else {}):
+    card = {"card": row.card} if row.card else {}
+    with hooks.in_workers(**card):
         lines = _lines(name, row, _compare(options, pool))
     if row.right_drafts:
-        with hooks.in_workers(drafts={"right": row.right_drafts}):
+        with hooks.in_workers(**card, drafts={"right": row.right_drafts}):
             drafting = replace(options, overrides=options.overrides | {"speculation.drafter": "mtp"})
             report = _compare(drafting, pool)
         (plain,), (line,), drafts = lines, _lines(name, row, report), report.strata_statistics.drafts

@@ -33,9 +33,8 @@ def _in_vram(gigabytes: int) -> dict[str, Any]:
 
 
 def _family(kind: str, gigabytes: int, layers: int, deep: bool = False) -> Row:
-    """With `deep`, Strata alone decodes at a depth of 32K."""
     setup = f"Desktop, {KINDS[kind].model}, {layers} layers, as in {gigabytes} GB" + ", depth of 32K" * deep
-    work = _DEEP | {"peer": False} if deep else {"prompts": [4096]}
+    work = _DEEP if deep else {"prompts": [4096]}
     return Row(setup, kind, _DESKTOP | _in_vram(gigabytes) | work, layers, avx2=True)
 
 
@@ -63,6 +62,14 @@ ROWS = {
         _DESKTOP | _in_vram(12),
         avx2=True,
         card=_SMALL_CARD,
+    ),
+    "small-mtp": Row(
+        "Small card, Flash-Next Q2_0 stand-in, 12 GB",
+        FLASH_NEXT,
+        _DESKTOP | _in_vram(12) | _DECODE,
+        avx2=True,
+        card=_SMALL_CARD,
+        right_drafts=0.75,
     ),
     "flash-next": Row("Flash-Next Q2_0 stand-in, 12 GB", FLASH_NEXT, _in_vram(12)),
     "desktop-30b": Row(
