@@ -58,11 +58,14 @@ struct NVFP4 : QuantizedFormat {
   static INLINE auto codes(const B& block, int run, int word) {
     return B::level(NVFP4{}, block.word(4 + 8 * run + 4 * (word & 1)), word >> 1);
   }
-  // The seven bits go to the low end of a float's exponent. The factor moves the exponent's bias from 127 to
-  // 7, and halves.
+  // The seven bits go into a float, with the exponent's bias moved from 7 to 127, and halved. With an
+  // exponent of 0 that adds a leading one, and only then is `without_one` the smaller. No float here is
+  // subnormal: Intel's processors multiply those very slowly, and small scales are common.
   template <class B>
   static INLINE auto scale(const B& block, int group) {
-    return from_bits(((block.word(0) >> (8 * group)) & 0x7Fu) << 20) * 0x1p119f;
+    const auto with_one = from_bits((((block.word(0) >> (8 * group)) & 0x7Fu) << 20) + (119u << 23));
+    const auto without_one = with_one + with_one - 0x1p-7f;
+    return without_one < with_one ? without_one : with_one;
   }
 };
 
