@@ -9,6 +9,7 @@ from strata.pipeline.launch.machine import Machine
 from strata.pipeline.launch.resolve import preview
 from strata.tools.bench.stand_in import TensorMaker, resized
 from strata.tools.bench.stand_in_kinds import KINDS
+from strata.workers.memory_plan.ram import disk_bytes
 from strata.workers.memory_plan.vram import expected_cache_bytes
 from strata.workers.specs import DeviceSpec
 
@@ -35,10 +36,8 @@ MACHINES = {
 }
 
 
-@pytest.mark.parametrize("path", sorted(EXAMPLES.glob("*.toml")), ids=lambda path: path.name)
-def test_an_example_needs_no_more_than_a_gibibyte_of_pinned_ram(path):
-    name, vram, ram = MACHINES[path.name]
-    model = resized(KINDS[name], mtp=True)
+def plan(config, name, vram, ram, mtp):
+    model = resized(KINDS[name], mtp=mtp)
     maker = TensorMaker(KINDS[name], model)
     types = {
         part: maker.type_of(part) if each.is_matrix else "F32"
@@ -46,9 +45,19 @@ def test_an_example_needs_no_more_than_a_gibibyte_of_pinned_ram(path):
     }
     card = DeviceSpec(backend="cuda", free_bytes=vram * GIB, total_bytes=(vram + 1) * GIB)
     machine = Machine(cpu="", physical_cores=8, affinity=8, quota=None, available_bytes=ram * GIB)
-    config = Config.load(path, {"memory.pinned": "1GiB", "planner.remember": False})
+    return preview(config, machine, card, PlannedFile(name, model, types))
 
-    memory = preview(config, machine, card, PlannedFile(name, model, types))
+
+def test_by_default_flash_next_leaves_nothing_on_disk_with_32_gb_and_a_card_of_12():
+    memory = plan(Config.load(None, {"planner.remember": False}), "flash-next-q2_0", 11, 30, mtp=False)
+    assert memory.run.expert_ram_bytes < memory.program.experts.total_bytes
+    assert disk_bytes(memory) == 0
+
+
+@pytest.mark.parametrize("path", sorted(EXAMPLES.glob("*.toml")), ids=lambda path: path.name)
+def test_an_example_needs_no_more_than_a_gibibyte_of_pinned_ram(path):
+    config = Config.load(path, {"memory.pinned": "1GiB", "planner.remember": False})
+    memory = plan(config, *MACHINES[path.name], mtp=True)
     assert memory.least_pinned_bytes < GIB and memory.run.chunk >= 2048
     assert expected_cache_bytes(memory) > GIB
     if config.model.kv_resident != "all":
